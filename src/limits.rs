@@ -1,0 +1,34 @@
+//! The most that segue accepts. Passing a limit is an [`ErrorKind::LimitExceeded`] that names it.
+
+use crate::{Error, ErrorKind, Result};
+
+/// Bytes in a Kafka segment, whose indexes hold positions as 32-bit integers. A plain object has no
+/// limit.
+pub const SEGMENT_BYTES: u64 = i32::MAX as u64;
+
+/// Bytes in a record batch as stored. Kafka's default is 1 MiB, and its requests end at 100 MiB.
+pub const BATCH_BYTES: u64 = 256 << 20;
+
+/// Bytes in the records of one batch once decompressed.
+pub const DECOMPRESSED_BYTES: u64 = 512 << 20;
+
+/// Bytes in a manifest. An ordinary one has under 1 KiB.
+pub const MANIFEST_BYTES: u64 = 4 << 20;
+
+/// Bytes in all indexes of a segment together. Kafka's default is 10 MiB for each.
+pub const INDEX_BYTES: u64 = 256 << 20;
+
+/// Bytes of custom metadata on a segment, as in Kafka's default.
+pub const CUSTOM_METADATA_BYTES: u64 = 128;
+
+/// Streams that can be open on one prefetcher at a time.
+pub const READERS: u64 = 65_536;
+
+/// Refuses `what` if its `bytes` are over `limit`.
+pub(crate) fn check(what: &str, bytes: u64, limit: u64) -> Result<()> {
+    if bytes <= limit {
+        return Ok(());
+    }
+    let message = format!("{what} has {bytes} bytes, over the limit of {limit}");
+    Err(Error::new(ErrorKind::LimitExceeded, message))
+}
