@@ -111,7 +111,10 @@ impl Error {
     /// Whether the same call may succeed later with nothing else changed.
     pub fn is_retryable(&self) -> bool {
         use ErrorKind::{NotReady, Throttled, Unavailable, Unreachable};
-        matches!(self.kind(), Unreachable | Unavailable | Throttled | NotReady)
+        matches!(
+            self.kind(),
+            Unreachable | Unavailable | Throttled | NotReady
+        )
     }
 
     /// The offsets that are gone, missing or to be discarded, for the kinds that have them.

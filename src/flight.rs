@@ -1,0 +1,101 @@
+//! One load for all who want the same thing.
+//!
+//! moka's own `try_get_with` runs in the first caller's future and dies with it, and its
+//! `invalidate` misses a load in flight. Here a load is a task, and one that was forgotten midway
+//! is not kept.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
+
+use crate::Result;
+use crate::task::{Tasks, catch_panic};
+
+/// The outcome of a load. Dropping it does not stop the load.
+pub(crate) type Flight<V> = Shared<BoxFuture<'static, Result<V>>>;
+
+/// The loads in flight, by key.
+pub(crate) struct Flights<K, V> {
+    table: Arc<Mutex<Table<K, V>>>,
+    tasks: Tasks,
+}
+
+struct Table<K, V> {
+    /// With a serial number, which tells a load from a later one of the same key.
+    flights: HashMap<K, (u64, Flight<V>)>,
+    serial: u64,
+}
+
+/// How a caller came by a load.
+pub(crate) enum Boarded<V> {
+    Started(Flight<V>),
+    Joined(Flight<V>),
+}
+
+impl<V> Boarded<V> {
+    pub(crate) fn flight(self) -> Flight<V> {
+        let (Self::Started(flight) | Self::Joined(flight)) = self;
+        flight
+    }
+}
+
+impl<K, V> Default for Flights<K, V> {
+    fn default() -> Self {
+        let table = Table {
+            flights: HashMap::new(),
+            serial: 0,
+        };
+        Self {
+            table: Arc::new(Mutex::new(table)),
+            tasks: Tasks::default(),
+        }
+    }
+}
+
+impl<K, V> Flights<K, V>
+where
+    K: Clone + Eq + Hash + Send + 'static,
+    V: Clone + Send + Sync + 'static,
+{
+    /// Joins the load of `key`, or starts `load`. Its value is given to `keep` before any waiter
+    /// has it, unless the key was forgotten meanwhile.
+    pub(crate) fn board(
+        &self,
+        key: K,
+        load: impl Future<Output = Result<V>> + Send + 'static,
+        keep: impl FnOnce(&V) + Send + 'static,
+    ) -> Boarded<V> {
+        let mut table = self.table.lock();
+        if let Some((_, flight)) = table.flights.get(&key) {
+            return Boarded::Joined(flight.clone());
+        }
+        table.serial += 1;
+        let serial = table.serial;
+        let (shared, own_key) = (Arc::downgrade(&self.table), key.clone());
+        let flight = self.tasks.spawn(async move {
+            let outcome = catch_panic(load).await;
+            if let Some(shared) = shared.upgrade() {
+                let mut table = shared.lock();
+                if table.flights.get(&own_key).is_some_and(|f| f.0 == serial) {
+                    table.flights.remove(&own_key);
+                    if let Ok(value) = &outcome {
+                        keep(value);
+                    }
+                }
+            }
+            outcome
+        });
+        let flight = flight.boxed().shared();
+        table.flights.insert(key, (serial, flight.clone()));
+        Boarded::Started(flight)
+    }
+
+    /// Disowns the load of `key`: its waiters still get its outcome, but nobody else will.
+    pub(crate) fn forget(&self, key: &K) {
+        self.table.lock().flights.remove(key);
+    }
+}

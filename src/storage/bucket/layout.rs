@@ -1,0 +1,139 @@
+//! The keys of the default layout, which is that of Aiven's Kafka plugin:
+//! `<topic>-<topic id>/<partition>/<start offset>-<segment id>.<suffix>`.
+
+use crate::format::Uuid;
+use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
+
+pub(super) const LOG: &str = ".log";
+pub(super) const INDEXES: &str = ".indexes";
+pub(super) const MANIFEST: &str = ".rsm-manifest";
+
+/// An id may hold `-`, so names are split by length.
+const ID_LENGTH: usize = 22;
+const OFFSET_LENGTH: usize = 20;
+
+/// A segment as its keys name it.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Name {
+    pub(crate) partition: TopicIdPartition,
+    pub(crate) start_offset: i64,
+    pub(crate) id: Uuid,
+}
+
+impl Name {
+    pub(crate) fn of(meta: &RemoteLogSegmentMetadata) -> Self {
+        Self {
+            partition: meta.partition().clone(),
+            start_offset: meta.start_offset(),
+            id: meta.id(),
+        }
+    }
+
+    /// The key without its suffix.
+    pub(super) fn stem(&self) -> String {
+        format!(
+            "{}{}",
+            offset_key(&self.partition, self.start_offset),
+            self.id
+        )
+    }
+
+    /// Reads a key, and returns its suffix too.
+    pub(super) fn parse(key: &str) -> Option<(Self, &str)> {
+        let (folder, file) = key.rsplit_once('/')?;
+        let (offset, rest) = file.split_at_checked(OFFSET_LENGTH)?;
+        let (id, suffix) = rest.strip_prefix('-')?.split_at_checked(ID_LENGTH)?;
+        let name = Self {
+            partition: parse_folder(folder)?,
+            start_offset: offset.parse().ok()?,
+            id: id.parse().ok()?,
+        };
+        (key.strip_suffix(suffix)? == name.stem()).then_some((name, suffix))
+    }
+}
+
+pub(super) fn folder(partition: &TopicIdPartition) -> String {
+    let (topic, id) = (partition.topic(), partition.topic_id());
+    format!("{topic}-{id}/{}", partition.partition())
+}
+
+/// What the keys of the segments that start at `offset` begin with.
+pub(super) fn offset_key(partition: &TopicIdPartition, offset: i64) -> String {
+    format!("{}/{offset:020}-", folder(partition))
+}
+
+/// Reads `<topic>-<topic id>`.
+pub(super) fn parse_topic(folder: &str) -> Option<(&str, Uuid)> {
+    let (topic, id) = folder.split_at_checked(folder.len().checked_sub(ID_LENGTH)?)?;
+    Some((topic.strip_suffix('-')?, id.parse().ok()?))
+}
+
+/// Reads `<topic>-<topic id>/<partition>`.
+pub(super) fn parse_folder(folder: &str) -> Option<TopicIdPartition> {
+    let (topic, number) = folder.split_once('/')?;
+    let (topic, id) = parse_topic(topic)?;
+    TopicIdPartition::new(id, topic, number.parse().ok()?).ok()
+}
+
+/// Where Aiven's plugin noted that it put a segment, if not where its settings now say.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Relocation<'a> {
+    pub(super) prefix: Option<&'a str>,
+    pub(super) stem: Option<&'a str>,
+}
+
+impl<'a> Relocation<'a> {
+    /// Reads custom metadata as Kafka's tagged fields. Anything else is another writer's, and moves
+    /// nothing.
+    pub(super) fn parse(custom: &'a [u8]) -> Self {
+        Self::try_parse(custom).unwrap_or_default()
+    }
+
+    fn try_parse(mut bytes: &'a [u8]) -> Option<Self> {
+        let mut found = Self::default();
+        for _ in 0..take_small(&mut bytes)? {
+            let (tag, length) = (take_small(&mut bytes)?, take_small(&mut bytes)?);
+            let mut field = bytes.split_off(..length)?;
+            let slot = match tag {
+                1 => &mut found.prefix,
+                2 => &mut found.stem,
+                _ => continue,
+            };
+            if take_small(&mut field)? != field.len() + 1 {
+                return None;
+            }
+            *slot = Some(str::from_utf8(field).ok()?);
+        }
+        bytes.is_empty().then_some(found)
+    }
+}
+
+/// Takes a varint. Custom metadata is so short that each fits in one byte.
+fn take_small(bytes: &mut &[u8]) -> Option<usize> {
+    let byte = *bytes.split_off_first()?;
+    (byte < 0x80).then_some(byte.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_with_hyphens_are_read_by_length() {
+        let key = "a-b--QyJ_ZYaSA6dEv8UbXmz-A/3/00000000000000005000--8lnE2ctSjaaaSwE1CVE-g.log";
+        let (name, suffix) = Name::parse(key).unwrap();
+        assert_eq!(
+            (name.partition.to_string(), name.start_offset),
+            ("a-b-3".into(), 5000)
+        );
+        assert_eq!(name.stem() + suffix, key);
+    }
+
+    #[test]
+    fn custom_metadata_can_name_another_prefix_and_key() {
+        let custom = b"\x03\x00\x01\x07\x01\x05\x05old/\x02\x04\x04t/s";
+        let (prefix, stem) = (Some("old/"), Some("t/s"));
+        assert_eq!(Relocation::parse(custom), Relocation { prefix, stem });
+        assert_eq!(Relocation::parse(b"anything else"), Relocation::default());
+    }
+}

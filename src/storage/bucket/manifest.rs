@@ -1,0 +1,268 @@
+//! A segment's manifest, in the JSON of Aiven's plugin. Its reader refuses unknown fields, so no
+//! other is written.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+
+use crate::format::{EpochHistory, Uuid};
+use crate::storage::{IndexType, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::{Error, ErrorKind, Result, limits};
+
+const VERSION: &str = "1";
+
+/// Aiven's plugin fetches in chunks of this size, and it is what its documentation suggests.
+const CHUNK: u64 = 4 << 20;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Manifest {
+    pub(super) segment: RemoteLogSegmentMetadata,
+    indexes: Indexes,
+    /// How the stored bytes differ from the segment's, if they do.
+    transform: Option<&'static str>,
+}
+
+impl Manifest {
+    /// Lays out `indexes`, which are in the order of [`IndexType::ALL`], as one object.
+    pub(super) fn join(
+        segment: &RemoteLogSegmentMetadata,
+        indexes: &[Option<Bytes>],
+    ) -> Result<(Self, Bytes)> {
+        let size = indexes
+            .iter()
+            .flatten()
+            .map(|index| index.len() as u64)
+            .sum();
+        limits::check("the indexes", size, limits::INDEX_BYTES)?;
+        let mut joined = Vec::with_capacity(size as usize);
+        let mut indexes = indexes.iter();
+        let mut next = || {
+            let index = indexes.next().and_then(Option::as_deref);
+            let (position, bytes) = (joined.len() as u64, index.unwrap_or_default());
+            joined.extend_from_slice(bytes);
+            let size = bytes.len() as u64;
+            (Span { position, size }, index.is_some())
+        };
+        let indexes = Indexes {
+            offset: next().0,
+            timestamp: next().0,
+            producer_snapshot: next().0,
+            leader_epoch: next().0,
+            transaction: Some(next())
+                .filter(|(_, given)| *given)
+                .map(|(span, _)| span),
+        };
+        let manifest = Self {
+            segment: segment.clone(),
+            indexes,
+            transform: None,
+        };
+        Ok((manifest, joined.into()))
+    }
+
+    /// Refuses a segment whose stored bytes are not Kafka's.
+    pub(super) fn check_readable(&self) -> Result<()> {
+        let Some(transform) = self.transform else {
+            return Ok(());
+        };
+        let message = format!("it is stored {transform}, which segue cannot undo");
+        Err(Error::new(ErrorKind::Unsupported, message).context(&self.segment))
+    }
+
+    /// Where an index is in the object of indexes.
+    pub(super) fn index(&self, index: IndexType) -> Option<Range<u64>> {
+        self.indexes.get(index)
+    }
+
+    pub(super) fn indexes_size(&self) -> u64 {
+        self.indexes.size()
+    }
+
+    pub(super) fn encode(&self) -> Result<Bytes> {
+        let (segment, size) = (&self.segment, self.segment.size());
+        let partition = segment.partition();
+        let json = Json {
+            version: VERSION.to_owned(),
+            chunk_index: ChunkIndex {
+                kind: "fixed".to_owned(),
+                original_chunk_size: CHUNK,
+                original_file_size: size,
+                transformed_chunk_size: Some(CHUNK),
+                final_transformed_chunk_size: Some(size - size.saturating_sub(1) / CHUNK * CHUNK),
+            },
+            segment_indexes: self.indexes,
+            compression: false,
+            encryption: None,
+            remote_log_segment_metadata: Segment {
+                remote_log_segment_id: SegmentId {
+                    topic_id_partition: IdPartition {
+                        topic_id: partition.topic_id(),
+                        topic_partition: Partition {
+                            topic: partition.topic().to_owned(),
+                            partition: partition.partition(),
+                        },
+                    },
+                    id: segment.id(),
+                },
+                start_offset: segment.start_offset(),
+                end_offset: segment.end_offset(),
+                max_timestamp_ms: segment.max_timestamp(),
+                broker_id: segment.broker_id(),
+                event_timestamp_ms: segment.event_timestamp(),
+                segment_leader_epochs: segment.leader_epochs().entries().iter().copied().collect(),
+            },
+        };
+        let bytes = serde_json::to_vec(&json)
+            .map_err(|error| Error::invalid("cannot write a manifest").with_source(error))?;
+        limits::check("the manifest", bytes.len() as u64, limits::MANIFEST_BYTES)?;
+        Ok(bytes.into())
+    }
+
+    pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
+        let damaged = |error| Error::corrupt("the manifest is damaged").with_source(error);
+        let Versioned { version } = serde_json::from_slice(bytes).map_err(damaged)?;
+        if version != VERSION {
+            let message =
+                format!("the manifest has version {version:?}, and segue reads {VERSION:?}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let json: Json = serde_json::from_slice(bytes).map_err(damaged)?;
+        let transform = if json.encryption.is_some() {
+            Some("encrypted")
+        } else if json.compression || json.chunk_index.kind != "fixed" {
+            Some("compressed")
+        } else {
+            None
+        };
+        let indexes = json.segment_indexes;
+        limits::check("the indexes", indexes.size(), limits::INDEX_BYTES)?;
+        let no_aborts = indexes.transaction.is_none_or(|span| span.size == 0);
+        let segment = json.remote_log_segment_metadata;
+        let segment = segment.build(json.chunk_index.original_file_size, no_aborts);
+        let segment = segment.map_err(|error| match error.kind() {
+            ErrorKind::LimitExceeded => error,
+            _ => Error::corrupt("the manifest is damaged").with_source(error),
+        })?;
+        Ok(Self {
+            segment,
+            indexes,
+            transform,
+        })
+    }
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Json {
+    version: String,
+    chunk_index: ChunkIndex,
+    segment_indexes: Indexes,
+    compression: bool,
+    #[serde(default, skip_serializing)]
+    encryption: Option<IgnoredAny>,
+    remote_log_segment_metadata: Segment,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ChunkIndex {
+    #[serde(rename = "type")]
+    kind: String,
+    original_chunk_size: u64,
+    original_file_size: u64,
+    transformed_chunk_size: Option<u64>,
+    final_transformed_chunk_size: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Indexes {
+    offset: Span,
+    timestamp: Span,
+    producer_snapshot: Span,
+    leader_epoch: Span,
+    transaction: Option<Span>,
+}
+
+impl Indexes {
+    fn get(&self, index: IndexType) -> Option<Range<u64>> {
+        let span = match index {
+            IndexType::Offset => self.offset,
+            IndexType::Timestamp => self.timestamp,
+            IndexType::ProducerSnapshot => self.producer_snapshot,
+            IndexType::LeaderEpoch => self.leader_epoch,
+            IndexType::Transaction => self.transaction?,
+        };
+        Some(span.position..span.position.saturating_add(span.size))
+    }
+
+    fn size(&self) -> u64 {
+        let spans = IndexType::ALL.iter().filter_map(|index| self.get(*index));
+        spans.map(|span| span.end).max().unwrap_or(0)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Span {
+    position: u64,
+    size: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Segment {
+    remote_log_segment_id: SegmentId,
+    start_offset: i64,
+    end_offset: i64,
+    max_timestamp_ms: i64,
+    broker_id: i32,
+    event_timestamp_ms: i64,
+    segment_leader_epochs: BTreeMap<i32, i64>,
+}
+
+impl Segment {
+    fn build(self, size: u64, no_aborts: bool) -> Result<RemoteLogSegmentMetadata> {
+        let SegmentId {
+            topic_id_partition: ids,
+            id,
+        } = self.remote_log_segment_id;
+        let Partition { topic, partition } = ids.topic_partition;
+        let partition = TopicIdPartition::new(ids.topic_id, &topic, partition)?;
+        let epochs = EpochHistory::new(self.segment_leader_epochs)?;
+        let offsets = self.start_offset..=self.end_offset;
+        RemoteLogSegmentMetadata::builder(partition, id, offsets, size, epochs)
+            .max_timestamp(self.max_timestamp_ms)
+            .broker_id(self.broker_id)
+            .event_timestamp(self.event_timestamp_ms)
+            .transaction_index_empty(no_aborts)
+            .build()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct SegmentId {
+    topic_id_partition: IdPartition,
+    id: Uuid,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct IdPartition {
+    topic_id: Uuid,
+    topic_partition: Partition,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Partition {
+    topic: String,
+    partition: i32,
+}

@@ -1,0 +1,149 @@
+//! Loads manifests and indexes: the small objects that a read waits for before its data.
+//!
+//! Each is loaded once for all who ask, by a task that outlives them, and a late request is hedged.
+
+use std::sync::Arc;
+
+use ::metrics::counter;
+use bytes::Bytes;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+use object_store::path::Path;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use super::layout::Name;
+use super::manifest::Manifest;
+use crate::flight::{Boarded, Flight, Flights};
+use crate::storage::client::Client;
+use crate::storage::latency::{Hedging, THROTTLED};
+use crate::{Error, Result, limits, metrics};
+
+/// At about 500 bytes each, this many manifests take 32 MiB.
+const CACHED: u64 = 65_536;
+
+/// A larger read's time is in its transfer, which a second request would only repeat.
+const HEDGED_BYTES: u64 = 1 << 20;
+
+pub(super) struct Manifests {
+    reads: Arc<SmallReads>,
+    /// By the manifest's path.
+    cache: Cache<Path, Arc<Manifest>>,
+    loads: Flights<Path, Arc<Manifest>>,
+    index_loads: Flights<Path, Bytes>,
+}
+
+impl Manifests {
+    pub(super) fn new(client: Client) -> Self {
+        let hedging = Mutex::default();
+        Self {
+            reads: Arc::new(SmallReads { client, hedging }),
+            cache: Cache::builder()
+                .max_capacity(CACHED)
+                .eviction_policy(EvictionPolicy::lru())
+                .build(),
+            loads: Flights::default(),
+            index_loads: Flights::default(),
+        }
+    }
+
+    pub(super) fn cached(&self, path: &Path) -> Option<Arc<Manifest>> {
+        self.cache.get(path)
+    }
+
+    /// The manifest at `path`, which must be that of the segment `name`.
+    pub(super) async fn get(&self, path: &Path, name: &Name) -> Result<Arc<Manifest>> {
+        if let Some(manifest) = self.cached(path) {
+            return Ok(manifest);
+        }
+        self.board(path, name).flight().await
+    }
+
+    fn board(&self, path: &Path, name: &Name) -> Boarded<Arc<Manifest>> {
+        let (reads, own_path, name) = (self.reads.clone(), path.clone(), name.clone());
+        let load = async move {
+            let bytes = reads.whole(&own_path, limits::MANIFEST_BYTES).await?;
+            let manifest = Manifest::parse(&bytes).map_err(|error| error.context(&own_path))?;
+            if Name::of(&manifest.segment) != name {
+                let message = format!("{own_path}: the manifest is that of {}", manifest.segment);
+                return Err(Error::corrupt(message));
+            }
+            Ok(Arc::new(manifest))
+        };
+        let (cache, key) = (self.cache.clone(), path.clone());
+        self.loads.board(path.clone(), load, move |new| {
+            cache.insert(key, new.clone())
+        })
+    }
+
+    /// Starts to read all of a segment's indexes, for when their places are not known yet.
+    pub(super) fn all_indexes(&self, path: &Path) -> Flight<Bytes> {
+        let (reads, own_path) = (self.reads.clone(), path.clone());
+        let load = async move { reads.whole(&own_path, limits::INDEX_BYTES).await };
+        self.index_loads.board(path.clone(), load, |_| {}).flight()
+    }
+
+    /// Reads `range` of an object of `size` bytes.
+    pub(super) async fn index(
+        &self,
+        path: &Path,
+        range: std::ops::Range<u64>,
+        size: u64,
+    ) -> Result<Bytes> {
+        let read = || {
+            self.reads
+                .client
+                .download(path.clone(), range.clone(), size)
+                .into_bytes()
+        };
+        match range.end - range.start {
+            1..=HEDGED_BYTES => self.reads.hedged(read).await,
+            _ => read().await,
+        }
+    }
+
+    pub(super) fn forget(&self, path: &Path) {
+        self.loads.forget(path);
+        self.cache.invalidate(path);
+    }
+}
+
+struct SmallReads {
+    client: Client,
+    hedging: Mutex<Hedging>,
+}
+
+impl SmallReads {
+    async fn whole(&self, path: &Path, limit: u64) -> Result<Bytes> {
+        Ok(self.hedged(|| self.client.get(path, limit)).await?.bytes)
+    }
+
+    /// Runs `read`, and a second time beside the first if that is late.
+    async fn hedged<T, F: Future<Output = Result<T>>>(&self, read: impl Fn() -> F) -> Result<T> {
+        let began = Instant::now();
+        let late = {
+            let mut hedging = self.hedging.lock();
+            hedging.earn();
+            hedging.late()
+        };
+        let mut first = std::pin::pin!(read());
+        let outcome = loop {
+            let Some(late) = late else { break first.await };
+            if let Ok(outcome) = timeout(late, &mut first).await {
+                break outcome;
+            }
+            if self.client.throttling() < THROTTLED && self.hedging.lock().spend() {
+                counter!(metrics::HEDGES, "what" => "metadata").increment(1);
+                break tokio::select! {
+                    biased;
+                    outcome = first => outcome,
+                    Ok(value) = read() => Ok(value),
+                };
+            }
+        };
+        if outcome.is_ok() {
+            self.hedging.lock().first_byte.record(began.elapsed());
+        }
+        outcome
+    }
+}

@@ -1,0 +1,270 @@
+//! [`RemoteStorageManager`] on an object store.
+//!
+//! The manifest is written last and deleted first, so a segment exists exactly when its manifest
+//! does. No byte is served before the manifest has said that the bytes are stored as they are; but
+//! on a cold manifest the request for the bytes goes out beside it.
+
+mod layout;
+mod listing;
+mod manifest;
+mod manifests;
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::FutureExt;
+use object_store::path::Path;
+use object_store::{ObjectStore, PutMode};
+
+pub(crate) use self::layout::Name;
+use self::layout::{INDEXES, LOG, MANIFEST, Relocation};
+pub use self::listing::Inventory;
+use self::manifest::Manifest;
+use self::manifests::Manifests;
+use super::client::{Backend, Client, exact_path};
+use super::location::Location;
+use super::{
+    IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentStream,
+    StoreOptions,
+};
+use crate::{Error, ErrorKind, Result};
+
+/// Segments in S3, in a folder or in any [`ObjectStore`], with no prefetch. It is cheap to clone.
+///
+/// The metadata of each segment says which layout it is in: see [`RemoteLogSegmentMetadata`].
+#[derive(Clone)]
+pub struct Bucket(Arc<Inner>);
+
+struct Inner {
+    client: Client,
+    manifests: Manifests,
+}
+
+/// What a [`Bucket`] has asked of its store so far.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BucketStats {
+    /// Requests, with retries and hedges. A listing counts once, whatever its pages.
+    pub requests: u64,
+    /// Requests that failed in a way that a retry may mend.
+    pub failed_requests: u64,
+    /// Bytes of data, indexes and manifests received.
+    pub bytes_downloaded: u64,
+    /// Bytes of data, indexes and manifests stored.
+    pub bytes_uploaded: u64,
+}
+
+impl Bucket {
+    /// Opens `s3://bucket[/prefix]`, a `file://` URL or a folder.
+    ///
+    /// S3's credentials, region and endpoint are found as the AWS CLI finds them. No request is
+    /// made to S3 until the first operation.
+    pub async fn open(store: &str, options: &StoreOptions) -> Result<Self> {
+        Ok(Self::on(Location::parse(store)?.connect(options).await?))
+    }
+
+    /// Uses a store that you set up. Turn its own retries off, or they hide throttling from segue
+    /// and multiply its attempts.
+    pub fn from_store(store: Arc<dyn ObjectStore>, options: &StoreOptions) -> Result<Self> {
+        let name = store.to_string();
+        Ok(Self::on(Client::new(Backend::new(store, name), options)?))
+    }
+
+    fn on(client: Client) -> Self {
+        let manifests = Manifests::new(client.clone());
+        Self(Arc::new(Inner { client, manifests }))
+    }
+
+    /// Counts of requests and bytes.
+    pub fn stats(&self) -> BucketStats {
+        self.0.client.stats()
+    }
+
+    /// Waits until the multipart uploads that failed or were dropped have been aborted. Call it
+    /// before the runtime shuts down.
+    pub async fn wait_for_aborts(&self) {
+        self.0.client.wait_for_aborts().await;
+    }
+
+    fn path(&self, meta: &RemoteLogSegmentMetadata, suffix: &str) -> Result<Path> {
+        if let Some(key) = meta.plain_key() {
+            return self.0.client.path(key);
+        }
+        let moved = Relocation::parse(meta.custom_metadata().map_or(&[], |bytes| bytes));
+        let prefix = moved.prefix.unwrap_or(self.0.client.prefix());
+        let stem = moved
+            .stem
+            .map_or_else(|| Name::of(meta).stem(), str::to_owned);
+        exact_path(&format!("{prefix}{stem}{suffix}"))
+    }
+
+    /// The manifest of a segment that can be served as `meta` describes it.
+    async fn manifest(&self, meta: &RemoteLogSegmentMetadata) -> Result<Arc<Manifest>> {
+        let path = self.path(meta, MANIFEST)?;
+        let manifest = self.0.manifests.get(&path, &Name::of(meta)).await?;
+        manifest.check_readable()?;
+        let (stored, given) = (manifest.segment.size(), meta.size());
+        if stored != given {
+            let message = format!("{meta} has {stored} bytes, but its metadata says {given}");
+            return Err(Error::corrupt(message));
+        }
+        Ok(manifest)
+    }
+}
+
+#[async_trait]
+impl RemoteStorageManager for Bucket {
+    #[tracing::instrument(level = "debug", skip_all, fields(segment = %meta))]
+    async fn copy_log_segment_data(
+        &self,
+        meta: &RemoteLogSegmentMetadata,
+        data: &LogSegmentData,
+    ) -> Result<Option<Bytes>> {
+        let (client, log) = (&self.0.client, self.path(meta, LOG)?);
+        if meta.plain_key().is_some() {
+            client.upload(&log, data.log(), meta.size()).await?;
+            return Ok(None);
+        }
+        let mut indexes = Vec::new();
+        for index in IndexType::ALL {
+            indexes.push(data.read_index(*index).await?);
+        }
+        let (manifest, joined) = Manifest::join(meta, &indexes).map_err(|e| e.context(meta))?;
+        let manifest = manifest.encode().map_err(|error| error.context(meta))?;
+        drop(indexes);
+
+        client.upload(&log, data.log(), meta.size()).await?;
+        client
+            .put(&self.path(meta, INDEXES)?, joined, PutMode::Overwrite)
+            .await?;
+        client
+            .put(&self.path(meta, MANIFEST)?, manifest, PutMode::Overwrite)
+            .await?;
+        self.forget(meta);
+        Ok(None)
+    }
+
+    #[tracing::instrument(level = "debug", skip_all, fields(segment = %meta, start = start, end = end))]
+    async fn fetch_range(
+        &self,
+        meta: &RemoteLogSegmentMetadata,
+        start: u64,
+        end: Option<u64>,
+    ) -> Result<SegmentStream> {
+        let range = meta.byte_range(start, end)?;
+        let bytes = self
+            .0
+            .client
+            .download(self.path(meta, LOG)?, range, meta.size());
+        // The manifest's error goes first: it says why the bytes are not as expected.
+        let ((), bytes) = futures::try_join!(self.prepare(meta), bytes.begun().map(Ok))?;
+        bytes
+    }
+
+    #[tracing::instrument(level = "debug", skip_all, fields(segment = %meta, %index))]
+    async fn fetch_index(
+        &self,
+        meta: &RemoteLogSegmentMetadata,
+        index: IndexType,
+    ) -> Result<Bytes> {
+        let lacking = || Error::new(ErrorKind::NotFound, format!("{meta} has no {index}"));
+        if meta.plain_key().is_some() {
+            return Err(lacking());
+        }
+        let (manifests, path) = (&self.0.manifests, self.path(meta, INDEXES)?);
+        let cold = manifests.cached(&self.path(meta, MANIFEST)?).is_none();
+        let all = cold.then(|| manifests.all_indexes(&path));
+        let manifest = self.manifest(meta).await?;
+        let (range, size) = (
+            manifest.index(index).ok_or_else(lacking)?,
+            manifest.indexes_size(),
+        );
+        let found = match all {
+            Some(all) if !range.is_empty() => all.await.and_then(|all| {
+                let whole = all.len() as u64 == size;
+                let found = all
+                    .get(range.start as usize..range.end as usize)
+                    .filter(|_| whole);
+                found.map(Bytes::copy_from_slice).ok_or_else(|| {
+                    let found = all.len();
+                    Error::corrupt(format!(
+                        "{path} has {found} bytes, but its manifest says {size}"
+                    ))
+                })
+            }),
+            _ => manifests.index(&path, range, size).await,
+        };
+        match found {
+            // Kafka takes "not found" for "no aborts", and remembers it. Here it would be a lie.
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.forget(meta);
+                self.manifest(meta).await?;
+                let message = format!("{meta} has a manifest, but its {index} is gone");
+                Err(Error::corrupt(message).with_source(error))
+            }
+            found => found,
+        }
+    }
+
+    #[tracing::instrument(level = "debug", skip_all, fields(segment = %meta))]
+    async fn delete_log_segment_data(&self, meta: &RemoteLogSegmentMetadata) -> Result<()> {
+        let mut rest = vec![self.path(meta, LOG)?];
+        if meta.plain_key().is_none() {
+            let deleted = self.0.client.delete(&[self.path(meta, MANIFEST)?]).await;
+            self.forget(meta);
+            deleted?;
+            rest.push(self.path(meta, INDEXES)?);
+        }
+        self.0.client.delete(&rest).await
+    }
+
+    async fn prepare(&self, meta: &RemoteLogSegmentMetadata) -> Result<()> {
+        match meta.plain_key() {
+            Some(_) => Ok(()),
+            None => self.manifest(meta).await.map(drop),
+        }
+    }
+
+    fn forget(&self, meta: &RemoteLogSegmentMetadata) {
+        if let Ok(path) = self.path(meta, MANIFEST) {
+            self.0.manifests.forget(&path);
+        }
+    }
+
+    fn throttling(&self) -> f64 {
+        self.0.client.throttling()
+    }
+}
+
+impl fmt::Display for Bucket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.0.client.name(), self.0.client.prefix()) {
+            (name, "") => f.write_str(name),
+            (name, prefix) => write!(f, "{name}/{prefix}"),
+        }
+    }
+}
+
+impl fmt::Debug for Bucket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Bucket({self})")
+    }
+}
+
+/// Feeds `data` to each parser of what a bucket holds.
+#[cfg(fuzzing)]
+pub(crate) fn fuzz(data: &[u8]) {
+    Relocation::parse(data);
+    if let Some((name, suffix)) = Name::parse(&String::from_utf8_lossy(data)) {
+        assert_eq!(Name::parse(&(name.stem() + suffix)), Some((name, suffix)));
+    }
+    if let Ok(manifest) = Manifest::parse(data) {
+        let again = manifest.encode().and_then(|bytes| Manifest::parse(&bytes));
+        assert_eq!(
+            again.ok().map(|again| again.segment),
+            Some(manifest.segment)
+        );
+    }
+}

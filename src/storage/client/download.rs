@@ -1,0 +1,206 @@
+//! Reads an object: every byte counted, and a broken body resumed from where it stopped.
+//!
+//! Time counts only while the caller waits, so a slow reader is never mistaken for a silent store.
+
+use std::io::SeekFrom;
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use object_store::path::Path;
+use object_store::{GetOptions, GetResult, GetResultPayload};
+use tokio::io::{AsyncReadExt, AsyncSeekExt};
+use tokio::time::Instant;
+use tokio_util::io::ReaderStream;
+
+use super::Client;
+use super::retry::{Attempts, BODY_PATIENCE, Operation};
+use crate::storage::SegmentStream;
+use crate::{Error, ErrorKind, Result, limits};
+
+/// A body must bring this much within its patience. One that only trickles counts as stalled.
+const MIN_PROGRESS: u64 = 4 << 10;
+
+/// Files are read in pieces of this size: object_store's 8 KiB cost a thread hop each.
+const FILE_PIECE: usize = 256 << 10;
+
+type Body = BoxStream<'static, object_store::Result<Bytes>>;
+
+/// A small object, whole.
+pub(crate) struct Object {
+    pub(crate) bytes: Bytes,
+    pub(crate) e_tag: Option<String>,
+}
+
+impl Client {
+    /// Streams `range` of an object, which must have `size` bytes.
+    pub(crate) fn download(&self, path: Path, range: Range<u64>, size: u64) -> SegmentStream {
+        let download = Download {
+            client: self.clone(),
+            path,
+            range,
+            size,
+            body: None,
+            patience: BODY_PATIENCE,
+            stretch: (0, Duration::ZERO),
+        };
+        SegmentStream::new(stream::try_unfold(download, |mut download| async {
+            Ok(download.next().await?.map(|piece| (piece, download)))
+        }))
+    }
+
+    /// Reads a whole object of at most `limit` bytes. A retry starts over, so the bytes are all of
+    /// one version.
+    pub(crate) async fn get(&self, path: &Path, limit: u64) -> Result<Object> {
+        let mut attempts = self.0.retry.begin(Duration::ZERO);
+        loop {
+            match self.try_get(path, limit, &mut attempts).await {
+                Ok(object) => return Ok(object),
+                Err(error) => attempts.back_off(self.blame(path, error)).await?,
+            }
+        }
+    }
+
+    async fn try_get(
+        &self,
+        path: &Path,
+        limit: u64,
+        attempts: &mut Attempts<'_>,
+    ) -> Result<Object> {
+        let request = self.store().get_opts(path, GetOptions::default());
+        let answer = attempts.send(Operation::Get, request).await?;
+        let (size, e_tag) = (answer.meta.size, answer.meta.e_tag.clone());
+        limits::check("the object", size, limit)?;
+        let mut body = body_of(answer);
+        let mut bytes = Vec::new();
+        while let Some(piece) = attempts
+            .receive_body(Duration::ZERO, body.try_next())
+            .await?
+        {
+            self.0.retry.moved_down(piece.len() as u64);
+            bytes.extend_from_slice(&piece);
+            if bytes.len() as u64 > size {
+                return Err(wrong_length("long"));
+            }
+        }
+        if (bytes.len() as u64) < size {
+            return Err(wrong_length("short"));
+        }
+        let bytes = bytes.into();
+        Ok(Object { bytes, e_tag })
+    }
+}
+
+struct Download {
+    client: Client,
+    path: Path,
+    /// What is still to come.
+    range: Range<u64>,
+    size: u64,
+    body: Option<Body>,
+    patience: Duration,
+    /// Bytes received and time waited since the body last made [`MIN_PROGRESS`].
+    stretch: (u64, Duration),
+}
+
+impl Download {
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        if self.range.is_empty() {
+            return Ok(None);
+        }
+        let client = self.client.clone();
+        let mut attempts = client.0.retry.begin(Duration::ZERO);
+        attempts.body_patience = self.patience;
+        loop {
+            match self.try_next(&mut attempts).await {
+                Ok(piece) => {
+                    self.patience = attempts.body_patience;
+                    return Ok(Some(piece));
+                }
+                Err(error) => attempts.back_off(client.blame(&self.path, error)).await?,
+            }
+        }
+    }
+
+    async fn try_next(&mut self, attempts: &mut Attempts<'_>) -> Result<Bytes> {
+        let mut body = match self.body.take() {
+            Some(body) => body,
+            None => self.request(attempts).await?,
+        };
+        let began = Instant::now();
+        let piece = attempts
+            .receive_body(self.stretch.1, body.try_next())
+            .await?;
+        let piece = piece.ok_or_else(|| wrong_length("short"))?;
+        let length = piece.len() as u64;
+        self.client.0.retry.moved_down(length);
+        if length > self.range.end - self.range.start {
+            return Err(wrong_length("long"));
+        }
+        if length == self.range.end - self.range.start {
+            // Seeing the end also frees the connection for another request.
+            if let Some(Some(Ok(_))) = body.next().now_or_never() {
+                return Err(wrong_length("long"));
+            }
+        } else {
+            self.body = Some(body);
+        }
+        self.range.start += length;
+        self.stretch = match self.stretch.0 + length {
+            bytes if bytes < MIN_PROGRESS => (bytes, self.stretch.1 + began.elapsed()),
+            _ => (0, Duration::ZERO),
+        };
+        Ok(piece)
+    }
+
+    async fn request(&mut self, attempts: &mut Attempts<'_>) -> Result<Body> {
+        self.stretch = (0, Duration::ZERO);
+        let options = GetOptions::new().with_range(Some(self.range.clone()));
+        let request = self.client.store().get_opts(&self.path, options);
+        let answer = attempts.send(Operation::Get, request).await?;
+        if answer.meta.size != self.size {
+            let (found, expected) = (answer.meta.size, self.size);
+            let message = format!("the object has {found} bytes, but its metadata says {expected}");
+            return Err(Error::corrupt(message));
+        }
+        if answer.range != self.range {
+            let (found, asked) = (&answer.range, &self.range);
+            let message = format!("the store answered with bytes {found:?} in place of {asked:?}");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        Ok(body_of(answer))
+    }
+}
+
+/// The non-empty pieces of an answer.
+fn body_of(answer: GetResult) -> Body {
+    let Range { start, end } = answer.range;
+    let pieces = match answer.payload {
+        GetResultPayload::Stream(pieces) => pieces,
+        GetResultPayload::File(file, _) => {
+            let mut file = tokio::fs::File::from_std(file);
+            let capacity = (end - start).clamp(1, FILE_PIECE as u64) as usize;
+            let pieces = async move {
+                file.seek(SeekFrom::Start(start)).await?;
+                Ok::<_, std::io::Error>(ReaderStream::with_capacity(
+                    file.take(end - start),
+                    capacity,
+                ))
+            };
+            let failed = |error: std::io::Error| object_store::Error::Generic {
+                store: "LocalFileSystem",
+                source: error.into(),
+            };
+            stream::once(pieces).try_flatten().map_err(failed).boxed()
+        }
+    };
+    pieces
+        .try_filter(|piece| std::future::ready(!piece.is_empty()))
+        .boxed()
+}
+
+fn wrong_length(how: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("the body was too {how}"))
+}

@@ -1,0 +1,246 @@
+//! The one retry policy: how long to wait for an answer, when to ask again and when to give up.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use ::metrics::counter;
+use parking_lot::Mutex;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::classify::classify;
+use crate::{Error, ErrorKind, Result, metrics};
+
+/// How long the first attempt waits for an answer. Slow answers are hedging's business; this is for
+/// one that will never come, so it is above S3's slowest. It doubles each time it runs out.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+
+/// How long a body may be silent: two TCP retransmissions. It doubles each time it runs out.
+pub(super) const BODY_PATIENCE: Duration = Duration::from_millis(500);
+
+/// The first pause before a retry is about one request long, and they double from there.
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+
+/// The longest pause, and so the longest that the end of an outage goes unnoticed.
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+
+/// An endpoint that has never been reached is more likely mistyped than down.
+const FIRST_CONTACT: Duration = Duration::from_secs(2);
+
+/// Keeps sums of deadlines clear of overflow.
+const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// The weight of one answer in the throttled share.
+const THROTTLE_WEIGHT: f64 = 1.0 / 32.0;
+
+/// The throttled share also halves in this time, so that it falls when no requests are made.
+const THROTTLE_HALF_LIFE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Operation {
+    Get,
+    Put,
+    List,
+    Delete,
+}
+
+impl Operation {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Get => "get",
+            Self::Put => "put",
+            Self::List => "list",
+            Self::Delete => "delete",
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Counts {
+    pub(super) requests: AtomicU64,
+    pub(super) failures: AtomicU64,
+    pub(super) downloaded: AtomicU64,
+    pub(super) uploaded: AtomicU64,
+}
+
+/// The policy, and what all of a store's requests have shown of its health.
+#[derive(Debug)]
+pub(super) struct Retry {
+    deadline: Duration,
+    reached: AtomicBool,
+    /// The throttled share when it was last updated; `None` while it is zero.
+    throttled: Mutex<Option<(f64, Instant)>>,
+    /// Seeded alike in every client, so that a simulation replays. Requests draw from it in the
+    /// order in which they fail, which is enough to spread their retries.
+    jitter: Mutex<SmallRng>,
+    pub(super) counts: Counts,
+}
+
+impl Retry {
+    pub(super) fn new(deadline: Duration) -> Self {
+        Self {
+            deadline: deadline.min(FOREVER),
+            reached: AtomicBool::new(false),
+            throttled: Mutex::new(None),
+            jitter: Mutex::new(SmallRng::seed_from_u64(0)),
+            counts: Counts::default(),
+        }
+    }
+
+    /// Starts an operation. `allowance` is added to each wait, for a body that is being sent.
+    pub(super) fn begin(&self, allowance: Duration) -> Attempts<'_> {
+        Attempts {
+            retry: self,
+            allowance,
+            last_progress: Instant::now(),
+            pause: FIRST_PAUSE,
+            answer_patience: ANSWER_PATIENCE,
+            body_patience: BODY_PATIENCE,
+            last_failure: None,
+        }
+    }
+
+    pub(super) fn throttling(&self) -> f64 {
+        self.throttled.lock().map_or(0.0, faded)
+    }
+
+    pub(super) fn moved_down(&self, bytes: u64) {
+        self.counts.downloaded.fetch_add(bytes, Relaxed);
+        counter!(metrics::STORE_BYTES, "direction" => "down").increment(bytes);
+    }
+
+    pub(super) fn moved_up(&self, bytes: u64) {
+        self.counts.uploaded.fetch_add(bytes, Relaxed);
+        counter!(metrics::STORE_BYTES, "direction" => "up").increment(bytes);
+    }
+
+    fn note_answer(&self, failure: Option<ErrorKind>) {
+        if failure != Some(ErrorKind::Unreachable) {
+            self.reached.store(true, Relaxed);
+        }
+        let refused = f64::from(u8::from(failure == Some(ErrorKind::Throttled)));
+        let mut throttled = self.throttled.lock();
+        let share = throttled.map_or(0.0, faded);
+        let share = share + (refused - share) * THROTTLE_WEIGHT;
+        *throttled = (share > THROTTLE_WEIGHT / 100.0).then(|| (share, Instant::now()));
+    }
+}
+
+fn faded((share, at): (f64, Instant)) -> f64 {
+    share * 0.5_f64.powf(at.elapsed().div_duration_f64(THROTTLE_HALF_LIFE))
+}
+
+/// The attempts at one operation.
+pub(super) struct Attempts<'a> {
+    retry: &'a Retry,
+    allowance: Duration,
+    last_progress: Instant,
+    pause: Duration,
+    answer_patience: Duration,
+    /// A download carries it from piece to piece, since a slow link stays slow.
+    pub(super) body_patience: Duration,
+    /// Reported in place of an attempt that the deadline cut short, which says less.
+    last_failure: Option<Error>,
+}
+
+impl Attempts<'_> {
+    /// Makes one request and waits for its answer.
+    pub(super) async fn send<T>(
+        &mut self,
+        operation: Operation,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T> {
+        self.retry.counts.requests.fetch_add(1, Relaxed);
+        counter!(metrics::REQUESTS, "operation" => operation.label()).increment(1);
+        let outcome = self.receive(request).await;
+        self.retry
+            .note_answer(outcome.as_ref().err().map(Error::kind));
+        outcome
+    }
+
+    /// Waits for an answer, such as the next page of a listing.
+    pub(super) async fn receive<T>(
+        &mut self,
+        answer: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T> {
+        let patience = self.answer_patience.min(self.time_left()) + self.allowance;
+        match timeout(patience, answer).await {
+            Ok(outcome) => outcome.map_err(|error| classify(&error)),
+            Err(_) => {
+                self.answer_patience = (self.answer_patience * 2).min(FOREVER);
+                Err(Error::new(
+                    ErrorKind::Unavailable,
+                    "the store did not answer",
+                ))
+            }
+        }
+    }
+
+    /// Waits for more of a body, which has already used `waited` of its patience.
+    pub(super) async fn receive_body<T>(
+        &mut self,
+        waited: Duration,
+        piece: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T> {
+        let patience = self.body_patience.saturating_sub(waited);
+        match timeout(patience.min(self.time_left()), piece).await {
+            Ok(outcome) => outcome.map_err(|error| classify(&error)),
+            Err(_) => {
+                self.body_patience = (self.body_patience * 2).min(self.retry.deadline);
+                Err(Error::new(ErrorKind::Unavailable, "the body stalled"))
+            }
+        }
+    }
+
+    /// Restarts the deadline.
+    pub(super) fn progressed(&mut self) {
+        self.last_progress = Instant::now();
+        self.pause = FIRST_PAUSE;
+        self.last_failure = None;
+    }
+
+    /// Pauses before the next attempt, or gives up with the error.
+    pub(super) async fn back_off(&mut self, error: Error) -> Result<()> {
+        if !error.is_retryable() {
+            return Err(error);
+        }
+        self.retry.counts.failures.fetch_add(1, Relaxed);
+        let cause = match error.kind() {
+            ErrorKind::Throttled => "throttled",
+            _ => "failed",
+        };
+        counter!(metrics::REQUEST_FAILURES, "cause" => cause).increment(1);
+
+        let waited = self.last_progress.elapsed();
+        let pause = self
+            .pause
+            .mul_f64(self.retry.jitter.lock().random_range(0.5..1.0));
+        let mistyped = !self.retry.reached.load(Relaxed) && waited >= FIRST_CONTACT;
+        if mistyped || pause >= self.time_left() {
+            let cut_short = self.time_left().is_zero();
+            let error = self
+                .last_failure
+                .take()
+                .filter(|_| cut_short)
+                .unwrap_or(error);
+            let message = format!("{error}; gave up after {waited:.1?} without progress");
+            return Err(Error::new(error.kind(), message));
+        }
+        // One failure is routine for S3; a run of them is worth an operator's attention, once.
+        let next_pause = (self.pause * 2).min(MAX_PAUSE);
+        if self.pause < MAX_PAUSE && next_pause == MAX_PAUSE {
+            tracing::warn!(%error, "still retrying");
+        } else {
+            tracing::debug!(%error, "retrying");
+        }
+        self.pause = next_pause;
+        self.last_failure = Some(error);
+        sleep(pause).await;
+        Ok(())
+    }
+
+    fn time_left(&self) -> Duration {
+        (self.retry.deadline + self.allowance).saturating_sub(self.last_progress.elapsed())
+    }
+}

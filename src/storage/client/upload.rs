@@ -1,0 +1,292 @@
+//! Writes a file to an object, in bounded memory and at a bounded rate.
+//!
+//! A large file goes in parts, several at a time. On S3 each part is retried by itself. Other
+//! stores number their parts as they are sent, so there a failure starts the file again. An upload
+//! that fails or is dropped is aborted, because its parts would be billed until it is.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::{Path as FilePath, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::path::Path;
+use object_store::{MultipartId, MultipartUpload, ObjectStoreExt, PutMode};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::task::TaskTracker;
+
+use super::retry::Operation;
+use super::{Client, PartStore};
+use crate::task::{blocking, stopped};
+use crate::{Error, ErrorKind, Result};
+
+/// Above S3's minimum of 5 MiB, and large enough that a part's transfer outweighs its first byte.
+const PART: u64 = 8 << 20;
+
+/// S3's limit. Only plain objects can be large enough to need larger parts.
+const MAX_PARTS: u64 = 10_000;
+
+/// Parts in memory at once, for all uploads to a store together: 64 MiB.
+const PARTS_IN_FLIGHT: usize = 8;
+
+/// A body that is being sent shows no progress, so it is given time for this many bytes a second.
+const SLOWEST_RATE: f64 = 256.0 * 1024.0;
+
+/// S3 can take this long to join the parts.
+const COMPLETE_ALLOWANCE: Duration = Duration::from_secs(30);
+
+/// An abort must not hold up a shutdown for long. A lifecycle rule removes what it misses.
+const ABORT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// What a store's uploads share.
+#[derive(Debug)]
+pub(super) struct Uploads {
+    memory: Arc<Semaphore>,
+    /// Bytes a second, and when the bytes admitted so far will have been paid for.
+    rate: Option<(u64, Mutex<Instant>)>,
+    aborts: TaskTracker,
+}
+
+impl Uploads {
+    pub(super) fn new(rate: Option<u64>) -> Self {
+        let aborts = TaskTracker::new();
+        aborts.close();
+        Self {
+            memory: Arc::new(Semaphore::new(PARTS_IN_FLIGHT)),
+            rate: rate.map(|rate| (rate, Mutex::new(Instant::now()))),
+            aborts,
+        }
+    }
+
+    /// Waits until the rate limit lets `bytes` go, and says how long they may take.
+    pub(super) async fn admit(&self, bytes: u64) -> Duration {
+        if let Some((rate, paid_until)) = &self.rate {
+            let turn = {
+                let mut paid_until = paid_until.lock();
+                let turn = Instant::now().max(*paid_until);
+                *paid_until = turn + Duration::from_secs_f64(bytes as f64 / *rate as f64);
+                turn
+            };
+            sleep_until(turn).await;
+        }
+        Duration::from_secs_f64(bytes as f64 / SLOWEST_RATE)
+    }
+}
+
+/// The start of a file. It is opened once, so that a rename or a delete cannot change it midway.
+struct Source {
+    file: Arc<Mutex<File>>,
+    path: PathBuf,
+    size: u64,
+    memory: Arc<Semaphore>,
+}
+
+struct Part {
+    bytes: Bytes,
+    _memory: OwnedSemaphorePermit,
+}
+
+impl Source {
+    fn ranges(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+        let (size, part) = (self.size, PART.max(self.size.div_ceil(MAX_PARTS)));
+        (0..size.div_ceil(part)).map(move |n| n * part..size.min((n + 1) * part))
+    }
+
+    async fn read(&self, range: Range<u64>) -> Result<Part> {
+        let permit = self.memory.clone().acquire_owned().await;
+        let permit = permit.map_err(|_| stopped())?;
+        let (file, path) = (self.file.clone(), self.path.clone());
+        // Allocated here and not on a blocking thread: the allocator keeps an arena for each.
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        blocking(move || {
+            let mut file = file.lock();
+            let read = file.seek(SeekFrom::Start(range.start));
+            let read = read.and_then(|_| file.read_exact(&mut bytes));
+            read.map_err(|error| Error::io("read", &path, error))?;
+            Ok(Part {
+                bytes: bytes.into(),
+                _memory: permit,
+            })
+        })
+        .await
+    }
+}
+
+impl Client {
+    /// Stores the first `size` bytes of `file`.
+    pub(crate) async fn upload(&self, path: &Path, file: &FilePath, size: u64) -> Result<()> {
+        let failed = |error| Error::io("read", file, error);
+        let opened = tokio::fs::File::open(file).await.map_err(failed)?;
+        let length = opened.metadata().await.map_err(failed)?.len();
+        if length < size {
+            let file = file.display();
+            let message = format!("{file} has {length} bytes, but its metadata says {size}");
+            return Err(Error::invalid(message));
+        }
+        let source = Source {
+            file: Arc::new(Mutex::new(opened.into_std().await)),
+            path: file.to_owned(),
+            size,
+            memory: self.0.uploads.memory.clone(),
+        };
+        if size <= PART {
+            let part = source.read(0..size).await?;
+            return self
+                .put(path, part.bytes.clone(), PutMode::Overwrite)
+                .await
+                .map(drop);
+        }
+        if let Some(store) = &self.0.backend.parts {
+            return self.upload_retrying_parts(store, path, &source).await;
+        }
+        let mut attempts = self.0.retry.begin(Duration::ZERO);
+        let mut first_failure = true;
+        while let Err(error) = self.upload_once(path, &source).await {
+            if std::mem::take(&mut first_failure) {
+                attempts.progressed();
+            }
+            attempts.back_off(self.blame(path, error)).await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until every upload that failed or was dropped has been aborted.
+    pub(crate) async fn wait_for_aborts(&self) {
+        self.0.uploads.aborts.wait().await;
+    }
+
+    async fn upload_retrying_parts(
+        &self,
+        store: &Arc<dyn PartStore>,
+        path: &Path,
+        source: &Source,
+    ) -> Result<()> {
+        // A task of its own, so that an upload dropped while it is being created is still aborted.
+        let (client, own_store, own_path) = (self.clone(), store.clone(), path.clone());
+        let create = self.0.uploads.aborts.spawn(async move {
+            let send = || own_store.create_multipart(&own_path);
+            let id = client
+                .request(Operation::Put, &own_path, Duration::ZERO, send)
+                .await?;
+            let open = Open::Numbered(own_store, id.clone());
+            Ok::<_, Error>((id, AbortOnDrop::new(&client, &own_path, open)))
+        });
+        let (id, mut guard) = create.await.map_err(|_| stopped())??;
+        let id = &id;
+        let parts = stream::iter(source.ranges().enumerate()).map(|(number, range)| async move {
+            let part = source.read(range).await?;
+            let size = part.bytes.len() as u64;
+            let allowance = self.0.uploads.admit(size).await;
+            let send = || store.put_part(path, id, number, part.bytes.clone().into());
+            let stored = self.request(Operation::Put, path, allowance, send).await?;
+            self.0.retry.moved_up(size);
+            Ok::<_, Error>((number, stored))
+        });
+        let mut parts: Vec<_> = parts
+            .buffer_unordered(PARTS_IN_FLIGHT)
+            .try_collect()
+            .await?;
+        parts.sort_unstable_by_key(|(number, _)| *number);
+        let parts: Vec<_> = parts.into_iter().map(|(_, stored)| stored).collect();
+        let send = || store.complete_multipart(path, id, parts.clone());
+        if let Err(error) = self
+            .request(Operation::Put, path, COMPLETE_ALLOWANCE, send)
+            .await
+        {
+            // If an attempt succeeded but its answer was lost, the retry found no such upload.
+            let head = || self.store().head(path);
+            let landed = error.kind() == ErrorKind::Conflict
+                && (self
+                    .request(Operation::Get, path, Duration::ZERO, head)
+                    .await)
+                    .is_ok_and(|found| found.size == source.size);
+            if !landed {
+                return Err(error);
+            }
+        }
+        guard.open = None;
+        Ok(())
+    }
+
+    async fn upload_once(&self, path: &Path, source: &Source) -> Result<()> {
+        let retry = &self.0.retry;
+        let create = self.store().put_multipart(path);
+        let upload = retry
+            .begin(Duration::ZERO)
+            .send(Operation::Put, create)
+            .await?;
+        let upload = Arc::new(tokio::sync::Mutex::new(upload));
+        let mut guard = AbortOnDrop::new(self, path, Open::Sequential(upload.clone()));
+        let in_order = stream::iter(source.ranges()).then(|range| async {
+            let part = source.read(range).await?;
+            let size = part.bytes.len() as u64;
+            let allowance = self.0.uploads.admit(size).await;
+            let sending = upload.lock().await.put_part(part.bytes.clone().into());
+            Ok(async move {
+                retry.begin(allowance).send(Operation::Put, sending).await?;
+                retry.moved_up(size);
+                drop(part);
+                Ok::<_, Error>(())
+            })
+        });
+        in_order
+            .try_for_each_concurrent(None, |sending| sending)
+            .await?;
+        let mut upload = upload.lock().await;
+        retry
+            .begin(COMPLETE_ALLOWANCE)
+            .send(Operation::Put, upload.complete())
+            .await?;
+        guard.open = None;
+        Ok(())
+    }
+}
+
+enum Open {
+    Numbered(Arc<dyn PartStore>, MultipartId),
+    Sequential(Arc<tokio::sync::Mutex<Box<dyn MultipartUpload>>>),
+}
+
+struct AbortOnDrop {
+    client: Client,
+    path: Path,
+    open: Option<Open>,
+}
+
+impl AbortOnDrop {
+    fn new(client: &Client, path: &Path, open: Open) -> Self {
+        Self {
+            client: client.clone(),
+            path: path.clone(),
+            open: Some(open),
+        }
+    }
+}
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        let (Some(open), Ok(runtime)) = (self.open.take(), tokio::runtime::Handle::try_current())
+        else {
+            return;
+        };
+        let (client, path) = (self.client.clone(), self.path.clone());
+        let abort = async move {
+            let send = || async {
+                match &open {
+                    Open::Numbered(store, id) => store.abort_multipart(&path, id).await,
+                    Open::Sequential(upload) => upload.lock().await.abort().await,
+                }
+            };
+            let abort = client.request(Operation::Delete, &path, Duration::ZERO, send);
+            if !matches!(timeout(ABORT_PATIENCE, abort).await, Ok(Ok(()))) {
+                tracing::warn!(%path, "could not abort a multipart upload");
+            }
+        };
+        self.client.0.uploads.aborts.spawn_on(abort, &runtime);
+    }
+}

@@ -1,0 +1,196 @@
+//! From a URL or a folder name to an object store.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use object_store::local::LocalFileSystem;
+use url::Url;
+
+use super::client::{Backend, Client};
+use crate::{Error, ErrorKind, Result};
+
+/// Settings for a store.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct StoreOptions {
+    pub(super) deadline: Duration,
+    pub(super) upload_rate: Option<u64>,
+    pub(super) key_prefix: String,
+    pub(super) endpoint: Option<String>,
+    pub(super) region: Option<String>,
+    create: bool,
+}
+
+impl Default for StoreOptions {
+    fn default() -> Self {
+        Self {
+            deadline: Duration::from_secs(30),
+            upload_rate: None,
+            key_prefix: String::new(),
+            endpoint: None,
+            region: None,
+            create: false,
+        }
+    }
+}
+
+impl StoreOptions {
+    /// How long an operation is retried without progress before it fails. The default is 30 s.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.deadline = deadline;
+        self
+    }
+
+    /// Caps all uploads together, in bytes a second. The default, 0, is no cap.
+    pub fn upload_rate(mut self, bytes_per_second: u64) -> Self {
+        self.upload_rate = Some(bytes_per_second).filter(|rate| *rate > 0);
+        self
+    }
+
+    /// Text to put before every key, after the URL's path. No `/` is added to it, as with
+    /// `key.prefix` in Aiven's plugin.
+    pub fn key_prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.key_prefix = prefix.into();
+        self
+    }
+
+    /// The S3 endpoint, in place of the one in the AWS settings. It does not redirect STS.
+    pub fn endpoint(mut self, url: impl Into<String>) -> Self {
+        self.endpoint = Some(url.into());
+        self
+    }
+
+    /// The S3 region, in place of the one in the AWS settings.
+    pub fn region(mut self, region: impl Into<String>) -> Self {
+        self.region = Some(region.into());
+        self
+    }
+
+    /// Whether to create a folder that does not exist. The default is not to, so that a mistyped
+    /// name is an error and not an empty store. An S3 bucket is never created.
+    pub fn create(mut self, create: bool) -> Self {
+        self.create = create;
+        self
+    }
+}
+
+/// Where a store is.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Location {
+    Folder(PathBuf),
+    /// The prefix is empty or ends in `/`.
+    S3 {
+        bucket: String,
+        prefix: String,
+    },
+}
+
+impl Location {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let bad = |problem: &str| {
+            Error::invalid(format!(
+                "{problem}: a store is s3://bucket[/prefix], a file:// URL or a folder"
+            ))
+        };
+        match text.split_once("://") {
+            None if text.is_empty() => Err(bad("the store's name is empty")),
+            None => Ok(Self::Folder(text.into())),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("s3") => {
+                let (bucket, path) = rest.split_once('/').unwrap_or((rest, ""));
+                let legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
+                if bucket.is_empty() || !bucket.chars().all(legal) {
+                    // Not echoed, since what stands there may be `key:secret@bucket`.
+                    return Err(bad("the URL has no valid bucket name"));
+                }
+                let prefix = match path.trim_matches('/') {
+                    "" => String::new(),
+                    path => format!("{path}/"),
+                };
+                let bucket = bucket.to_owned();
+                Ok(Self::S3 { bucket, prefix })
+            }
+            Some((scheme, _)) if scheme.eq_ignore_ascii_case("file") => Url::parse(text)
+                .ok()
+                .and_then(|url| url.to_file_path().ok())
+                .map(Self::Folder)
+                .ok_or_else(|| bad(&format!("{text} does not name an absolute local path"))),
+            Some((scheme, _)) => Err(bad(&format!("{scheme}:// is not supported"))),
+        }
+    }
+
+    /// Sets up a client. It makes no request to the store.
+    pub(crate) async fn connect(self, options: &StoreOptions) -> Result<Client> {
+        let backend = match self {
+            Self::Folder(folder) => {
+                require_folder(&folder, options).await?;
+                let store = LocalFileSystem::new_with_prefix(&folder).map_err(|error| {
+                    let message = format!("cannot open the folder {}", folder.display());
+                    Error::new(ErrorKind::Io, message).with_source(error)
+                })?;
+                let name = folder.display().to_string();
+                Backend::new(Arc::new(store.with_fsync(true)), name)
+            }
+            #[cfg(feature = "s3")]
+            Self::S3 { bucket, prefix } => super::s3::connect(&bucket, prefix, options).await?,
+            #[cfg(not(feature = "s3"))]
+            Self::S3 { .. } => {
+                let _ = (&options.endpoint, &options.region);
+                let message = "s3:// stores need segue's `s3` feature";
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+        };
+        Client::new(backend, options)
+    }
+}
+
+/// Checks that `folder` exists, or creates it if the options say so.
+pub(crate) async fn require_folder(folder: &Path, options: &StoreOptions) -> Result<()> {
+    match tokio::fs::metadata(folder).await {
+        Ok(found) if found.is_dir() => Ok(()),
+        Ok(_) => Err(Error::invalid(format!(
+            "{} is not a folder",
+            folder.display()
+        ))),
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(Error::io("open", folder, error))
+        }
+        Err(_) if options.create => tokio::fs::create_dir_all(folder)
+            .await
+            .map_err(|error| Error::io("create", folder, error)),
+        Err(_) => {
+            let message = format!("the folder {} does not exist", folder.display());
+            Err(Error::new(ErrorKind::StoreNotFound, message))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prefix_gets_exactly_one_slash() {
+        for (text, prefix) in [("s3://b", ""), ("s3://b/", ""), ("s3://b/x/y/", "x/y/")] {
+            let (bucket, prefix) = ("b".to_owned(), prefix.to_owned());
+            assert_eq!(
+                Location::parse(text).unwrap(),
+                Location::S3 { bucket, prefix }
+            );
+        }
+    }
+
+    #[test]
+    fn a_file_url_is_decoded() {
+        let folder = Location::parse("file:///tmp/a%20b").unwrap();
+        assert_eq!(folder, Location::Folder("/tmp/a b".into()));
+    }
+
+    #[test]
+    fn a_bad_url_is_refused_without_its_secret() {
+        for text in ["", "s3://", "gs://b", "file://host/x", "s3://key:hunter2@b"] {
+            let error = Location::parse(text).unwrap_err();
+            assert!(!error.to_string().contains("hunter2"), "{error}");
+        }
+    }
+}

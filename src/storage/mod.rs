@@ -1,0 +1,31 @@
+//! Segments as bytes in a store: Kafka's `RemoteStorageManager`, and its implementation on
+//! [`object_store`].
+//!
+//! Nothing here knows the record format. A broker with a format and keys of its own needs only this
+//! module, with [`RemoteLogSegmentMetadata::plain`], and [`prefetch`](crate::prefetch).
+
+mod bucket;
+pub(crate) mod client;
+mod data;
+pub(crate) mod latency;
+pub(crate) mod location;
+mod manager;
+mod metadata;
+pub(crate) mod partition;
+#[cfg(feature = "s3")]
+mod s3;
+mod stream;
+mod successors;
+
+pub(crate) use bucket::Name;
+#[cfg(fuzzing)]
+pub(crate) use bucket::fuzz;
+pub use bucket::{Bucket, BucketStats, Inventory};
+pub use data::{IndexType, LogSegmentData};
+pub use location::StoreOptions;
+pub use manager::RemoteStorageManager;
+pub(crate) use metadata::SegmentKey;
+pub use metadata::{RemoteLogSegmentMetadata, SegmentBuilder, SegmentState};
+pub use partition::{TopicIdPartition, TopicPartition};
+pub use stream::SegmentStream;
+pub use successors::{Successor, Successors};

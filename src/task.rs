@@ -1,0 +1,71 @@
+//! Background work that outlives its caller, and not its owner.
+
+use std::any::Any;
+use std::panic::AssertUnwindSafe;
+
+use futures::FutureExt;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Spawns tasks that stop when it is dropped. A task must therefore not own its `Tasks`.
+#[derive(Debug, Default)]
+pub(crate) struct Tasks(CancellationToken);
+
+impl Tasks {
+    /// Starts `work` now. The future that this returns may be dropped without stopping it.
+    pub(crate) fn spawn<T, F>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let work = self.0.clone().run_until_cancelled_owned(catch_panic(work));
+        let task = tokio::spawn(work.in_current_span());
+        joined(task).map(|outcome| outcome?.unwrap_or_else(|| Err(stopped())))
+    }
+
+    /// Starts `work`, whose outcome nobody awaits.
+    pub(crate) fn detach(&self, work: impl Future<Output = Result<()>> + Send + 'static) {
+        drop(self.spawn(work));
+    }
+}
+
+impl Drop for Tasks {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+/// Turns a panic in `work` into an error, so that whoever waits for it hears of it.
+pub(crate) async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let outcome = AssertUnwindSafe(work).catch_unwind().await;
+    outcome.unwrap_or_else(|panic| Err(panicked(&*panic)))
+}
+
+/// Runs file I/O off the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    joined(tokio::task::spawn_blocking(work)).await?
+}
+
+async fn joined<T>(task: JoinHandle<T>) -> Result<T> {
+    task.await.map_err(|error| match error.try_into_panic() {
+        Ok(panic) => panicked(&*panic),
+        Err(_) => stopped(),
+    })
+}
+
+fn panicked(panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied());
+    let message = format!("a task panicked: {}", text.unwrap_or("no message"));
+    Error::new(ErrorKind::Internal, message)
+}
+
+pub(crate) fn stopped() -> Error {
+    let message = "background work was stopped: its owner was dropped or its runtime shut down";
+    Error::new(ErrorKind::Internal, message)
+}
