@@ -1,0 +1,95 @@
+//! The bytes of the chunks, and which of those that nobody holds goes first.
+//!
+//! moka keeps the order, least recently read first: its default policy would refuse a chunk that
+//! has been read once, which is the very one that a follower needs. It has no pinning, so a held
+//! chunk is taken out of it; and it frees values late, so the bytes themselves are kept beside it.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+use parking_lot::Mutex;
+
+use super::planner::ChunkId;
+
+/// Weights are 32 bits wide, so they count in this many bytes.
+pub(super) const UNIT: u64 = 1 << 10;
+
+pub(super) struct ChunkCache {
+    /// In order, each with the position at which it starts.
+    pieces: HashMap<ChunkId, Vec<(u64, Bytes)>>,
+    /// The weight of each unpinned chunk. The key `None` stands for all else in the budget.
+    order: Cache<Option<ChunkId>, u32>,
+    evicted: Arc<Mutex<Vec<ChunkId>>>,
+}
+
+impl ChunkCache {
+    pub(super) fn new(budget: u64) -> Self {
+        let evicted = Arc::new(Mutex::new(Vec::new()));
+        let report = evicted.clone();
+        let order = Cache::builder()
+            .max_capacity(budget / UNIT)
+            .eviction_policy(EvictionPolicy::lru())
+            .weigher(|_, weight| *weight)
+            .eviction_listener(move |chunk: Arc<Option<ChunkId>>, _, cause| {
+                report.lock().extend(chunk.filter(|_| cause.was_evicted()));
+            })
+            .build();
+        let pieces = HashMap::new();
+        Self {
+            pieces,
+            order,
+            evicted,
+        }
+    }
+
+    pub(super) fn append(&mut self, chunk: ChunkId, position: u64, piece: Bytes) {
+        self.pieces
+            .entry(chunk)
+            .or_default()
+            .push((position, piece));
+    }
+
+    /// The start of `range`, as far as one piece has it.
+    pub(super) fn read(&self, chunk: ChunkId, range: Range<u64>) -> Option<Bytes> {
+        let pieces = self.pieces.get(&chunk)?;
+        let index = pieces
+            .partition_point(|(start, _)| *start <= range.start)
+            .checked_sub(1)?;
+        let (start, piece) = &pieces[index];
+        let (from, to) = (
+            range.start - start,
+            (range.end - start).min(piece.len() as u64),
+        );
+        (from < to).then(|| piece.slice(from as usize..to as usize))
+    }
+
+    pub(super) fn unpin(&mut self, chunk: ChunkId, bytes: u64) {
+        self.order.insert(Some(chunk), weight(bytes));
+    }
+
+    pub(super) fn pin(&mut self, chunk: ChunkId) {
+        self.order.invalidate(&Some(chunk));
+    }
+
+    pub(super) fn free(&mut self, chunk: ChunkId) {
+        self.pin(chunk);
+        self.pieces.remove(&chunk);
+    }
+
+    /// Evicts chunks until the rest fit in the budget beside `reserved` bytes, and names them.
+    pub(super) fn make_room(&mut self, reserved: u64) -> Vec<ChunkId> {
+        // A cache's capacity is fixed, so the reserve goes in as its newest entry.
+        self.order.insert(None, weight(reserved));
+        self.order.run_pending_tasks();
+        self.order.invalidate(&None);
+        std::mem::take(&mut *self.evicted.lock())
+    }
+}
+
+pub(super) fn weight(bytes: u64) -> u32 {
+    bytes.div_ceil(UNIT).try_into().unwrap_or(u32::MAX)
+}

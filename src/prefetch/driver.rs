@@ -1,0 +1,364 @@
+//! Runs the planner on tokio: tells it what happens, and does what it says.
+//!
+//! All state is behind one lock, which is never held across an await, a copy of data or a spawn.
+//! Tasks refer to the driver weakly, so they end when the last handle or stream is dropped.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+use std::task::{Poll, Waker};
+
+use bytes::Bytes;
+use futures::future::{AbortHandle, Abortable, BoxFuture};
+use futures::{FutureExt, TryStreamExt};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
+
+use super::PrefetchStats;
+use super::cache::ChunkCache;
+use super::indexes::Indexes;
+use super::planner::{Action, Fetch, Next, Place, Planner, ReaderId, RequestId, Time};
+use crate::metrics::{self, GaugeShare};
+use crate::storage::{RemoteLogSegmentMetadata, RemoteStorageManager, Successor, Successors};
+use crate::task::{Tasks, catch_panic};
+use crate::{Error, ErrorKind, Result};
+
+/// Arrivals are stored in pieces of at most this size, so that a piece that a caller keeps holds
+/// little else alive.
+const MAX_PIECE: usize = 256 << 10;
+
+pub(super) struct Driver {
+    pub(super) storage: Arc<dyn RemoteStorageManager>,
+    pub(super) indexes: Indexes,
+    budget: u64,
+    state: Mutex<State>,
+    /// Tells the timer that the next tick has moved closer.
+    sooner: Arc<Notify>,
+    tasks: Tasks,
+    born: Instant,
+}
+
+struct State {
+    planner: Planner,
+    cache: ChunkCache,
+    index_bytes: u64,
+    wakers: HashMap<ReaderId, Waker>,
+    requests: HashMap<RequestId, AbortHandle>,
+    /// That of the latest call made on one. A stream may be dropped on any thread.
+    runtime: Option<Handle>,
+    /// Alive while the timer task is, and when that will next wake.
+    timer: (Weak<()>, Time),
+    gauge: GaugeShare,
+}
+
+/// What must wait until the lock is released.
+#[derive(Default)]
+struct Deferred {
+    wakers: Vec<Waker>,
+    tasks: Vec<BoxFuture<'static, Result<()>>>,
+}
+
+impl Driver {
+    pub(super) fn new(
+        storage: Arc<dyn RemoteStorageManager>,
+        budget: u64,
+        across: bool,
+    ) -> Arc<Self> {
+        let state = State {
+            planner: Planner::new(budget, across),
+            cache: ChunkCache::new(budget),
+            index_bytes: 0,
+            wakers: HashMap::new(),
+            requests: HashMap::new(),
+            runtime: None,
+            timer: (Weak::new(), Time::ZERO),
+            gauge: GaugeShare::new(metrics::HELD_BYTES),
+        };
+        Arc::new(Self {
+            storage,
+            indexes: Indexes::new(budget),
+            budget,
+            state: Mutex::new(state),
+            sooner: Arc::default(),
+            tasks: Tasks::default(),
+            born: Instant::now(),
+        })
+    }
+
+    pub(super) fn stats(&self) -> PrefetchStats {
+        let state = self.state.lock();
+        let mut stats = state.planner.stats();
+        stats.bytes_held += state.index_bytes;
+        stats
+    }
+
+    pub(super) fn open(self: &Arc<Self>, fetch: &Fetch<'_>) -> Result<(ReaderId, Place)> {
+        self.step(|state| state.planner.open(fetch))
+    }
+
+    pub(super) fn poll(self: &Arc<Self>, reader: ReaderId, waker: &Waker) -> Poll<Result<Bytes>> {
+        self.step(|state| match state.planner.next(reader) {
+            Next::Bytes(chunk, range) => {
+                let piece = state.cache.read(chunk, range).ok_or_else(|| {
+                    Error::new(
+                        ErrorKind::Internal,
+                        "the prefetcher lost a chunk that it held",
+                    )
+                })?;
+                state.planner.consumed(reader, chunk, piece.len() as u64);
+                Poll::Ready(Ok(piece))
+            }
+            Next::Wait => {
+                state.wakers.insert(reader, waker.clone());
+                Poll::Pending
+            }
+            Next::Failed(error) => Poll::Ready(Err(error)),
+        })
+    }
+
+    pub(super) fn close(self: &Arc<Self>, reader: ReaderId) {
+        self.step(|state| {
+            state.wakers.remove(&reader);
+            state.planner.close(reader);
+        });
+    }
+
+    /// Tells the planner of something that needs no answer.
+    pub(super) fn tell(self: &Arc<Self>, event: impl FnOnce(&mut Planner)) {
+        self.step(|state| event(&mut state.planner));
+    }
+
+    /// Sets the part of the budget that indexes take. Returns false if readers cannot spare it.
+    pub(super) fn reserve_for_indexes(self: &Arc<Self>, bytes: u64) -> bool {
+        self.step(|state| {
+            let granted = state.planner.set_limit(self.budget.saturating_sub(bytes));
+            if granted {
+                state.index_bytes = bytes;
+            }
+            granted
+        })
+    }
+
+    fn step<T>(self: &Arc<Self>, event: impl FnOnce(&mut State) -> T) -> T {
+        let (now, throttling) = (self.born.elapsed(), self.storage.throttling());
+        let mut deferred = Deferred::default();
+        let mut state = self.state.lock();
+        state.planner.observe(now, throttling);
+        let outcome = event(&mut state);
+        self.act(&mut state, &mut deferred);
+        while state.planner.stats().bytes_held + state.index_bytes > self.budget {
+            let reserved = state.planner.pinned() + state.index_bytes;
+            let evicted = state.cache.make_room(reserved);
+            if evicted.is_empty() {
+                break;
+            }
+            evicted
+                .into_iter()
+                .for_each(|chunk| state.planner.evicted(chunk));
+            self.act(&mut state, &mut deferred);
+        }
+        let held = state.planner.stats().bytes_held + state.index_bytes;
+        state.gauge.set(held);
+        self.set_timer(&mut state, &mut deferred);
+        let mut runtime = None;
+        if !deferred.tasks.is_empty() {
+            state.runtime = Handle::try_current().ok().or(state.runtime.take());
+            runtime.clone_from(&state.runtime);
+        }
+        drop(state);
+
+        deferred.wakers.into_iter().for_each(Waker::wake);
+        if let Some(_entered) = runtime.as_ref().map(Handle::enter) {
+            deferred
+                .tasks
+                .into_iter()
+                .for_each(|task| self.tasks.detach(task));
+        }
+        outcome
+    }
+
+    fn act(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
+        for action in state.planner.take_actions() {
+            match action {
+                Action::Start {
+                    request,
+                    segment,
+                    range,
+                } => {
+                    let (abort, registration) = AbortHandle::new_pair();
+                    state.requests.insert(request, abort);
+                    let span = tracing::debug_span!("download", %segment, ?range);
+                    let download = Download {
+                        driver: Arc::downgrade(self),
+                        request,
+                    };
+                    let download = download.run(self.storage.clone(), segment, range);
+                    let download = Abortable::new(download.instrument(span), registration);
+                    deferred.tasks.push(download.map(|_| Ok(())).boxed());
+                }
+                Action::Cancel(request) => state
+                    .requests
+                    .remove(&request)
+                    .iter()
+                    .for_each(AbortHandle::abort),
+                Action::Unpin { chunk, bytes } => state.cache.unpin(chunk, bytes),
+                Action::Pin(chunk) => state.cache.pin(chunk),
+                Action::Free(chunk) => state.cache.free(chunk),
+                Action::Wake(reader) => deferred.wakers.extend(state.wakers.remove(&reader)),
+                Action::Warm { segment, indexes } => {
+                    let warm = Indexes::warm(Arc::downgrade(self), segment, indexes);
+                    deferred.tasks.push(warm.boxed());
+                }
+                Action::Resolve {
+                    reader,
+                    successors,
+                    after,
+                    hint,
+                } => {
+                    let resolve = resolve(Arc::downgrade(self), reader, successors, after, hint);
+                    deferred.tasks.push(resolve.boxed());
+                }
+            }
+        }
+    }
+
+    fn set_timer(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
+        let Some(due) = state.planner.next_tick() else {
+            return;
+        };
+        if state.timer.0.strong_count() == 0 {
+            let alive = Arc::new(());
+            state.timer = (Arc::downgrade(&alive), due);
+            deferred
+                .tasks
+                .push(run_timer(Arc::downgrade(self), self.sooner.clone(), alive).boxed());
+        } else if due < state.timer.1 {
+            state.timer.1 = due;
+            self.sooner.notify_one();
+        }
+    }
+}
+
+/// Ticks the planner for as long as it has anything to watch.
+async fn run_timer(driver: Weak<Driver>, sooner: Arc<Notify>, _alive: Arc<()>) -> Result<()> {
+    let tick = || {
+        let driver = driver.upgrade()?;
+        let due = driver.step(|state| {
+            state.planner.tick();
+            let due = state.planner.next_tick();
+            match due {
+                Some(due) => state.timer.1 = due,
+                None => state.timer.0 = Weak::new(),
+            }
+            due
+        });
+        Some(driver.born + due?)
+    };
+    while let Some(due) = tick() {
+        let _ = timeout_at(due, sooner.notified()).await;
+    }
+    Ok(())
+}
+
+async fn resolve(
+    driver: Weak<Driver>,
+    reader: ReaderId,
+    successors: Weak<dyn Successors>,
+    after: RemoteLogSegmentMetadata,
+    hint: Option<RemoteLogSegmentMetadata>,
+) -> Result<()> {
+    let answer = match successors.upgrade() {
+        Some(successors) => catch_panic(successors.after(&after)).await,
+        None => Ok(None),
+    };
+    let answer = answer.inspect_err(|error| tracing::debug!(%error, %after, "no successor"));
+    let next = match (answer.ok().flatten(), hint) {
+        (Some(next), Some(hint)) if next.segment().key() == hint.key() => Some(next),
+        (_, Some(hint)) => Some(Successor::new(hint)),
+        (next, None) => next,
+    };
+    if let Some(driver) = driver.upgrade() {
+        driver.tell(|planner| planner.resolved(reader, after.key(), next));
+    }
+    Ok(())
+}
+
+/// One request. It drains its body as fast as that comes, whatever its readers do.
+struct Download {
+    driver: Weak<Driver>,
+    request: RequestId,
+}
+
+impl Download {
+    async fn run(
+        self,
+        storage: Arc<dyn RemoteStorageManager>,
+        segment: RemoteLogSegmentMetadata,
+        range: Range<u64>,
+    ) {
+        let outcome = catch_panic(self.drain(&*storage, &segment, range)).await;
+        if let Some(driver) = self.driver.upgrade() {
+            driver.step(|state| {
+                state.requests.remove(&self.request);
+                if let Err(error) = &outcome {
+                    tracing::debug!(%error, "download failed");
+                    state.planner.failed(self.request, error);
+                }
+            });
+        }
+    }
+
+    async fn drain(
+        &self,
+        storage: &dyn RemoteStorageManager,
+        segment: &RemoteLogSegmentMetadata,
+        mut range: Range<u64>,
+    ) -> Result<()> {
+        let wrong_length = |how| {
+            let message = format!("{segment}: the storage sent {how} bytes than were asked for");
+            Error::new(ErrorKind::Unavailable, message)
+        };
+        let mut body = storage
+            .fetch_range(segment, range.start, Some(range.end - 1))
+            .await?;
+        while !range.is_empty() {
+            let arrival = body
+                .try_next()
+                .await?
+                .ok_or_else(|| wrong_length("fewer"))?;
+            if arrival.len() as u64 > range.end - range.start {
+                return Err(wrong_length("more"));
+            }
+            let Some(driver) = self.driver.upgrade() else {
+                break;
+            };
+            // Copied, because an arrival is a slice of the connection's much larger buffer.
+            for piece in arrival.chunks(MAX_PIECE).map(Bytes::copy_from_slice) {
+                let (position, length) = (range.start, piece.len() as u64);
+                range.start += length;
+                driver.step(|state| {
+                    if let Some(new) = state.planner.arrived(self.request, length) {
+                        let piece = piece.slice((new - position) as usize..);
+                        state.cache.append(self.request.chunk, new, piece);
+                    }
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Download {
+    /// A request that is still wanted is dropped only by a runtime that shuts down. Streams that are
+    /// polled from elsewhere must then fail and not hang.
+    fn drop(&mut self) {
+        let driver = self.driver.upgrade();
+        if let Some(driver) = driver.filter(|d| d.state.lock().requests.contains_key(&self.request))
+        {
+            driver.tell(Planner::halt);
+        }
+    }
+}

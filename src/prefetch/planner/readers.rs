@@ -1,0 +1,262 @@
+//! The table of readers: recognises them across fetches, shares the budget out, and forgets them.
+//!
+//! Kafka opens a new stream for every fetch, takes about 1 MiB, drops it, and starts the next one
+//! slightly before where it stopped. So a reader whose stream has closed is *parked* at its
+//! position, and a fetch that starts near there is taken to be it. A wrong match costs only bytes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::chunks::Chunks;
+use super::reader::Reader;
+use super::{Fetch, Place, Time};
+use crate::storage::SegmentKey;
+use crate::{Error, ErrorKind, Result, limits};
+
+/// How far back a fetch may start: a cut batch, and what the caller was given but did not use.
+const MAX_STEP_BACK: u64 = 4 << 20;
+
+/// How far ahead a fetch may start: a few batches that the caller skips.
+const MAX_STEP_FORWARD: u64 = 16 << 10;
+
+/// After this long without a read, a reader's window gives way to any other reader's.
+const IDLE: Duration = Duration::from_secs(2);
+
+/// After this long, a parked reader is not coming back.
+const EXPIRY: Duration = Duration::from_secs(60);
+
+/// What a new reader that names no end is expected to take, until some have shown it: Kafka's fetch.
+const FIRST_GUESS: u64 = 1 << 20;
+
+/// The range of what is learned in its place.
+const GUESSES: std::ops::RangeInclusive<u64> = (64 << 10)..=(2 << 20);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(in crate::prefetch) struct ReaderId(u64);
+
+/// Where a parked reader may turn up.
+type Parking = (SegmentKey, u64, ReaderId);
+
+pub(super) struct Readers {
+    /// With the places at which each is parked.
+    by_id: BTreeMap<ReaderId, (Reader, Vec<Parking>)>,
+    parked: BTreeSet<Parking>,
+    /// Idle readers that may still hold chunks.
+    idle: BTreeSet<ReaderId>,
+    /// The most that any one reader may hold.
+    share: u64,
+    changes_since_shared: usize,
+    guess: u64,
+    serial: u64,
+}
+
+impl Default for Readers {
+    fn default() -> Self {
+        Self {
+            by_id: BTreeMap::new(),
+            parked: BTreeSet::new(),
+            idle: BTreeSet::new(),
+            share: 0,
+            changes_since_shared: 0,
+            guess: FIRST_GUESS,
+            serial: 0,
+        }
+    }
+}
+
+impl Readers {
+    pub(super) fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub(super) fn ids(&self) -> Vec<ReaderId> {
+        self.by_id.keys().copied().collect()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (ReaderId, &Reader)> {
+        self.by_id.iter().map(|(id, (reader, _))| (*id, reader))
+    }
+
+    pub(super) fn get(&self, id: ReaderId) -> Option<&Reader> {
+        self.by_id.get(&id).map(|(reader, _)| reader)
+    }
+
+    pub(super) fn get_mut(&mut self, id: ReaderId) -> Option<&mut Reader> {
+        self.by_id.get_mut(&id).map(|(reader, _)| reader)
+    }
+
+    pub(super) fn share(&self) -> u64 {
+        self.share
+    }
+
+    /// Finds the reader that `fetch` continues, or makes one.
+    pub(super) fn open(&mut self, fetch: &Fetch<'_>, now: Time) -> Result<(ReaderId, Place)> {
+        if let Some((id, place)) = self.recognise(fetch.segment.key(), fetch.range.start) {
+            if let Some(reader) = self.get_mut(id) {
+                reader.resume(fetch, place == Place::Border);
+            }
+            self.reindex(id);
+            self.touch(id, now);
+            return Ok((id, place));
+        }
+        if self.len() as u64 >= limits::READERS {
+            let message = format!("{} streams are open, which is the limit", limits::READERS);
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        self.serial += 1;
+        let id = ReaderId(self.serial);
+        self.by_id
+            .insert(id, (Reader::new(fetch, self.guess, now), Vec::new()));
+        Ok((id, Place::Seek))
+    }
+
+    fn recognise(&self, segment: SegmentKey, start: u64) -> Option<(ReaderId, Place)> {
+        let from = (segment, start.saturating_sub(MAX_STEP_FORWARD), ReaderId(0));
+        let to = (
+            segment,
+            start.saturating_add(MAX_STEP_BACK),
+            ReaderId(u64::MAX),
+        );
+        let candidates = self
+            .parked
+            .range(from..=to)
+            .filter_map(|&(_, position, id)| {
+                let reader = self.get(id)?;
+                let place = match reader.route.current().segment.key() == segment {
+                    true if start < reader.began.saturating_sub(MAX_STEP_FORWARD) => return None,
+                    true => Place::Inside,
+                    false => Place::Border,
+                };
+                // Of equally near readers, the one that was active last.
+                Some((
+                    (position.abs_diff(start), Time::MAX - reader.last_active),
+                    id,
+                    place,
+                ))
+            });
+        candidates
+            .min_by_key(|found| found.0)
+            .map(|(_, id, place)| (id, place))
+    }
+
+    pub(super) fn close(&mut self, id: ReaderId, now: Time) {
+        let Some((reader, _)) = self.by_id.get_mut(&id) else {
+            return;
+        };
+        let taken = reader.position - reader.began;
+        if reader.exploring && taken > 0 {
+            // A stream that ran into the end of its segment would have taken more.
+            let cut_short = reader.end == Some(reader.position);
+            let wanted = (taken + taken / 2).clamp(*GUESSES.start(), *GUESSES.end());
+            if !cut_short || wanted > self.guess {
+                self.guess = (self.guess * 3 + wanted) / 4;
+            }
+        }
+        (reader.end, reader.waiting_since, reader.failure) = (None, None, None);
+        self.reindex(id);
+        self.touch(id, now);
+    }
+
+    /// Brings the places at which a reader is parked up to date with it.
+    pub(super) fn reindex(&mut self, id: ReaderId) {
+        let Some((reader, places)) = self.by_id.get_mut(&id) else {
+            return;
+        };
+        for place in places.drain(..) {
+            self.parked.remove(&place);
+        }
+        if reader.end.is_some() {
+            return;
+        }
+        let here = reader.route.current();
+        places.push((here.segment.key(), reader.position, id));
+        let near_border = here.wanted.end.saturating_sub(reader.position) <= MAX_STEP_BACK;
+        let next = reader.route.next().filter(|_| near_border);
+        places.extend(next.map(|next| (next.segment.key(), next.wanted.start, id)));
+        self.parked.extend(places.iter().copied());
+    }
+
+    pub(super) fn touch(&mut self, id: ReaderId, now: Time) {
+        if let Some((reader, _)) = self.by_id.get_mut(&id) {
+            reader.last_active = now;
+            if std::mem::take(&mut reader.idle) {
+                self.idle.remove(&id);
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, id: ReaderId) {
+        for place in self.by_id.remove(&id).iter().flat_map(|(_, places)| places) {
+            self.parked.remove(place);
+        }
+        self.idle.remove(&id);
+    }
+
+    /// An idle reader that holds a chunk.
+    pub(super) fn idle_holder(&mut self) -> Option<ReaderId> {
+        loop {
+            let id = *self.idle.first()?;
+            if self.get(id).is_some_and(|reader| !reader.held.is_empty()) {
+                return Some(id);
+            }
+            self.idle.remove(&id);
+        }
+    }
+
+    /// Marks the readers that have gone idle, and returns those that have expired.
+    pub(super) fn sweep(&mut self, now: Time, chunks: &Chunks) -> Vec<ReaderId> {
+        let mut expired = Vec::new();
+        for (id, (reader, _)) in &mut self.by_id {
+            let quiet = now - reader.last_active;
+            if reader.end.is_none() && quiet >= EXPIRY {
+                expired.push(*id);
+            } else if !reader.idle && quiet >= IDLE && !reader.is_starved(chunks) {
+                reader.idle = true;
+                self.idle.insert(*id);
+            }
+        }
+        expired
+    }
+
+    /// If the table is full, the older half of the parked readers.
+    pub(super) fn overflow(&self) -> Vec<ReaderId> {
+        if (self.len() as u64) < limits::READERS || self.parked.is_empty() {
+            return Vec::new();
+        }
+        let parked = self.iter().filter(|(_, reader)| reader.end.is_none());
+        let mut parked: Vec<_> = parked
+            .map(|(id, reader)| (reader.last_active, id))
+            .collect();
+        parked.sort_unstable();
+        parked.truncate(parked.len().div_ceil(2));
+        parked.into_iter().map(|(_, id)| id).collect()
+    }
+
+    /// Notes that a reader's appetite changed. Sharing takes a pass over all readers, so with many
+    /// it waits for many changes.
+    pub(super) fn rebalance(&mut self, limit: u64) {
+        self.changes_since_shared += 1;
+        if self.changes_since_shared > self.len() / 4 {
+            self.reshare(limit);
+        }
+    }
+
+    /// Shares `limit` so that the least that any reader gets is as much as possible: small appetites
+    /// are met, and the others split the rest evenly.
+    pub(super) fn reshare(&mut self, limit: u64) {
+        self.changes_since_shared = 0;
+        let active = self.iter().filter(|(_, reader)| !reader.idle);
+        let mut appetites: Vec<_> = active.map(|(_, reader)| reader.appetite()).collect();
+        appetites.sort_unstable();
+        // A little stays free, so that an index or a new reader need not cancel a download.
+        let mut left = limit - limit / 128;
+        self.share = left;
+        for (served, appetite) in appetites.iter().enumerate() {
+            self.share = left / (appetites.len() - served) as u64;
+            if *appetite > self.share {
+                break;
+            }
+            left -= appetite;
+        }
+    }
+}
