@@ -1,0 +1,406 @@
+//! Record batches of magic 2.
+//!
+//! A [`Batch`] is its stored bytes and nothing more: they are checked once, fields are read from
+//! them on demand, and passing a batch on never copies or re-encodes it. The CRC leaves out the
+//! base offset, length, epoch and magic, so whoever knows the segment must check offsets and epoch
+//! too.
+
+use std::fmt;
+
+use bytes::{Buf, Bytes};
+
+use super::{Codec, wire};
+use crate::{Error, ErrorKind, Result, limits};
+
+/// The position of each field in a batch.
+pub(super) mod at {
+    pub const BASE_OFFSET: usize = 0;
+    pub const LENGTH: usize = 8;
+    pub const EPOCH: usize = 12;
+    pub const MAGIC: usize = 16;
+    pub const CRC: usize = 17;
+    pub const ATTRIBUTES: usize = 21;
+    pub const LAST_OFFSET_DELTA: usize = 23;
+    pub const BASE_TIMESTAMP: usize = 27;
+    pub const MAX_TIMESTAMP: usize = 35;
+    pub const PRODUCER_ID: usize = 43;
+    pub const PRODUCER_EPOCH: usize = 51;
+    pub const BASE_SEQUENCE: usize = 53;
+    pub const RECORD_COUNT: usize = 57;
+}
+
+/// The bits of a batch's attributes.
+pub(super) mod attribute {
+    pub const CODEC: u16 = 0x07;
+    pub const LOG_APPEND_TIME: u16 = 0x08;
+    pub const TRANSACTIONAL: u16 = 0x10;
+    pub const CONTROL: u16 = 0x20;
+}
+
+/// The only format that Kafka has written by default since 0.11.
+pub(super) const MAGIC: u8 = 2;
+
+/// The least value of the length field under magic 0 and 1: a message with no key or value.
+const LEGACY_MIN_LENGTH: [u64; 2] = [14, 22];
+
+/// What the start of a batch says: enough to step over it. No CRC has vouched for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct BatchHeader {
+    /// Not negative.
+    pub base_offset: i64,
+    /// Not below the base offset, and below `i64::MAX`.
+    pub last_offset: i64,
+    pub epoch: i32,
+    /// Bytes in the whole batch, from [`Self::SIZE`] to [`limits::BATCH_BYTES`].
+    pub size: u64,
+    pub max_timestamp: i64,
+}
+
+impl BatchHeader {
+    /// Bytes before a batch's records.
+    pub(crate) const SIZE: usize = 61;
+
+    /// Reads the header at the start of `bytes`.
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
+        refuse_legacy(bytes)?;
+        if bytes.len() < Self::SIZE {
+            return Err(cut_short("batch header", bytes.len(), Self::SIZE as u64));
+        }
+        let magic = bytes[at::MAGIC];
+        if magic != MAGIC {
+            return Err(Error::corrupt(format!(
+                "no batch starts here: the magic byte is {magic}, not {MAGIC}"
+            )));
+        }
+
+        let length = (&bytes[at::LENGTH..]).get_i32();
+        let size = u64::try_from(length)
+            .map(|length| length + at::EPOCH as u64)
+            .ok()
+            .filter(|&size| size >= Self::SIZE as u64)
+            .ok_or_else(|| Error::corrupt(format!("batch has the impossible length {length}")))?;
+        limits::check("batch", size, limits::BATCH_BYTES)?;
+
+        let base_offset = (&bytes[at::BASE_OFFSET..]).get_i64();
+        let delta = i64::from((&bytes[at::LAST_OFFSET_DELTA..]).get_i32());
+        if base_offset < 0 || delta < 0 || base_offset.checked_add(delta + 1).is_none() {
+            return Err(Error::corrupt(format!(
+                "batch has impossible offsets: base {base_offset}, last offset delta {delta}"
+            )));
+        }
+        Ok(Self {
+            base_offset,
+            last_offset: base_offset + delta,
+            epoch: (&bytes[at::EPOCH..]).get_i32(),
+            size,
+            max_timestamp: (&bytes[at::MAX_TIMESTAMP..]).get_i64(),
+        })
+    }
+}
+
+/// Tells a message of an old format from damage, such as zeros, that only has the same magic byte.
+fn refuse_legacy(bytes: &[u8]) -> Result<()> {
+    if let Some(&magic) = bytes.get(at::MAGIC)
+        && let Some(&least) = LEGACY_MIN_LENGTH.get(usize::from(magic))
+        && (least..=limits::BATCH_BYTES).contains(&u64::from((&bytes[at::LENGTH..]).get_u32()))
+    {
+        let message = format!(
+            "message format version {magic} (magic {magic}, from before Kafka 0.11) is not \
+             supported; copy the records to a topic in version {MAGIC}"
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    Ok(())
+}
+
+fn cut_short(what: &str, found: usize, size: u64) -> Error {
+    Error::corrupt(format!("{what} is cut short at {found} of {size} bytes"))
+}
+
+/// One whole record batch that has passed its CRC check, exactly as stored.
+///
+/// A clone shares the bytes.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Batch(Bytes);
+
+impl Batch {
+    /// Checks that `bytes` are exactly one batch.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Corrupt`] if they are damaged, too few or too many; [`ErrorKind::Unsupported`]
+    /// for magic 0 and 1; [`ErrorKind::LimitExceeded`] above [`limits::BATCH_BYTES`].
+    pub fn parse(mut bytes: Bytes) -> Result<Self> {
+        let batch = Self::split_from(&mut bytes)?;
+        if !bytes.is_empty() {
+            return Err(batch.corrupt(format_args!("{} stray bytes follow it", bytes.len())));
+        }
+        Ok(batch)
+    }
+
+    /// Splits `bytes` into whole batches, without copying.
+    ///
+    /// # Errors
+    ///
+    /// As [`Batch::parse`], naming the position of the first bad or partial batch.
+    pub fn parse_all(mut bytes: Bytes) -> Result<Vec<Self>> {
+        let total = bytes.len();
+        let mut batches = Vec::new();
+        while !bytes.is_empty() {
+            let position = total - bytes.len();
+            let batch = Self::split_from(&mut bytes)
+                .map_err(|error| error.context(format_args!("position {position}")))?;
+            batches.push(batch);
+        }
+        Ok(batches)
+    }
+
+    fn split_from(bytes: &mut Bytes) -> Result<Self> {
+        let size = BatchHeader::parse(bytes)?.size;
+        if size > bytes.len() as u64 {
+            return Err(cut_short("batch", bytes.len(), size));
+        }
+        let batch = Self(bytes.split_to(size as usize));
+        batch.check_crc()?;
+        if batch.field(at::RECORD_COUNT).get_i32() < 0 {
+            return Err(batch.corrupt("its record count is negative"));
+        }
+        Ok(batch)
+    }
+
+    /// The batch as stored.
+    pub fn bytes(&self) -> &Bytes {
+        &self.0
+    }
+
+    /// Bytes in the batch as stored.
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The first offset of the batch's span. Compaction may have removed that record.
+    pub fn base_offset(&self) -> i64 {
+        self.field(at::BASE_OFFSET).get_i64()
+    }
+
+    /// The last offset of the batch's span. Compaction may have removed that record.
+    pub fn last_offset(&self) -> i64 {
+        self.base_offset() + i64::from(self.last_offset_delta())
+    }
+
+    /// The offset after the batch's span.
+    pub fn next_offset(&self) -> i64 {
+        self.last_offset() + 1
+    }
+
+    /// The epoch of the leader that appended the batch.
+    pub fn epoch(&self) -> i32 {
+        self.field(at::EPOCH).get_i32()
+    }
+
+    /// The greatest timestamp of its records, in milliseconds since 1970, or -1 for none.
+    pub fn max_timestamp(&self) -> i64 {
+        self.field(at::MAX_TIMESTAMP).get_i64()
+    }
+
+    /// The id of the idempotent or transactional producer that wrote the batch, or -1.
+    pub fn producer_id(&self) -> i64 {
+        self.field(at::PRODUCER_ID).get_i64()
+    }
+
+    /// How many records it holds. After compaction that is fewer than its span, and may be none.
+    pub fn record_count(&self) -> u32 {
+        self.field(at::RECORD_COUNT).get_u32()
+    }
+
+    /// How its records are compressed.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] for a codec that Kafka has not defined.
+    pub fn codec(&self) -> Result<Codec> {
+        Codec::from_id(self.attributes() & attribute::CODEC)
+    }
+
+    /// Whether the batch belongs to a transaction, as data or as the marker that ends it.
+    pub fn is_transactional(&self) -> bool {
+        self.attributes() & attribute::TRANSACTIONAL != 0
+    }
+
+    /// Whether it holds a broker's own records, such as a transaction's marker, which consumers
+    /// skip.
+    pub fn is_control(&self) -> bool {
+        self.attributes() & attribute::CONTROL != 0
+    }
+
+    pub(crate) fn header(&self) -> BatchHeader {
+        BatchHeader {
+            base_offset: self.base_offset(),
+            last_offset: self.last_offset(),
+            epoch: self.epoch(),
+            size: self.size() as u64,
+            max_timestamp: self.max_timestamp(),
+        }
+    }
+
+    /// Checks the bytes against the CRC that they carry.
+    pub(crate) fn check_crc(&self) -> Result<()> {
+        let stored = self.field(at::CRC).get_u32();
+        wire::check_crc(self.name(), stored, self.field(at::ATTRIBUTES))
+    }
+
+    /// A copy that does not keep alive the larger buffer which this batch was cut from.
+    pub(crate) fn detached(&self) -> Self {
+        Self(Bytes::copy_from_slice(&self.0))
+    }
+
+    pub(super) fn last_offset_delta(&self) -> i32 {
+        self.field(at::LAST_OFFSET_DELTA).get_i32()
+    }
+
+    pub(super) fn base_timestamp(&self) -> i64 {
+        self.field(at::BASE_TIMESTAMP).get_i64()
+    }
+
+    pub(super) fn has_log_append_time(&self) -> bool {
+        self.attributes() & attribute::LOG_APPEND_TIME != 0
+    }
+
+    pub(super) fn producer_epoch(&self) -> i16 {
+        self.field(at::PRODUCER_EPOCH).get_i16()
+    }
+
+    /// The producer's sequence number for the last offset, or -1. It wraps from `i32::MAX` to 0.
+    pub(super) fn last_sequence(&self) -> i32 {
+        match self.field(at::BASE_SEQUENCE).get_i32() {
+            ..0 => -1,
+            base => base.wrapping_add(self.last_offset_delta()) & i32::MAX,
+        }
+    }
+
+    /// How errors refer to this batch.
+    pub(super) fn name(&self) -> impl fmt::Display {
+        fmt::from_fn(move |f| write!(f, "batch at offset {}", self.base_offset()))
+    }
+
+    pub(super) fn corrupt(&self, problem: impl fmt::Display) -> Error {
+        Error::corrupt(format!("{}: {problem}", self.name()))
+    }
+
+    fn attributes(&self) -> u16 {
+        self.field(at::ATTRIBUTES).get_u16()
+    }
+
+    /// The bytes from a header field onward. Parsing saw to it that the header is whole.
+    fn field(&self, position: usize) -> &[u8] {
+        &self.0[position..]
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch")
+            .field("offsets", &(self.base_offset()..=self.last_offset()))
+            .field("epoch", &self.epoch())
+            .field("records", &self.record_count())
+            .field("size", &self.size())
+            .finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::testing::{patched, sample};
+
+    fn header_error(position: usize, field: &[u8]) -> Error {
+        let mut bytes = sample().bytes().to_vec();
+        bytes[position..][..field.len()].copy_from_slice(field);
+        BatchHeader::parse(&bytes).unwrap_err()
+    }
+
+    #[test]
+    fn the_header_alone_describes_the_batch() {
+        let batch = sample();
+        let header = BatchHeader::parse(&batch.bytes()[..BatchHeader::SIZE]).unwrap();
+        assert_eq!(header, batch.header());
+        assert_eq!((header.base_offset, header.last_offset), (100, 104));
+        assert_eq!((header.epoch, header.max_timestamp), (3, 2000));
+    }
+
+    #[test]
+    fn old_formats_are_unsupported_by_version() {
+        for (magic, length) in [(0, 14), (1, 22)] {
+            let mut bytes = [0; 17];
+            (bytes[at::EPOCH - 1], bytes[at::MAGIC]) = (length, magic);
+            let error = BatchHeader::parse(&bytes).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unsupported);
+            assert!(error.to_string().contains(&format!("version {magic}")));
+        }
+    }
+
+    #[test]
+    fn zeros_are_damage_and_not_an_old_format() {
+        for length in [0, 16, 17, 61, 200] {
+            let error = BatchHeader::parse(&vec![0; length]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Corrupt);
+        }
+    }
+
+    #[test]
+    fn impossible_headers_are_corrupt() {
+        for error in [
+            header_error(at::MAGIC, &[3]),
+            header_error(at::LENGTH, &48_i32.to_be_bytes()),
+            header_error(at::LENGTH, &(-1_i32).to_be_bytes()),
+            header_error(at::BASE_OFFSET, &(-1_i64).to_be_bytes()),
+            header_error(at::BASE_OFFSET, &(i64::MAX - 4).to_be_bytes()),
+            header_error(at::LAST_OFFSET_DELTA, &(-1_i32).to_be_bytes()),
+        ] {
+            assert_eq!(error.kind(), ErrorKind::Corrupt, "{error}");
+        }
+    }
+
+    #[test]
+    fn a_huge_batch_is_refused_from_its_header() {
+        let error = header_error(at::LENGTH, &i32::MAX.to_be_bytes());
+        assert_eq!(error.kind(), ErrorKind::LimitExceeded);
+    }
+
+    #[test]
+    fn any_flipped_byte_from_the_crc_onward_is_caught() {
+        for position in at::CRC..sample().size() {
+            let mut bytes = sample().bytes().to_vec();
+            bytes[position] ^= 0x10;
+            let error = Batch::parse(bytes.into()).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Corrupt, "{position}");
+        }
+    }
+
+    #[test]
+    fn only_whole_batches_parse() {
+        let size = sample().size();
+        let two = Bytes::from(sample().bytes().repeat(2));
+        for length in (0..=two.len()).filter(|&length| length != size) {
+            assert!(Batch::parse(two.slice(..length)).is_err(), "{length}");
+        }
+        let error = Batch::parse_all(two.slice(..two.len() - 1)).unwrap_err();
+        assert!(error.to_string().starts_with(&format!("position {size}:")));
+        assert_eq!(Batch::parse_all(two).unwrap(), [sample(), sample()]);
+    }
+
+    #[test]
+    fn a_detached_batch_shares_no_memory() {
+        let batch = sample();
+        let copy = batch.detached();
+        assert_eq!(copy, batch);
+        assert_ne!(copy.bytes().as_ptr(), batch.bytes().as_ptr());
+    }
+
+    #[test]
+    fn sequence_numbers_wrap_to_zero() {
+        let batch = patched(&sample(), at::BASE_SEQUENCE, &(i32::MAX - 1).to_be_bytes());
+        assert_eq!(batch.last_sequence(), 2);
+        assert_eq!(sample().last_sequence(), -1);
+    }
+}

@@ -1,0 +1,58 @@
+//! Kafka's formats: record batches, indexes, producer snapshots and the leader epoch history.
+//!
+//! Everything here works on bytes in memory and does no I/O. No input is trusted: a parser returns
+//! an error rather than panic, and allocates only in proportion to the bytes that it was given or,
+//! when it decompresses, up to a stated [limit](crate::limits). Errors do not know where their
+//! bytes came from, so callers add the file and position.
+//!
+//! Offsets are `i64`, byte positions `u64` and epochs `i32`.
+//!
+//! ```
+//! use segue::format::{Batch, BatchBuilder};
+//!
+//! let written = BatchBuilder::new(100, 3)
+//!     .record(1_700_000_000_000, None, Some(b"hello"))
+//!     .build()?;
+//!
+//! let batch = Batch::parse(written.bytes().clone())?;
+//! let records = batch.records()?;
+//! assert_eq!(records[0].offset, 100);
+//! assert_eq!(records[0].value.as_deref(), Some(&b"hello"[..]));
+//! # Ok::<(), segue::Error>(())
+//! ```
+
+mod batch;
+mod builder;
+mod codec;
+mod epoch;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
+mod index;
+mod indexer;
+mod position;
+mod producer;
+mod record;
+#[cfg(test)]
+mod testing;
+mod text;
+mod transaction;
+mod uuid;
+mod wire;
+
+pub use self::batch::Batch;
+pub use self::builder::BatchBuilder;
+pub use self::codec::Codec;
+pub use self::epoch::EpochHistory;
+pub use self::position::Position;
+pub use self::record::{Header, Record};
+pub use self::transaction::AbortedTransaction;
+pub use self::uuid::Uuid;
+
+pub(crate) use self::batch::BatchHeader;
+pub(crate) use self::index::{offset_index_ceiling, offset_index_floor, time_index_floor};
+pub(crate) use self::indexer::SegmentIndexer;
+pub(crate) use self::producer::ProducerState;
+pub(crate) use self::text::{
+    encode_partition_metadata, parse_high_watermark, parse_partition_metadata,
+};
+pub(crate) use self::transaction::{Marker, encode_transaction_index, parse_transaction_index};

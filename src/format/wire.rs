@@ -1,0 +1,110 @@
+//! The primitives that Kafka's binary formats share: zigzag varints and CRC-32C.
+
+use crate::{Error, Result};
+
+/// Bytes in the longest varint: 64 bits at seven a byte.
+const MAX_VARINT_BYTES: usize = 10;
+
+/// Takes a varint of up to 64 bits off the front of `input`.
+pub(super) fn take_varint(input: &mut &[u8]) -> Option<i64> {
+    let mut zigzag = 0_u64;
+    for (index, &byte) in input.iter().enumerate().take(MAX_VARINT_BYTES) {
+        if index == MAX_VARINT_BYTES - 1 && byte > 1 {
+            return None;
+        }
+        zigzag |= u64::from(byte & 0x7f) << (7 * index);
+        if byte < 0x80 {
+            *input = &input[index + 1..];
+            return Some((zigzag >> 1).cast_signed() ^ -(zigzag & 1).cast_signed());
+        }
+    }
+    None
+}
+
+/// Takes a field with a varint length off the front of `input`. The inner `None` is a null field.
+pub(super) fn take_field<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    match take_varint(input)? {
+        -1 => Some(None),
+        length => {
+            let (field, rest) = input.split_at_checked(usize::try_from(length).ok()?)?;
+            *input = rest;
+            Some(Some(field))
+        }
+    }
+}
+
+pub(super) fn put_varint(output: &mut Vec<u8>, value: i64) {
+    let mut zigzag = ((value << 1) ^ (value >> 63)).cast_unsigned();
+    while zigzag >= 0x80 {
+        output.push((zigzag as u8) | 0x80);
+        zigzag >>= 7;
+    }
+    output.push(zigzag as u8);
+}
+
+pub(super) fn put_field(output: &mut Vec<u8>, field: Option<&[u8]>) {
+    put_varint(output, field.map_or(-1, |field| field.len() as i64));
+    output.extend_from_slice(field.unwrap_or_default());
+}
+
+/// CRC-32C, through the entry point that goes straight to the processor's instructions.
+pub(super) fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+/// Refuses `what` unless `stored` is the CRC of `covered`.
+pub(super) fn check_crc(what: impl std::fmt::Display, stored: u32, covered: &[u8]) -> Result<()> {
+    let computed = crc32c(covered);
+    if computed == stored {
+        return Ok(());
+    }
+    Err(Error::corrupt(format!(
+        "{what} fails its CRC check (stored {stored:08x}, computed {computed:08x})"
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::format::testing::seeded;
+
+    #[test]
+    fn the_crc_is_castagnoli() {
+        assert_eq!(crc32c(b"123456789"), 0xe306_9283);
+    }
+
+    #[test]
+    fn varints_are_zigzag_with_the_low_bits_first() {
+        let mut output = Vec::new();
+        for value in [0, -1, 1, 63, 64, -65] {
+            put_varint(&mut output, value);
+        }
+        assert_eq!(output, [0, 1, 2, 0x7e, 0x80, 1, 0x81, 1]);
+    }
+
+    #[test]
+    fn cut_and_overlong_varints_are_refused() {
+        let over_64_bits = [&[0xff_u8; 9][..], &[2]].concat();
+        let inputs: [&[u8]; 4] = [&[], &[0x80], &[0x80; 11], &over_64_bits];
+        for mut input in inputs {
+            assert_eq!(take_varint(&mut input), None);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn varints_round_trip(bits in any::<i64>(), shift in 0..64_u32) {
+            for value in [bits >> shift, i64::MIN, i64::MAX] {
+                let mut output = Vec::new();
+                put_varint(&mut output, value);
+                let mut input = output.as_slice();
+                prop_assert_eq!(take_varint(&mut input), Some(value));
+                prop_assert!(input.is_empty());
+            }
+        }
+    }
+}
