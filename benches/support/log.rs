@@ -1,0 +1,307 @@
+//! Logs whose every byte follows from its position, so that any read can be checked cheaply.
+//!
+//! A log is a run of real 16 KiB batches. The CRC does not cover a batch's base offset, so each is
+//! one of a few templates under an offset of its own. Objects are written straight into the
+//! server's folder in the default layout, and those with the same bytes are hard links.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::Path;
+use std::sync::LazyLock;
+
+use bytes::{BufMut, Bytes};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use segue::RemoteLogSegmentMetadata;
+use segue::format::{BatchBuilder, EpochHistory, Uuid};
+use segue::storage::TopicIdPartition;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{KIB, MIB, Result};
+
+/// The default `batch.size` of Kafka's producer.
+const BATCH: u64 = 16 * KIB;
+const RECORDS: u64 = 16;
+
+/// With a batch's header and the records' framing, these fill a batch exactly.
+const FIRST_VALUE: usize = 1014;
+const OTHER_VALUES: usize = 1011;
+
+/// Prime, so that bytes misplaced by a power of two meet another template.
+const TEMPLATE_COUNT: u64 = 7;
+
+/// Enough that a linked segment differs from both its neighbours.
+const LINKED_FILES: u64 = 3;
+
+const TIMESTAMP: i64 = 1_700_000_000_000;
+const EPOCH_CHECKPOINT: &[u8] = b"0\n1\n0 0\n";
+
+static TEMPLATES: LazyLock<Vec<Bytes>> =
+    LazyLock::new(|| (0..TEMPLATE_COUNT).map(template).collect());
+
+fn template(seed: u64) -> Bytes {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let mut builder = BatchBuilder::new(0, 0);
+    for record in 0..RECORDS {
+        let size = if record == 0 {
+            FIRST_VALUE
+        } else {
+            OTHER_VALUES
+        };
+        let value: Vec<u8> = (0..size).map(|_| rng.random()).collect();
+        builder = builder.record(TIMESTAMP, None, Some(value.as_slice()));
+    }
+    let batch = builder
+        .build()
+        .expect("the template should be a valid batch");
+    assert_eq!(batch.size() as u64, BATCH);
+    batch.bytes().clone()
+}
+
+/// The batch with this number: its base offset as stored, and the bytes that follow that.
+fn batch(number: u64) -> ([u8; 8], &'static [u8]) {
+    let offset = (number * RECORDS).to_be_bytes();
+    (
+        offset,
+        &TEMPLATES[(number % TEMPLATE_COUNT) as usize][offset.len()..],
+    )
+}
+
+/// A partition of equal segments.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Log {
+    pub segments: u64,
+    pub segment_bytes: u64,
+    partition: u64,
+    /// How many different `.log` files the segments take in turn.
+    files: u64,
+}
+
+impl Log {
+    /// A log that can be read by offset from end to end. It takes its full size on disk.
+    pub fn real(segments: u64, segment_bytes: u64) -> Self {
+        assert!(segment_bytes.is_multiple_of(BATCH));
+        Self {
+            segments,
+            segment_bytes,
+            partition: 0,
+            files: segments,
+        }
+    }
+
+    /// A log for readers of bytes. Its files repeat, so only its first offsets are right.
+    pub fn linked(segments: u64, segment_bytes: u64) -> Self {
+        Self {
+            files: segments.min(LINKED_FILES),
+            ..Self::real(segments, segment_bytes)
+        }
+    }
+
+    /// Another partition of the same topic, with the files in another order.
+    pub fn partition(self, partition: u64) -> Self {
+        Self { partition, ..self }
+    }
+
+    /// The size of all segments together.
+    pub fn bytes(self) -> u64 {
+        self.segments * self.segment_bytes
+    }
+
+    /// The offset after the last record.
+    pub fn end_offset(self) -> i64 {
+        self.start_offset(self.segments)
+    }
+
+    /// `topic-partition`.
+    pub fn name(self) -> String {
+        format!("{}-{}", self.topic(), self.partition)
+    }
+
+    /// The partition with its topic's id.
+    pub fn id(self) -> Result<TopicIdPartition> {
+        let partition = i32::try_from(self.partition)?;
+        Ok(TopicIdPartition::new(
+            self.topic_id(),
+            &self.topic(),
+            partition,
+        )?)
+    }
+
+    /// The key of a segment's data.
+    pub fn key(self, segment: u64) -> String {
+        format!("{}.log", self.stem(segment))
+    }
+
+    /// The segments as a broker knows them, without a look at the bucket.
+    pub fn metadata(self) -> Result<Vec<RemoteLogSegmentMetadata>> {
+        let partition = self.id()?;
+        let describe = |segment: u64| -> Result<RemoteLogSegmentMetadata> {
+            let start = self.start_offset(segment);
+            let builder = RemoteLogSegmentMetadata::builder(
+                partition.clone(),
+                segment_id(segment),
+                start..=self.start_offset(segment + 1) - 1,
+                self.segment_bytes,
+                EpochHistory::new([(0, start)])?,
+            );
+            Ok(builder.transaction_index_empty(true).build()?)
+        };
+        (0..self.segments).map(describe).collect()
+    }
+
+    /// Fails unless `bytes` are what the log has at `position`, counted over all its segments.
+    pub fn check(self, mut position: u64, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let (segment, at) = (position / self.segment_bytes, position % self.segment_bytes);
+            let (offset, rest) = batch(self.file(segment) * self.batches() + at / BATCH);
+            let in_batch = (at % BATCH) as usize;
+            let expected = match in_batch.checked_sub(offset.len()) {
+                Some(in_rest) => &rest[in_rest..],
+                None => &offset[in_batch..],
+            };
+            let length = expected.len().min(bytes.len());
+            if segment >= self.segments || expected[..length] != bytes[..length] {
+                let name = self.name();
+                return Err(format!("{name}: wrong bytes in segment {segment} near {at}").into());
+            }
+            position += length as u64;
+            bytes = &bytes[length..];
+        }
+        Ok(())
+    }
+
+    /// Fails unless `delivered` is the size of the whole log.
+    pub fn check_length(self, delivered: u64) -> Result<()> {
+        let (name, size) = (self.name(), self.bytes());
+        if delivered != size {
+            return Err(format!("{name}: {delivered} bytes were delivered of {size}").into());
+        }
+        Ok(())
+    }
+
+    /// Writes the log's objects into `bucket`, as links to files that logs share in `pool`.
+    pub fn write(self, bucket: &Path, pool: &Path) -> Result<()> {
+        fs::create_dir_all(bucket.join(self.folder()))?;
+        let (indexes, spans) = self.indexes();
+        let indexes_file = pool.join(format!("{}.indexes", self.segment_bytes));
+        if !indexes_file.exists() {
+            fs::write(&indexes_file, indexes)?;
+        }
+        for segment in 0..self.segments {
+            let file = self.file(segment);
+            let data = pool.join(format!("{}-{file}.log", self.segment_bytes));
+            if !data.exists() {
+                self.write_batches(file, &data)?;
+            }
+            let stem = self.stem(segment);
+            fs::hard_link(&data, bucket.join(self.key(segment)))?;
+            fs::hard_link(&indexes_file, bucket.join(format!("{stem}.indexes")))?;
+            let manifest = self.manifest(segment, &spans).to_string();
+            fs::write(bucket.join(format!("{stem}.rsm-manifest")), manifest)?;
+        }
+        Ok(())
+    }
+
+    fn write_batches(self, file: u64, path: &Path) -> Result<()> {
+        let mut out = BufWriter::with_capacity(MIB as usize, File::create(path)?);
+        for number in file * self.batches()..(file + 1) * self.batches() {
+            let (offset, rest) = batch(number);
+            out.write_all(&offset)?;
+            out.write_all(rest)?;
+        }
+        Ok(out.flush()?)
+    }
+
+    /// The `.indexes` object, and where each index is in it.
+    ///
+    /// As in Kafka, each batch but the first has an entry in both indexes. Nothing here seeks by
+    /// time, so of the time index only the size is true.
+    fn indexes(self) -> (Vec<u8>, Value) {
+        let (mut offsets, mut times) = (Vec::<u8>::new(), Vec::<u8>::new());
+        for number in 1..self.batches() {
+            let last_offset = ((number + 1) * RECORDS - 1) as u32;
+            offsets.put_u32(last_offset);
+            offsets.put_u32((number * BATCH) as u32);
+            times.put_i64(TIMESTAMP);
+            times.put_u32(last_offset);
+        }
+        let mut joined: Vec<u8> = Vec::new();
+        let mut spans = json!({ "transaction": null });
+        let indexes: [(&str, &[u8]); 4] = [
+            ("offset", &offsets),
+            ("timestamp", &times),
+            ("producerSnapshot", &[]),
+            ("leaderEpoch", EPOCH_CHECKPOINT),
+        ];
+        for (name, index) in indexes {
+            spans[name] = json!({ "position": joined.len(), "size": index.len() });
+            joined.extend_from_slice(index);
+        }
+        (joined, spans)
+    }
+
+    fn manifest(self, segment: u64, spans: &Value) -> Value {
+        let (size, start) = (self.segment_bytes, self.start_offset(segment));
+        let partition = json!({
+            "topicId": self.topic_id(),
+            "topicPartition": { "topic": self.topic(), "partition": self.partition },
+        });
+        json!({
+            "version": "1",
+            "chunkIndex": {
+                "type": "fixed",
+                "originalChunkSize": size,
+                "originalFileSize": size,
+                "transformedChunkSize": size,
+                "finalTransformedChunkSize": size,
+            },
+            "segmentIndexes": spans,
+            "compression": false,
+            "remoteLogSegmentMetadata": {
+                "remoteLogSegmentId": { "topicIdPartition": partition, "id": segment_id(segment) },
+                "startOffset": start,
+                "endOffset": self.start_offset(segment + 1) - 1,
+                "maxTimestampMs": TIMESTAMP,
+                "brokerId": -1,
+                "eventTimestampMs": TIMESTAMP,
+                "segmentLeaderEpochs": { "0": start },
+            },
+        })
+    }
+
+    fn topic(self) -> String {
+        format!(
+            "log_{}_{}_{}",
+            self.segments, self.segment_bytes, self.files
+        )
+    }
+
+    fn topic_id(self) -> Uuid {
+        Uuid::from_name(self.topic().as_bytes())
+    }
+
+    fn folder(self) -> String {
+        format!("{}-{}/{}", self.topic(), self.topic_id(), self.partition)
+    }
+
+    fn stem(self, segment: u64) -> String {
+        let (start, id) = (self.start_offset(segment), segment_id(segment));
+        format!("{}/{start:020}-{id}", self.folder())
+    }
+
+    fn start_offset(self, segment: u64) -> i64 {
+        (segment * self.batches() * RECORDS) as i64
+    }
+
+    fn batches(self) -> u64 {
+        self.segment_bytes / BATCH
+    }
+
+    fn file(self, segment: u64) -> u64 {
+        (self.partition + segment) % self.files
+    }
+}
+
+fn segment_id(segment: u64) -> Uuid {
+    Uuid::from_name(&segment.to_be_bytes())
+}
