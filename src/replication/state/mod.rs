@@ -1,0 +1,116 @@
+//! What replication must remember across restarts: cursors and start policies.
+//!
+//! A [`StateStore`] holds bytes by key and offers one guarantee, compare-and-swap. [`record`] makes
+//! those bytes checked and unique, [`key`] says where each lives, and [`cursor`] and [`policy`] give
+//! them meaning. Nothing is cached: every answer comes from the store, so "not loaded yet" cannot
+//! be mistaken for "not set".
+
+mod cursor;
+mod key;
+mod policy;
+mod record;
+mod store;
+
+use std::sync::Arc;
+
+use object_store::ObjectStore;
+
+use self::record::Records;
+use self::store::{FolderStore, MemoryStore, ObjectsStore};
+use crate::Result;
+use crate::storage::StoreOptions;
+use crate::storage::client::{Backend, Client};
+use crate::storage::location::Location;
+use crate::storage::partition::check_name;
+
+pub use self::cursor::{Cursor, SavedCursor};
+pub use self::policy::{PolicyScope, StartAt};
+pub use self::store::{StateStore, StateValue};
+
+/// The cluster of a host that names none.
+const DEFAULT_CLUSTER: &str = "default";
+
+/// The durable cursors and start policies of one cluster. It is cheap to clone.
+///
+/// Everything is kept under `segue-state/`, so the store may also hold segments.
+///
+/// ```
+/// use segue::format::{EpochHistory, Position, Uuid};
+/// use segue::replication::State;
+/// use segue::storage::TopicIdPartition;
+///
+/// # #[tokio::main]
+/// # async fn main() -> segue::Result<()> {
+/// let state = State::in_memory();
+/// let orders = TopicIdPartition::new(Uuid::random(), "orders", 0)?;
+/// let history = EpochHistory::new([(1, 0)])?;
+///
+/// let mut cursor = state.create_cursor(&orders, "mirror", Position::at(0), &history).await?;
+/// cursor.save(Position::new(500, 1), &history).await?;
+///
+/// let slowest = state.slowest(&orders).await?;
+/// assert_eq!(slowest.map(|cursor| cursor.position.offset), Some(500));
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Debug, Clone)]
+pub struct State {
+    records: Records,
+    cluster: Arc<str>,
+}
+
+impl State {
+    /// Opens the state in `s3://bucket[/prefix]`, a `file://` URL or a folder.
+    ///
+    /// An S3 store must honour conditional writes, and a folder's file system must honour locks.
+    pub async fn open(store: &str, options: &StoreOptions) -> Result<Self> {
+        let store: Arc<dyn StateStore> = match Location::parse(store)? {
+            Location::Folder(folder) => Arc::new(FolderStore::open(&folder, options).await?),
+            bucket => Arc::new(ObjectsStore::new(bucket.connect(options).await?)),
+        };
+        Ok(Self::new(store))
+    }
+
+    /// Keeps the state in an object store that has conditional writes by ETag.
+    ///
+    /// object_store's `LocalFileSystem` has none: give a folder to [`open`](Self::open).
+    pub fn from_store(store: Arc<dyn ObjectStore>, options: &StoreOptions) -> Result<Self> {
+        let name = store.to_string();
+        let client = Client::new(Backend::new(store, name), options)?;
+        Ok(Self::new(Arc::new(ObjectsStore::new(client))))
+    }
+
+    /// Keeps the state in a store of the host's own.
+    pub fn new(store: Arc<dyn StateStore>) -> Self {
+        Self {
+            records: Records::new(store),
+            cluster: DEFAULT_CLUSTER.into(),
+        }
+    }
+
+    /// State that is lost with its last handle, for tests.
+    pub fn in_memory() -> Self {
+        Self::new(Arc::new(MemoryStore::default()))
+    }
+
+    /// The same store as `cluster` sees it. Until this is called, the cluster is `default`.
+    ///
+    /// Clusters share [`PolicyScope::GlobalTopic`] policies and nothing else. A cluster is named by
+    /// the rules for a topic.
+    pub fn with_cluster(&self, cluster: &str) -> Result<Self> {
+        check_name("cluster", cluster)?;
+        Ok(Self {
+            records: self.records.clone(),
+            cluster: cluster.into(),
+        })
+    }
+}
+
+/// Reads `data` as a record: as it is, and under a right checksum, which chance would never find.
+#[cfg(fuzzing)]
+pub(crate) fn fuzz(data: &[u8]) {
+    for bytes in [data, &record::seal(data)[..]] {
+        let _ = record::decode::<cursor::Stored>("key", bytes);
+        let _ = record::decode::<policy::Stored>("key", bytes);
+    }
+}
