@@ -227,10 +227,10 @@ impl Log {
         }
         let mut joined: Vec<u8> = Vec::new();
         let mut spans = json!({ "transaction": null });
-        let indexes: [(&str, &[u8]); 4] = [
-            ("offset", &offsets),
-            ("timestamp", &times),
-            ("producerSnapshot", &[]),
+        let indexes = [
+            ("offset", offsets.as_slice()),
+            ("timestamp", times.as_slice()),
+            ("producerSnapshot", b"".as_slice()),
             ("leaderEpoch", EPOCH_CHECKPOINT),
         ];
         for (name, index) in indexes {

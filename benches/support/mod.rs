@@ -21,7 +21,8 @@ use self::options::Options;
 use self::run::Run;
 
 /// A benchmark ends at its first error, whatever the kind.
-pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+pub type Result<T> = std::result::Result<T, Error>;
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;

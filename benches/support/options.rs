@@ -13,7 +13,7 @@ const USAGE: &str = "usage: cargo bench --bench NAME -- [FILTER]... [OPTION]...
   --quick      one seed and less data
   --borders N  cross_segment, replay paced: borders to cross over all seeds
   --plot FILE  cross_segment: draw the wait of each fetch as SVG
-  --minutes N  soak: how long to run";
+  --minutes N  soak: run, and for this long";
 
 /// The fewest whose median shrugs off two unlucky runs.
 const SEEDS: u64 = 5;
