@@ -49,6 +49,8 @@ pub enum ErrorKind {
     Conflict,
     /// A local file could not be read or written.
     Io,
+    /// The host interrupted a blocking call.
+    Interrupted,
     /// A background task panicked or its runtime shut down.
     Internal,
 }
@@ -171,6 +173,7 @@ impl From<Error> for io::Error {
             ErrorKind::InvalidRange | ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
             ErrorKind::Corrupt => io::ErrorKind::InvalidData,
             ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            // Also `Interrupted`, which `Read`'s callers would take as a reason to try again.
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)

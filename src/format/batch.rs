@@ -254,6 +254,14 @@ impl Batch {
         Self(Bytes::copy_from_slice(&self.0))
     }
 
+    /// The batch with one bit wrong, as faulty memory would leave it.
+    #[cfg(test)]
+    pub(crate) fn damaged(&self) -> Self {
+        let mut bytes = self.0.to_vec();
+        bytes[at::MAX_TIMESTAMP] ^= 1;
+        Self(bytes.into())
+    }
+
     pub(super) fn last_offset_delta(&self) -> i32 {
         self.field(at::LAST_OFFSET_DELTA).get_i32()
     }

@@ -95,7 +95,7 @@ fn offset_index(bytes: &[u8]) {
 
 fn time_index(bytes: &[u8]) {
     for (base, timestamp) in look_ups() {
-        assert!(time_index_floor(bytes, base, timestamp).is_none_or(|offset| offset >= base));
+        assert!(time_index_floor(bytes, base, timestamp).is_none_or(|entry| entry.1 >= base));
     }
 }
 

@@ -1,1 +1,356 @@
+//! Steps the planner by hand and from seeds, with no runtime.
 
+use std::collections::BTreeMap;
+
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+use super::*;
+use crate::ErrorKind;
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+fn segment(number: u64, size: u64) -> RemoteLogSegmentMetadata {
+    RemoteLogSegmentMetadata::plain(&number.to_string(), size)
+}
+
+/// A planner, and the requests that it has in flight.
+struct Rig {
+    planner: Planner,
+    now: Time,
+    requests: Vec<(RequestId, RemoteLogSegmentMetadata, Range<u64>)>,
+    cached: Vec<ChunkId>,
+}
+
+impl Rig {
+    fn new(budget: u64, across: bool) -> Self {
+        Self {
+            planner: Planner::new(budget, across),
+            now: Time::ZERO,
+            requests: Vec::new(),
+            cached: Vec::new(),
+        }
+    }
+
+    fn settle(&mut self) {
+        for action in self.planner.take_actions() {
+            match action {
+                Action::Start {
+                    request,
+                    segment,
+                    range,
+                } => self.requests.push((request, segment, range)),
+                Action::Cancel(id) => self.requests.retain(|request| request.0 != id),
+                Action::Unpin { chunk, .. } => self.cached.push(chunk),
+                Action::Pin(chunk) | Action::Free(chunk) => {
+                    self.cached.retain(|other| *other != chunk)
+                }
+                Action::Wake(_) | Action::Warm { .. } | Action::Resolve { .. } => {}
+            }
+        }
+        assert!(self.planner.pinned() <= self.planner.limit);
+    }
+
+    fn open(
+        &mut self,
+        segment: &RemoteLogSegmentMetadata,
+        hint: Option<&RemoteLogSegmentMetadata>,
+        start: u64,
+        end: Option<u64>,
+    ) -> (ReaderId, Place) {
+        let fetch = Fetch {
+            segment,
+            hint,
+            successors: None,
+            range: start..end.unwrap_or(segment.size()),
+            bounded: end.is_some(),
+        };
+        let opened = self.planner.open(&fetch).unwrap();
+        self.settle();
+        opened
+    }
+
+    fn pass(&mut self, time: Duration) {
+        self.now += time;
+        self.planner
+            .observe(self.now, self.planner.network.throttling);
+        self.planner.tick();
+        self.settle();
+    }
+
+    /// Delivers up to `bytes` to the request at `index`.
+    fn deliver(&mut self, index: usize, bytes: u64) {
+        let (id, _, range) = &mut self.requests[index];
+        let (id, bytes) = (*id, bytes.min(range.end - range.start));
+        range.start += bytes;
+        self.requests.retain(|request| !request.2.is_empty());
+        self.planner.arrived(id, bytes);
+        self.settle();
+    }
+
+    /// Takes one piece, if there is one.
+    fn poll(&mut self, reader: ReaderId) -> Result<Option<Range<u64>>> {
+        let next = self.planner.next(reader);
+        if let Next::Bytes(chunk, range) = &next {
+            self.planner
+                .consumed(reader, *chunk, range.end - range.start);
+        }
+        self.settle();
+        match next {
+            Next::Bytes(_, range) => Ok(Some(range)),
+            Next::Wait => Ok(None),
+            Next::Failed(error) => Err(error),
+        }
+    }
+
+    /// Reads up to `end`. Whenever the reader has to wait, 20 ms pass and all requests complete.
+    fn read(&mut self, reader: ReaderId, end: u64) {
+        loop {
+            match self.poll(reader).unwrap() {
+                Some(range) if range.end >= end => return,
+                Some(_) => {}
+                None => {
+                    self.pass(Duration::from_millis(20));
+                    (0..self.requests.len()).for_each(|_| self.deliver(0, u64::MAX));
+                }
+            }
+        }
+    }
+
+    /// A reader that has taught the planner that requests take 20 ms, and earned it some hedges.
+    fn taught() -> Self {
+        let mut rig = Self::new(8 * MIB, true);
+        let (reader, _) = rig.open(&segment(0, 64 * MIB), None, 0, None);
+        rig.read(reader, 64 * MIB);
+        rig.planner.close(reader);
+        rig
+    }
+}
+
+#[test]
+fn a_lone_bounded_fetch_downloads_only_its_range() {
+    let mut rig = Rig::new(64 * MIB, true);
+    let (reader, _) = rig.open(
+        &segment(0, 16 * MIB),
+        Some(&segment(1, MIB)),
+        500,
+        Some(9000),
+    );
+    assert_eq!(rig.requests[0].2, 500..9000);
+    rig.read(reader, 9000);
+    assert_eq!(rig.planner.stats().requests, 1);
+}
+
+#[test]
+fn the_window_crosses_the_border_only_in_mode_across() {
+    for across in [true, false] {
+        let (mut rig, first, second) = (
+            Rig::new(64 * MIB, across),
+            segment(0, 4 * MIB),
+            segment(1, 4 * MIB),
+        );
+        let (reader, _) = rig.open(&first, Some(&second), 0, None);
+        rig.read(reader, 4 * MIB);
+        rig.planner.close(reader);
+        let started = !rig.planner.chunks.of_segment(second.key()).is_empty();
+        assert_eq!(started, across);
+        assert_eq!(rig.open(&second, None, 0, None), (reader, Place::Border));
+    }
+}
+
+#[test]
+fn two_readers_in_one_segment_are_told_apart_by_position() {
+    let (mut rig, log) = (Rig::new(64 * MIB, true), segment(0, 64 * MIB));
+    let readers = [0, 32 * MIB].map(|start| {
+        let (reader, _) = rig.open(&log, None, start, None);
+        rig.read(reader, start + MIB);
+        rig.planner.close(reader);
+        reader
+    });
+    assert_eq!(
+        rig.open(&log, None, 33 * MIB - KIB, None),
+        (readers[1], Place::Inside)
+    );
+    assert_eq!(
+        rig.open(&log, None, MIB - KIB, None),
+        (readers[0], Place::Inside)
+    );
+    assert_eq!(rig.open(&log, None, 16 * MIB, None).1, Place::Seek);
+}
+
+#[test]
+fn a_window_shrinks_slowly_once_its_reader_slows_down() {
+    let mut rig = Rig::new(256 * MIB, true);
+    let (reader, _) = rig.open(&segment(0, 4096 * MIB), None, 0, None);
+    rig.read(reader, 200 * MIB);
+    let window = |rig: &Rig| rig.planner.readers.get(reader).unwrap().window.bytes();
+    let mut sizes = vec![window(&rig)];
+    for _ in 0..60 {
+        (0..rig.requests.len()).for_each(|_| rig.deliver(0, u64::MAX));
+        rig.pass(Duration::from_millis(300));
+        rig.poll(reader).unwrap().unwrap();
+        sizes.push(window(&rig));
+    }
+    assert!(sizes[0] >= 32 * MIB && sizes[60] == 2 * MIB, "{sizes:?}");
+    assert!(
+        sizes.windows(2).all(|pair| pair[1] >= pair[0] / 8 * 7),
+        "{sizes:?}"
+    );
+}
+
+#[test]
+fn a_late_request_is_raced_and_the_loser_is_cancelled() {
+    let mut rig = Rig::taught();
+    rig.open(&segment(1, MIB), None, 0, Some(MIB));
+    rig.pass(Duration::from_millis(25));
+    assert_eq!(rig.requests.len(), 1);
+    rig.pass(Duration::from_millis(20));
+    let hedge = rig.requests[1].0;
+    rig.deliver(1, KIB);
+    assert_eq!(
+        rig.requests
+            .iter()
+            .map(|request| request.0)
+            .collect::<Vec<_>>(),
+        [hedge]
+    );
+}
+
+#[test]
+fn a_crawling_body_is_raced_for_its_missing_suffix_only() {
+    let mut rig = Rig::taught();
+    rig.open(&segment(1, MIB), None, 0, Some(MIB));
+    while rig.requests.len() == 1 {
+        assert!(rig.requests[0].2.start < 20 * KIB);
+        rig.deliver(0, KIB);
+        rig.pass(Duration::from_millis(10));
+    }
+    assert_eq!(rig.requests[1].2, rig.requests[0].2);
+    assert!(rig.requests[1].2.start > 0);
+}
+
+#[test]
+fn a_throttling_store_gets_demand_but_no_prefetch_and_no_hedge() {
+    let mut rig = Rig::taught();
+    rig.planner.observe(rig.now, 0.5);
+    let before = rig.planner.stats();
+    let (reader, _) = rig.open(&segment(1, 16 * MIB), None, 0, None);
+    rig.pass(Duration::from_secs(1));
+    rig.read(reader, 16 * MIB);
+    let after = rig.planner.stats();
+    assert_eq!(
+        (after.bytes_prefetched, after.hedges),
+        (before.bytes_prefetched, before.hedges)
+    );
+}
+
+#[test]
+fn a_full_table_drops_parked_readers_and_refuses_only_open_streams() {
+    let (mut rig, log) = (Rig::new(MIB, true), segment(0, 1));
+    let fetch = Fetch {
+        segment: &log,
+        hint: None,
+        successors: None,
+        range: 0..1,
+        bounded: true,
+    };
+    let (first, _) = rig.open(&log, None, 0, Some(1));
+    assert!((1..crate::limits::READERS).all(|_| rig.planner.open(&fetch).is_ok()));
+    assert_eq!(
+        rig.planner.open(&fetch).unwrap_err().kind(),
+        ErrorKind::LimitExceeded
+    );
+    rig.planner.close(first);
+    assert_eq!(rig.open(&segment(1, 1), None, 0, None).1, Place::Seek);
+}
+
+#[test]
+fn any_order_of_events_keeps_the_budget_and_lets_every_stream_finish() {
+    for seed in 0..300 {
+        let outcome = std::panic::catch_unwind(|| churn(&mut SmallRng::seed_from_u64(seed)));
+        assert!(outcome.is_ok(), "seed {seed} failed");
+    }
+}
+
+fn churn(rng: &mut SmallRng) {
+    let mut rig = Rig::new(rng.random_range(128 * KIB..8 * MIB), rng.random());
+    let log: Vec<_> = (0..4)
+        .map(|n| segment(n, rng.random_range(1..3 * MIB)))
+        .collect();
+    // What each open stream has still to deliver.
+    let mut streams: BTreeMap<ReaderId, Range<u64>> = BTreeMap::new();
+    let poll = |rig: &mut Rig, streams: &mut BTreeMap<_, Range<u64>>, reader| {
+        let left = streams.get_mut(&reader).unwrap();
+        match rig.poll(reader) {
+            Ok(Some(piece)) => {
+                assert!(piece.start == left.start && piece.end <= left.end);
+                left.start = piece.end;
+            }
+            Ok(None) => {}
+            Err(_) => left.start = left.end,
+        }
+        if left.is_empty() {
+            streams.remove(&reader);
+            rig.planner.close(reader);
+        }
+    };
+    for _ in 0..400 {
+        let reader = streams
+            .keys()
+            .nth(rng.random_range(0..streams.len().max(1)))
+            .copied();
+        let request = (!rig.requests.is_empty()).then(|| rng.random_range(0..rig.requests.len()));
+        let [segment, hint] = [(); 2].map(|()| &log[rng.random_range(0..log.len())]);
+        match (rng.random_range(0..20), reader, request) {
+            (0..2, _, _) => {
+                let start = rng.random_range(0..segment.size()) * rng.random_range(0..2);
+                let end = rng
+                    .random_bool(0.5)
+                    .then(|| rng.random_range(start + 1..=segment.size()));
+                let (reader, _) =
+                    rig.open(segment, rng.random_bool(0.7).then_some(hint), start, end);
+                assert!(
+                    streams
+                        .insert(reader, start..end.unwrap_or(segment.size()))
+                        .is_none()
+                );
+            }
+            (2, Some(reader), _) => {
+                streams.remove(&reader);
+                rig.planner.close(reader);
+            }
+            (3, _, Some(request)) => {
+                let (id, ..) = rig.requests.remove(request);
+                rig.planner
+                    .failed(id, &Error::new(ErrorKind::Unavailable, "down"));
+            }
+            (4, _, _) if rng.random_bool(0.2) => rig.planner.forget(segment.key()),
+            (5, _, _) if !rig.cached.is_empty() => rig.planner.evicted(rig.cached[0]),
+            (6, _, _) => rig.pass(Duration::from_millis(1 << rng.random_range(0..12))),
+            (7..13, _, Some(request)) => rig.deliver(request, rng.random_range(1..MIB)),
+            (_, Some(reader), _) => poll(&mut rig, &mut streams, reader),
+            _ => {}
+        }
+        rig.settle();
+    }
+    for round in 0.. {
+        assert!(round < 5000, "streams are stuck: {streams:?}");
+        streams
+            .clone()
+            .into_keys()
+            .for_each(|reader| poll(&mut rig, &mut streams, reader));
+        rig.settle();
+        (0..rig.requests.len().min(1)).for_each(|_| rig.deliver(0, u64::MAX));
+        if streams.is_empty() {
+            break;
+        }
+    }
+    rig.pass(Duration::from_secs(100));
+    let stats = rig.planner.stats();
+    assert_eq!(
+        (stats.readers, stats.bytes_pinned, rig.requests.len()),
+        (0, 0, 0)
+    );
+    assert_eq!(rig.planner.next_tick(), None);
+}

@@ -30,7 +30,7 @@ pub(super) async fn connect(
     prefix: String,
     options: &StoreOptions,
 ) -> Result<Backend> {
-    let mut loader = aws_config::defaults(BehaviorVersion::v2026_11_17());
+    let mut loader = aws_config::defaults(BehaviorVersion::v2026_12_14());
     if let Some(region) = &options.region {
         loader = loader.region(Region::new(region.clone()));
     }

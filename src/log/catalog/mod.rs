@@ -1,0 +1,68 @@
+//! Which segments a partition has.
+
+mod index;
+mod memory;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use self::index::Index;
+pub use self::memory::MemoryCatalog;
+use crate::Result;
+use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
+
+/// The remote segments of each partition: Kafka's `RemoteLogMetadataManager`.
+///
+/// A catalog that has not loaded a partition yet must answer
+/// [`NotReady`](crate::ErrorKind::NotReady), and never as if it were empty.
+#[async_trait]
+pub trait SegmentCatalog: Send + Sync {
+    /// Adds a segment whose copy has started or finished.
+    async fn add(&self, segment: RemoteLogSegmentMetadata) -> Result<()>;
+
+    /// Replaces the segment that has this one's id. The change of state must be
+    /// [legal](crate::storage::SegmentState::can_become).
+    async fn update(&self, segment: RemoteLogSegmentMetadata) -> Result<()>;
+
+    /// A segment whose copy has finished, and which has `offset` under `epoch`.
+    async fn find(
+        &self,
+        partition: &TopicIdPartition,
+        epoch: i32,
+        offset: i64,
+    ) -> Result<Option<RemoteLogSegmentMetadata>>;
+
+    /// The partition's segments in every state but deleted, by start offset.
+    async fn list(&self, partition: &TopicIdPartition) -> Result<Vec<RemoteLogSegmentMetadata>>;
+
+    /// The offsets that the finished segments have. Every read asks for it, and the default goes
+    /// through [`list`](Self::list): keep it, and make it again only after a change.
+    async fn coverage(&self, partition: &TopicIdPartition) -> Result<Coverage> {
+        Ok(Coverage::of(&self.list(partition).await?))
+    }
+
+    /// Catches up with changes that others made. It is called when a segment turns out to be gone,
+    /// and by readers that follow the log. The default does nothing.
+    async fn refresh(&self, partition: &TopicIdPartition) -> Result<()> {
+        let _ = partition;
+        Ok(())
+    }
+}
+
+/// The offsets that a set of segments has under each epoch. It is cheap to clone.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Coverage(Arc<[(i32, Range<i64>)]>);
+
+impl Coverage {
+    /// That of the segments whose copy has finished.
+    pub fn of<'a>(segments: impl IntoIterator<Item = &'a RemoteLogSegmentMetadata>) -> Self {
+        Index::of(segments).coverage()
+    }
+
+    /// Unbroken stretches, by epoch and then offset.
+    pub(super) fn stretches(&self) -> &[(i32, Range<i64>)] {
+        &self.0
+    }
+}

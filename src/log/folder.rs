@@ -1,0 +1,181 @@
+//! The files of a Kafka partition folder. All of this blocks.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use super::splitter::{Split, Splitter};
+use crate::format::Batch;
+use crate::{Error, ErrorKind, Result, limits};
+
+pub(crate) const EPOCH_CHECKPOINT: &str = "leader-epoch-checkpoint";
+pub(crate) const PARTITION_METADATA: &str = "partition.metadata";
+
+/// Large enough that system calls do not count, and small enough for a read of one batch.
+const PIECE: u64 = 128 << 10;
+
+pub(crate) fn segment_file(dir: &Path, base_offset: i64, suffix: &str) -> PathBuf {
+    dir.join(format!("{base_offset:020}.{suffix}"))
+}
+
+/// The base offsets of the live segments, in order.
+pub(crate) fn segment_bases(dir: &Path) -> Result<Vec<i64>> {
+    Ok(Listing::read(dir)?.bases)
+}
+
+/// Reads a small file, if it exists.
+pub(crate) fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
+    let failed = |error| Error::io("read", path, error);
+    let mut file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => opened.map_err(failed)?,
+    };
+    let size = file.metadata().map_err(failed)?.len();
+    limits::check(&path.display().to_string(), size, limits::INDEX_BYTES)?;
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes).map_err(failed)?;
+    Ok(Some(bytes))
+}
+
+/// The segments of a folder at one moment.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Listing {
+    /// Of the live segments, in order.
+    pub(super) bases: Vec<i64>,
+    /// Of the `.swap` files, which compaction is about to put in the place of live ones.
+    swaps: Vec<i64>,
+}
+
+impl Listing {
+    pub(super) fn read(dir: &Path) -> Result<Self> {
+        let failed = |error| Error::io("list", dir, error);
+        let mut listing = Self::default();
+        for entry in fs::read_dir(dir).map_err(failed)? {
+            let name = entry.map_err(failed)?.file_name();
+            let Some((digits, suffix)) = name.to_str().and_then(|name| name.split_once('.')) else {
+                continue;
+            };
+            let named = digits.len() == 20 && digits.bytes().all(|b| b.is_ascii_digit());
+            match (digits.parse().ok().filter(|_| named), suffix) {
+                (Some(base), "log") => listing.bases.push(base),
+                (Some(base), "log.swap") => listing.swaps.push(base),
+                _ => {}
+            }
+        }
+        listing.bases.sort_unstable();
+        Ok(listing)
+    }
+
+    /// The offsets that the segment at `index` may have. The active one has no end.
+    pub(super) fn offsets(&self, index: usize) -> Range<i64> {
+        self.bases[index]..self.bases.get(index + 1).copied().unwrap_or(i64::MAX)
+    }
+
+    /// Checks that offsets which a closed segment lacks at its end were really compacted away, and
+    /// are not in a file that is halfway through being swapped in.
+    pub(super) fn check_gap(&self, dir: &Path, gap: Range<i64>) -> Result<()> {
+        let swap = self
+            .swaps
+            .iter()
+            .find(|base| gap.contains(base) && !self.bases.contains(base));
+        swap.map_or(Ok(()), |base| {
+            let file = segment_file(dir, *base, "log.swap");
+            let message = format!("compaction has not finished swapping in {}", file.display());
+            Err(Error::new(ErrorKind::NotReady, message))
+        })
+    }
+}
+
+/// Reads the batches of a log file, as large as it was when it was opened.
+pub(crate) struct SegmentFile {
+    path: PathBuf,
+    file: File,
+    size: u64,
+    splitter: Splitter,
+}
+
+impl SegmentFile {
+    pub(crate) fn open(path: &Path, base_offset: i64) -> Result<Self> {
+        Self::open_at(path, 0, base_offset..i64::MAX)
+    }
+
+    /// Reads from `position`. The batches from there on must lie within `offsets`.
+    pub(super) fn open_at(path: &Path, position: u64, offsets: Range<i64>) -> Result<Self> {
+        let failed = |error| Error::io("read", path, error);
+        let mut file = File::open(path).map_err(failed)?;
+        let size = file.metadata().map_err(failed)?.len();
+        file.seek(SeekFrom::Start(position)).map_err(failed)?;
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            size,
+            splitter: Splitter::new(position.min(size)..size, offsets),
+        })
+    }
+
+    pub(crate) fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The end of the last good batch.
+    pub(crate) fn position(&self) -> u64 {
+        self.splitter.position()
+    }
+
+    /// The offset after the last good batch.
+    pub(super) fn next_offset(&self) -> i64 {
+        self.splitter.next_offset()
+    }
+
+    pub(crate) fn next_batch(&mut self) -> Result<Option<Batch>> {
+        loop {
+            let split = self.splitter.next(u64::MAX);
+            match split.map_err(|error| error.context(self.path.display()))? {
+                Split::Batch(batch) => return Ok(Some(batch)),
+                Split::End | Split::TooLarge => return Ok(None),
+                Split::Hungry => {
+                    let mut piece = vec![0; self.splitter.unread().min(PIECE) as usize];
+                    let read = self.file.read_exact(&mut piece);
+                    read.map_err(|error| Error::io("read", &self.path, error))?;
+                    self.splitter.push(piece.into());
+                }
+            }
+        }
+    }
+
+    /// As [`next_batch`](Self::next_batch), for the active segment: it may end in a batch that is
+    /// half written or in zeros, and that is its end. Damage with more data after it is an error.
+    pub(super) fn next_active_batch(&mut self) -> Result<Option<Batch>> {
+        match self.next_batch() {
+            Err(error) if error.kind() == ErrorKind::Corrupt => {
+                let torn = self
+                    .ends_torn()
+                    .map_err(|error| Error::io("read", &self.path, error))?;
+                if torn { Ok(None) } else { Err(error) }
+            }
+            other => other,
+        }
+    }
+
+    /// Whether there is nothing but zeros after the bytes that the next batch claims.
+    fn ends_torn(&mut self) -> io::Result<bool> {
+        // A batch starts with its offset and the length of the rest.
+        let mut start = [0; 12];
+        self.file.seek(SeekFrom::Start(self.position()))?;
+        if self.size - self.position() < start.len() as u64 {
+            return Ok(true);
+        }
+        self.file.read_exact(&mut start)?;
+        let [.., a, b, c, d] = start;
+        let after =
+            self.position() + start.len() as u64 + u64::from(u32::from_be_bytes([a, b, c, d]));
+        self.file.seek(SeekFrom::Start(after))?;
+        // Kafka preallocates whole segments; one piece of zeros says enough.
+        let mut rest = Vec::new();
+        (&mut self.file)
+            .take(self.size.saturating_sub(after).min(PIECE))
+            .read_to_end(&mut rest)?;
+        Ok(rest.iter().all(|byte| *byte == 0))
+    }
+}

@@ -1,0 +1,167 @@
+//! Guesses what follows a segment from the bucket's keys, for callers who give no hint.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+use tokio::time::Instant;
+
+use super::remote::timeline::{Span, wanted_bytes};
+use crate::flight::Flights;
+use crate::storage::{
+    Bucket, Name, RemoteLogSegmentMetadata, Successor, Successors, TopicIdPartition,
+};
+use crate::{ErrorKind, Result};
+
+/// Segments whose place in a listing is remembered. Each takes about 200 bytes.
+const REMEMBERED: u64 = 65_536;
+
+/// A listing that shows no successor is believed for this long. A reader at the end of the tiered
+/// log would otherwise cause one a second.
+const END_OF_LOG: Duration = Duration::from_secs(10);
+
+/// Manifests are loaded for about this many bytes of segments ahead. One at a time, they would hold
+/// small segments to one for each round trip.
+const MANIFESTS_AHEAD_BYTES: u64 = 32 << 20;
+const MAX_MANIFESTS_AHEAD: u64 = 32;
+
+/// Copies by several leaders can start at or before one offset. This many are looked at.
+const CANDIDATES: usize = 4;
+
+/// [`Successors`] that asks the bucket: its keys hold the start offsets, and its manifests the rest.
+///
+/// It is for hosts, such as Kafka today, that pass no `next_meta`. One listing serves about 300
+/// segments. It knows no epoch history and prefers the newest epoch, so after a fork it can guess
+/// wrong, which only wastes bytes.
+pub struct ListedSuccessors {
+    bucket: Bucket,
+    /// By a segment's partition and start offset: a listing that has it.
+    listings: Cache<Key, Arc<Listing>>,
+    loads: Flights<Key, Arc<Listing>>,
+}
+
+type Key = (TopicIdPartition, i64);
+
+struct Listing {
+    /// By start offset.
+    names: Vec<Name>,
+    made: Instant,
+}
+
+impl ListedSuccessors {
+    /// Asks `bucket`. Give it a clone of the one under the prefetcher, so that they share manifests.
+    pub fn new(bucket: Bucket) -> Self {
+        let listings = Cache::builder()
+            .max_capacity(REMEMBERED)
+            .eviction_policy(EvictionPolicy::lru());
+        Self {
+            bucket,
+            listings: listings.build(),
+            loads: Flights::default(),
+        }
+    }
+
+    async fn list(&self, key: Key) -> Result<Arc<Listing>> {
+        let (bucket, listings, own_key) = (self.bucket.clone(), self.listings.clone(), key.clone());
+        let load = async move {
+            let names = bucket.names_from(&own_key.0, own_key.1).await?;
+            let listing = Arc::new(Listing {
+                names,
+                made: Instant::now(),
+            });
+            for start in listing
+                .names
+                .iter()
+                .map(|name| name.start_offset)
+                .chain([own_key.1])
+            {
+                listings.insert((own_key.0.clone(), start), listing.clone());
+            }
+            Ok(listing)
+        };
+        self.loads.board(key, load, |_| {}).flight().await
+    }
+
+    /// The segment of `listing` that best continues `segment`.
+    async fn choose(
+        &self,
+        listing: &Listing,
+        segment: &RemoteLogSegmentMetadata,
+    ) -> Result<Option<RemoteLogSegmentMetadata>> {
+        let offset = segment.offsets().end;
+        let (before, ahead) = listing
+            .names
+            .split_at(listing.names.partition_point(|n| n.start_offset <= offset));
+        let count = (MANIFESTS_AHEAD_BYTES / segment.size().max(1)).min(MAX_MANIFESTS_AHEAD);
+        for name in ahead.iter().take(count as usize) {
+            // The first poll starts the load, which goes on by itself.
+            self.bucket.describe(name).now_or_never();
+        }
+        let rivals = before
+            .iter()
+            .rev()
+            .take_while(|name| name.start_offset >= segment.start_offset());
+        let rivals = rivals
+            .filter(|name| name.id != segment.id())
+            .take(CANDIDATES);
+        let mut candidates = Vec::new();
+        for found in futures::future::join_all(rivals.map(|name| self.bucket.describe(name))).await
+        {
+            match found {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                found => candidates.push(found?),
+            }
+        }
+        candidates.retain(|candidate| candidate.end_offset() >= offset);
+        Ok(candidates
+            .into_iter()
+            .max_by_key(|c| (c.leader_epochs().epoch_at(offset), c.end_offset())))
+    }
+}
+
+#[async_trait]
+impl Successors for ListedSuccessors {
+    async fn after(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
+        if segment.plain_key().is_some() {
+            return Ok(None);
+        }
+        let key = (segment.partition().clone(), segment.start_offset());
+        let mut next = None;
+        if let Some(listing) = self.listings.get(&key) {
+            next = self.choose(&listing, segment).await?;
+            let is_own = listing
+                .names
+                .first()
+                .is_none_or(|first| first.start_offset >= key.1);
+            if next.is_none() && is_own && listing.made.elapsed() < END_OF_LOG {
+                return Ok(None);
+            }
+        }
+        if next.is_none() {
+            next = self.choose(&*self.list(key).await?, segment).await?;
+        }
+        let Some(next) = next else {
+            return Ok(None);
+        };
+        let offsets = segment.offsets().end..next.offsets().end;
+        wanted_bytes(
+            &self.bucket,
+            Span {
+                segment: next,
+                offsets,
+            },
+        )
+        .await
+        .map(Some)
+    }
+}
+
+impl fmt::Debug for ListedSuccessors {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ListedSuccessors({})", self.bucket)
+    }
+}

@@ -1,0 +1,267 @@
+//! A broker's partition folder as a log, read while the broker writes it.
+//!
+//! Nothing in a folder changes atomically with anything else. So each read works from one look at
+//! the folder and checks what it finds against that look; if a file has vanished or a batch
+//! contradicts the history, it looks again.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+
+use super::bookmarks::{Bookmark, Bookmarks};
+use super::folder::{Listing, SegmentFile, read_optional, segment_file};
+use super::source::check_epoch;
+use super::{LogSource, LogView, Page, PartitionFolder};
+use crate::format::{Batch, Position, offset_index_floor, parse_high_watermark};
+use crate::storage::TopicIdPartition;
+use crate::task::blocking;
+use crate::{ErrorKind, Result};
+
+/// In the broker's log directory, beside the partition's folder.
+const HIGH_WATERMARKS: &str = "replication-offset-checkpoint";
+
+/// A look lists the folder and reads three files, so views that come closer than this share one.
+const FRESH: Duration = Duration::from_millis(20);
+
+/// What fails on this many looks in a row is no race with the broker.
+const LOOKS: usize = 3;
+
+/// A Kafka partition folder as a [`LogSource`]. It only reads, and a broker may be writing.
+///
+/// Its high watermark is the one in the broker's `replication-offset-checkpoint`, which is a few
+/// seconds old; where that does not list the partition, it is the end of the last whole batch.
+pub struct LocalLog {
+    files: Arc<Files>,
+    latest: tokio::sync::Mutex<Option<(Instant, Arc<Look>)>>,
+}
+
+struct Files {
+    folder: PartitionFolder,
+    /// By base offset. Each is at the last batch that a read returned, and is only a hint, since a
+    /// file can be replaced under its name.
+    bookmarks: Bookmarks<i64>,
+}
+
+/// The folder at one moment.
+struct Look {
+    listing: Listing,
+    /// The offset after the last whole batch.
+    end: i64,
+    view: LogView,
+}
+
+impl LocalLog {
+    /// Opens the partition folder at `path`.
+    pub async fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let files = Files {
+            folder: PartitionFolder::open(path).await?,
+            bookmarks: Bookmarks::default(),
+        };
+        Ok(Self {
+            files: Arc::new(files),
+            latest: tokio::sync::Mutex::default(),
+        })
+    }
+
+    /// Runs `work` on a recent look, and again on a new one if it fails.
+    async fn with_look<T, F>(&self, work: impl Fn(Arc<Look>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut looks = 0;
+        loop {
+            let outcome = async { work(self.look(looks > 0).await?).await }.await;
+            looks += 1;
+            if outcome.is_ok() || looks == LOOKS {
+                return outcome;
+            }
+            if looks > 1 {
+                tokio::time::sleep(FRESH).await;
+            }
+        }
+    }
+
+    async fn look(&self, anew: bool) -> Result<Arc<Look>> {
+        let mut latest = self.latest.lock().await;
+        if let Some((_, look)) = latest
+            .as_ref()
+            .filter(|(at, _)| !anew && at.elapsed() < FRESH)
+        {
+            return Ok(look.clone());
+        }
+        let (files, previous) = (
+            self.files.clone(),
+            latest.as_ref().map(|(_, look)| look.clone()),
+        );
+        let look = Arc::new(blocking(move || files.look(previous.as_deref())).await?);
+        *latest = Some((Instant::now(), look.clone()));
+        Ok(look)
+    }
+}
+
+impl Files {
+    fn look(&self, previous: Option<&Look>) -> Result<Look> {
+        let (folder, name) = (&self.folder, self.folder.partition().name());
+        let file = folder.path().with_file_name(HIGH_WATERMARKS);
+        let checkpointed = read_optional(&file)?.filter(|bytes| !bytes.is_empty());
+        let checkpointed =
+            checkpointed.map(|bytes| parse_high_watermark(&bytes, name.topic(), name.partition()));
+        let checkpointed = checkpointed
+            .transpose()
+            .map_err(|e| e.context(file.display()))?
+            .flatten();
+
+        let listing = Listing::read(folder.path())?;
+        let end = self.end(&listing, previous.map(|look| look.end))?;
+        // After the batches, because Kafka notes a new epoch before it appends to it.
+        let history = match (folder.checkpoint()?, previous) {
+            (Some(history), _) => history,
+            (None, Some(look)) if look.end == end => look.view.history.clone(),
+            (None, _) => folder.scan_history(&listing, listing.bases.len())?,
+        };
+        let first = listing.bases.first().copied().unwrap_or(0);
+        let start = first.max(history.start().unwrap_or(0)).min(end);
+        let high_watermark = checkpointed.map_or(end, |offset| offset.clamp(start, end));
+        let view = LogView::new(start..high_watermark, history).with_start_local();
+        Ok(Look { listing, end, view })
+    }
+
+    /// Finds the end of the active segment, reading on from where it was last seen.
+    fn end(&self, listing: &Listing, seen: Option<i64>) -> Result<i64> {
+        let Some(active) = listing.bases.len().checked_sub(1) else {
+            return Ok(0);
+        };
+        let mut file = self.seek(listing, active, seen.unwrap_or(i64::MAX))?;
+        loop {
+            let position = file.position();
+            match file.next_active_batch()? {
+                Some(batch) if file.position() == file.size() => {
+                    self.mark(listing.bases[active], &batch, position);
+                }
+                Some(_) => {}
+                None => return Ok(file.next_offset()),
+            }
+        }
+    }
+
+    fn read(&self, look: &Look, offset: i64, max_bytes: usize) -> Result<Page> {
+        let (listing, view) = (&look.listing, &look.view);
+        view.check(Position::at(offset))
+            .map_err(|error| error.context(self.folder.partition()))?;
+        let mut page = Page::new(Vec::new(), offset);
+        while page.batches.is_empty() && page.next_offset < view.high_watermark {
+            let from = page.next_offset;
+            let index = listing
+                .bases
+                .partition_point(|base| *base <= from)
+                .saturating_sub(1);
+            match self.fill(&mut page, look, index, max_bytes) {
+                // The next read meets the damage.
+                Err(error) if page.batches.is_empty() => return Err(error),
+                _ if page.next_offset == from => break,
+                _ => {}
+            }
+        }
+        Ok(page)
+    }
+
+    /// Adds to `page` from one segment.
+    fn fill(&self, page: &mut Page, look: &Look, index: usize, max_bytes: usize) -> Result<()> {
+        let (offsets, limit) = (look.listing.offsets(index), look.view.high_watermark);
+        let mut file = self.seek(&look.listing, index, page.next_offset)?;
+        let (mut bytes, mut last) = (0, None);
+        while page.next_offset < limit {
+            let position = file.position();
+            let Some(batch) = file.next_batch()? else {
+                if offsets.end == i64::MAX {
+                    let message = format!("{} is being truncated", self.folder.path().display());
+                    return Err(crate::Error::new(ErrorKind::NotReady, message));
+                }
+                look.listing
+                    .check_gap(self.folder.path(), file.next_offset()..offsets.end)?;
+                page.next_offset = offsets.end.min(limit);
+                break;
+            };
+            if batch.last_offset() < page.next_offset {
+                continue;
+            }
+            bytes += batch.size();
+            if batch.next_offset() > limit || (bytes > max_bytes && !page.batches.is_empty()) {
+                page.next_offset = page.next_offset.max(batch.base_offset().min(limit));
+                break;
+            }
+            check_epoch(&batch, &look.view.history)
+                .map_err(|e| e.context(self.folder.path().display()))?;
+            (page.next_offset, last) = (batch.next_offset(), Some(position));
+            page.batches.push(batch);
+        }
+        if let Some((batch, position)) = page.batches.last().zip(last) {
+            self.mark(offsets.start, batch, position);
+        }
+        Ok(())
+    }
+
+    fn mark(&self, base: i64, batch: &Batch, position: u64) {
+        let offset = batch.next_offset();
+        self.bookmarks.add(base, Bookmark { offset, position });
+    }
+
+    /// Opens a segment after some batch that ends below `offset`, or else at its start.
+    fn seek(&self, listing: &Listing, index: usize, offset: i64) -> Result<SegmentFile> {
+        let offsets = listing.offsets(index);
+        let (dir, base) = (self.folder.path(), offsets.start);
+        let path = segment_file(dir, base, "log");
+        let anchored = |position: u64| {
+            let mut file = SegmentFile::open_at(&path, position, offsets.clone()).ok()?;
+            (file.next_batch().ok()??.last_offset() < offset).then_some(file)
+        };
+        let bookmark = self.bookmarks.floor(&base, offset);
+        if let Some(file) = bookmark
+            .filter(|mark| mark.offset == offset)
+            .and_then(|m| anchored(m.position))
+        {
+            return Ok(file);
+        }
+        let hints = match offset > base {
+            true => read_optional(&segment_file(dir, base, "index"))
+                .ok()
+                .flatten(),
+            false => None,
+        };
+        let indexed = offset_index_floor(&hints.unwrap_or_default(), base, offset);
+        let nearest = indexed.max(bookmark.map(|mark| mark.position));
+        nearest
+            .and_then(anchored)
+            .map_or_else(|| SegmentFile::open_at(&path, 0, offsets.clone()), Ok)
+    }
+}
+
+#[async_trait]
+impl LogSource for LocalLog {
+    fn partition(&self) -> &TopicIdPartition {
+        self.files.folder.partition()
+    }
+
+    async fn view(&self) -> Result<LogView> {
+        self.with_look(|look| async move { Ok(look.view.clone()) })
+            .await
+    }
+
+    async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {
+        self.with_look(|look| {
+            let files = self.files.clone();
+            blocking(move || files.read(&look, offset, max_bytes))
+        })
+        .await
+    }
+}
+
+impl fmt::Debug for LocalLog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "LocalLog({})", self.files.folder.path().display())
+    }
+}

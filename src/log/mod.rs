@@ -1,0 +1,31 @@
+//! Logs by offset: the remote log and its catalog, a broker's local folder, and the two joined.
+//!
+//! A read returns whole, CRC-checked batches and the offset that it *vouches for*: below that, an
+//! offset that was not returned does not exist. A segment is found by epoch and offset under the
+//! current epoch history, and read only as far as it agrees with that history, because its tail can
+//! be a dead branch.
+
+mod bookmarks;
+mod catalog;
+pub(crate) mod folder;
+mod listed;
+mod local;
+mod partition_folder;
+mod remote;
+mod scanner;
+pub(crate) mod source;
+mod splitter;
+mod tiered;
+mod tiering;
+mod verify;
+
+pub use catalog::{Coverage, MemoryCatalog, SegmentCatalog};
+pub use listed::ListedSuccessors;
+pub use local::LocalLog;
+pub use partition_folder::PartitionFolder;
+pub use remote::{Aborted, RemoteLog, Retention};
+pub use source::{LogSource, LogView, Page};
+pub use tiered::TieredLog;
+pub use tiering::{Tiering, UploadReport};
+pub use verify::Verification;
+pub(crate) use verify::verify;

@@ -1,0 +1,253 @@
+//! Which transactions were aborted, and how far that is known.
+//!
+//! An abort is indexed in the segment of its marker, which may be far after its data, or not tiered
+//! yet. So a search runs forward until an entry shows that no transaction from before the range's end
+//! was still open; and what is open at the end of the tiered log comes from its last producer
+//! snapshot.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+
+use super::RemoteLog;
+use super::timeline::Span;
+use super::walk::{Walk, lost};
+use crate::format::{AbortedTransaction, Batch, Position, ProducerState, parse_transaction_index};
+use crate::log::LogView;
+use crate::storage::IndexType;
+use crate::{ErrorKind, Result};
+
+/// How many segments back to look for a usable snapshot before scanning the whole log.
+const SNAPSHOTS_TRIED: usize = 4;
+
+/// The aborted transactions that overlap a range of offsets.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Aborted {
+    /// In the order of their markers.
+    pub transactions: Vec<AbortedTransaction>,
+    /// False if a transaction that began before the range's end is still open where the tiered log
+    /// ends. Its marker is then in the hot log or unwritten: search there too, or stop at
+    /// [`RemoteLog::last_stable_offset`].
+    pub complete: bool,
+}
+
+/// The last stable offset, and the end of the log that it was found for.
+#[derive(Default)]
+pub(super) struct StableOffset(tokio::sync::Mutex<Option<(Position, i64)>>);
+
+impl RemoteLog {
+    /// The aborted transactions that a committed read of `offsets` must know of.
+    pub async fn aborted_transactions(&self, offsets: Range<i64>) -> Result<Aborted> {
+        let view = self.checked_view(Position::at(offsets.start)).await?;
+        let mut search = Search::new(self.clone(), view);
+        let mut transactions = search.extend(offsets.clone()).await?;
+        transactions.retain(|aborted| aborted.first_offset < offsets.end);
+        let complete =
+            search.settled >= offsets.end || self.stable_offset(&search.view).await? >= offsets.end;
+        Ok(Aborted {
+            transactions,
+            complete,
+        })
+    }
+
+    /// Where a committed read of the tiered log must stop: at the oldest transaction that is still
+    /// open at its end, or else at that end.
+    pub async fn last_stable_offset(&self) -> Result<i64> {
+        self.stable_offset(&self.view().await?).await
+    }
+
+    /// As [`batches`](Self::batches), without the data of aborted transactions, and only up to the
+    /// [last stable offset](Self::last_stable_offset). Control batches are included.
+    pub fn committed_batches(&self, from: i64) -> BoxStream<'static, Result<Batch>> {
+        let log = self.clone();
+        let begin = async move {
+            let view = log.checked_view(Position::at(from)).await?;
+            let committed = Box::new(Committed {
+                end: log.stable_offset(&view).await?,
+                walk: Walk::new(log.clone(), from).await?,
+                search: Search::new(log, view),
+                aborted: HashMap::new(),
+            });
+            Result::Ok(stream::try_unfold(committed, |mut committed| async {
+                Ok(committed.next().await?.map(|batch| (batch, committed)))
+            }))
+        };
+        stream::once(begin).try_flatten().boxed()
+    }
+
+    async fn stable_offset(&self, view: &LogView) -> Result<i64> {
+        let end = view.history.position_at(view.high_watermark);
+        let mut known = self.stable.0.lock().await;
+        let stable = match *known {
+            Some((at, stable)) if at == end => stable,
+            _ => self
+                .producers_at_end(view)
+                .await?
+                .first_open_offset()
+                .unwrap_or(end.offset),
+        };
+        *known = Some((end, stable));
+        Ok(stable.clamp(view.start, view.high_watermark))
+    }
+
+    async fn producers_at_end(&self, view: &LogView) -> Result<ProducerState> {
+        let (from, mut producers) = self
+            .latest_snapshot(view)
+            .await?
+            .unwrap_or((view.start, ProducerState::default()));
+        let mut walk = Walk::new(self.clone(), from).await?;
+        while walk.offset() < view.high_watermark
+            && let Some(batch) = walk
+                .next_batch()
+                .await?
+                .filter(|b| b.base_offset() < view.high_watermark)
+        {
+            producers.apply(&batch)?;
+        }
+        Ok(producers)
+    }
+
+    /// A snapshot near the end of the log, and the offset that it holds for.
+    async fn latest_snapshot(&self, view: &LogView) -> Result<Option<(i64, ProducerState)>> {
+        let mut end = view.high_watermark;
+        for _ in 0..SNAPSHOTS_TRIED {
+            let span = self.timeline.find(&view.history, end - 1).await?;
+            let Some(span) = span.filter(|_| end > view.start) else {
+                break;
+            };
+            if let Some(producers) = self.snapshot_at(&span, end).await? {
+                return Ok(Some((end, producers)));
+            }
+            end = span.segment.start_offset();
+        }
+        Ok(None)
+    }
+
+    /// The snapshot of `span`'s segment, if it has a good one and ends at `end`.
+    pub(in crate::log) async fn snapshot_at(
+        &self,
+        span: &Span,
+        end: i64,
+    ) -> Result<Option<ProducerState>> {
+        if span.segment.offsets().end != end {
+            return Ok(None);
+        }
+        let snapshot = super::timeline::hints(
+            &*self.timeline.storage,
+            &span.segment,
+            IndexType::ProducerSnapshot,
+        );
+        Ok(ProducerState::parse(&snapshot.await?).ok())
+    }
+}
+
+/// A search through the transaction indexes that only ever moves forward.
+struct Search {
+    log: RemoteLog,
+    view: LogView,
+    /// Markers below this have been looked at.
+    searched: i64,
+    /// Every transaction that began below this had ended by `searched`.
+    settled: i64,
+}
+
+impl Search {
+    fn new(log: RemoteLog, view: LogView) -> Self {
+        Self {
+            log,
+            view,
+            searched: 0,
+            settled: 0,
+        }
+    }
+
+    /// Searches on until all aborts that overlap `offsets` are known, and returns the new ones.
+    async fn extend(&mut self, offsets: Range<i64>) -> Result<Vec<AbortedTransaction>> {
+        self.searched = self.searched.max(offsets.start);
+        let mut found = Vec::new();
+        while self.settled < offsets.end && self.searched < self.view.high_watermark {
+            let span = self.log.timeline.require(&self.view, self.searched).await?;
+            // A marker in a dead tail aborts nothing on this branch.
+            let live = self.read(&span).await?.into_iter();
+            for aborted in live.filter(|aborted| span.offsets.contains(&aborted.last_offset)) {
+                self.settled = self.settled.max(aborted.last_stable_offset);
+                found.push(aborted);
+            }
+            self.searched = span.offsets.end;
+        }
+        Ok(found)
+    }
+
+    async fn read(&self, span: &Span) -> Result<Vec<AbortedTransaction>> {
+        let (storage, segment) = (&self.log.timeline.storage, &span.segment);
+        if segment.is_transaction_index_empty() {
+            return Ok(Vec::new());
+        }
+        match storage.fetch_index(segment, IndexType::Transaction).await {
+            Ok(index) => parse_transaction_index(&index).map_err(|error| error.context(segment)),
+            // "No such index" means no aborts, but "no such segment" must not.
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                match storage.prepare(segment).await {
+                    Err(error) if error.kind() == ErrorKind::NotFound => {
+                        Err(lost(span, span.offsets.start, error))
+                    }
+                    prepared => prepared.map(|()| Vec::new()),
+                }
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// A walk that leaves out aborted data.
+struct Committed {
+    walk: Walk,
+    end: i64,
+    search: Search,
+    /// By producer: the offsets of its aborted transactions that may still lie ahead.
+    aborted: HashMap<i64, Vec<Range<i64>>>,
+}
+
+impl Committed {
+    async fn next(&mut self) -> Result<Option<Batch>> {
+        while self.walk.offset() < self.end
+            && let Some(batch) = self
+                .walk
+                .next_batch()
+                .await?
+                .filter(|b| b.base_offset() < self.end)
+        {
+            if !self.is_aborted(&batch).await? {
+                return Ok(Some(batch));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn is_aborted(&mut self, batch: &Batch) -> Result<bool> {
+        if !batch.is_transactional() || batch.is_control() {
+            return Ok(false);
+        }
+        let offset = batch.last_offset();
+        let found = self.search.extend(offset..offset + 1).await?;
+        if !found.is_empty() {
+            self.aborted.retain(|_, ranges| {
+                ranges.retain(|range| range.end > offset);
+                !ranges.is_empty()
+            });
+        }
+        for aborted in found {
+            let ranges = self.aborted.entry(aborted.producer_id).or_default();
+            ranges.push(aborted.first_offset..aborted.last_offset);
+        }
+        let ranges = self
+            .aborted
+            .get(&batch.producer_id())
+            .map_or(&[][..], Vec::as_slice);
+        let next = ranges.get(ranges.partition_point(|range| range.end <= offset));
+        Ok(next.is_some_and(|range| range.contains(&offset)))
+    }
+}

@@ -1,0 +1,246 @@
+//! Goes through the remote log batch by batch, from segment to segment.
+
+use super::RemoteLog;
+use super::timeline::{Span, hints};
+use crate::format::{Batch, Position, offset_index_floor};
+use crate::log::LogView;
+use crate::log::bookmarks::Bookmark;
+use crate::log::scanner::Scanner;
+use crate::log::splitter::Split;
+use crate::storage::{IndexType, SegmentKey};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) enum Step {
+    Batch(Batch),
+    /// The next batch is larger than the room given.
+    Full,
+    /// A segment has ended.
+    Border,
+    CaughtUp,
+}
+
+pub(super) struct Walk {
+    log: RemoteLog,
+    view: LogView,
+    /// Every batch below it has been returned.
+    offset: i64,
+    visit: Option<Visit>,
+    /// Where the catalog has been refreshed because something was gone, and which segment that was.
+    looked_again: Option<(i64, Option<SegmentKey>)>,
+}
+
+/// The reading of one segment.
+struct Visit {
+    span: Span,
+    scanner: Scanner,
+    trust: Trust,
+}
+
+/// How far the position at which a visit began is known to be right.
+#[derive(PartialEq, Eq)]
+enum Trust {
+    /// An index gave it. The batch there must be a good one that ends before the offset wanted.
+    Hint,
+    /// That was so, but no batch has been returned yet.
+    Anchored,
+    Proven,
+}
+
+impl Walk {
+    pub(super) async fn new(log: RemoteLog, offset: i64) -> Result<Self> {
+        let view = log.checked_view(Position::at(offset)).await?;
+        Ok(Self {
+            log,
+            view,
+            offset,
+            visit: None,
+            looked_again: None,
+        })
+    }
+
+    pub(super) fn offset(&self) -> i64 {
+        self.offset
+    }
+
+    /// Notes where the walk stands, for the read that will continue it.
+    pub(super) fn leave_bookmark(&self) {
+        if let Some(Visit {
+            span,
+            scanner,
+            trust: Trust::Proven,
+        }) = &self.visit
+        {
+            self.log
+                .bookmarks
+                .add(span.segment.key(), scanner.bookmark());
+        }
+    }
+
+    /// The next batch, whatever segment it is in.
+    pub(super) async fn next_batch(&mut self) -> Result<Option<Batch>> {
+        loop {
+            match self.step(u64::MAX).await? {
+                Step::Batch(batch) => return Ok(Some(batch)),
+                Step::CaughtUp => return Ok(None),
+                Step::Full | Step::Border => {}
+            }
+        }
+    }
+
+    /// After an error, the offset is still right.
+    pub(super) async fn step(&mut self, room: u64) -> Result<Step> {
+        loop {
+            let mut segment = None;
+            let error = match self.try_step(room, &mut segment).await {
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Missing) => {
+                    error
+                }
+                outcome => return outcome,
+            };
+            // The segment may have been replaced, or taken by retention: the catalog will know.
+            let gone = (self.offset, segment.as_ref().map(|span| span.segment.key()));
+            if self.looked_again.replace(gone) == Some(gone) {
+                return Err(match segment {
+                    Some(span) => lost(&span, self.offset, error),
+                    None => error,
+                });
+            }
+            if let Some(span) = segment {
+                self.log.timeline.storage.forget(&span.segment);
+            }
+            self.log
+                .timeline
+                .catalog
+                .refresh(&self.log.timeline.partition)
+                .await?;
+        }
+    }
+
+    /// On an error from a segment, `failed` says which.
+    async fn try_step(&mut self, room: u64, failed: &mut Option<Span>) -> Result<Step> {
+        let current = self
+            .visit
+            .take()
+            .filter(|_| self.log.timeline.is_current(&self.view.history));
+        let mut visit = match current {
+            Some(visit) => visit,
+            None => {
+                let position = self.view.history.position_at(self.offset);
+                self.view = self.log.checked_view(position).await?;
+                if self.offset == self.view.high_watermark {
+                    return Ok(Step::CaughtUp);
+                }
+                let span = self.log.timeline.require(&self.view, self.offset).await?;
+                let visit = self.enter(span.clone(), true).await;
+                visit.inspect_err(|_| *failed = Some(span))?
+            }
+        };
+        let step = match self.advance(&mut visit, room).await {
+            // The fault may be the index's.
+            Err(error) if visit.trust != Trust::Proven && is_bad_data(&error) => {
+                async {
+                    visit = self.enter(visit.span.clone(), false).await?;
+                    self.advance(&mut visit, room).await
+                }
+                .await
+            }
+            step => step,
+        };
+        match &step {
+            Err(_) => *failed = Some(visit.span),
+            Ok(Step::Border) => {}
+            Ok(_) => self.visit = Some(visit),
+        }
+        step
+    }
+
+    async fn enter(&mut self, span: Span, use_index: bool) -> Result<Visit> {
+        let (timeline, segment) = (&self.log.timeline, &span.segment);
+        let base = segment.start_offset();
+        let start = Bookmark {
+            offset: base,
+            position: 0,
+        };
+        let mut from = self
+            .log
+            .bookmarks
+            .floor(&segment.key(), self.offset)
+            .unwrap_or(start);
+        let mut trust = Trust::Proven;
+        if use_index && from.offset < self.offset {
+            let index = hints(&*timeline.storage, segment, IndexType::Offset).await?;
+            let hint = offset_index_floor(&index, base, self.offset);
+            if let Some(position) =
+                hint.filter(|hint| (from.position + 1..segment.size()).contains(hint))
+            {
+                (from.position, trust) = (position, Trust::Hint);
+            }
+        }
+        let next = timeline
+            .find(&self.view.history, span.offsets.end)
+            .await
+            .ok()
+            .flatten();
+        let next = next.map(|next| next.segment);
+        let bytes = match from.position == segment.size() && from.position > 0 {
+            true => crate::SegmentStream::new(futures::stream::empty()),
+            false => {
+                let successors = timeline.clone();
+                timeline
+                    .storage
+                    .fetch_with_successors(segment, next.as_ref(), successors, from.position, None)
+                    .await?
+            }
+        };
+        let scanner = Scanner::new(segment.clone(), from, bytes);
+        Ok(Visit {
+            span,
+            scanner,
+            trust,
+        })
+    }
+
+    async fn advance(&mut self, visit: &mut Visit, room: u64) -> Result<Step> {
+        let (end, segment) = (visit.span.offsets.end, &visit.span.segment);
+        while self.offset < end {
+            let batch = match visit.scanner.next(room).await? {
+                Split::Batch(batch) => batch,
+                Split::TooLarge => return Ok(Step::Full),
+                Split::End | Split::Hungry => break,
+            };
+            if visit.trust == Trust::Hint {
+                if batch.last_offset() >= self.offset {
+                    return Err(Error::corrupt("the offset index points too far"));
+                }
+                visit.trust = Trust::Anchored;
+            }
+            if batch.base_offset() >= end {
+                break;
+            }
+            if batch.next_offset() > end {
+                let message = format!("{segment}: a batch spans the fork at offset {end}");
+                return Err(Error::corrupt(message));
+            }
+            if batch.last_offset() >= self.offset {
+                (self.offset, visit.trust) = (batch.next_offset(), Trust::Proven);
+                return Ok(Step::Batch(batch));
+            }
+        }
+        self.offset = end;
+        Ok(Step::Border)
+    }
+}
+
+fn is_bad_data(error: &Error) -> bool {
+    use ErrorKind::{Corrupt, LimitExceeded, Unsupported};
+    matches!(error.kind(), Corrupt | Unsupported | LimitExceeded)
+}
+
+/// The error for a segment that is in the catalog and not in the store.
+pub(super) fn lost(span: &Span, from: i64, cause: Error) -> Error {
+    let (segment, end) = (&span.segment, span.offsets.end);
+    let message = format!("{segment}: offsets {from} to {} are missing", end - 1);
+    Error::new(ErrorKind::Missing, message)
+        .with_offsets(from..end)
+        .with_source(cause)
+}

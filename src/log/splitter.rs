@@ -1,0 +1,163 @@
+//! Cuts a segment's bytes into batches, and checks their order. It does no I/O.
+//!
+//! A batch's CRC does not cover its base offset. If damage lowers that, the batch overlaps the one
+//! before it. If damage raises it, the batch looks like one after a compacted gap; so after a gap a
+//! batch is held back until the next header shows that the two do not overlap.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytes::{Buf, Bytes};
+
+use crate::format::{Batch, BatchHeader};
+use crate::{Error, Result};
+
+const HEADER: u64 = BatchHeader::SIZE as u64;
+
+pub(super) enum Split {
+    Batch(Batch),
+    /// Push more bytes and ask again.
+    Hungry,
+    /// The next batch is larger than the room given.
+    TooLarge,
+    End,
+}
+
+pub(super) struct Splitter {
+    pieces: VecDeque<Bytes>,
+    buffered: u64,
+    /// From the next batch to the end of the segment.
+    bytes: Range<u64>,
+    /// What the batches that are still to come may span.
+    offsets: Range<i64>,
+}
+
+impl Splitter {
+    pub(super) fn new(bytes: Range<u64>, offsets: Range<i64>) -> Self {
+        Self {
+            pieces: VecDeque::new(),
+            buffered: 0,
+            bytes,
+            offsets,
+        }
+    }
+
+    /// Where the next batch starts.
+    pub(super) fn position(&self) -> u64 {
+        self.bytes.start
+    }
+
+    /// The offset after the last batch.
+    pub(super) fn next_offset(&self) -> i64 {
+        self.offsets.start
+    }
+
+    /// Bytes of the segment that have not been pushed yet.
+    pub(super) fn unread(&self) -> u64 {
+        (self.bytes.end - self.bytes.start).saturating_sub(self.buffered)
+    }
+
+    pub(super) fn push(&mut self, piece: Bytes) {
+        self.buffered += piece.len() as u64;
+        self.pieces.push_back(piece);
+    }
+
+    /// The next batch, if it has at most `room` bytes. An error names its position and offset.
+    pub(super) fn next(&mut self, room: u64) -> Result<Split> {
+        self.try_next(room).map_err(|error| {
+            let (position, offset) = (self.position(), self.next_offset());
+            error.context(format_args!("position {position}, offset {offset}"))
+        })
+    }
+
+    fn try_next(&mut self, room: u64) -> Result<Split> {
+        let left = self.bytes.end - self.bytes.start;
+        if left == 0 {
+            return Ok(Split::End);
+        }
+        let Some(header) = self.header_at(0).transpose()? else {
+            return Ok(Split::Hungry);
+        };
+        let BatchHeader {
+            base_offset,
+            last_offset,
+            size,
+            ..
+        } = header;
+        if size > left {
+            return Err(Error::corrupt(format!(
+                "the batch is cut short at {left} of {size} bytes"
+            )));
+        }
+        let misplaced = || format!("the batch has offsets {base_offset} to {last_offset}");
+        if base_offset < self.offsets.start || last_offset >= self.offsets.end {
+            return Err(Error::corrupt(format!(
+                "{}, which do not belong here",
+                misplaced()
+            )));
+        }
+        if size > room {
+            return Ok(Split::TooLarge);
+        }
+        if size > self.buffered {
+            return Ok(Split::Hungry);
+        }
+        if base_offset > self.offsets.start && size < left {
+            match self.header_at(size) {
+                None => return Ok(Split::Hungry),
+                Some(Ok(next)) if next.base_offset <= last_offset => {
+                    return Err(Error::corrupt(format!(
+                        "{}, which overlap the next",
+                        misplaced()
+                    )));
+                }
+                // A damaged header is reported when its turn comes.
+                Some(_) => {}
+            }
+        }
+        let batch = Batch::parse(self.take(size as usize))?;
+        self.bytes.start += size;
+        self.offsets.start = batch.next_offset();
+        Ok(Split::Batch(batch))
+    }
+
+    /// The header `skip` bytes on, once enough bytes are here to judge it.
+    fn header_at(&self, skip: u64) -> Option<Result<BatchHeader>> {
+        let length = HEADER.min(self.bytes.end - self.bytes.start - skip);
+        if self.buffered < skip + length {
+            return None;
+        }
+        let (mut header, mut filled, mut skip) = ([0; BatchHeader::SIZE], 0, skip as usize);
+        let header = &mut header[..length as usize];
+        for piece in &self.pieces {
+            let part = piece.get(skip..).unwrap_or_default();
+            let part = &part[..part.len().min(header.len() - filled)];
+            header[filled..][..part.len()].copy_from_slice(part);
+            (filled, skip) = (filled + part.len(), skip.saturating_sub(piece.len()));
+            if filled == header.len() {
+                break;
+            }
+        }
+        Some(BatchHeader::parse(header))
+    }
+
+    /// Removes `size` buffered bytes. They are copied only if they span pieces.
+    fn take(&mut self, size: usize) -> Bytes {
+        self.buffered -= size as u64;
+        while self.pieces.pop_front_if(|piece| piece.is_empty()).is_some() {}
+        if let Some(piece) = self.pieces.front_mut().filter(|piece| piece.len() >= size) {
+            return piece.split_to(size);
+        }
+        let mut joined = Vec::with_capacity(size);
+        while let Some(mut piece) = self.pieces.pop_front() {
+            let length = piece.len().min(size - joined.len());
+            joined.extend_from_slice(&piece[..length]);
+            if joined.len() == size {
+                piece.advance(length);
+                self.pieces.push_front(piece);
+                break;
+            }
+        }
+        joined.into()
+    }
+}

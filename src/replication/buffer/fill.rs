@@ -1,0 +1,108 @@
+//! Fetches a page that the buffer lacks, and makes sure that the log did not fork under it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ::metrics::{counter, histogram};
+
+use super::Core;
+use super::pages::is_well_formed;
+use crate::format::Batch;
+use crate::log::source::check_epoch;
+use crate::log::{LogView, Page};
+use crate::{Error, ErrorKind, Result, metrics};
+
+/// A source that filters may give this many pages in a row that vouch for nothing before it is given
+/// a pause, and then before it is given up on: about ten seconds of them.
+const EMPTY_PAGES: (u32, u32) = (16, 1000);
+const EMPTY_PAGE_PAUSE: Duration = Duration::from_millis(10);
+
+/// A page, and the view under which it holds. `None` means "look again".
+pub(super) type Filled = Option<Arc<(Page, LogView)>>;
+
+impl Core {
+    /// Reads at `offset`, which `view` has. `generation` is from before that view was taken.
+    pub(super) async fn fill(
+        &self,
+        generation: u64,
+        view: LogView,
+        offset: i64,
+        max_bytes: usize,
+    ) -> Result<Filled> {
+        let mut page = None;
+        for attempt in 0..EMPTY_PAGES.1 {
+            let read = self.source.read(offset, max_bytes).await;
+            let now = self.source.view().await?;
+            let end = read
+                .as_ref()
+                .map_or(offset + 1, |page| page.next_offset.max(offset + 1));
+            let forked = view
+                .history
+                .first_difference(&now.history, offset - 1..end)
+                .is_some();
+            // An error counts only if it is about the log that the reader's position was checked in.
+            if forked
+                || now.high_watermark <= offset
+                || !self.state.lock().is_calm_since(generation)
+            {
+                return Ok(None);
+            }
+            page = Some(read?).filter(|page| !page.batches.is_empty() || page.next_offset > offset);
+            if page.is_some() {
+                break;
+            }
+            if attempt >= EMPTY_PAGES.0 {
+                tokio::time::sleep(EMPTY_PAGE_PAUSE).await;
+            }
+        }
+        let partition = self.source.partition();
+        let mut page = page.ok_or_else(|| {
+            let message =
+                format!("{partition}: the source keeps giving empty pages at offset {offset}");
+            Error::new(ErrorKind::NotReady, message)
+        })?;
+        let well_formed = is_well_formed(offset, &page);
+        page.cut_at(view.high_watermark);
+        for batch in &page.batches {
+            check_epoch(batch, &view.history).map_err(|error| error.context(partition))?;
+        }
+        self.keep(generation, &view, offset, &mut page, well_formed);
+        Ok(Some(Arc::new((page, view))))
+    }
+
+    fn keep(
+        &self,
+        generation: u64,
+        view: &LogView,
+        offset: i64,
+        page: &mut Page,
+        well_formed: bool,
+    ) {
+        let (on, range) = {
+            let state = self.state.lock();
+            (state.pages.is_on(), state.pages.range())
+        };
+        if !on {
+            return;
+        }
+        let tier = if offset < view.local_start {
+            "cold"
+        } else {
+            "hot"
+        };
+        counter!(metrics::BUFFER_MISSES, "tier" => tier).increment(1);
+        if let Some(range) = range.filter(|range| offset < range.start) {
+            histogram!(metrics::BUFFER_MISS_LAG).record((range.start - offset) as f64);
+        } else if !well_formed {
+            let partition = self.source.partition();
+            tracing::error!(%partition, offset, "a page's batches are out of place, so it is served uncached");
+        } else if page.next_offset > offset {
+            // A batch may be a slice of a larger buffer, which the capacity would not see.
+            page.batches = page.batches.iter().map(Batch::detached).collect();
+            let mut state = self.state.lock();
+            if state.is_calm_since(generation) {
+                state.pages.add(view, offset, page);
+            }
+        }
+    }
+}

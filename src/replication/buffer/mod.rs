@@ -1,0 +1,300 @@
+//! A read-through buffer over the tip of one partition, for all who replicate it.
+//!
+//! It covers one contiguous range of offsets and is the authority inside it. Logs can be truncated,
+//! and it learns of that in two ways: each read brings a view whose epoch history may show a fork,
+//! and the host can announce a [`Truncation`]. A fill notes the generation before its I/O, and is
+//! discarded if a truncation began or ended meanwhile.
+
+mod fill;
+mod pages;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ::metrics::counter;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use self::fill::Filled;
+use self::pages::{Pages, take};
+use crate::flight::{Boarded, Flights};
+use crate::format::{Batch, Position};
+use crate::log::{LogSource, LogView, Page};
+use crate::{ErrorKind, Result, metrics};
+
+/// A read that has to look again this many times in a row is racing something, and pauses.
+const EAGER_LOOKS: u32 = 8;
+const LOOK_PAUSE: Duration = Duration::from_millis(1);
+
+/// Shares the pages of one partition's log among its readers. It is cheap to clone.
+///
+/// A page that starts where coverage ends extends it, one further on restarts it, and eviction
+/// shrinks it from the front. A read below coverage goes to the source and disturbs nothing. The
+/// buffer is off until it is given a [capacity](Self::set_capacity).
+#[derive(Clone)]
+pub struct ReadBuffer {
+    core: Arc<Core>,
+    /// By generation and offset.
+    fills: Arc<Flights<(u64, i64), Filled>>,
+}
+
+struct Core {
+    source: Arc<dyn LogSource>,
+    state: Mutex<State>,
+    /// Signals that the view has changed or a truncation has ended.
+    changes: watch::Sender<()>,
+    /// Held by the one waiter that watches the source for all.
+    watcher: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    pages: Pages,
+    /// Rises when a truncation begins and when it ends.
+    generation: u64,
+    truncations: usize,
+}
+
+impl State {
+    fn is_calm_since(&self, generation: u64) -> bool {
+        self.generation == generation && self.truncations == 0
+    }
+}
+
+/// What a read of the buffer gives.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Delivery {
+    /// Whole batches, whose bytes are shared with other readers. The first may begin below the
+    /// position. There are none if the reader is caught up, or if compaction left none.
+    pub batches: Vec<Batch>,
+    /// Where to read next. It has not moved only if the reader is caught up.
+    pub next: Position,
+    /// The view that the position was checked against, and that the batches belong to.
+    pub view: LogView,
+}
+
+impl ReadBuffer {
+    /// A buffer over `source`, which is often a [`TieredLog`](crate::log::TieredLog).
+    pub fn new(source: Arc<dyn LogSource>) -> Self {
+        let core = Core {
+            source,
+            state: Mutex::default(),
+            changes: watch::Sender::new(()),
+            watcher: tokio::sync::Mutex::new(()),
+        };
+        Self {
+            core: Arc::new(core),
+            fills: Arc::default(),
+        }
+    }
+
+    /// The log that it reads.
+    pub fn source(&self) -> &Arc<dyn LogSource> {
+        &self.core.source
+    }
+
+    /// Sets how many bytes it holds, at any time. It goes over that by at most one batch. 0, the
+    /// default, turns it off and frees its memory; reads then go straight to the source.
+    pub fn set_capacity(&self, bytes: u64) {
+        self.core.state.lock().pages.set_capacity(bytes);
+    }
+
+    /// The bytes that it holds.
+    pub fn size(&self) -> u64 {
+        self.core.state.lock().pages.bytes()
+    }
+
+    /// The offsets that it covers.
+    pub fn coverage(&self) -> Option<Range<i64>> {
+        self.core.state.lock().pages.range()
+    }
+
+    /// Reads up to `max_bytes`, or one batch if that is larger, as far as the high watermark.
+    ///
+    /// Readers that miss at the same offset share one fetch, which goes on if they are cancelled.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`LogView::check`], which every read makes, and those of the source.
+    pub async fn read(&self, position: Position, max_bytes: usize) -> Result<Delivery> {
+        let offset = position.offset;
+        let mut looks = 0;
+        loop {
+            let generation = self.core.state.lock().generation;
+            let view = self.core.source.view().await?;
+            view.check(position)
+                .map_err(|error| error.context(self.core.source.partition()))?;
+            let page = if offset == view.high_watermark {
+                Some(Page::new(Vec::new(), offset))
+            } else if let Some(page) = self.hit(generation, &view, offset, max_bytes) {
+                Some(page)
+            } else {
+                self.miss(generation, &view, offset, max_bytes).await?
+            };
+            if let Some(Page {
+                batches,
+                next_offset,
+            }) = page
+            {
+                let moved = next_offset > offset;
+                let next = if moved {
+                    view.history.position_at(next_offset)
+                } else {
+                    position
+                };
+                return Ok(Delivery {
+                    batches,
+                    next,
+                    view,
+                });
+            }
+            self.truncations_over().await;
+            looks += 1;
+            if looks > EAGER_LOOKS {
+                tokio::time::sleep(LOOK_PAUSE).await;
+            }
+        }
+    }
+
+    fn hit(&self, generation: u64, view: &LogView, offset: i64, max_bytes: usize) -> Option<Page> {
+        let page = {
+            let mut state = self.core.state.lock();
+            (state.generation == generation).then(|| state.pages.get(view, offset, max_bytes))??
+        };
+        if let Err(error) = page.batches.iter().try_for_each(Batch::check_crc) {
+            let partition = self.core.source.partition();
+            tracing::error!(%partition, %error, "buffered data is damaged, so all of it is dropped");
+            self.core.state.lock().pages.clear();
+            return None;
+        }
+        counter!(metrics::BUFFER_HITS).increment(1);
+        Some(page)
+    }
+
+    /// `None` means "look again".
+    async fn miss(
+        &self,
+        generation: u64,
+        view: &LogView,
+        offset: i64,
+        max_bytes: usize,
+    ) -> Result<Option<Page>> {
+        let (core, own_view) = (self.core.clone(), view.clone());
+        let fill = async move {
+            // Another reader's fill may have landed since this one missed.
+            if core.state.lock().pages.get(&own_view, offset, 0).is_some() {
+                return Ok(None);
+            }
+            core.fill(generation, own_view, offset, max_bytes).await
+        };
+        let on = self.core.state.lock().pages.is_on();
+        let (filled, joined) = match on {
+            false => (fill.await?, false),
+            true => match self.fills.board((generation, offset), fill, |_| {}) {
+                Boarded::Started(own) => (own.await?, false),
+                Boarded::Joined(other) => (other.await?, true),
+            },
+        };
+        let Some((page, filled_under)) = filled.as_deref() else {
+            return Ok(None);
+        };
+        let forked = view
+            .history
+            .first_difference(&filled_under.history, offset - 1..page.next_offset);
+        if forked.is_some() || !self.core.state.lock().is_calm_since(generation) {
+            return Ok(None);
+        }
+        if joined {
+            counter!(metrics::BUFFER_HITS).increment(1);
+        }
+        Ok(Some(take(
+            page.batches.iter(),
+            page.next_offset.min(view.high_watermark),
+            max_bytes,
+        )))
+    }
+
+    /// Returns once there is something to read at `position`, or a read there would fail for a
+    /// fork or for retention. However many wait, only one of them watches the source.
+    pub async fn wait(&self, position: Position) -> Result<()> {
+        let Core {
+            source,
+            changes,
+            watcher,
+            ..
+        } = &*self.core;
+        loop {
+            let mut news = changes.subscribe();
+            let view = source.view().await?;
+            match view.check(position) {
+                Ok(()) if position.offset == view.high_watermark => {}
+                // The source may only be behind.
+                Err(error) if error.kind() == ErrorKind::BeyondEnd => {}
+                _ => return Ok(()),
+            }
+            let watch = async {
+                let _turn = watcher.lock().await;
+                while source.view().await? == view {
+                    source.changed(&view).await?;
+                }
+                changes.send_replace(());
+                Result::Ok(())
+            };
+            tokio::select! {
+                biased;
+                _ = news.changed() => {}
+                watched = watch => watched?,
+            }
+        }
+    }
+
+    /// Announces that the host is cutting its log back to `offset`. Hold the guard until the log and
+    /// its view both show the cut.
+    ///
+    /// It trims coverage at once and waits for nothing. Until it is dropped, reads that miss wait.
+    pub fn truncation(&self, offset: i64) -> Truncation {
+        let mut state = self.core.state.lock();
+        state.generation += 1;
+        state.truncations += 1;
+        state.pages.truncate(offset);
+        Truncation(self.clone())
+    }
+
+    async fn truncations_over(&self) {
+        let mut news = self.core.changes.subscribe();
+        while self.core.state.lock().truncations > 0 {
+            // The sender is in `self`, so this cannot fail.
+            let _ = news.changed().await;
+        }
+    }
+}
+
+impl fmt::Debug for ReadBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReadBuffer")
+            .field("partition", self.source().partition())
+            .field("coverage", &self.coverage())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A truncation in progress: see [`ReadBuffer::truncation`].
+#[derive(Debug)]
+#[must_use = "the truncation ends when this is dropped"]
+pub struct Truncation(ReadBuffer);
+
+impl Drop for Truncation {
+    fn drop(&mut self) {
+        let core = &self.0.core;
+        let mut state = core.state.lock();
+        state.generation += 1;
+        state.truncations -= 1;
+        drop(state);
+        core.changes.send_replace(());
+    }
+}

@@ -1,0 +1,49 @@
+//! What cannot be reached from outside: no caller can damage a batch.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use async_trait::async_trait;
+
+use super::*;
+use crate::format::{BatchBuilder, EpochHistory, Uuid};
+use crate::storage::TopicIdPartition;
+
+struct OneBatch(TopicIdPartition, Batch, AtomicUsize);
+
+#[async_trait]
+impl LogSource for OneBatch {
+    fn partition(&self) -> &TopicIdPartition {
+        &self.0
+    }
+
+    async fn view(&self) -> Result<LogView> {
+        Ok(LogView::new(0..1, EpochHistory::new([(0, 0)])?))
+    }
+
+    async fn read(&self, _: i64, _: usize) -> Result<Page> {
+        self.2.fetch_add(1, SeqCst);
+        Ok(Page::new(vec![self.1.clone()], 1))
+    }
+}
+
+#[tokio::test]
+async fn damaged_data_is_dropped_and_read_again_from_the_source() {
+    let batch = BatchBuilder::new(0, 0)
+        .record(1, None, Some(b"x"))
+        .build()
+        .unwrap();
+    let partition = TopicIdPartition::new(Uuid::default(), "orders", 0).unwrap();
+    let source = Arc::new(OneBatch(partition, batch.clone(), AtomicUsize::new(0)));
+    let buffer = ReadBuffer::new(source.clone());
+    buffer.set_capacity(1 << 20);
+    buffer.read(Position::at(0), 1).await.unwrap();
+
+    buffer.core.state.lock().pages.damage();
+    for _ in 0..2 {
+        assert_eq!(
+            buffer.read(Position::at(0), 1).await.unwrap().batches[0],
+            batch
+        );
+        assert_eq!(source.2.load(SeqCst), 2);
+    }
+}

@@ -1,0 +1,13 @@
+//! Feeds replicas from a log: a read buffer that they share, cursors that know their timeline,
+//! acknowledgements in constant time, and a choice of where to start.
+//!
+//! A [`Replicator`] reads through a [`ReadBuffer`], ships batches to a [`Sink`], and saves the
+//! acknowledged position in a [`Cursor`]. Each part also works alone.
+
+mod buffer;
+mod state;
+
+pub use buffer::{Delivery, ReadBuffer, Truncation};
+#[cfg(fuzzing)]
+pub(crate) use state::fuzz;
+pub use state::{Cursor, PolicyScope, SavedCursor, StartAt, State, StateStore, StateValue};

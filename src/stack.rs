@@ -1,0 +1,157 @@
+//! The usual stack in one value.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use object_store::ObjectStore;
+
+use crate::Result;
+use crate::log::{MemoryCatalog, RemoteLog, Verification, verify};
+use crate::prefetch::{PrefetchOptions, Prefetcher};
+use crate::storage::{
+    Bucket, IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager,
+    SegmentStream, StoreOptions, Successors, TopicIdPartition,
+};
+
+/// A [`Bucket`] behind a [`Prefetcher`]. It is cheap to clone.
+///
+/// It is a [`RemoteStorageManager`], for reading by byte; and it opens [logs](Self::log), for
+/// reading by offset. All of them share one memory budget.
+#[derive(Debug, Clone)]
+pub struct Segue {
+    bucket: Bucket,
+    prefetcher: Prefetcher,
+}
+
+impl Segue {
+    /// Opens `s3://bucket[/prefix]`, a `file://` URL or a folder, with the default settings.
+    pub async fn open(store: &str) -> Result<Self> {
+        let bucket = Bucket::open(store, &StoreOptions::default()).await?;
+        Self::new(bucket, &PrefetchOptions::default())
+    }
+
+    /// Uses a store that you set up, with the default settings. See [`Bucket::from_store`].
+    pub fn from_store(store: Arc<dyn ObjectStore>) -> Result<Self> {
+        let bucket = Bucket::from_store(store, &StoreOptions::default())?;
+        Self::new(bucket, &PrefetchOptions::default())
+    }
+
+    /// Puts a prefetcher with these settings before `bucket`.
+    pub fn new(bucket: Bucket, options: &PrefetchOptions) -> Result<Self> {
+        let prefetcher = Prefetcher::new(Arc::new(bucket.clone()), options)?;
+        Ok(Self { bucket, prefetcher })
+    }
+
+    /// The store, without prefetch.
+    pub fn bucket(&self) -> &Bucket {
+        &self.bucket
+    }
+
+    /// The prefetcher.
+    pub fn prefetcher(&self) -> &Prefetcher {
+        &self.prefetcher
+    }
+
+    /// Opens the partition named `topic-partition`, and loads its catalog from the manifests.
+    pub async fn log(&self, name: &str) -> Result<RemoteLog> {
+        self.log_by_id(self.bucket.find_partition(&name.parse()?).await?)
+            .await
+    }
+
+    /// As [`log`](Self::log), for a known topic id. A partition with no segments is an empty log.
+    pub async fn log_by_id(&self, partition: TopicIdPartition) -> Result<RemoteLog> {
+        let catalog = Arc::new(MemoryCatalog::of(self.bucket.clone()));
+        let log = RemoteLog::new(Arc::new(self.prefetcher.clone()), catalog, partition);
+        log.refresh().await?;
+        Ok(log)
+    }
+
+    /// Reads and decodes every segment of a partition, and reports what is damaged, missing or left
+    /// over. `progress` is given the bytes dealt with and the bytes in all.
+    ///
+    /// It reads through the prefetcher's caches, so use a new `Segue` to check the store itself.
+    pub async fn verify(
+        &self,
+        partition: &TopicIdPartition,
+        progress: impl FnMut(u64, u64) + Send,
+    ) -> Result<Verification> {
+        let inventory = self.bucket.inventory(partition).await?;
+        verify(
+            Arc::new(self.prefetcher.clone()),
+            partition,
+            inventory,
+            progress,
+        )
+        .await
+    }
+}
+
+#[async_trait]
+impl RemoteStorageManager for Segue {
+    async fn copy_log_segment_data(
+        &self,
+        meta: &RemoteLogSegmentMetadata,
+        data: &LogSegmentData,
+    ) -> Result<Option<Bytes>> {
+        self.prefetcher.copy_log_segment_data(meta, data).await
+    }
+
+    async fn fetch_range(
+        &self,
+        meta: &RemoteLogSegmentMetadata,
+        start: u64,
+        end: Option<u64>,
+    ) -> Result<SegmentStream> {
+        self.prefetcher.fetch_range(meta, start, end).await
+    }
+
+    async fn fetch_index(
+        &self,
+        meta: &RemoteLogSegmentMetadata,
+        index: IndexType,
+    ) -> Result<Bytes> {
+        self.prefetcher.fetch_index(meta, index).await
+    }
+
+    async fn delete_log_segment_data(&self, meta: &RemoteLogSegmentMetadata) -> Result<()> {
+        self.prefetcher.delete_log_segment_data(meta).await
+    }
+
+    async fn fetch_log_segment(
+        &self,
+        meta: &RemoteLogSegmentMetadata,
+        next_meta: Option<&RemoteLogSegmentMetadata>,
+        start: u64,
+        end: Option<u64>,
+    ) -> Result<SegmentStream> {
+        self.prefetcher
+            .fetch_log_segment(meta, next_meta, start, end)
+            .await
+    }
+
+    async fn fetch_with_successors(
+        &self,
+        meta: &RemoteLogSegmentMetadata,
+        next_meta: Option<&RemoteLogSegmentMetadata>,
+        successors: Arc<dyn Successors>,
+        start: u64,
+        end: Option<u64>,
+    ) -> Result<SegmentStream> {
+        self.prefetcher
+            .fetch_with_successors(meta, next_meta, successors, start, end)
+            .await
+    }
+
+    async fn prepare(&self, meta: &RemoteLogSegmentMetadata) -> Result<()> {
+        self.prefetcher.prepare(meta).await
+    }
+
+    fn forget(&self, meta: &RemoteLogSegmentMetadata) {
+        self.prefetcher.forget(meta);
+    }
+
+    fn throttling(&self) -> f64 {
+        self.prefetcher.throttling()
+    }
+}
