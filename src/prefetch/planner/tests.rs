@@ -346,7 +346,7 @@ fn churn(rng: &mut SmallRng) {
             break;
         }
     }
-    rig.pass(Duration::from_secs(100));
+    (0..2).for_each(|_| rig.pass(Duration::from_secs(100)));
     let stats = rig.planner.stats();
     assert_eq!(
         (stats.readers, stats.bytes_pinned, rig.requests.len()),
