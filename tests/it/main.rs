@@ -2,4 +2,6 @@
 //!
 //! Those that need LocalStack or MinIO are ignored here, and `localstack/test` runs them.
 
+mod prefetch;
+mod storage;
 mod support;

@@ -23,7 +23,7 @@ pub struct Metrics {
 impl Metrics {
     pub fn capture() -> Self {
         // The guard borrows the recorder, so the two cannot be fields of one value.
-        let recorder: &'static DebuggingRecorder = Box::leak(Box::default());
+        let recorder: &'static DebuggingRecorder = Box::leak(Box::new(DebuggingRecorder::new()));
         Self {
             snapshotter: recorder.snapshotter(),
             changes: Vec::new(),

@@ -1,0 +1,13 @@
+//! [`Bucket`](segue::storage::Bucket): what it stores, and what it does when the store fails.
+
+mod conformance;
+#[cfg(feature = "s3")]
+mod credentials;
+mod limits;
+mod manifest;
+#[cfg(feature = "s3")]
+mod network;
+mod retry;
+#[cfg(feature = "s3")]
+mod statuses;
+mod upload;

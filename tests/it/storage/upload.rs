@@ -1,0 +1,170 @@
+//! Uploads and deletes, on paused time: their order, their bounds and what a failure leaves behind.
+
+use futures::future::try_join_all;
+use segue::ErrorKind::{NotFound, PermissionDenied};
+use segue::storage::{IndexType, LogSegmentData, RemoteStorageManager, StoreOptions};
+use tempfile::NamedTempFile;
+use tokio::time::timeout;
+
+use crate::support::segments::{
+    INDEXES, LOG, Layout, MANIFEST, TWO_PARTS, content, copy, key, keys, log_file, partition,
+    read_all,
+};
+use crate::support::store::{Fault, INJECTED, Operation, TestStore};
+use crate::support::{KIB, assert_fails, ms, secs, timed};
+
+#[tokio::test(start_paused = true)]
+async fn the_manifest_is_written_last_and_deleted_first() {
+    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, KIB));
+    let bucket = store.bucket();
+    copy(&bucket, &segment).await.unwrap();
+    bucket.delete_log_segment_data(&segment).await.unwrap();
+    let order: Vec<_> = store.requests().into_iter().map(|r| r.key).collect();
+    let expected = [LOG, INDEXES, MANIFEST, MANIFEST, LOG, INDEXES];
+    assert_eq!(order, expected.map(|suffix| key(&segment, suffix)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_that_fails_at_any_object_is_invisible_and_can_be_repeated() {
+    for suffix in [LOG, INDEXES, MANIFEST] {
+        let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, KIB));
+        let bucket = store.bucket();
+        store.inject(Fault::Denied, 1, move |request| {
+            request.key.ends_with(suffix)
+        });
+        assert_fails(copy(&bucket, &segment).await, PermissionDenied, suffix);
+        assert_fails(read_all(&bucket, &segment).await, NotFound, MANIFEST);
+        assert!(
+            bucket
+                .inventory(&partition())
+                .await
+                .unwrap()
+                .segments
+                .is_empty()
+        );
+        copy(&bucket, &segment).await.unwrap();
+        read_all(&bucket, &segment).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delete_that_fails_midway_has_hidden_the_segment_and_can_be_repeated() {
+    let store = TestStore::default();
+    let (bucket, segment) = (store.bucket(), store.add(Layout::Kafka, 0, KIB).await);
+    read_all(&bucket, &segment).await.unwrap();
+    store.inject(Fault::Denied, 1, |request| request.key.ends_with(LOG));
+    assert_fails(
+        bucket.delete_log_segment_data(&segment).await,
+        PermissionDenied,
+        LOG,
+    );
+    assert_fails(read_all(&bucket, &segment).await, NotFound, MANIFEST);
+    bucket.delete_log_segment_data(&segment).await.unwrap();
+    assert_eq!(keys(&store.objects()).await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn parts_that_finish_out_of_order_are_joined_in_order() {
+    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, TWO_PARTS));
+    let bucket = store.bucket();
+    store.inject(Fault::Delay(secs(1)), 1, |request| {
+        request.operation == Operation::Part(0)
+    });
+    copy(&bucket, &segment).await.unwrap();
+    assert_eq!((store.most_in_flight(), store.open_uploads()), (2, 0));
+    read_all(&bucket, &segment).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_with_a_failed_part_is_aborted_and_invisible() {
+    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, TWO_PARTS));
+    let bucket = store.bucket();
+    store.inject(Fault::Denied, 1, |request| {
+        request.operation == Operation::Part(1)
+    });
+    assert_fails(copy(&bucket, &segment).await, PermissionDenied, INJECTED);
+    bucket.wait_for_aborts().await;
+    assert_eq!(store.open_uploads(), 0);
+    assert_eq!(keys(&store.objects()).await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_upload_is_aborted_even_if_the_first_abort_fails() {
+    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, TWO_PARTS));
+    let bucket = store.bucket();
+    store.inject(Fault::NeverAnswer, 1, |request| {
+        request.operation == Operation::Part(1)
+    });
+    assert!(timeout(secs(1), copy(&bucket, &segment)).await.is_err());
+    assert_eq!(store.open_uploads(), 1);
+    store.inject(Fault::Error, 1, |request| {
+        request.operation == Operation::AbortUpload
+    });
+    bucket.wait_for_aborts().await;
+    assert_eq!((store.open_uploads(), store.in_flight()), (0, 0));
+    assert_eq!(keys(&store.objects()).await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_multipart_upload_outlasts_a_passing_fault_at_any_step() {
+    for (operation, fault) in [
+        (Operation::BeginUpload, Fault::Throttle),
+        (Operation::Part(1), Fault::Error),
+        (Operation::CompleteUpload, Fault::LostReply),
+    ] {
+        let (store, segment) = (TestStore::default(), Layout::Plain.segment(0, TWO_PARTS));
+        let bucket = store.bucket();
+        store.inject(fault, 1, move |request| request.operation == operation);
+        copy(&bucket, &segment).await.unwrap();
+        bucket.wait_for_aborts().await;
+        assert_eq!(
+            (bucket.stats().failed_requests, store.open_uploads()),
+            (1, 0),
+            "{operation:?}"
+        );
+        read_all(&bucket, &segment).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn concurrent_uploads_share_one_rate() {
+    let store = TestStore::default();
+    let bucket = store.bucket_with(&StoreOptions::default().upload_rate(100 * KIB));
+    let log = [0, 1, 2, 3, 4].map(|number| Layout::Plain.segment(number, 100 * KIB));
+    let uploads = try_join_all(log.iter().map(|segment| copy(&bucket, segment)));
+    let (outcome, took) = timed(uploads).await;
+    outcome.unwrap();
+    assert!((secs(4)..=secs(5)).contains(&took), "{took:?}");
+    for pair in store.requests().windows(2) {
+        assert!(pair[1].at - pair[0].at >= ms(999), "{pair:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn all_uploads_together_have_at_most_eight_parts_in_memory() {
+    let store = TestStore::default().with_first_byte(ms(30));
+    let bucket = store.bucket();
+    let log: Vec<_> = (0..20)
+        .map(|number| Layout::Plain.segment(number, KIB))
+        .collect();
+    try_join_all(log.iter().map(|segment| copy(&bucket, segment)))
+        .await
+        .unwrap();
+    assert_eq!(store.most_in_flight(), 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_growing_file_is_uploaded_up_to_its_stated_size_with_indexes_from_files() {
+    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, 1000));
+    let (log, index) = (
+        log_file(&Layout::Kafka.segment(0, 1500)),
+        NamedTempFile::new().unwrap(),
+    );
+    std::fs::write(index.path(), content(&segment, 0..16)).unwrap();
+    let data = LogSegmentData::new(log.path()).with_index_file(IndexType::Offset, index.path());
+    let bucket = store.bucket();
+    bucket.copy_log_segment_data(&segment, &data).await.unwrap();
+    read_all(&bucket, &segment).await.unwrap();
+    let stored = bucket.fetch_index(&segment, IndexType::Offset).await;
+    assert_eq!(stored.unwrap(), content(&segment, 0..16));
+}
