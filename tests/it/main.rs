@@ -3,5 +3,6 @@
 //! Those that need LocalStack or MinIO are ignored here, and `localstack/test` runs them.
 
 mod prefetch;
+mod state;
 mod storage;
 mod support;

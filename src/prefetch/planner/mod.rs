@@ -34,7 +34,7 @@ use crate::{Error, Result};
 pub(super) type Time = Duration;
 
 /// How often readers are checked for idleness.
-const SWEEP: Duration = Duration::from_millis(500);
+const SWEEP: Duration = Duration::from_millis(250);
 
 /// Kafka asks for a segment's indexes just before its data, so this need not be remembered long.
 const INDEX_MEMORY: Duration = Duration::from_secs(10);
@@ -112,6 +112,7 @@ pub(super) struct Planner {
     across: bool,
     /// Invariant: `chunks.pinned() <= limit`.
     limit: u64,
+    max_downloads: usize,
     chunks: Chunks,
     readers: Readers,
     network: Network,
@@ -132,6 +133,7 @@ impl Planner {
         Self {
             across,
             limit: budget,
+            max_downloads: schedule::max_downloads(budget),
             chunks: Chunks::default(),
             readers: Readers::default(),
             network: Network::default(),
@@ -181,9 +183,12 @@ impl Planner {
         }
         let (id, place) = self.readers.open(fetch, self.now)?;
         if let Some(reader) = self.readers.get_mut(id) {
-            if place == Place::Border {
-                let used = self.indexed.contains_key(&fetch.segment.key());
-                reader.route.want_indexes(used);
+            let used = self.indexed.contains_key(&fetch.segment.key());
+            match place {
+                Place::Border => reader.route.want_indexes(used),
+                // The host may have had them cached. That is worth a guess unless readers are queueing.
+                Place::Seek => reader.route.want_indexes(used || self.demand.is_empty()),
+                Place::Inside => {}
             }
             if let Some(cut) = reader.route.steer(fetch) {
                 self.release_from(id, cut);

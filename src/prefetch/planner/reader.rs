@@ -32,12 +32,14 @@ pub(super) struct Reader {
     pub(super) frontier: Spot,
     /// Where a prefetch failed. The window stops there until the reader has passed it by itself.
     barrier: Option<Spot>,
-    /// How far before its position a fetch has begun. That much stays pinned behind it.
+    /// How far before its position fetches have lately begun. That much stays pinned behind it.
     pub(super) step_back: u64,
     /// Set from when it finds no bytes until it takes some.
     pub(super) waiting_since: Option<Time>,
     pub(super) failure: Option<Error>,
     pub(super) last_active: Time,
+    /// About its longest recent pause between reads.
+    pub(super) pause: Time,
     pub(super) idle: bool,
     /// Whether it is in the queue of demands.
     pub(super) demanding: bool,
@@ -74,6 +76,7 @@ impl Reader {
             waiting_since: None,
             failure: None,
             last_active: now,
+            pause: Time::ZERO,
             idle: false,
             demanding: false,
             hungry: false,
@@ -88,7 +91,8 @@ impl Reader {
         if crosses {
             self.route.cross();
         } else {
-            self.step_back = self.step_back.max(self.position.saturating_sub(start));
+            let recent = self.step_back - self.step_back / 4;
+            self.step_back = recent.max(self.position.saturating_sub(start));
         }
         // A fetch that only repeats one that was given up is no sign of more to come.
         let moved_on = crosses || start > self.began || !fetch.bounded;

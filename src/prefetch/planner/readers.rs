@@ -19,8 +19,10 @@ const MAX_STEP_BACK: u64 = 4 << 20;
 /// How far ahead a fetch may start: a few batches that the caller skips.
 const MAX_STEP_FORWARD: u64 = 16 << 10;
 
-/// After this long without a read, a reader's window gives way to any other reader's.
-const IDLE: Duration = Duration::from_secs(2);
+/// A reader is idle, and its window gives way to any other reader's, once it has paused for four
+/// times as long as it usually does, within these bounds.
+const MIN_IDLE: Duration = Duration::from_millis(250);
+const MAX_IDLE: Duration = Duration::from_secs(2);
 
 /// After this long, a parked reader is not coming back.
 const EXPIRY: Duration = Duration::from_secs(60);
@@ -178,6 +180,9 @@ impl Readers {
 
     pub(super) fn touch(&mut self, id: ReaderId, now: Time) {
         if let Some((reader, _)) = self.by_id.get_mut(&id) {
+            if reader.waiting_since.is_none() {
+                reader.pause = (now - reader.last_active).max(reader.pause - reader.pause / 64);
+            }
             reader.last_active = now;
             if std::mem::take(&mut reader.idle) {
                 self.idle.remove(&id);
@@ -210,7 +215,10 @@ impl Readers {
             let quiet = now - reader.last_active;
             if reader.end.is_none() && quiet >= EXPIRY {
                 expired.push(*id);
-            } else if !reader.idle && quiet >= IDLE && !reader.is_starved(chunks) {
+            } else if !reader.idle
+                && quiet >= (reader.pause * 4).clamp(MIN_IDLE, MAX_IDLE)
+                && !reader.is_starved(chunks)
+            {
                 reader.idle = true;
                 self.idle.insert(*id);
             }

@@ -8,11 +8,11 @@ use super::window::request_size;
 use super::{Planner, ReaderId};
 use crate::storage::RemoteLogSegmentMetadata;
 
-/// Each connection can hold 400 KiB of buffers outside the budget.
-const MAX_DOWNLOADS: usize = 128;
-
-/// The rest are kept for demand.
-const MAX_PREFETCHES: usize = 112;
+/// How many chunks may download at once. Each connection can hold 400 KiB of buffers outside the
+/// budget, so a small budget gets fewer; but always enough to spend it on requests of 1 MiB.
+pub(super) fn max_downloads(budget: u64) -> usize {
+    (budget / (768 << 10)).clamp(32, 128) as usize
+}
 
 /// Windows shrink as the store's throttled share rises, and at this share they are gone.
 const THROTTLED_OUT: f64 = 0.3;
@@ -123,8 +123,13 @@ impl Planner {
         else {
             return Step::Needless;
         };
-        // While readers queue for connections, each must get all that it can from its turn.
-        let share = self.readers.share() * if self.demand.len() > 1 { 2 } else { 1 };
+        let mut share = self.readers.share();
+        if self.demand.len() > 1 {
+            // While readers queue for connections, each must get all that it can from its turn: its
+            // whole share in one request, or what memory is free for each connection.
+            let free = (self.limit - self.chunks.pinned()) / self.max_downloads as u64;
+            share = 2 * share.max(free);
+        }
         let size = request_size(reader.window.bytes(), share);
         let (spot, segment) = (reader.spot(), &reader.route.current().segment);
         let end = reader.horizon.unwrap_or(segment.size());
@@ -204,11 +209,8 @@ impl Planner {
                 chunk
             }
             Target::New(segment, _) => {
-                let most = if demand {
-                    MAX_DOWNLOADS
-                } else {
-                    MAX_PREFETCHES
-                };
+                // An eighth of the connections are kept for demand.
+                let most = self.max_downloads - if demand { 0 } else { self.max_downloads / 8 };
                 if self.chunks.downloading().len() >= most || !self.make_room(cost(&range), demand)
                 {
                     return Step::Blocked;

@@ -6,12 +6,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Bucket;
 use super::layout::{self, INDEXES, LOG, MANIFEST, Name};
+use super::manifests::CONCURRENT;
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition, TopicPartition};
 use crate::{Error, ErrorKind, Result};
-
-/// Small requests in flight at once. Their time is all latency, so this sets how fast a catalog
-/// loads.
-const CONCURRENT: usize = 96;
 
 /// S3 lists this many keys for one request.
 const PAGE: usize = 1000;

@@ -10,6 +10,7 @@ use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use object_store::path::Path;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use super::layout::Name;
@@ -25,6 +26,10 @@ const CACHED: u64 = 65_536;
 /// A larger read's time is in its transfer, which a second request would only repeat.
 const HEDGED_BYTES: u64 = 1 << 20;
 
+/// Small reads in flight at once. Their time is all latency, so this sets how fast a catalog loads;
+/// and each is a connection, which goes back to the pool and grows buffers there.
+pub(super) const CONCURRENT: usize = 96;
+
 pub(super) struct Manifests {
     reads: Arc<SmallReads>,
     /// By the manifest's path.
@@ -37,7 +42,11 @@ impl Manifests {
     pub(super) fn new(client: Client) -> Self {
         let hedging = Mutex::default();
         Self {
-            reads: Arc::new(SmallReads { client, hedging }),
+            reads: Arc::new(SmallReads {
+                client,
+                hedging,
+                turns: Semaphore::new(CONCURRENT),
+            }),
             cache: Cache::builder()
                 .max_capacity(CACHED)
                 .eviction_policy(EvictionPolicy::lru())
@@ -102,15 +111,17 @@ impl Manifests {
         }
     }
 
-    pub(super) fn forget(&self, path: &Path) {
-        self.loads.forget(path);
-        self.cache.invalidate(path);
+    pub(super) fn forget(&self, manifest: &Path, indexes: &Path) {
+        self.loads.forget(manifest);
+        self.index_loads.forget(indexes);
+        self.cache.invalidate(manifest);
     }
 }
 
 struct SmallReads {
     client: Client,
     hedging: Mutex<Hedging>,
+    turns: Semaphore,
 }
 
 impl SmallReads {
@@ -120,6 +131,7 @@ impl SmallReads {
 
     /// Runs `read`, and a second time beside the first if that is late.
     async fn hedged<T, F: Future<Output = Result<T>>>(&self, read: impl Fn() -> F) -> Result<T> {
+        let _turn = self.turns.acquire().await;
         let began = Instant::now();
         let late = {
             let mut hedging = self.hedging.lock();

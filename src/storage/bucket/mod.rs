@@ -228,8 +228,8 @@ impl RemoteStorageManager for Bucket {
     }
 
     fn forget(&self, meta: &RemoteLogSegmentMetadata) {
-        if let Ok(path) = self.path(meta, MANIFEST) {
-            self.0.manifests.forget(&path);
+        if let (Ok(manifest), Ok(indexes)) = (self.path(meta, MANIFEST), self.path(meta, INDEXES)) {
+            self.0.manifests.forget(&manifest, &indexes);
         }
     }
 

@@ -38,7 +38,9 @@ pub(super) fn classify(error: &object_store::Error) -> Error {
             let message = "the store redirected the request: check the region";
             return Error::new(ErrorKind::InvalidInput, message);
         }
-        _ if text.contains("Wanted range starting at") => return shorter_than_expected(),
+        _ if chain(error).any(|cause| cause.to_string().contains("Wanted range starting at")) => {
+            return shorter_than_expected();
+        }
         _ if text.contains("(code: AccessDenied)") => ErrorKind::PermissionDenied,
         Theirs::Generic {
             store: "LocalFileSystem",
@@ -116,7 +118,9 @@ fn endpoint(text: &str) -> String {
 fn could_not_connect(error: &object_store::Error) -> bool {
     #[cfg(feature = "s3")]
     if let Some(http) = find::<object_store::client::HttpError>(error) {
-        return http.kind() == object_store::client::HttpErrorKind::Connect;
+        // A connection that timed out has the kind of a time-out, and says so only in its causes.
+        return http.kind() == object_store::client::HttpErrorKind::Connect
+            || chain(error).any(|cause| cause.to_string() == "client error (Connect)");
     }
     find::<io::Error>(error).is_some_and(|io| io.kind() == io::ErrorKind::ConnectionRefused)
 }

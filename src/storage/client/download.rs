@@ -12,16 +12,12 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{GetOptions, GetResult, GetResultPayload};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
-use tokio::time::Instant;
 use tokio_util::io::ReaderStream;
 
 use super::Client;
-use super::retry::{Attempts, BODY_PATIENCE, Operation};
+use super::retry::{Attempts, Operation, Pulse};
 use crate::storage::SegmentStream;
 use crate::{Error, ErrorKind, Result, limits};
-
-/// A body must bring this much within its patience. One that only trickles counts as stalled.
-const MIN_PROGRESS: u64 = 4 << 10;
 
 /// Files are read in pieces of this size: object_store's 8 KiB cost a thread hop each.
 const FILE_PIECE: usize = 256 << 10;
@@ -43,8 +39,7 @@ impl Client {
             range,
             size,
             body: None,
-            patience: BODY_PATIENCE,
-            stretch: (0, Duration::ZERO),
+            pulse: Pulse::default(),
         };
         SegmentStream::new(stream::try_unfold(download, |mut download| async {
             Ok(download.next().await?.map(|piece| (piece, download)))
@@ -55,8 +50,12 @@ impl Client {
     /// one version.
     pub(crate) async fn get(&self, path: &Path, limit: u64) -> Result<Object> {
         let mut attempts = self.0.retry.begin(Duration::ZERO);
+        let (mut pulse, mut furthest) = (Pulse::default(), 0);
         loop {
-            match self.try_get(path, limit, &mut attempts).await {
+            match self
+                .try_get(path, limit, &mut attempts, (&mut pulse, &mut furthest))
+                .await
+            {
                 Ok(object) => return Ok(object),
                 Err(error) => attempts.back_off(self.blame(path, error)).await?,
             }
@@ -68,6 +67,7 @@ impl Client {
         path: &Path,
         limit: u64,
         attempts: &mut Attempts<'_>,
+        (pulse, furthest): (&mut Pulse, &mut usize),
     ) -> Result<Object> {
         let request = self.store().get_opts(path, GetOptions::default());
         let answer = attempts.send(Operation::Get, request).await?;
@@ -75,14 +75,15 @@ impl Client {
         limits::check("the object", size, limit)?;
         let mut body = body_of(answer);
         let mut bytes = Vec::new();
-        while let Some(piece) = attempts
-            .receive_body(Duration::ZERO, body.try_next())
-            .await?
-        {
-            self.0.retry.moved_down(piece.len() as u64);
+        while let Some(piece) = attempts.receive_body(pulse, body.try_next()).await? {
             bytes.extend_from_slice(&piece);
             if bytes.len() as u64 > size {
                 return Err(wrong_length("long"));
+            }
+            // Only getting further than before is progress, or a body that is always cut would never fail.
+            if bytes.len() > *furthest {
+                *furthest = bytes.len();
+                attempts.progressed();
             }
         }
         if (bytes.len() as u64) < size {
@@ -100,9 +101,7 @@ struct Download {
     range: Range<u64>,
     size: u64,
     body: Option<Body>,
-    patience: Duration,
-    /// Bytes received and time waited since the body last made [`MIN_PROGRESS`].
-    stretch: (u64, Duration),
+    pulse: Pulse,
 }
 
 impl Download {
@@ -112,13 +111,9 @@ impl Download {
         }
         let client = self.client.clone();
         let mut attempts = client.0.retry.begin(Duration::ZERO);
-        attempts.body_patience = self.patience;
         loop {
             match self.try_next(&mut attempts).await {
-                Ok(piece) => {
-                    self.patience = attempts.body_patience;
-                    return Ok(Some(piece));
-                }
+                Ok(piece) => return Ok(Some(piece)),
                 Err(error) => attempts.back_off(client.blame(&self.path, error)).await?,
             }
         }
@@ -129,13 +124,11 @@ impl Download {
             Some(body) => body,
             None => self.request(attempts).await?,
         };
-        let began = Instant::now();
         let piece = attempts
-            .receive_body(self.stretch.1, body.try_next())
+            .receive_body(&mut self.pulse, body.try_next())
             .await?;
         let piece = piece.ok_or_else(|| wrong_length("short"))?;
         let length = piece.len() as u64;
-        self.client.0.retry.moved_down(length);
         if length > self.range.end - self.range.start {
             return Err(wrong_length("long"));
         }
@@ -148,15 +141,11 @@ impl Download {
             self.body = Some(body);
         }
         self.range.start += length;
-        self.stretch = match self.stretch.0 + length {
-            bytes if bytes < MIN_PROGRESS => (bytes, self.stretch.1 + began.elapsed()),
-            _ => (0, Duration::ZERO),
-        };
+
         Ok(piece)
     }
 
     async fn request(&mut self, attempts: &mut Attempts<'_>) -> Result<Body> {
-        self.stretch = (0, Duration::ZERO);
         let options = GetOptions::new().with_range(Some(self.range.clone()));
         let request = self.client.store().get_opts(&self.path, options);
         let answer = attempts.send(Operation::Get, request).await?;

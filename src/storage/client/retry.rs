@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use ::metrics::counter;
+use bytes::Bytes;
 use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -17,7 +18,10 @@ use crate::{Error, ErrorKind, Result, metrics};
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 
 /// How long a body may be silent: two TCP retransmissions. It doubles each time it runs out.
-pub(super) const BODY_PATIENCE: Duration = Duration::from_millis(500);
+const BODY_PATIENCE: Duration = Duration::from_millis(500);
+
+/// A body must bring this much within its patience. One that only trickles counts as stalled.
+const MIN_PROGRESS: u64 = 4 << 10;
 
 /// The first pause before a retry is about one request long, and they double from there.
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -93,10 +97,10 @@ impl Retry {
         Attempts {
             retry: self,
             allowance,
+            credit: allowance,
             last_progress: Instant::now(),
             pause: FIRST_PAUSE,
             answer_patience: ANSWER_PATIENCE,
-            body_patience: BODY_PATIENCE,
             last_failure: None,
         }
     }
@@ -105,7 +109,7 @@ impl Retry {
         self.throttled.lock().map_or(0.0, faded)
     }
 
-    pub(super) fn moved_down(&self, bytes: u64) {
+    fn moved_down(&self, bytes: u64) {
         self.counts.downloaded.fetch_add(bytes, Relaxed);
         counter!(metrics::STORE_BYTES, "direction" => "down").increment(bytes);
     }
@@ -131,15 +135,32 @@ fn faded((share, at): (f64, Instant)) -> f64 {
     share * 0.5_f64.powf(at.elapsed().div_duration_f64(THROTTLE_HALF_LIFE))
 }
 
+/// How a body has been arriving since it last made [`MIN_PROGRESS`].
+pub(super) struct Pulse {
+    patience: Duration,
+    bytes: u64,
+    waited: Duration,
+}
+
+impl Default for Pulse {
+    fn default() -> Self {
+        Self {
+            patience: BODY_PATIENCE,
+            bytes: 0,
+            waited: Duration::ZERO,
+        }
+    }
+}
+
 /// The attempts at one operation.
 pub(super) struct Attempts<'a> {
     retry: &'a Retry,
     allowance: Duration,
+    /// Time that may have been spent sending, and so does not count against the deadline.
+    credit: Duration,
     last_progress: Instant,
     pause: Duration,
     answer_patience: Duration,
-    /// A download carries it from piece to piece, since a slow link stays slow.
-    pub(super) body_patience: Duration,
     /// Reported in place of an attempt that the deadline cut short, which says less.
     last_failure: Option<Error>,
 }
@@ -164,8 +185,11 @@ impl Attempts<'_> {
         &mut self,
         answer: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
-        let patience = self.answer_patience.min(self.time_left()) + self.allowance;
-        match timeout(patience, answer).await {
+        let (began, patience) = (Instant::now(), self.answer_patience.min(self.time_left()));
+        let outcome = timeout(patience + self.allowance, answer).await;
+        let sending = began.elapsed().min(self.credit);
+        (self.last_progress, self.credit) = (self.last_progress + sending, self.credit - sending);
+        match outcome {
             Ok(outcome) => outcome.map_err(|error| classify(&error)),
             Err(_) => {
                 self.answer_patience = (self.answer_patience * 2).min(FOREVER);
@@ -177,20 +201,34 @@ impl Attempts<'_> {
         }
     }
 
-    /// Waits for more of a body, which has already used `waited` of its patience.
-    pub(super) async fn receive_body<T>(
+    /// Waits for more of a body.
+    pub(super) async fn receive_body(
         &mut self,
-        waited: Duration,
-        piece: impl Future<Output = object_store::Result<T>>,
-    ) -> Result<T> {
-        let patience = self.body_patience.saturating_sub(waited);
-        match timeout(patience.min(self.time_left()), piece).await {
-            Ok(outcome) => outcome.map_err(|error| classify(&error)),
-            Err(_) => {
-                self.body_patience = (self.body_patience * 2).min(self.retry.deadline);
-                Err(Error::new(ErrorKind::Unavailable, "the body stalled"))
-            }
+        pulse: &mut Pulse,
+        piece: impl Future<Output = object_store::Result<Option<Bytes>>>,
+    ) -> Result<Option<Bytes>> {
+        let (began, patience) = (Instant::now(), pulse.patience.saturating_sub(pulse.waited));
+        let outcome = timeout(patience.min(self.time_left()), piece).await;
+        let Ok(piece) = outcome else {
+            *pulse = Pulse {
+                patience: (pulse.patience * 2).min(self.retry.deadline),
+                ..Pulse::default()
+            };
+            return Err(Error::new(ErrorKind::Unavailable, "the body stalled"));
+        };
+        let piece = piece.map_err(|error| classify(&error))?;
+        let length = piece.as_ref().map_or(0, Bytes::len) as u64;
+        self.retry.moved_down(length);
+        (pulse.bytes, pulse.waited) = (pulse.bytes + length, pulse.waited + began.elapsed());
+        if pulse.bytes >= MIN_PROGRESS {
+            // A slow link stays slow, so patience falls only as far as this stretch bears out.
+            let patience = (pulse.waited * 4).min(pulse.patience).max(BODY_PATIENCE);
+            *pulse = Pulse {
+                patience,
+                ..Pulse::default()
+            };
         }
+        Ok(piece)
     }
 
     /// Restarts the deadline.
@@ -241,6 +279,8 @@ impl Attempts<'_> {
     }
 
     fn time_left(&self) -> Duration {
-        (self.retry.deadline + self.allowance).saturating_sub(self.last_progress.elapsed())
+        self.retry
+            .deadline
+            .saturating_sub(self.last_progress.elapsed())
     }
 }

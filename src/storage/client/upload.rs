@@ -168,15 +168,21 @@ impl Client {
     ) -> Result<()> {
         // A task of its own, so that an upload dropped while it is being created is still aborted.
         let (client, own_store, own_path) = (self.clone(), store.clone(), path.clone());
-        let create = self.0.uploads.aborts.spawn(async move {
+        let (answer, created) = tokio::sync::oneshot::channel();
+        let create = async move {
             let send = || own_store.create_multipart(&own_path);
             let id = client
                 .request(Operation::Put, &own_path, Duration::ZERO, send)
                 .await?;
             let open = Open::Numbered(own_store, id.clone());
             Ok::<_, Error>((id, AbortOnDrop::new(&client, &own_path, open)))
-        });
-        let (id, mut guard) = create.await.map_err(|_| stopped())??;
+        };
+        // If nobody waits any more, the guard is dropped inside the task, while that is tracked.
+        self.0
+            .uploads
+            .aborts
+            .spawn(async move { drop(answer.send(create.await)) });
+        let (id, mut guard) = created.await.map_err(|_| stopped())??;
         let id = &id;
         let parts = stream::iter(source.ranges().enumerate()).map(|(number, range)| async move {
             let part = source.read(range).await?;
