@@ -1,0 +1,238 @@
+//! Moves batches from the source to the sink, along one branch of the log.
+//!
+//! A page is read only once the one before it has been handed over, so the position that a read
+//! checks is always the delivered one. Batches stay here until the acknowledged position passes
+//! them, within the tracker's limits, and so redelivery needs nothing from the source.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use futures::future::{BoxFuture, Fuse, FusedFuture};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use super::reader::Backoff;
+use super::{Receipt, Shared, Shipment, Sink};
+use crate::format::{Batch, Position};
+use crate::replication::{Admission, BatchKey, Delivery};
+use crate::{ErrorKind, Result};
+
+/// Why a pump stopped, if not for an error.
+pub(super) enum Ending {
+    /// It was caught up and acknowledged, or was told to stop.
+    Done,
+    /// The source says that what was delivered is on a dead branch.
+    Forked,
+}
+
+pub(super) struct Pump<'a> {
+    shared: &'a Shared,
+    sink: &'a dyn Sink,
+    read: Fuse<BoxFuture<'a, Result<Option<Delivery>>>>,
+    /// What is left of the last page.
+    backlog: VecDeque<Batch>,
+    /// Where the last page ends, until all of it has been handed over.
+    page_end: Option<Position>,
+    caught_up: bool,
+    /// The next [`Shipment::from`].
+    from: i64,
+    /// What was handed over and is not yet below the acknowledged position, in log order.
+    sent: VecDeque<Shipment>,
+    calls: FuturesUnordered<BoxFuture<'a, (BatchKey, Result<Receipt>)>>,
+    /// The back-off before redelivery, while a failure holds up new batches.
+    retry_after: Option<Duration>,
+    backoff: Backoff,
+    acknowledged: Position,
+    /// When a call last returned or the acknowledged position last moved.
+    quiet_since: Instant,
+    /// Once set, nothing more begins, and it is returned when the calls in flight have.
+    ending: Option<Result<Ending>>,
+}
+
+impl<'a> Pump<'a> {
+    pub(super) fn new(shared: &'a Shared, sink: &'a dyn Sink) -> Self {
+        let start = shared.delivered();
+        Self {
+            shared,
+            sink,
+            read: Fuse::terminated(),
+            backlog: VecDeque::new(),
+            page_end: None,
+            caught_up: false,
+            from: start.offset,
+            sent: VecDeque::new(),
+            calls: FuturesUnordered::new(),
+            retry_after: None,
+            backoff: Backoff::default(),
+            acknowledged: start,
+            quiet_since: Instant::now(),
+            ending: None,
+        }
+    }
+
+    pub(super) async fn run(mut self, stop: &CancellationToken) -> Result<Ending> {
+        let shared = self.shared;
+        loop {
+            let changed = shared.acks.changed();
+            self.forget_acknowledged();
+            self.send_backlog();
+            if self.calls.is_empty() {
+                if let Some(ending) = self.ending.take() {
+                    return ending;
+                }
+                if self.caught_up && self.sent.is_empty() {
+                    return Ok(Ending::Done);
+                }
+            }
+
+            let going = self.ending.is_none();
+            if going && !self.caught_up && self.page_end.is_none() && self.read.is_terminated() {
+                self.read = shared.reader.page(shared.delivered()).boxed().fuse();
+            }
+            let stalled = self.calls.is_empty() && !self.sent.is_empty();
+            let patience = self.retry_after.unwrap_or(shared.settings.ack_timeout);
+            let patience = patience.saturating_sub(self.quiet_since.elapsed());
+            tokio::select! {
+                biased;
+                () = stop.cancelled(), if going => self.ending = Some(Ok(Ending::Done)),
+                Some((key, outcome)) = self.calls.next() => self.returned(&key, outcome),
+                page = &mut self.read, if going => self.arrived(page),
+                () = changed => {}
+                () = sleep(patience), if stalled => self.redeliver(),
+            }
+        }
+    }
+
+    fn forget_acknowledged(&mut self) {
+        let position = self.shared.acks.position();
+        if position == self.acknowledged {
+            return;
+        }
+        self.acknowledged = position;
+        self.quiet_since = Instant::now();
+        self.backoff = Backoff::default();
+        let passed = self
+            .sent
+            .partition_point(|shipment| shipment.batch.next_offset() <= position.offset);
+        self.sent.drain(..passed);
+        if self.sent.is_empty() {
+            self.retry_after = None;
+        }
+    }
+
+    fn arrived(&mut self, page: Result<Option<Delivery>>) {
+        match page {
+            Ok(Some(page)) => {
+                self.shared.adopt(&page.view);
+                self.backlog = page.batches.into();
+                self.page_end = Some(page.next);
+            }
+            Ok(None) => self.caught_up = true,
+            Err(error) if error.kind() == ErrorKind::Diverged => {
+                self.ending = Some(Ok(Ending::Forked));
+            }
+            Err(error) => self.ending = Some(Err(error)),
+        }
+    }
+
+    fn may_send(&self) -> bool {
+        self.ending.is_none() && self.retry_after.is_none()
+    }
+
+    /// Hands over as much of the last page as the limits allow.
+    fn send_backlog(&mut self) {
+        let shared = self.shared;
+        while self.may_send()
+            && let Some(batch) = self.backlog.pop_front()
+        {
+            match shared.acks.hold(&batch) {
+                Ok(Admission::Full) => {
+                    self.backlog.push_front(batch);
+                    break;
+                }
+                Ok(_) => self.send_new(batch),
+                Err(error) => self.ending = Some(Err(error)),
+            }
+        }
+        if self.may_send()
+            && self.backlog.is_empty()
+            && let Some(end) = self.page_end.take()
+            && end.offset > shared.delivered().offset
+        {
+            shared.acks.advance(end);
+            let progress = &shared.progress;
+            progress.send_modify(|progress| progress.delivered = end);
+        }
+    }
+
+    fn send_new(&mut self, batch: Batch) {
+        // The history has the epoch even of a batch that carries none.
+        let history = self.shared.history();
+        let end = history.position_at(batch.next_offset());
+        self.shared.acks.advance(end);
+        self.shared.progress.send_modify(|progress| {
+            progress.delivered = end;
+            progress.batches += 1;
+            progress.bytes += batch.size() as u64;
+        });
+        let shipment = Shipment {
+            from: std::mem::replace(&mut self.from, batch.next_offset()),
+            history,
+            key: self.shared.acks.key(&batch),
+            acks: self.shared.acks.clone(),
+            batch,
+        };
+        self.sent.push_back(shipment.clone());
+        self.call(shipment);
+    }
+
+    fn redeliver(&mut self) {
+        if self.retry_after.take().is_none() {
+            let (partition, position) = (self.shared.reader.partition(), self.acknowledged);
+            warn!(%partition, %position, "the sink has not acknowledged in time; sending again");
+        }
+        self.quiet_since = Instant::now();
+        for shipment in self.sent.clone() {
+            if self.may_send() && self.shared.acks.is_outstanding(&shipment.key) {
+                self.call(shipment);
+            }
+        }
+    }
+
+    fn call(&mut self, shipment: Shipment) {
+        let (sink, key) = (self.sink, shipment.key.clone());
+        let mut call = async move { (key, sink.send(shipment).await) }.boxed();
+        // The first poll is made here, to keep log order. Without `unconstrained`, tokio could turn
+        // a call away before it had taken its place in the queue of a lock or a channel.
+        match tokio::task::coop::unconstrained(&mut call).now_or_never() {
+            Some((key, outcome)) => self.returned(&key, outcome),
+            None => self.calls.push(call),
+        }
+    }
+
+    fn returned(&mut self, key: &BatchKey, outcome: Result<Receipt>) {
+        self.quiet_since = Instant::now();
+        let acks = &self.shared.acks;
+        match outcome {
+            Ok(Receipt::Durable) => {
+                acks.ack_batch(key);
+            }
+            Ok(Receipt::Deferred) => acks.release_if_empty(key),
+            Err(error) if error.is_retryable() => {
+                if self.retry_after.is_none() && acks.is_outstanding(key) {
+                    let (partition, offset) = (&key.partition, key.base_offset);
+                    warn!(%partition, offset, %error, "the sink failed; sending again");
+                    self.retry_after = Some(self.backoff.next_delay());
+                }
+            }
+            Err(error) => {
+                if !matches!(self.ending, Some(Err(_))) {
+                    self.ending = Some(Err(error));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Saves the acknowledged position: at once after a quiet spell, then at most once an interval.
+
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use super::reader::Backoff;
+use super::{Shared, Sink};
+use crate::Result;
+use crate::replication::Cursor;
+
+pub(super) struct Saver<'a> {
+    pub shared: &'a Shared,
+    pub cursor: &'a mut Cursor,
+    pub sink: &'a dyn Sink,
+}
+
+impl Saver<'_> {
+    /// Keeps the cursor current until `done`. A save that has begun is finished.
+    pub(super) async fn run(&mut self, done: &CancellationToken) -> Result<()> {
+        let shared = self.shared;
+        let mut backoff = Backoff::default();
+        while !done.is_cancelled() {
+            let changed = shared.acks.changed();
+            if !self.has_moved() {
+                done.run_until_cancelled(changed).await;
+                continue;
+            }
+            let mut pause = shared.settings.save_interval;
+            match self.save().await {
+                Ok(()) => backoff = Backoff::default(),
+                Err(error) if error.is_retryable() => {
+                    let partition = shared.reader.partition();
+                    warn!(%partition, %error, "the cursor was not saved; trying again");
+                    pause = pause.max(backoff.next_delay());
+                }
+                Err(error) => return Err(error),
+            }
+            done.run_until_cancelled(tokio::time::sleep(pause)).await;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn save_if_moved(&mut self) -> Result<()> {
+        if self.has_moved() {
+            self.save().await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn save(&mut self) -> Result<()> {
+        let (position, history) = (self.shared.acks.position(), self.shared.history());
+        self.sink.checkpoint(position).await?;
+        self.cursor.save(position, &history).await?;
+        let progress = &self.shared.progress;
+        progress.send_modify(|progress| progress.saved = position);
+        Ok(())
+    }
+
+    fn has_moved(&self) -> bool {
+        self.shared.acks.position() != self.cursor.saved().position
+    }
+}

@@ -1,0 +1,89 @@
+//! The contract between a replicator and its destination.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::Result;
+use crate::format::{Batch, EpochHistory, Position};
+use crate::replication::{AckTracker, BatchKey, SavedCursor};
+
+/// Where a [`Replicator`](super::Replicator) delivers batches, at least once each.
+///
+/// # Order
+///
+/// - [`start`](Self::start) comes first. It, [`rewind`](Self::rewind) and [`flush`](Self::flush)
+///   are called only while no other call is in flight.
+/// - Many [`send`](Self::send) calls can be in flight. They begin in log order, each running as far
+///   as its first wait before the next begins, and may return in any order.
+/// - After a [retryable](crate::Error::is_retryable) failure of `send`, none begins until all have
+///   returned and a back-off has passed. Then every unacknowledged batch is sent again, in log
+///   order and before any new one, for as long as it takes.
+/// - So a batch can arrive although the one before it failed. A sink that can only append compares
+///   [`Shipment::from`] with its own end, and refuses such a batch with a retryable error.
+///
+/// Any other failure ends the run, once what was acknowledged is saved. The replicator puts no time
+/// limit on a call, and drops one only if the run itself is dropped.
+#[async_trait]
+pub trait Sink: Send + Sync {
+    /// Delivery starts, or starts again, at the cursor's position.
+    ///
+    /// Whatever the sink holds from there on was never saved, and may be from a branch that has
+    /// died since. A sink that mirrors the log must discard it.
+    async fn start(&self, cursor: &SavedCursor) -> Result<()>;
+
+    /// Takes one batch.
+    async fn send(&self, shipment: Shipment) -> Result<Receipt>;
+
+    /// The offsets in `discard` are on a dead branch. Delivery goes on at the cursor's position.
+    ///
+    /// That is below `discard` if earlier batches were still unacknowledged. The cursor is already
+    /// saved, so after a crash the sink hears [`start`](Self::start) instead.
+    async fn rewind(&self, cursor: &SavedCursor, discard: Range<i64>) -> Result<()>;
+
+    /// The cursor is about to be saved at `position`, and will not be if this fails.
+    ///
+    /// Every record below it is acknowledged. It lies past the last batch if compaction removed
+    /// what followed, which a sink that checks its own end against the cursor has to remember.
+    async fn checkpoint(&self, position: Position) -> Result<()> {
+        let _ = position;
+        Ok(())
+    }
+
+    /// The run is ending, well or not. What is acknowledged by the time this returns is saved.
+    async fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// One batch on its way to a [`Sink`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Shipment {
+    /// The batch, exactly as the source stores it.
+    pub batch: Batch,
+    /// The offset after the previous batch or, for the first, that at which delivery started.
+    ///
+    /// If the batch begins above it, compaction removed the offsets between. If the batch begins
+    /// below it, the records below it are not wanted.
+    pub from: i64,
+    /// The source's epochs, at least as far as this batch. Those that retention has taken from the
+    /// source while the cursor read it are still here.
+    pub history: EpochHistory,
+    /// What to name in a [deferred](Receipt::Deferred) acknowledgement.
+    pub key: BatchKey,
+    /// Where to make it. A sink only acknowledges: tracking and seeking are the replicator's.
+    pub acks: Arc<AckTracker>,
+}
+
+/// What a [`Sink`] has done with a batch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Receipt {
+    /// The batch is durable, and this acknowledges it.
+    Durable,
+    /// The sink will acknowledge it through [`Shipment::acks`], without waiting for more batches,
+    /// or be sent it again after the [time-out](super::ReplicatorBuilder::ack_timeout). A batch in
+    /// which compaction left no wanted record needs no acknowledgement.
+    Deferred,
+}
