@@ -1,0 +1,178 @@
+//! Cuts a folder back to its cursor.
+//!
+//! First it only reads: it finds the last batch below the cursor, and makes sure that nothing is
+//! missing between the two. Then the mark records that finding, and only then does anything go. So
+//! a cut that is interrupted, even once the evidence is deleted, comes to the same end next time.
+
+use std::fs;
+use std::path::Path;
+
+use super::files;
+use super::mark::{Closed, Gap, Mark, behind};
+use super::segment::Segment;
+use crate::format::{ProducerState, SegmentIndexer};
+use crate::log::folder::{SegmentFile, read_optional, segment_bases, segment_file};
+use crate::log::source::check_epoch;
+use crate::replication::SavedCursor;
+use crate::{Error, ErrorKind, Result};
+
+/// What a folder holds after a cut.
+#[derive(Debug, Default)]
+pub(super) struct Contents {
+    /// The first segment's base.
+    pub start: Option<i64>,
+    /// The last segment, which has a batch and no index files.
+    pub active: Option<Segment>,
+    pub producers: ProducerState,
+}
+
+/// The batches of one segment that are wholly below the cursor.
+struct Scan {
+    base: i64,
+    end: i64,
+    indexer: SegmentIndexer,
+    producers: ProducerState,
+    stop: Stop,
+}
+
+#[derive(PartialEq, Eq)]
+enum Stop {
+    AtCursor,
+    AtEnd,
+    AtDamage,
+}
+
+pub(super) fn cut(dir: &Path, cursor: &SavedCursor, mark: &mut Mark) -> Result<Contents> {
+    let (bases, offset) = (segment_bases(dir)?, cursor.position.offset);
+    if bytes_below(dir, &bases, mark.closed.below)? != mark.closed.bytes {
+        return Err(behind(dir, cursor, None));
+    }
+    let (last, goes_on) = find_last(dir, &bases, cursor)?;
+    let end = last.as_ref().map(|last| last.end);
+    let vouched = mark.gap.from == end && mark.gap.to >= offset;
+    if end != Some(offset) && !goes_on && !vouched {
+        return Err(behind(dir, cursor, end));
+    }
+
+    let active = last.as_ref().map(|last| last.base);
+    let below = active.unwrap_or(0);
+    let bytes = bytes_below(dir, &bases, below)?;
+    mark.closed = Closed { below, bytes };
+    mark.gap = Gap {
+        from: end,
+        to: offset,
+    };
+    mark.write(dir)?;
+
+    remove_after(dir, active)?;
+    let Some(last) = last else {
+        return Ok(Contents::default());
+    };
+    Ok(Contents {
+        start: bases.first().copied(),
+        active: Some(Segment::open(dir, last.base, last.end, last.indexer)?),
+        producers: last.producers,
+    })
+}
+
+fn bytes_below(dir: &Path, bases: &[i64], below: i64) -> Result<u64> {
+    let sizes = bases.iter().take_while(|&&base| base < below).map(|&base| {
+        let path = segment_file(dir, base, "log");
+        let found = fs::metadata(&path).map_err(|error| Error::io("read", &path, error))?;
+        Ok(found.len())
+    });
+    sizes.sum()
+}
+
+/// The last segment with a batch below the cursor, and whether the log goes on unbroken past the
+/// cursor, which shows that any offsets between that batch and the cursor are empty.
+fn find_last(dir: &Path, bases: &[i64], cursor: &SavedCursor) -> Result<(Option<Scan>, bool)> {
+    let below = bases.partition_point(|&base| base < cursor.position.offset);
+    let mut goes_on = below < bases.len();
+    for index in (0..below).rev() {
+        let producers = producers_at(dir, &bases[..=index], cursor)?;
+        let scan = scan(dir, bases[index], producers, cursor)?;
+        goes_on = scan.stop == Stop::AtCursor || (goes_on && scan.stop == Stop::AtEnd);
+        if scan.indexer.size() > 0 {
+            return Ok((Some(scan), goes_on));
+        }
+    }
+    Ok((None, goes_on))
+}
+
+/// The producers at the start of the last of `bases`. Lost or damaged snapshots are made again.
+fn producers_at(dir: &Path, bases: &[i64], cursor: &SavedCursor) -> Result<ProducerState> {
+    let (mut first, mut producers) = (0, ProducerState::default());
+    for (index, &base) in bases.iter().enumerate().skip(1).rev() {
+        let snapshot = read_optional(&segment_file(dir, base, "snapshot"))?;
+        if let Some(found) = snapshot.and_then(|bytes| ProducerState::parse(&bytes).ok()) {
+            (first, producers) = (index, found);
+            break;
+        }
+    }
+    for pair in bases[first..].windows(2) {
+        let scan = scan(dir, pair[0], producers, cursor)?;
+        if scan.stop != Stop::AtEnd {
+            return Err(behind(dir, cursor, Some(scan.end)));
+        }
+        producers = scan.producers;
+        files::write(&segment_file(dir, pair[1], "snapshot"), &producers.encode())?;
+    }
+    Ok(producers)
+}
+
+fn scan(dir: &Path, base: i64, mut producers: ProducerState, cursor: &SavedCursor) -> Result<Scan> {
+    let path = segment_file(dir, base, "log");
+    let mut file = SegmentFile::open(&path, base)?;
+    let (mut indexer, mut end) = (SegmentIndexer::new(base), base);
+    let stop = loop {
+        let batch = match file.next_batch() {
+            Ok(Some(batch)) if batch.next_offset() <= cursor.position.offset => batch,
+            Ok(Some(_)) => break Stop::AtCursor,
+            Ok(None) => break Stop::AtEnd,
+            Err(error) if error.kind() == ErrorKind::Io => return Err(error),
+            // What a power cut leaves after the last sync can look like anything.
+            Err(_) => break Stop::AtDamage,
+        };
+        check_epoch(&batch, &cursor.history).map_err(|error| {
+            let path = path.display();
+            error.context(format_args!(
+                "{path} is not on the cursor's branch of the log"
+            ))
+        })?;
+        let indexed = indexer.append(&batch, &mut producers);
+        indexed.map_err(|error| error.context(path.display()))?;
+        end = batch.next_offset();
+    };
+    Ok(Scan {
+        base,
+        end,
+        indexer,
+        producers,
+        stop,
+    })
+}
+
+/// Removes the files of every segment after `active`, and the indexes of that one.
+fn remove_after(dir: &Path, active: Option<i64>) -> Result<()> {
+    let mut names = files::list(dir)?;
+    // From the end, so that what an interruption leaves is still a log with no hole.
+    names.sort_unstable();
+    for name in names.iter().rev() {
+        let Some((digits, suffix)) = name.split_once('.') else {
+            continue;
+        };
+        let (Ok(base), path) = (digits.parse::<i64>(), dir.join(name)) else {
+            continue;
+        };
+        let stale = match suffix {
+            "log" | "snapshot" => Some(base) > active,
+            "index" | "timeindex" | "txnindex" => Some(base) >= active,
+            _ => false,
+        };
+        if stale && path == segment_file(dir, base, suffix) {
+            fs::remove_file(&path).map_err(|error| Error::io("delete", &path, error))?;
+        }
+    }
+    files::sync_dir(dir)
+}

@@ -1,0 +1,131 @@
+//! Durable writes and the folder's lock. All of this blocks.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::Path;
+
+use crate::log::folder::read_optional;
+use crate::{Error, ErrorKind, Result};
+
+/// Never deleted: two sinks could otherwise lock two files of one name.
+const LOCK: &str = "segue.lock";
+
+/// Only the lock's holder writes it, so one name serves, and crashes cannot pile drafts up.
+const DRAFT: &str = "segue.draft";
+
+/// The exclusive right to write a folder. It ends with its process at the latest.
+#[derive(Debug)]
+pub(super) struct Lock(File);
+
+impl Lock {
+    /// Creates the folder if need be, and locks it.
+    pub(super) fn take(dir: &Path) -> Result<Self> {
+        let failed = |error| write_error(dir, error);
+        let absolute = std::path::absolute(dir).map_err(failed)?;
+        let missing = absolute.ancestors().take_while(|dir| !dir.exists()).count();
+        fs::create_dir_all(dir).map_err(failed)?;
+        let parents = absolute.ancestors().skip(1);
+        parents.take(missing).try_for_each(sync_dir)?;
+
+        let mut options = File::options();
+        options.write(true).create(true).truncate(false);
+        Self::hold(dir, options.open(dir.join(LOCK)).map_err(failed)?)
+    }
+
+    /// Fails if someone holds the lock. It creates nothing.
+    pub(super) fn probe(dir: &Path) -> Result<()> {
+        match File::options().write(true).open(dir.join(LOCK)) {
+            Ok(file) => Self::hold(dir, file).map(drop),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            Err(error) => Err(Error::io("lock", dir, error)),
+        }
+    }
+
+    fn hold(dir: &Path, file: File) -> Result<Self> {
+        match file.try_lock() {
+            Ok(()) => Ok(Self(file)),
+            Err(TryLockError::Error(error)) => Err(Error::io("lock", dir, error)),
+            Err(TryLockError::WouldBlock) => {
+                let dir = dir.display();
+                let message = format!("{dir} is in use by another replicator; stop that one first");
+                Err(Error::new(ErrorKind::Conflict, message))
+            }
+        }
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that another thread is spawning shares the file.
+        let _ = self.0.unlock();
+    }
+}
+
+/// The names in a folder, but for the lock and the draft. One that does not exist has none.
+pub(super) fn list(dir: &Path) -> Result<Vec<String>> {
+    let failed = |error| Error::io("list", dir, error);
+    let entries = match fs::read_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.map_err(failed)?,
+    };
+    let mut names = Vec::new();
+    for entry in entries {
+        let name = entry.map_err(failed)?.file_name();
+        if name != LOCK && name != DRAFT {
+            names.push(name.to_string_lossy().into_owned());
+        }
+    }
+    Ok(names)
+}
+
+/// Writes and syncs a file that a crash may tear, because recovery would write it again.
+pub(super) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let written = File::create(path).and_then(|mut file| {
+        file.write_all(bytes)?;
+        file.sync_all()
+    });
+    written.map_err(|error| write_error(path, error))
+}
+
+/// Atomically and durably gives a file this content. If it has it already nothing is written, so
+/// that recovery on a full disk needs no space.
+pub(super) fn replace(dir: &Path, name: &str, bytes: &[u8]) -> Result<()> {
+    let (draft, path) = (dir.join(DRAFT), dir.join(name));
+    if read_optional(&path)?.as_deref() != Some(bytes) {
+        write(&draft, bytes)?;
+        fs::rename(&draft, &path).map_err(|error| write_error(&path, error))?;
+    }
+    sync_dir(dir)
+}
+
+/// Makes a folder's entries durable. Only Unix can open one to do so.
+pub(super) fn sync_dir(dir: &Path) -> Result<()> {
+    if !cfg!(unix) {
+        return Ok(());
+    }
+    let synced = File::open(dir).and_then(|dir| dir.sync_all());
+    synced.map_err(|error| write_error(dir, error))
+}
+
+pub(super) fn write_error(path: &Path, error: io::Error) -> Error {
+    use io::ErrorKind::{QuotaExceeded, StorageFull};
+    let full = matches!(error.kind(), StorageFull | QuotaExceeded);
+    let error = Error::io("write", path, error);
+    if full {
+        return error.context("the disk is full (nothing is lost: free some space and run again)");
+    }
+    error
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_says_what_to_do() {
+        let error = write_error(Path::new("orders-0"), io::ErrorKind::StorageFull.into());
+        let message = error.to_string();
+        assert!(message.contains("free some space") && message.contains("orders-0"));
+        assert!(!error.is_retryable());
+    }
+}

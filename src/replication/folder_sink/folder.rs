@@ -1,0 +1,174 @@
+//! An open partition folder. All of this blocks.
+//!
+//! A roll makes the old segment's files durable, then notes it in the mark, then creates the new
+//! one. So a segment that has a successor is whole, and its successor's snapshot exists.
+
+use std::path::PathBuf;
+
+use super::cut::{Contents, cut};
+use super::files::{self, Lock};
+use super::mark::{Closed, Gap, Mark};
+use super::segment::Segment;
+use crate::format::{Batch, EpochHistory, SegmentIndexer, encode_partition_metadata};
+use crate::log::folder::{EPOCH_CHECKPOINT, PARTITION_METADATA};
+use crate::replication::{SavedCursor, Shipment};
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(super) struct Folder {
+    dir: PathBuf,
+    segment_bytes: u64,
+    mark: Mark,
+    contents: Contents,
+    /// What the epoch checkpoint says, once it is known.
+    epochs: Option<EpochHistory>,
+    /// Every batch below this offset is on disk.
+    durable: i64,
+    /// Whether the last segment's indexes are written, which another batch would make wrong.
+    finished: bool,
+    /// After a failed write or sync nothing says what is on disk, until the folder is opened again.
+    failure: Option<Error>,
+    /// Last, so that it outlives the open segment.
+    lock: Lock,
+}
+
+impl Folder {
+    /// Locks and marks the folder, or refuses it untouched, and cuts it back to `cursor`.
+    pub(super) fn open(
+        dir: PathBuf,
+        lock: Option<Lock>,
+        cursor: &SavedCursor,
+        segment_bytes: u64,
+    ) -> Result<Self> {
+        // One look to leave no lock file in a stranger's folder, and one that nobody can outrun.
+        Mark::find(&dir, Some(cursor))?;
+        let lock = lock.map_or_else(|| Lock::take(&dir), Ok)?;
+        let mut mark = Mark::find(&dir, Some(cursor))?.unwrap_or_else(|| Mark::new(cursor));
+
+        let contents = cut(&dir, cursor, &mut mark)?;
+        let metadata = encode_partition_metadata(cursor.partition.topic_id());
+        files::replace(&dir, PARTITION_METADATA, &metadata)?;
+        let mut folder = Self {
+            dir,
+            segment_bytes,
+            mark,
+            contents,
+            epochs: None,
+            durable: cursor.position.offset,
+            finished: false,
+            failure: None,
+            lock,
+        };
+        folder.write_epochs(&cursor.history)?;
+        Ok(folder)
+    }
+
+    pub(super) fn into_lock(self) -> Lock {
+        self.lock
+    }
+
+    pub(super) fn durable(&self) -> i64 {
+        self.durable
+    }
+
+    /// Does `work` unless earlier work failed, in which case it fails likewise.
+    pub(super) fn unless_failed<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        let outcome = work(self);
+        self.failure = outcome.as_ref().err().cloned();
+        outcome
+    }
+
+    /// Writes and syncs those of `group` that come next, and returns the durable offset. The others
+    /// are already here, or follow one that is not.
+    pub(super) fn append(&mut self, group: &[Shipment]) -> Result<i64> {
+        let (mut end, mut history) = (self.durable, None);
+        for shipment in group {
+            if shipment.from <= end && end < shipment.batch.next_offset() {
+                self.write(&shipment.batch)?;
+                (end, history) = (shipment.batch.next_offset(), Some(&shipment.history));
+            }
+        }
+        if let (Some(history), Some(active)) = (history, &mut self.contents.active) {
+            active.sync()?;
+            self.write_epochs(history)?;
+            self.durable = end;
+        }
+        Ok(self.durable)
+    }
+
+    /// Records that no batch lies between the last one and `offset`.
+    pub(super) fn vouch(&mut self, offset: i64) -> Result<()> {
+        // Never less than before: the cursor is still saved at the earlier offset.
+        let from = self.end();
+        if self.mark.gap.from == from && self.mark.gap.to >= offset {
+            return Ok(());
+        }
+        self.mark.gap = Gap { from, to: offset };
+        self.mark.write(&self.dir)
+    }
+
+    /// Writes the last segment's indexes and a snapshot at its end, as a broker does when it stops.
+    pub(super) fn finish(&mut self) -> Result<()> {
+        self.finished = true;
+        let Contents {
+            active, producers, ..
+        } = &mut self.contents;
+        match active {
+            Some(active) => active.close(&self.dir, active.end(), producers),
+            None => Ok(()),
+        }
+    }
+
+    fn write(&mut self, batch: &Batch) -> Result<()> {
+        let (dir, base) = (&self.dir, batch.base_offset());
+        let Contents {
+            start,
+            active,
+            producers,
+        } = &mut self.contents;
+        if self.finished || active.as_ref().is_some_and(|active| base < active.end()) {
+            return Err(Error::invalid(format!(
+                "{} cannot take the batch at offset {base}: it overlaps the last one, or the sink \
+                 was flushed and not started again",
+                dir.display()
+            )));
+        }
+        if let Some(active) = active.as_mut() {
+            if active.has_room_for(batch, self.segment_bytes) {
+                return active.append(batch, producers);
+            }
+            active.close(dir, base, producers)?;
+            self.mark.closed = Closed {
+                below: base,
+                bytes: self.mark.closed.bytes + active.size(),
+            };
+            self.mark.write(dir)?;
+        }
+        start.get_or_insert(base);
+        let segment = Segment::open(dir, base, base, SegmentIndexer::new(base))?;
+        active.insert(segment).append(batch, producers)
+    }
+
+    /// Brings the epoch checkpoint up to date: the part of `history` that the segments hold.
+    fn write_epochs(&mut self, history: &EpochHistory) -> Result<()> {
+        let held = self.contents.start.zip(self.end());
+        let epochs = held.map_or_else(EpochHistory::default, |(start, end)| {
+            history.slice(start..end)
+        });
+        if self.epochs.as_ref() != Some(&epochs) {
+            files::replace(&self.dir, EPOCH_CHECKPOINT, &epochs.encode())?;
+            self.epochs = Some(epochs);
+        }
+        Ok(())
+    }
+
+    fn end(&self) -> Option<i64> {
+        self.contents.active.as_ref().map(Segment::end)
+    }
+}

@@ -1,0 +1,134 @@
+//! The file that says whose folder this is, and what it must hold.
+//!
+//! It is written before any data, so a folder with data and no mark is someone else's. Offsets
+//! alone cannot tell lost data from data that compaction removed, so it also notes the size of the
+//! closed segments, and any stretch after the last batch that is known to be empty.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::files;
+use crate::format::Uuid;
+use crate::log::folder::read_optional;
+use crate::replication::SavedCursor;
+use crate::{Error, ErrorKind, Result};
+
+/// Kafka's log loader looks only at the suffixes that it knows.
+const FILE: &str = "segue.replica";
+
+const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Mark {
+    version: u32,
+    partition: String,
+    topic_id: Uuid,
+    cursor: String,
+    cursor_id: Uuid,
+    pub closed: Closed,
+    pub gap: Gap,
+}
+
+/// The segments whose base is below `below` have `bytes` in all.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Closed {
+    pub below: i64,
+    pub bytes: u64,
+}
+
+/// A folder whose last batch ends at `from` (or that has none) lacks no batch up to `to`.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Gap {
+    pub from: Option<i64>,
+    pub to: i64,
+}
+
+impl Mark {
+    /// The folder's mark, or `None` if it is empty and may be marked. Any other folder is refused.
+    pub(super) fn find(dir: &Path, cursor: Option<&SavedCursor>) -> Result<Option<Self>> {
+        let names = files::list(dir)?;
+        let shown = dir.display();
+        let Some(bytes) = read_optional(&dir.join(FILE))? else {
+            if let Some(name) = names.first() {
+                let message = format!(
+                    "{shown} is not empty (it has {name}) and is not a replica; choose an empty \
+                     folder"
+                );
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
+            return match cursor {
+                Some(cursor) if cursor.position.offset != cursor.origin => {
+                    Err(behind(dir, cursor, None))
+                }
+                _ => Ok(None),
+            };
+        };
+
+        let mark = Self::parse(&bytes).map_err(|error| error.context(dir.join(FILE).display()))?;
+        if cursor.is_some_and(|cursor| cursor.id == mark.cursor_id) {
+            return Ok(Some(mark));
+        }
+        let message = format!(
+            "{shown} belongs to another cursor: {} (id {}) of {} (topic id {}); use that cursor \
+             and its state or, if it was reset or removed, an empty folder",
+            mark.cursor, mark.cursor_id, mark.partition, mark.topic_id
+        );
+        Err(Error::new(ErrorKind::Conflict, message))
+    }
+
+    /// The mark of an empty folder.
+    pub(super) fn new(cursor: &SavedCursor) -> Self {
+        Self {
+            version: VERSION,
+            partition: cursor.partition.to_string(),
+            topic_id: cursor.partition.topic_id(),
+            cursor: cursor.name.clone(),
+            cursor_id: cursor.id,
+            closed: Closed::default(),
+            gap: Gap {
+                from: None,
+                to: cursor.position.offset,
+            },
+        }
+    }
+
+    pub(super) fn write(&self, dir: &Path) -> Result<()> {
+        let mut json = serde_json::to_vec_pretty(self).map_err(|error| {
+            Error::new(ErrorKind::Internal, "cannot encode a folder's mark").with_source(error)
+        })?;
+        json.push(b'\n');
+        files::replace(dir, FILE, &json)
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let damaged = |error: serde_json::Error| {
+            Error::corrupt("the mark is damaged; rebuild the folder with a new cursor")
+                .with_source(error)
+        };
+        let Versioned { version } = serde_json::from_slice(bytes).map_err(damaged)?;
+        if version != VERSION {
+            let message = format!("the mark has version {version}; upgrade segue to use it");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        serde_json::from_slice(bytes).map_err(damaged)
+    }
+}
+
+/// The error for a folder that lacks what its cursor has passed, from `end` or from anywhere.
+pub(super) fn behind(dir: &Path, cursor: &SavedCursor, end: Option<i64>) -> Error {
+    let offset = cursor.position.offset;
+    let lost = end.unwrap_or(cursor.origin).min(offset)..offset;
+    let message = format!(
+        "{} is behind the cursor {}: batches of {} in offsets {lost:?} are gone from it; restore \
+         the folder, or remove both it and the cursor to start again",
+        dir.display(),
+        cursor.name,
+        cursor.partition
+    );
+    Error::new(ErrorKind::Missing, message).with_offsets(lost)
+}

@@ -1,0 +1,177 @@
+//! A sink that writes a Kafka partition folder.
+//!
+//! Only the `.log` files and the mark are the truth. Indexes, snapshots and the epoch checkpoint
+//! follow from them and the cursor, and every start cuts the folder back to the cursor and derives
+//! them again. A crash can therefore leave anything at all beyond the cursor, and recovery, a
+//! rewind and a first start are one piece of code.
+//!
+//! Commits are grouped. A call queues its batch and waits its turn at the folder; whoever gets
+//! there writes all that is queued under one `fsync`, and those behind it find their work done.
+
+mod cut;
+mod files;
+mod folder;
+mod mark;
+mod segment;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+
+use self::files::Lock;
+use self::folder::Folder;
+use self::mark::Mark;
+use crate::format::Position;
+use crate::replication::{Receipt, SavedCursor, Shipment, Sink};
+use crate::{Error, ErrorKind, Result, limits, task};
+
+/// Kafka's default `segment.bytes`.
+const SEGMENT_BYTES: u64 = 1 << 30;
+
+/// A turn at the folder. It moves into the blocking task, so it lasts as long as the I/O does even
+/// if the caller is dropped.
+type Turn = OwnedMutexGuard<Option<Folder>>;
+
+/// A [`Sink`] that rebuilds a partition as a folder which a Kafka broker can take for its own.
+///
+/// It writes segments, their offset, time and transaction indexes, producer snapshots,
+/// `leader-epoch-checkpoint` and `partition.metadata`. The last segment gets its indexes and
+/// snapshot when the run ends. A batch is acknowledged only after `fsync`, and is written once
+/// however often it is sent or the process is killed.
+///
+/// The folder belongs to one cursor. It is marked as such by the file `segue.replica`, and locked
+/// through `segue.lock` until the sink is dropped; a broker ignores both. It holds one branch of
+/// the log, so it refuses to go past a fork under [`OnFork::Continue`](super::OnFork::Continue).
+#[derive(Debug)]
+pub struct FolderSink {
+    dir: PathBuf,
+    segment_bytes: u64,
+    queue: Mutex<Vec<Shipment>>,
+    /// `None` until the sink is started.
+    folder: Arc<tokio::sync::Mutex<Option<Folder>>>,
+}
+
+impl FolderSink {
+    /// A sink for the partition folder `dir`, which a broker expects to be named
+    /// `<topic>-<partition>`. Nothing is read or created until it is started.
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self {
+            dir: dir.into(),
+            segment_bytes: SEGMENT_BYTES,
+            queue: Mutex::default(),
+            folder: Arc::default(),
+        }
+    }
+
+    /// The size that a segment does not pass unless its only batch does. The default is 1 GiB, and
+    /// anything above [`limits::SEGMENT_BYTES`] means that limit.
+    #[must_use]
+    pub fn with_segment_bytes(mut self, bytes: u64) -> Self {
+        self.segment_bytes = bytes.min(limits::SEGMENT_BYTES);
+        self
+    }
+
+    /// Checks that the folder can be that of `cursor`, or of a new one. It changes nothing.
+    ///
+    /// Call it with the answer of [`State::cursor`](super::State::cursor) before opening a
+    /// replicator, so that a refused folder neither leaves a new cursor nor fences a running one.
+    ///
+    /// # Errors
+    ///
+    /// [`Conflict`](ErrorKind::Conflict) if the folder is in use, is another cursor's, or is
+    /// unmarked and not empty; [`Missing`](ErrorKind::Missing) if it is gone or empty although the
+    /// cursor has moved.
+    pub async fn check(&self, cursor: Option<&SavedCursor>) -> Result<()> {
+        let (dir, cursor, turn) = (self.dir.clone(), cursor.cloned(), self.turn().await);
+        task::blocking(move || {
+            Mark::find(&dir, cursor.as_ref())?;
+            if turn.is_none() {
+                Lock::probe(&dir)?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn turn(&self) -> Turn {
+        self.folder.clone().lock_owned().await
+    }
+
+    async fn write<T: Send + 'static>(
+        &self,
+        mut turn: Turn,
+        work: impl FnOnce(&mut Folder) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let dir = self.dir.clone();
+        task::blocking(move || match turn.as_mut() {
+            Some(folder) => folder.unless_failed(work),
+            None => Err(Error::invalid(format!(
+                "the sink for {} has not been started",
+                dir.display()
+            ))),
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Sink for FolderSink {
+    async fn start(&self, cursor: &SavedCursor) -> Result<()> {
+        let (dir, cursor, segment_bytes) = (self.dir.clone(), cursor.clone(), self.segment_bytes);
+        let mut turn = self.turn().await;
+        self.queue.lock().clear();
+        task::blocking(move || {
+            let lock = turn.take().map(Folder::into_lock);
+            *turn = Some(Folder::open(dir, lock, &cursor, segment_bytes)?);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn send(&self, shipment: Shipment) -> Result<Receipt> {
+        let (from, end) = (shipment.from, shipment.batch.next_offset());
+        self.queue.lock().push(shipment);
+        let turn = self.turn().await;
+        if reaches(&turn, end) {
+            return Ok(Receipt::Durable);
+        }
+        let group = std::mem::take(&mut *self.queue.lock());
+        let durable = self.write(turn, move |folder| folder.append(&group));
+        let durable = durable.await?;
+        if durable >= end {
+            return Ok(Receipt::Durable);
+        }
+        let message = format!(
+            "{} ends at offset {durable}, and cannot yet take the batch that follows {from}",
+            self.dir.display()
+        );
+        Err(Error::new(ErrorKind::NotReady, message))
+    }
+
+    async fn rewind(&self, cursor: &SavedCursor, _discard: Range<i64>) -> Result<()> {
+        self.start(cursor).await
+    }
+
+    async fn checkpoint(&self, position: Position) -> Result<()> {
+        let turn = self.turn().await;
+        if reaches(&turn, position.offset) {
+            return Ok(());
+        }
+        self.write(turn, move |folder| folder.vouch(position.offset))
+            .await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        let turn = self.turn().await;
+        self.write(turn, Folder::finish).await
+    }
+}
+
+fn reaches(turn: &Turn, offset: i64) -> bool {
+    turn.as_ref()
+        .is_some_and(|folder| folder.durable() >= offset)
+}
