@@ -1,0 +1,16 @@
+//! The read buffer, over a real tiered log.
+//!
+//! The simulation of the whole stack builds on the modules that are public here.
+
+pub mod broker;
+mod coverage;
+mod metrics;
+mod model;
+mod rig;
+pub mod seeds;
+mod sharing;
+pub mod stack;
+pub mod steps;
+mod tiers;
+mod truncation;
+pub mod turns;
