@@ -1,0 +1,206 @@
+//! Aborted and open transactions in the remote log.
+
+use futures::TryStreamExt;
+use segue::ErrorKind;
+use segue::format::{Batch, BatchBuilder};
+use segue::log::Aborted;
+
+use super::fixtures::{Epochs, Folder, ONE_EPOCH, batch};
+use super::harness::{committed, open, open_uncached, put, remove, upload};
+use crate::support::assert_fails;
+use crate::support::segments::{INDEXES, delete_object, key, partition};
+use crate::support::store::TestStore;
+
+/// What is at one offset, with its producer if it has one.
+#[derive(Clone, Copy)]
+enum Entry {
+    Plain,
+    Data(i64),
+    Commit(i64),
+    Abort(i64),
+}
+
+use Entry::{Abort, Commit, Data, Plain};
+
+/// A folder with these closed segments, from offset 0.
+fn written(segments: &[&[Entry]], epochs: Epochs<'_>) -> Folder {
+    let (folder, mut offset) = (Folder::orders(&[], epochs), 0);
+    for entries in segments {
+        let base = offset;
+        for entry in *entries {
+            let epoch = epochs.iter().rfind(|epoch| epoch.1 <= offset).unwrap().0;
+            let data = BatchBuilder::new(offset, epoch).record(0, None, Some(b"data"));
+            let batch = match *entry {
+                Plain => data.build(),
+                Data(producer) => data.transactional(producer).build(),
+                Commit(producer) => BatchBuilder::commit(offset, epoch, producer, 0),
+                Abort(producer) => BatchBuilder::abort(offset, epoch, producer, 0),
+            };
+            folder.append(base, &[batch.unwrap()]);
+            offset += 1;
+        }
+    }
+    folder.append(offset, &[]);
+    folder
+}
+
+async fn tiered(segments: &[&[Entry]]) -> TestStore {
+    let store = TestStore::default();
+    upload(&store, &written(segments, ONE_EPOCH)).await.unwrap();
+    store
+}
+
+/// The producer, first offset and marker of each.
+fn listed(aborted: &Aborted) -> Vec<(i64, i64, i64)> {
+    let all = aborted.transactions.iter();
+    all.map(|abort| (abort.producer_id, abort.first_offset, abort.last_offset))
+        .collect()
+}
+
+fn offsets(batches: &[Batch]) -> Vec<i64> {
+    batches.iter().map(Batch::base_offset).collect()
+}
+
+/// The requests of a committed fetch at offset 0, in a log of `count` segments with no aborts.
+async fn requests_of_a_committed_fetch(count: i64) -> usize {
+    let store = TestStore::default();
+    for offset in 0..count - 1 {
+        put(&store, offset..offset + 1, ONE_EPOCH).await;
+    }
+    // Tiering gives the last one a producer snapshot, as a broker does.
+    upload(
+        &store,
+        &Folder::orders(&[count - 1, count, count], ONE_EPOCH),
+    )
+    .await
+    .unwrap();
+    let log = open_uncached(&store, &partition()).await;
+    let before = store.requests().len();
+
+    let page = log.read(0, 1).await.unwrap();
+    let aborted = log.aborted_transactions(0..page.next_offset).await.unwrap();
+    assert!(aborted.complete && aborted.transactions.is_empty());
+    let first = log.committed_batches(0).try_next().await.unwrap();
+    assert_eq!(first, Some(batch(0..1, 0)));
+    store.requests().len() - before
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_requests_of_a_committed_read_do_not_grow_with_the_log() {
+    assert_eq!(
+        requests_of_a_committed_fetch(1000).await,
+        requests_of_a_committed_fetch(10).await
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn aborts_are_listed_however_far_their_markers_are() {
+    let store = tiered(&[
+        &[Data(1), Plain, Plain, Data(2), Abort(2)],
+        &[Data(3), Abort(3)],
+        &[Plain],
+        &[Abort(1), Data(1), Commit(1)],
+    ])
+    .await;
+    let log = open(&store).await;
+
+    let aborted = log.aborted_transactions(0..4).await.unwrap();
+    assert_eq!(listed(&aborted), [(2, 3, 4), (1, 0, 8)]);
+    assert!(aborted.complete);
+    assert_eq!(
+        offsets(&committed(&log, 0).await),
+        [1, 2, 4, 6, 7, 8, 9, 10]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_marker_that_is_not_tiered_yet_leaves_the_search_incomplete() {
+    let first: &[Entry] = &[Plain, Plain, Data(1), Plain];
+    let store = tiered(&[first]).await;
+    let log = open(&store).await;
+
+    assert!(log.aborted_transactions(0..2).await.unwrap().complete);
+    let aborted = log.aborted_transactions(0..4).await.unwrap();
+    assert!(!aborted.complete && aborted.transactions.is_empty());
+    assert_eq!(log.last_stable_offset().await.unwrap(), 2);
+    assert_eq!(offsets(&committed(&log, 0).await), [0, 1]);
+
+    upload(&store, &written(&[first, &[Abort(1)]], ONE_EPOCH))
+        .await
+        .unwrap();
+    log.refresh().await.unwrap();
+    let aborted = log.aborted_transactions(0..4).await.unwrap();
+    assert_eq!(
+        (listed(&aborted), aborted.complete),
+        (vec![(1, 2, 4)], true)
+    );
+    assert_eq!(offsets(&committed(&log, 0).await), [0, 1, 3, 4]);
+}
+
+const ABORTED_THEN_FORKED: &[&[Entry]] = &[&[Plain, Data(1), Plain, Data(1), Abort(1)]];
+
+/// The new leader took over at 3, and there the transaction commits.
+fn committed_on_a_fork() -> Folder {
+    written(
+        &[&[Plain, Data(1), Plain], &[Data(1), Commit(1)]],
+        &[(0, 0), (1, 3)],
+    )
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_marker_on_a_dead_branch_aborts_nothing() {
+    let store = tiered(ABORTED_THEN_FORKED).await;
+    upload(&store, &committed_on_a_fork()).await.unwrap();
+    let log = open(&store).await;
+
+    assert!(
+        log.aborted_transactions(0..5)
+            .await
+            .unwrap()
+            .transactions
+            .is_empty()
+    );
+    assert_eq!(offsets(&committed(&log, 0).await), [0, 1, 2, 3, 4]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_committed_stream_does_not_apply_a_dead_branchs_aborts_after_a_fork() {
+    let store = tiered(ABORTED_THEN_FORKED).await;
+    let log = open(&store).await;
+    let mut stream = log.committed_batches(0);
+    assert!(stream.try_next().await.unwrap().is_some());
+
+    upload(&store, &committed_on_a_fork()).await.unwrap();
+    log.refresh().await.unwrap();
+
+    // It may give up, so that its reader starts again; it may not leave out committed data.
+    match stream.try_collect::<Vec<_>>().await {
+        Ok(rest) => assert_eq!(offsets(&rest), [1, 2, 3, 4]),
+        Err(error) => assert!(
+            error.is_retryable() || error.kind() == ErrorKind::Diverged,
+            "{error:?}"
+        ),
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_transaction_index_is_not_taken_for_no_aborts() {
+    let store = tiered(&[&[Data(1)], &[Abort(1)], &[Plain]]).await;
+    let log = open_uncached(&store, &partition()).await;
+    let holder = log.segments().await.unwrap().remove(1);
+
+    delete_object(&store.objects(), &key(&holder, INDEXES)).await;
+    assert_fails(
+        log.aborted_transactions(0..1).await,
+        ErrorKind::Corrupt,
+        "transaction index",
+    );
+
+    remove(&store, &holder).await;
+    let error = assert_fails(
+        log.aborted_transactions(0..1).await,
+        ErrorKind::Missing,
+        "orders-0",
+    );
+    assert_eq!(error.offsets(), Some(1..2));
+}
