@@ -1,0 +1,228 @@
+//! `segue cat`: writes a partition's records to stdout.
+//!
+//! It asks for the next batch only if it may need it, so damage beyond `--to` or `--count` does not
+//! fail it. Whatever was read before an error is written before the error is reported.
+
+mod encode;
+
+use std::io::{self, IsTerminal};
+use std::ops::Range;
+
+use futures::{FutureExt, StreamExt};
+use indicatif::ProgressBar;
+use segue::format::{Batch, Record};
+use segue::log::RemoteLog;
+use segue::{Error, ErrorKind};
+
+use self::encode::Encoder;
+use crate::console::{Console, Unit};
+use crate::failure::{Failure, Outcome};
+use crate::output::Output;
+use crate::store::{PartitionArgs, PrefetchFlags, StoreArgs};
+use crate::values::{self, Place};
+
+const EXAMPLES: &str = "\
+Examples:
+  segue cat s3://archive/kafka orders-0
+  segue cat s3://archive/kafka orders-0 --from 500 --count 10 --format json
+  segue cat ./store orders-0 --from 2025-01-31T12:00:00Z --read-committed
+  segue cat ./store orders-0 --format raw > orders-0.log";
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    /// Each record's value and a newline; a null value is an empty line
+    Value,
+    /// A line of JSON a record; bytes that are not UTF-8 are {"base64":"..."}
+    Json,
+    /// Whole batches exactly as stored, from the one that holds the first offset
+    Raw,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Cat {
+    #[command(flatten)]
+    store: StoreArgs,
+
+    #[command(flatten)]
+    partition: PartitionArgs,
+
+    /// Where to start: earliest, an offset, or the first record at or after an RFC 3339 time
+    #[arg(long, value_name = "PLACE", default_value = "earliest", value_parser = Place::parse)]
+    from: Place,
+
+    /// Stop before this offset
+    #[arg(long, value_name = "OFFSET", value_parser = values::offset())]
+    to: Option<i64>,
+
+    /// Stop after this many records
+    #[arg(short = 'n', long, value_name = "N")]
+    count: Option<u64>,
+
+    /// How to write the records
+    #[arg(long, value_enum, default_value = "value", ignore_case = true)]
+    format: Format,
+
+    /// Leave out aborted transactions, and stop at one that is still open
+    #[arg(long)]
+    read_committed: bool,
+
+    #[command(flatten)]
+    prefetch: PrefetchFlags,
+}
+
+impl Cat {
+    pub async fn run(self, console: &Console) -> Outcome {
+        let terminal = io::stdout().is_terminal();
+        self.check(terminal)?;
+        let segue = self.prefetch.stack(self.store.open().await?)?;
+        let log = self.partition.open(&segue).await?;
+        let (view, name) = (log.view().await?, log.partition());
+        let from = self.from.resolve(&log, &view, "--from").await?;
+        let end = view.high_watermark.min(self.to.unwrap_or(i64::MAX));
+        if matches!(self.from, Place::Time(_)) && from == view.high_watermark {
+            console.note(format_args!("{name} has no record at or after that time"));
+        }
+
+        let bar = match terminal {
+            true => ProgressBar::hidden(),
+            false => console.bar(name, Unit::Offsets),
+        };
+        let mut transfer = Transfer {
+            offsets: from..end,
+            remaining: self.count,
+            encoder: match self.format {
+                Format::Value => Some(Encoder::values(terminal)),
+                Format::Json => Some(Encoder::json(terminal)),
+                Format::Raw => None,
+            },
+            output: Output::open()?,
+        };
+        let outcome = transfer.run(&log, self.read_committed, bar).await;
+        let satisfied = transfer.remaining == Some(0) || transfer.offsets.is_empty();
+        transfer.output.finish().await.and(outcome)?;
+
+        if self.read_committed && !satisfied {
+            let stable = log.last_stable_offset().await?;
+            if stable < end {
+                console.warn(format_args!(
+                    "{name}: stopped at an open transaction, which began at offset {stable} and \
+                     has not ended in the tiered log; tier more, or read without --read-committed"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self, terminal: bool) -> Outcome {
+        let problem = match (self.from, self.to) {
+            (Place::Offset(from), Some(to)) if to < from => {
+                format!("--to {to} is below --from {from}")
+            }
+            _ if terminal && self.format == Format::Raw => {
+                "--format raw is binary, and stdout is a terminal; redirect it to a file or a pipe"
+                    .to_owned()
+            }
+            _ => return Ok(()),
+        };
+        Err(Failure::Usage(problem))
+    }
+}
+
+struct Transfer {
+    offsets: Range<i64>,
+    /// How many more records are wanted, if there is a limit.
+    remaining: Option<u64>,
+    /// `None` for whole batches.
+    encoder: Option<Encoder>,
+    output: Output,
+}
+
+impl Transfer {
+    async fn run(&mut self, log: &RemoteLog, committed: bool, bar: ProgressBar) -> Outcome {
+        let (from, end) = (self.offsets.start, self.offsets.end);
+        let mut batches = match committed {
+            true => log.committed_batches(from),
+            false => log.batches(from),
+        };
+        bar.set_length(end.abs_diff(from));
+        let mut next_offset = from;
+        while next_offset < end && self.remaining != Some(0) {
+            let next = match batches.next().now_or_never() {
+                Some(next) => next,
+                // What has been read is not held back while the store is waited for.
+                None => {
+                    self.output.flush().await?;
+                    batches.next().await
+                }
+            };
+            let batch = match next {
+                Some(Ok(batch)) if batch.base_offset() < end => batch,
+                Some(Err(error)) if !is_hole_from(&error, end) => return Err(explain(error)),
+                _ => break,
+            };
+            match self.encoder {
+                Some(encoder) => self.write_records(log, &batch, encoder).await?,
+                None => self.write_batch(log, &batch).await?,
+            }
+            next_offset = batch.next_offset();
+            bar.set_position(next_offset.abs_diff(from));
+        }
+        Ok(())
+    }
+
+    async fn write_records(&mut self, log: &RemoteLog, batch: &Batch, encoder: Encoder) -> Outcome {
+        for record in self.take_records(log, batch)? {
+            let encoded = encoder.encode(&record, self.output.buffer());
+            encoded.map_err(|error| Failure::io("encode a record", &error))?;
+            self.output.flush_if_full().await?;
+        }
+        Ok(())
+    }
+
+    async fn write_batch(&mut self, log: &RemoteLog, batch: &Batch) -> Outcome {
+        match self.remaining {
+            // Only the first batch can hold records that do not count.
+            Some(_) if batch.base_offset() < self.offsets.start => {
+                self.take_records(log, batch)?;
+            }
+            Some(remaining) if !batch.is_control() => {
+                self.remaining = Some(remaining.saturating_sub(batch.record_count().into()));
+            }
+            _ => {}
+        }
+        self.output.buffer().extend_from_slice(batch.bytes());
+        self.output.flush_if_full().await
+    }
+
+    /// The batch's records that are wanted, which are counted off.
+    fn take_records(&mut self, log: &RemoteLog, batch: &Batch) -> Outcome<Vec<Record>> {
+        if batch.is_control() {
+            return Ok(Vec::new());
+        }
+        let records = batch.records();
+        let mut records = records.map_err(|error| explain(error.context(log.partition())))?;
+        records.retain(|record| self.offsets.contains(&record.offset));
+        if let Some(remaining) = &mut self.remaining {
+            records.truncate(usize::try_from(*remaining).unwrap_or(usize::MAX));
+            *remaining -= records.len() as u64;
+        }
+        Ok(records)
+    }
+}
+
+/// After a compacted or aborted stretch, the search for the next batch can run on past the end.
+fn is_hole_from(error: &Error, end: i64) -> bool {
+    error.kind() == ErrorKind::Missing && error.offsets().is_some_and(|hole| hole.start >= end)
+}
+
+fn explain(error: Error) -> Failure {
+    let advice = match (error.kind(), error.offsets()) {
+        (ErrorKind::Missing | ErrorKind::BelowStart, Some(gone)) => {
+            format!("--from {} reads what follows", gone.end)
+        }
+        (ErrorKind::Corrupt, _) => "`segue verify` lists all that is damaged".to_owned(),
+        _ => return error.into(),
+    };
+    Failure::from(error).advise(advice)
+}

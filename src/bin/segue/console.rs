@@ -1,0 +1,117 @@
+//! All that goes to stderr: notes, warnings, errors, the log and progress bars.
+//!
+//! They share one path, so that a line never lands in the middle of a bar. A failure to write here
+//! is ignored, since there is nowhere left to report it.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use tracing_subscriber::EnvFilter;
+
+use crate::text::printable;
+
+/// What a progress bar counts.
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Bytes,
+    Offsets,
+    Segments,
+}
+
+#[derive(Clone)]
+pub struct Console {
+    /// Hidden unless stderr is a terminal.
+    bars: MultiProgress,
+    quiet: bool,
+}
+
+impl Console {
+    pub fn new(quiet: bool) -> Self {
+        let bars = MultiProgress::with_draw_target(match quiet {
+            true => ProgressDrawTarget::hidden(),
+            false => ProgressDrawTarget::stderr(),
+        });
+        Self { bars, quiet }
+    }
+
+    pub fn install_logger(&self, verbosity: u8) {
+        let default = match verbosity {
+            0 => "segue=warn",
+            1 => "warn,segue=info",
+            2 => "info,segue=debug",
+            _ => "info,segue=trace",
+        };
+        let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default));
+        let console = self.clone();
+        tracing_subscriber::fmt()
+            .with_env_filter(filter)
+            .with_ansi(false)
+            .with_writer(move || LogWriter(console.clone()))
+            .init();
+    }
+
+    /// Says what is going on, unless `--quiet` was given.
+    pub fn note(&self, message: impl Display) {
+        if !self.quiet {
+            self.line(&message.to_string());
+        }
+    }
+
+    pub fn warn(&self, message: impl Display) {
+        self.line(&format!("warning: {message}"));
+    }
+
+    pub fn error(&self, message: impl Display) {
+        self.line(&format!("error: {message}"));
+    }
+
+    /// A bar that is shown until it is dropped.
+    pub fn bar(&self, label: impl Display, unit: Unit) -> ProgressBar {
+        let counts = match unit {
+            Unit::Bytes => "{binary_bytes}/{binary_total_bytes}, {binary_bytes_per_sec}",
+            Unit::Offsets => "{human_pos}/{human_len} offsets",
+            Unit::Segments => "{human_pos}/{human_len} segments",
+        };
+        let template = format!("{{prefix}} {{wide_bar}} {counts}, {{eta}} left");
+        let style = ProgressStyle::with_template(&template);
+        let bar = ProgressBar::hidden()
+            .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+            .with_prefix(label.to_string());
+        self.bars.add(bar)
+    }
+
+    /// Shows a bar of bytes, which the returned function moves: it takes those done and all.
+    pub fn byte_progress(&self, label: &dyn Display) -> impl Fn(u64, u64) + Send + Sync + use<> {
+        let bar = self.bar(label, Unit::Bytes);
+        move |done, total| {
+            bar.set_length(total);
+            bar.set_position(done);
+        }
+    }
+
+    /// Messages quote keys and file names, which others chose, so they are escaped.
+    fn line(&self, text: &str) {
+        let mut text = printable(text.as_bytes());
+        let _ = if self.bars.is_hidden() {
+            text.push('\n');
+            io::stderr().write_all(text.as_bytes())
+        } else {
+            self.bars.println(text)
+        };
+    }
+}
+
+/// Takes the logger's events, each of which comes in one write.
+struct LogWriter(Console);
+
+impl Write for LogWriter {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        self.0.line(String::from_utf8_lossy(event).trim_end());
+        Ok(event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

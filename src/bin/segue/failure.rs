@@ -1,0 +1,73 @@
+//! The ways in which a subcommand ends early, and the exit code of each.
+
+use std::fmt::Display;
+use std::io;
+
+use segue::{Error, ErrorKind};
+
+use crate::console::Console;
+use crate::signal::Signal;
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+#[derive(Debug)]
+pub enum Failure {
+    Failed(String),
+    Usage(String),
+    Fork(String),
+    Stopped(Signal),
+    /// Whoever read stdout has all that they want.
+    PipeClosed,
+}
+
+impl Failure {
+    /// A failure to `action`, such as "write to stdout".
+    pub fn io(action: impl Display, error: &io::Error) -> Self {
+        Self::Failed(format!("cannot {action}: {error}"))
+    }
+
+    /// For a call that can find nothing invalid but the command's own arguments.
+    pub fn of_arguments(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::InvalidInput => Self::Usage(error.to_string()),
+            _ => error.into(),
+        }
+    }
+
+    /// Adds what to do about it, in the terms of the command line.
+    pub fn advise(mut self, advice: impl Display) -> Self {
+        if let Self::Failed(message) | Self::Usage(message) | Self::Fork(message) = &mut self {
+            *message = format!("{message}; {advice}");
+        }
+        self
+    }
+
+    pub fn report(&self, console: &Console) {
+        if let Self::Failed(message) | Self::Usage(message) | Self::Fork(message) = self {
+            console.error(message);
+        }
+    }
+
+    pub fn exit_code(&self) -> u8 {
+        match self {
+            Self::PipeClosed => 0,
+            Self::Failed(_) => 1,
+            Self::Usage(_) => 2,
+            Self::Fork(_) => 3,
+            Self::Stopped(signal) => signal.exit_code(),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let message = error.to_string();
+        match error.kind() {
+            ErrorKind::Diverged => Self::Fork(message),
+            ErrorKind::Unavailable | ErrorKind::Throttled => {
+                Self::Failed(message).advise("run it again, or wait longer with --deadline")
+            }
+            _ => Self::Failed(message),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! All that goes to stdout.
+//!
+//! A report is written in one piece. A stream of records goes through an [`Output`], whose own
+//! thread does the writing: reading and writing overlap, and a slow consumer holds the reader back
+//! without blocking the runtime.
+
+use std::io::{self, Write};
+use std::mem;
+
+use bytes::Bytes;
+use serde::Serialize;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::failure::{Failure, Outcome};
+
+/// Large enough that a write's fixed cost vanishes, and small enough to stay in the CPU's cache.
+const CHUNK: usize = 256 << 10;
+
+/// Chunks that may wait for the writer: enough to keep it busy while the reader wakes.
+const QUEUE: usize = 8;
+
+pub fn print(text: impl AsRef<[u8]>) -> Outcome {
+    let mut stdout = io::stdout().lock();
+    let written = stdout.write_all(text.as_ref());
+    written.and_then(|()| stdout.flush()).map_err(failure)
+}
+
+pub fn print_json(value: &impl Serialize) -> Outcome {
+    let json = serde_json::to_string_pretty(value).map_err(|error| failure(error.into()))?;
+    print(json + "\n")
+}
+
+/// A buffered stdout. Nothing is known to be written until [`finish`](Self::finish) has returned.
+pub struct Output {
+    buffer: Vec<u8>,
+    chunks: mpsc::Sender<Bytes>,
+    written: oneshot::Receiver<io::Result<()>>,
+}
+
+impl Output {
+    pub fn open() -> Outcome<Self> {
+        let (chunks, queue) = mpsc::channel(QUEUE);
+        let (done, written) = oneshot::channel();
+        // Not one of the runtime's threads, whose shutdown would wait for a stalled pipe.
+        let writer = std::thread::Builder::new().name("stdout".into());
+        let spawned = writer.spawn(move || {
+            let _ = done.send(write_chunks(queue));
+        });
+        spawned.map_err(failure)?;
+        Ok(Self {
+            buffer: Vec::new(),
+            chunks,
+            written,
+        })
+    }
+
+    /// Where to append. Call [`flush_if_full`](Self::flush_if_full) afterwards.
+    pub fn buffer(&mut self) -> &mut Vec<u8> {
+        &mut self.buffer
+    }
+
+    pub async fn flush_if_full(&mut self) -> Outcome {
+        match self.buffer.len() >= CHUNK {
+            true => self.flush().await,
+            false => Ok(()),
+        }
+    }
+
+    /// Hands the buffer to the writer. If that has stopped, [`finish`](Self::finish) says why.
+    pub async fn flush(&mut self) -> Outcome {
+        if self.buffer.is_empty() {
+            return Ok(());
+        }
+        // Room for the append that passes the mark, too.
+        let room = 2 * CHUNK;
+        let mut bytes = Bytes::from(mem::replace(&mut self.buffer, Vec::with_capacity(room)));
+        // In pieces, so that the queue's length bounds its bytes whatever the size of a record.
+        while !bytes.is_empty() {
+            let piece = bytes.split_to(bytes.len().min(room));
+            let sent = self.chunks.send(piece).await;
+            sent.map_err(|_| Failure::PipeClosed)?;
+        }
+        Ok(())
+    }
+
+    /// Waits until everything is written.
+    pub async fn finish(mut self) -> Outcome {
+        let flushed = self.flush().await;
+        drop(self.chunks);
+        let written = self.written.await;
+        let written = written.unwrap_or_else(|error| Err(io::Error::other(error)));
+        written.map_err(failure).and(flushed)
+    }
+}
+
+fn write_chunks(mut queue: mpsc::Receiver<Bytes>) -> io::Result<()> {
+    let mut stdout = unbuffered_stdout()?;
+    while let Some(chunk) = queue.blocking_recv() {
+        stdout.write_all(&chunk)?;
+    }
+    stdout.flush()
+}
+
+/// The standard handle searches every write for its last newline, and splits it there.
+#[cfg(unix)]
+fn unbuffered_stdout() -> io::Result<impl Write> {
+    use std::os::fd::AsFd;
+
+    let descriptor = io::stdout().as_fd().try_clone_to_owned()?;
+    Ok(std::fs::File::from(descriptor))
+}
+
+#[cfg(not(unix))]
+fn unbuffered_stdout() -> io::Result<impl Write> {
+    Ok(io::stdout())
+}
+
+fn failure(error: io::Error) -> Failure {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe => Failure::PipeClosed,
+        _ => Failure::io("write to stdout", &error),
+    }
+}

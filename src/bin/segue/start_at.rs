@@ -1,0 +1,165 @@
+//! `segue start-at`: the policies that say where a new cursor starts.
+
+use segue::replication::{PolicyScope, StartAt, State};
+use serde::Serialize;
+
+use crate::console::Console;
+use crate::failure::{Failure, Outcome};
+use crate::output::{print, print_json};
+use crate::store::{DeadlineFlag, StateFlags};
+use crate::values;
+
+const EXAMPLES: &str = "\
+Examples:
+  segue start-at set earliest --state ./state --namespace billing
+  segue start-at get --state ./state --namespace billing --topic orders
+  segue start-at remove --state ./state --namespace billing
+
+The first that is set decides: the topic's policy, its global one, the namespace's, the broker's.
+With none, a new cursor starts at latest. A cursor that exists is never moved.";
+
+const SET_EXAMPLES: &str = "\
+Examples:
+  segue start-at set earliest --state ./state
+  segue start-at set latest --state s3://archive/kafka --topic orders --global";
+
+const GET_EXAMPLES: &str = "\
+Examples:
+  segue start-at get --state ./state
+  segue start-at get --state ./state --namespace billing --topic orders --json";
+
+const REMOVE_EXAMPLES: &str = "\
+Examples:
+  segue start-at remove --state ./state
+  segue start-at remove --state ./state --topic orders --global";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Policies {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Set the policy of the topic, or else of the namespace, or else of the broker
+    #[command(after_help = SET_EXAMPLES)]
+    Set {
+        /// Where new cursors start
+        #[arg(value_name = "START", value_parser = values::start_at(), ignore_case = true)]
+        start_at: StartAt,
+
+        #[command(flatten)]
+        level: Level,
+    },
+    /// Say where a new cursor would start, and which level decides that
+    #[command(after_help = GET_EXAMPLES)]
+    Get {
+        #[command(flatten)]
+        level: Level,
+
+        /// Write a JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove the policy of the topic, or else of the namespace, or else of the broker
+    #[command(after_help = REMOVE_EXAMPLES)]
+    Remove {
+        #[command(flatten)]
+        level: Level,
+    },
+}
+
+#[derive(clap::Args)]
+struct Level {
+    #[command(flatten)]
+    state: StateFlags,
+
+    /// A group of topics, under any label
+    #[arg(long, value_name = "NS")]
+    namespace: Option<String>,
+
+    /// One topic
+    #[arg(long, value_name = "TOPIC")]
+    topic: Option<String>,
+
+    /// The topic's policy for all clusters that share the state, not this cluster's own
+    #[arg(long, requires = "topic")]
+    global: bool,
+
+    #[command(flatten)]
+    deadline: DeadlineFlag,
+}
+
+#[derive(Serialize)]
+struct Decision {
+    start_at: StartAt,
+    /// `None` if no policy is set.
+    decided_by: Option<String>,
+}
+
+impl Policies {
+    pub async fn run(self, console: &Console) -> Outcome {
+        match self.action {
+            Action::Set { start_at, level } => {
+                let (state, scope) = (level.open(true).await?, level.scope());
+                let set = state.set_start_policy(&scope, start_at).await;
+                set.map_err(Failure::of_arguments)?;
+                console.note(format_args!("the {scope} policy is now {start_at}"));
+                Ok(())
+            }
+            Action::Get { level, json } => {
+                let state = level.open(false).await?;
+                let decision = level.decide(&state).await.map_err(Failure::of_arguments)?;
+                let start_at = decision.start_at;
+                match &decision.decided_by {
+                    _ if json => print_json(&decision),
+                    Some(scope) => print(format!("{start_at} (from the {scope} policy)\n")),
+                    None => print(format!("{start_at} (the default: no policy is set)\n")),
+                }
+            }
+            Action::Remove { level } => {
+                let (state, scope) = (level.open(false).await?, level.scope());
+                let removed = state.remove_start_policy(&scope).await;
+                console.note(match removed.map_err(Failure::of_arguments)? {
+                    true => format!("removed the {scope} policy"),
+                    false => format!("no {scope} policy was set"),
+                });
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Level {
+    async fn open(&self, create: bool) -> Outcome<State> {
+        let options = self.deadline.options().create(create);
+        self.state.open(&options).await
+    }
+
+    /// The narrowest scope that the flags name.
+    fn scope(&self) -> PolicyScope {
+        match (self.topic.clone(), self.namespace.clone()) {
+            (Some(topic), _) if self.global => PolicyScope::GlobalTopic(topic),
+            (Some(topic), _) => PolicyScope::Topic(topic),
+            (None, Some(namespace)) => PolicyScope::Namespace(namespace),
+            (None, None) => PolicyScope::Broker,
+        }
+    }
+
+    /// What applies from that scope outward.
+    async fn decide(&self, state: &State) -> segue::Result<Decision> {
+        let (scope, namespace) = (self.scope(), self.namespace.as_deref());
+        let (start_at, scope) = match state.start_policy(&scope).await? {
+            Some(start_at) => (start_at, Some(scope)),
+            None => {
+                let topic = self.topic.as_deref().filter(|_| !self.global);
+                state.resolve_start(namespace, topic).await?
+            }
+        };
+        Ok(Decision {
+            start_at,
+            decided_by: scope.map(|scope| scope.to_string()),
+        })
+    }
+}
