@@ -1,0 +1,224 @@
+//! The broker's `rsm.config.*` settings. Every refusal names the setting as the operator wrote it.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use segue::blocking::BlockingStorage;
+use segue::log::ListedSuccessors;
+use segue::object_store::path::Path;
+use segue::prefetch::{PrefetchMode, PrefetchOptions};
+use segue::storage::{Bucket, StoreOptions};
+use segue::{Error, ErrorKind, Result, Segue};
+
+use crate::logs;
+
+/// What Kafka takes off each name, by default.
+const PREFIX: &str = "rsm.config.";
+
+const KNOWN: &str = "store, key.prefix, memory, prefetch, read.deadline, upload.rate, s3.endpoint, \
+                     s3.region and native.dir";
+
+/// `None` leaves segue's default.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Settings {
+    store: String,
+    key_prefix: String,
+    memory: Option<u64>,
+    prefetch: PrefetchMode,
+    deadline: Option<Duration>,
+    upload_rate: Option<u64>,
+    endpoint: Option<String>,
+    region: Option<String>,
+}
+
+impl Settings {
+    pub(crate) fn parse(pairs: &[(String, String)]) -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, value) in pairs {
+            settings
+                .set(name, value)
+                .map_err(|error| error.context(full(name)))?;
+        }
+        if settings.store.is_empty() {
+            let problem = "must be set to s3://bucket[/prefix], a file:// URL or a folder";
+            return Err(invalid(problem).context(full("store")));
+        }
+        Ok(settings)
+    }
+
+    fn set(&mut self, name: &str, verbatim: &str) -> Result<()> {
+        let value = verbatim.trim();
+        match name {
+            "store" => self.store = value.to_owned(),
+            "key.prefix" => self.key_prefix = key_prefix(verbatim)?,
+            "memory" => self.memory = Some(size(value)?),
+            "prefetch" => self.prefetch = value.parse()?,
+            "read.deadline" => self.deadline = Some(duration(value)?),
+            "upload.rate" => self.upload_rate = Some(size(value.trim_end_matches("/s"))?),
+            "s3.endpoint" => self.endpoint = Some(value.to_owned()),
+            "s3.region" => self.region = Some(value.to_owned()),
+            // Java has used the first to load this library. The others are how Kafka says who it is.
+            "native.dir" | "broker.id" | "node.id" | "cluster.id" => {}
+            // The value is not shown, since it may be a secret meant for another plugin.
+            _ => return Err(invalid(format!("no such setting; segue has {KNOWN}"))),
+        }
+        Ok(())
+    }
+
+    /// Starts the stack. It makes no request to S3, so that a broker can start during an outage.
+    pub(crate) fn open(&self) -> Result<BlockingStorage> {
+        let storage = BlockingStorage::build(async {
+            let bucket = Bucket::open(&self.store, &self.store_options()).await;
+            let bucket = bucket.map_err(|error| error.context(self.store_settings()))?;
+            let successors = Arc::new(ListedSuccessors::new(bucket.clone()));
+            let mut options = PrefetchOptions::default()
+                .mode(self.prefetch)
+                .successors(successors);
+            if let Some(bytes) = self.memory {
+                options = options.memory(bytes);
+            }
+            Segue::new(bucket, &options).map_err(|error| error.context(full("memory")))
+        })?;
+        let (version, bucket) = (env!("CARGO_PKG_VERSION"), storage.segue().bucket());
+        tracing::info!(target: logs::TARGET, "segue {version} tiers to {bucket} with prefetch {}", self.prefetch);
+        Ok(storage)
+    }
+
+    fn store_options(&self) -> StoreOptions {
+        let mut options = StoreOptions::default()
+            .create(true)
+            .key_prefix(&self.key_prefix);
+        if let Some(deadline) = self.deadline {
+            options = options.deadline(deadline);
+        }
+        if let Some(rate) = self.upload_rate {
+            options = options.upload_rate(rate);
+        }
+        if let Some(endpoint) = &self.endpoint {
+            options = options.endpoint(endpoint);
+        }
+        if let Some(region) = &self.region {
+            options = options.region(region);
+        }
+        options
+    }
+
+    /// The settings that opening the store can fail on. segue's message says which one it was.
+    fn store_settings(&self) -> String {
+        let endpoint = self.endpoint.as_ref().map(|_| "s3.endpoint");
+        let region = self.region.as_ref().map(|_| "s3.region");
+        let names = [Some("store"), endpoint, region].into_iter().flatten();
+        names.map(full).collect::<Vec<_>>().join(" or ")
+    }
+}
+
+fn full(name: &str) -> String {
+    format!("{PREFIX}{name}")
+}
+
+fn invalid(problem: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, problem.to_string())
+}
+
+fn size(text: &str) -> Result<u64> {
+    let size = text.parse::<ByteSize>().map(|size| size.as_u64());
+    size.map_err(|_| invalid(format!("{text:?} is not a size such as 256MiB")))
+}
+
+fn duration(text: &str) -> Result<Duration> {
+    let duration = humantime::parse_duration(text)
+        .ok()
+        .filter(|duration| !duration.is_zero());
+    duration.ok_or_else(|| invalid(format!("{text:?} is not a time above zero, such as 30s")))
+}
+
+/// Otherwise a prefix that no key can have would fail only at the first copy.
+fn key_prefix(prefix: &str) -> Result<String> {
+    if prefix.starts_with('/') || Path::parse(format!("{prefix}topic")).is_err() {
+        return Err(invalid(format!(
+            "{prefix:?} cannot start a key: it has a leading or double /, a . or .. part, or a \
+             control character"
+        )));
+    }
+    Ok(prefix.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(pairs: &[(&str, &str)]) -> Result<Settings> {
+        let pairs = pairs
+            .iter()
+            .map(|&(name, value)| (name.to_owned(), value.to_owned()));
+        Settings::parse(&pairs.collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn every_setting_is_read() {
+        let settings = parse(&[
+            ("store", "s3://bucket/path "),
+            ("key.prefix", "east-"),
+            ("memory", "64MiB"),
+            ("prefetch", "Within"),
+            ("read.deadline", "1500ms"),
+            ("upload.rate", "2 MB/s"),
+            ("s3.endpoint", "http://127.0.0.1:9000"),
+            ("s3.region", "eu-north-1"),
+            ("native.dir", "native"),
+            ("broker.id", "1"),
+        ]);
+        let expected = Settings {
+            store: "s3://bucket/path".to_owned(),
+            key_prefix: "east-".to_owned(),
+            memory: Some(64 << 20),
+            prefetch: PrefetchMode::Within,
+            deadline: Some(Duration::from_millis(1500)),
+            upload_rate: Some(2_000_000),
+            endpoint: Some("http://127.0.0.1:9000".to_owned()),
+            region: Some("eu-north-1".to_owned()),
+        };
+        assert_eq!(settings.unwrap(), expected);
+    }
+
+    #[test]
+    fn the_store_is_required() {
+        let error = parse(&[("broker.id", "1")]).unwrap_err().to_string();
+        assert!(
+            error.starts_with("rsm.config.store: must be set"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_by_name() {
+        for (name, value) in [
+            ("memory", "lots"),
+            ("memory", "-1"),
+            ("prefetch", "sideways"),
+            ("read.deadline", "30"),
+            ("read.deadline", "0s"),
+            ("upload.rate", ""),
+            ("key.prefix", "/east"),
+            ("key.prefix", "a//b"),
+            ("key.prefix", "../"),
+        ] {
+            let error = parse(&[("store", "folder"), (name, value)])
+                .unwrap_err()
+                .to_string();
+            assert!(error.starts_with(&format!("{PREFIX}{name}: ")), "{error}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_setting_is_refused_with_the_known_ones_and_without_its_value() {
+        let error = parse(&[("aws.secret", "hunter2")]).unwrap_err().to_string();
+        assert!(error.starts_with("rsm.config.aws.secret: "), "{error}");
+        assert!(
+            error.contains(KNOWN) && !error.contains("hunter2"),
+            "{error}"
+        );
+    }
+}
