@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
@@ -151,6 +152,8 @@ impl Life<'_> {
             Ok(value) => return Some(value),
             Err(error) => error,
         };
+        let start = self.world.broker.now().start;
+        let is_gone = |offsets: Range<i64>| offsets.start < start || run.has_seen(VANISHED);
         let cause = match error.kind() {
             ErrorKind::NotReady => "not ready",
             ErrorKind::Unavailable => "gave up: unavailable",
@@ -158,9 +161,7 @@ impl Life<'_> {
             ErrorKind::NotFound if what == super::readers::BYTES && run.has_seen(VANISHED) => {
                 "not found"
             }
-            ErrorKind::Missing if error.offsets().is_some() && run.has_seen(VANISHED) => {
-                "reported missing"
-            }
+            ErrorKind::Missing if error.offsets().is_some_and(is_gone) => "reported missing",
             _ => panic!("{UNEXPLAINED}: {what} failed with {error:?}"),
         };
         run.note(cause, 0);
