@@ -233,7 +233,8 @@ impl Batch {
         self.attributes() & attribute::CONTROL != 0
     }
 
-    pub(crate) fn header(&self) -> BatchHeader {
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn header(&self) -> BatchHeader {
         BatchHeader {
             base_offset: self.base_offset(),
             last_offset: self.last_offset(),

@@ -50,7 +50,11 @@ fn offset_entry(entry: &OffsetEntry, base_offset: i64) -> Option<(i64, u64)> {
 /// The timestamp and offset in the last entry whose timestamp is below `timestamp`.
 ///
 /// A wrong answer would skip records unseen, so the whole index must be well-formed to give one.
-pub(crate) fn time_index_floor(index: &[u8], base_offset: i64, timestamp: i64) -> Option<(i64, i64)> {
+pub(crate) fn time_index_floor(
+    index: &[u8],
+    base_offset: i64,
+    timestamp: i64,
+) -> Option<(i64, i64)> {
     let (entries, tail) = index.as_chunks::<TIME_ENTRY_BYTES>();
     if tail.iter().any(|&byte| byte != 0) {
         return None;
@@ -136,7 +140,8 @@ mod tests {
         for padding in [0, 5, 12, 1200] {
             let mut index = time_index(&[(1000, 0), (2000, 256)]);
             index.resize(index.len() + padding, 0);
-            let floors = [1000, 1001, 2000, 2001].map(|time| time_index_floor(&index, 100, time).map(|entry| entry.1));
+            let floors = [1000, 1001, 2000, 2001]
+                .map(|time| time_index_floor(&index, 100, time).map(|entry| entry.1));
             assert_eq!(floors, [None, Some(100), Some(100), Some(356)]);
         }
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::splitter::{Split, Splitter};
-use crate::format::Batch;
+use crate::format::{Batch, BatchHeader};
 use crate::{Error, ErrorKind, Result, limits};
 
 pub(crate) const EPOCH_CHECKPOINT: &str = "leader-epoch-checkpoint";
@@ -14,6 +14,12 @@ pub(crate) const PARTITION_METADATA: &str = "partition.metadata";
 
 /// Large enough that system calls do not count, and small enough for a read of one batch.
 const PIECE: u64 = 128 << 10;
+
+/// How far after a bad batch to look for signs that it was not the last one written.
+const TAIL: u64 = 8 << 20;
+
+/// Where a batch has its version. Zeros from there on are not a batch of version 0.
+const MAGIC_POSITION: usize = 16;
 
 pub(crate) fn segment_file(dir: &Path, base_offset: i64, suffix: &str) -> PathBuf {
     dir.join(format!("{base_offset:020}.{suffix}"))
@@ -70,6 +76,11 @@ impl Listing {
     /// The offsets that the segment at `index` may have. The active one has no end.
     pub(super) fn offsets(&self, index: usize) -> Range<i64> {
         self.bases[index]..self.bases.get(index + 1).copied().unwrap_or(i64::MAX)
+    }
+
+    /// As [`check_gap`](Self::check_gap), for the offsets below the first segment.
+    pub(super) fn check_start(&self, dir: &Path) -> Result<()> {
+        self.check_gap(dir, 0..self.bases.first().copied().unwrap_or(0))
     }
 
     /// Checks that offsets which a closed segment lacks at its end were really compacted away, and
@@ -148,7 +159,7 @@ impl SegmentFile {
     /// half written or in zeros, and that is its end. Damage with more data after it is an error.
     pub(super) fn next_active_batch(&mut self) -> Result<Option<Batch>> {
         match self.next_batch() {
-            Err(error) if error.kind() == ErrorKind::Corrupt => {
+            Err(error) if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Unsupported) => {
                 let torn = self
                     .ends_torn()
                     .map_err(|error| Error::io("read", &self.path, error))?;
@@ -158,24 +169,28 @@ impl SegmentFile {
         }
     }
 
-    /// Whether there is nothing but zeros after the bytes that the next batch claims.
+    /// Whether the next batch is one that was being written when the writer stopped.
     fn ends_torn(&mut self) -> io::Result<bool> {
-        // A batch starts with its offset and the length of the rest.
-        let mut start = [0; 12];
+        let (mut tail, length) = (Vec::new(), (self.size - self.position()).min(TAIL));
         self.file.seek(SeekFrom::Start(self.position()))?;
-        if self.size - self.position() < start.len() as u64 {
-            return Ok(true);
-        }
-        self.file.read_exact(&mut start)?;
-        let [.., a, b, c, d] = start;
-        let after =
-            self.position() + start.len() as u64 + u64::from(u32::from_be_bytes([a, b, c, d]));
-        self.file.seek(SeekFrom::Start(after))?;
-        // Kafka preallocates whole segments; one piece of zeros says enough.
-        let mut rest = Vec::new();
-        (&mut self.file)
-            .take(self.size.saturating_sub(after).min(PIECE))
-            .read_to_end(&mut rest)?;
-        Ok(rest.iter().all(|byte| *byte == 0))
+        (&mut self.file).take(length).read_to_end(&mut tail)?;
+        // Kafka can preallocate a segment, so zeros at the end are nothing.
+        let written = tail
+            .iter()
+            .rposition(|byte| *byte != 0)
+            .map_or(0, |last| last + 1);
+        Ok(match BatchHeader::parse(&tail) {
+            // A damaged length can also claim all the rest, but then the next batch is in there.
+            Ok(header) => {
+                let follows = |bytes: &[u8]| {
+                    bytes.starts_with(&(header.last_offset + 1).to_be_bytes())
+                        && BatchHeader::parse(bytes).is_ok()
+                };
+                written as u64 <= header.size
+                    && !tail[..written].windows(BatchHeader::SIZE).any(follows)
+            }
+            Err(error) if error.kind() == ErrorKind::Unsupported => written <= MAGIC_POSITION,
+            Err(_) => written < BatchHeader::SIZE,
+        })
     }
 }

@@ -19,7 +19,7 @@ use super::{LogSource, LogView, Page, PartitionFolder};
 use crate::format::{Batch, Position, offset_index_floor, parse_high_watermark};
 use crate::storage::TopicIdPartition;
 use crate::task::blocking;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// In the broker's log directory, beside the partition's folder.
 const HIGH_WATERMARKS: &str = "replication-offset-checkpoint";
@@ -116,12 +116,13 @@ impl Files {
             .flatten();
 
         let listing = Listing::read(folder.path())?;
+        listing.check_start(folder.path())?;
         let end = self.end(&listing, previous.map(|look| look.end))?;
         // After the batches, because Kafka notes a new epoch before it appends to it.
         let history = match (folder.checkpoint()?, previous) {
             (Some(history), _) => history,
             (None, Some(look)) if look.end == end => look.view.history.clone(),
-            (None, _) => folder.scan_history(&listing, listing.bases.len())?,
+            (None, _) => folder.scan_history(&listing)?,
         };
         let first = listing.bases.first().copied().unwrap_or(0);
         let start = first.max(history.start().unwrap_or(0)).min(end);
@@ -179,10 +180,13 @@ impl Files {
             let Some(batch) = file.next_batch()? else {
                 if offsets.end == i64::MAX {
                     let message = format!("{} is being truncated", self.folder.path().display());
-                    return Err(crate::Error::new(ErrorKind::NotReady, message));
+                    return Err(Error::new(ErrorKind::NotReady, message));
                 }
                 look.listing
                     .check_gap(self.folder.path(), file.next_offset()..offsets.end)?;
+                // A truncation deletes the later segments before it cuts this one.
+                let next = segment_file(self.folder.path(), offsets.end, "log");
+                std::fs::metadata(&next).map_err(|error| Error::io("read", &next, error))?;
                 page.next_offset = offsets.end.min(limit);
                 break;
             };

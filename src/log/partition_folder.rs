@@ -100,12 +100,12 @@ impl PartitionFolder {
         Ok(history.filter(|history| !history.is_empty()))
     }
 
-    /// Reads the first `count` segments for their epochs. Each epoch is taken to start where the
+    /// Reads all segments for their epochs. Each epoch is taken to start where the
     /// batches before it end, since that is all that compaction leaves known.
-    pub(super) fn scan_history(&self, listing: &Listing, count: usize) -> Result<EpochHistory> {
+    pub(super) fn scan_history(&self, listing: &Listing) -> Result<EpochHistory> {
         let mut entries: Vec<(i32, i64)> = Vec::new();
         let mut end = listing.bases.first().copied().unwrap_or(0);
-        for index in 0..count {
+        for index in 0..listing.bases.len() {
             self.scan(listing, index, |batch, position| {
                 let (epoch, last) = (batch.epoch().max(0), entries.last().map(|entry| entry.0));
                 if batch.epoch() != -1 && Some(epoch) < last {
@@ -119,11 +119,7 @@ impl PartitionFolder {
                 Ok(())
             })?;
         }
-        EpochHistory::new(if entries.is_empty() {
-            vec![(0, end)]
-        } else {
-            entries
-        })
+        EpochHistory::new(entries)
     }
 
     /// Shows `visit` each batch of a segment with its position, and returns the file, read through.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::source::hole;
+use super::source::{check_epoch, hole};
 use super::{LogSource, LogView, Page, RemoteLog};
 use crate::format::Position;
 use crate::storage::TopicIdPartition;
@@ -77,7 +77,20 @@ impl TieredLog {
                 );
             }
         }
-        self.cold.read(offset, max_bytes).await
+        let page = self.cold.read(offset, max_bytes).await?;
+        // The history is shared, and a reader with an older view may have set it meanwhile.
+        if page
+            .batches
+            .iter()
+            .any(|batch| check_epoch(batch, &view.history).is_err())
+        {
+            let message = format!(
+                "{}: the log forked during a read at {offset}",
+                self.partition()
+            );
+            return Err(Error::new(ErrorKind::NotReady, message));
+        }
+        Ok(page)
     }
 }
 

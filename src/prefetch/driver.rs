@@ -30,6 +30,9 @@ use crate::{Error, ErrorKind, Result};
 /// little else alive.
 const MAX_PIECE: usize = 256 << 10;
 
+/// What the HTTP client's read buffer grows to on a busy connection.
+const CONNECTION_BUFFER: u64 = 400 << 10;
+
 pub(super) struct Driver {
     pub(super) storage: Arc<dyn RemoteStorageManager>,
     pub(super) indexes: Indexes,
@@ -47,6 +50,8 @@ struct State {
     index_bytes: u64,
     wakers: HashMap<ReaderId, Waker>,
     requests: HashMap<RequestId, AbortHandle>,
+    /// The most requests that have been in flight at once.
+    connections: u64,
     /// That of the latest call made on one. A stream may be dropped on any thread.
     runtime: Option<Handle>,
     /// Alive while the timer task is, and when that will next wake.
@@ -73,6 +78,7 @@ impl Driver {
             index_bytes: 0,
             wakers: HashMap::new(),
             requests: HashMap::new(),
+            connections: 0,
             runtime: None,
             timer: (Weak::new(), Time::ZERO),
             gauge: GaugeShare::new(metrics::HELD_BYTES),
@@ -149,17 +155,7 @@ impl Driver {
         state.planner.observe(now, throttling);
         let outcome = event(&mut state);
         self.act(&mut state, &mut deferred);
-        while state.planner.stats().bytes_held + state.index_bytes > self.budget {
-            let reserved = state.planner.pinned() + state.index_bytes;
-            let evicted = state.cache.make_room(reserved);
-            if evicted.is_empty() {
-                break;
-            }
-            evicted
-                .into_iter()
-                .for_each(|chunk| state.planner.evicted(chunk));
-            self.act(&mut state, &mut deferred);
-        }
+        self.trim_cache(&mut state, &mut deferred);
         let held = state.planner.stats().bytes_held + state.index_bytes;
         state.gauge.set(held);
         self.set_timer(&mut state, &mut deferred);
@@ -222,6 +218,28 @@ impl Driver {
                     deferred.tasks.push(resolve.boxed());
                 }
             }
+        }
+    }
+
+    /// Evicts read chunks until all fits in the budget. They also leave room for the buffers of the
+    /// connections, which are not ours to count exactly, and stay when a connection goes idle.
+    fn trim_cache(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
+        state.connections = state.connections.max(state.requests.len() as u64);
+        let buffers = (state.connections * CONNECTION_BUFFER).min(self.budget / 4);
+        loop {
+            let stats = state.planner.stats();
+            let reserved = (stats.bytes_pinned + state.index_bytes + buffers).min(self.budget);
+            if stats.bytes_held - stats.bytes_pinned <= self.budget - reserved {
+                return;
+            }
+            let evicted = state.cache.make_room(reserved);
+            if evicted.is_empty() {
+                return;
+            }
+            evicted
+                .into_iter()
+                .for_each(|chunk| state.planner.evicted(chunk));
+            self.act(state, deferred);
         }
     }
 

@@ -4,10 +4,19 @@
 //! A [`Replicator`] reads through a [`ReadBuffer`], ships batches to a [`Sink`], and saves the
 //! acknowledged position in a [`Cursor`]. Each part also works alone.
 
+mod acks;
 mod buffer;
+mod disk;
+mod folder_sink;
+mod replicator;
 mod state;
 
+pub use acks::{AckLimits, AckTracker, Admission, BatchKey};
 pub use buffer::{Delivery, ReadBuffer, Truncation};
+pub use folder_sink::FolderSink;
+pub use replicator::{
+    Beginning, OnFork, Progress, Receipt, Replicator, ReplicatorBuilder, Shipment, Sink,
+};
 #[cfg(fuzzing)]
 pub(crate) use state::fuzz;
 pub use state::{Cursor, PolicyScope, SavedCursor, StartAt, State, StateStore, StateValue};

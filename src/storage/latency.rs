@@ -18,6 +18,11 @@ const HEDGE_SHARE: f64 = 0.06;
 /// Late requests come in clusters, so hedges can be saved up, but not without end.
 const MAX_SAVED_HEDGES: f64 = 16.0;
 
+/// A reader that is stuck behind one request makes no others, and so earns nothing. So a request
+/// this many times over the threshold can borrow a hedge, which later requests pay back.
+const VERY_LATE: f64 = 1.25;
+const MAX_BORROWED_HEDGES: f64 = 8.0;
+
 /// A little above what [`HEDGE_SHARE`] pays for, so that the budget is seldom empty when needed.
 const LATE_QUANTILE: f64 = 0.95;
 
@@ -78,9 +83,17 @@ impl Hedging {
         Some(rare.max(clearly_slow).max(MIN_LATE))
     }
 
-    /// Takes one hedge from the budget, if it has one.
-    pub(crate) fn spend(&mut self) -> bool {
-        let enough = self.saved >= 1.0;
+    /// Takes one hedge from the budget for a request that has been silent for `waited`, if it can.
+    pub(crate) fn spend(&mut self, waited: Duration) -> bool {
+        let very_late = self
+            .late()
+            .is_some_and(|late| waited >= late.mul_f64(VERY_LATE));
+        let enough = self.saved
+            >= if very_late {
+                1.0 - MAX_BORROWED_HEDGES
+            } else {
+                1.0
+            };
         self.saved -= f64::from(u8::from(enough));
         enough
     }
@@ -114,7 +127,7 @@ mod tests {
         let mut hedging = Hedging::default();
         let spent = (0..1000).filter(|_| {
             hedging.earn();
-            hedging.spend()
+            hedging.spend(Duration::ZERO)
         });
         assert!((59..=60).contains(&spent.count()));
     }

@@ -2,7 +2,9 @@
 //!
 //! Those that need LocalStack or MinIO are ignored here, and `localstack/test` runs them.
 
+mod log;
 mod prefetch;
+mod replication;
 mod state;
 mod storage;
 mod support;

@@ -13,7 +13,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::RemoteLog;
 use super::timeline::Span;
-use super::walk::{Walk, lost};
+use super::walk::{Walk, is_gone, lost};
 use crate::format::{AbortedTransaction, Batch, Position, ProducerState, parse_transaction_index};
 use crate::log::LogView;
 use crate::storage::IndexType;
@@ -169,16 +169,39 @@ impl Search {
         self.searched = self.searched.max(offsets.start);
         let mut found = Vec::new();
         while self.settled < offsets.end && self.searched < self.view.high_watermark {
-            let span = self.log.timeline.require(&self.view, self.searched).await?;
+            let (span, aborts) = match self.read_next().await {
+                // The segment may have been replaced, or taken by retention.
+                Err(error) if is_gone(&error) => {
+                    self.log.refresh().await?;
+                    let passed = self
+                        .log
+                        .checked_view(Position::at(self.searched))
+                        .await
+                        .err();
+                    passed
+                        .filter(|error| error.kind() == ErrorKind::BelowStart)
+                        .map_or(Ok(()), Err)?;
+                    self.read_next().await?
+                }
+                read => read?,
+            };
             // A marker in a dead tail aborts nothing on this branch.
-            let live = self.read(&span).await?.into_iter();
-            for aborted in live.filter(|aborted| span.offsets.contains(&aborted.last_offset)) {
+            for aborted in aborts
+                .into_iter()
+                .filter(|aborted| span.offsets.contains(&aborted.last_offset))
+            {
                 self.settled = self.settled.max(aborted.last_stable_offset);
                 found.push(aborted);
             }
             self.searched = span.offsets.end;
         }
         Ok(found)
+    }
+
+    async fn read_next(&self) -> Result<(Span, Vec<AbortedTransaction>)> {
+        let span = self.log.timeline.require(&self.view, self.searched).await?;
+        let aborts = self.read(&span).await?;
+        Ok((span, aborts))
     }
 
     async fn read(&self, span: &Span) -> Result<Vec<AbortedTransaction>> {
@@ -214,12 +237,18 @@ struct Committed {
 impl Committed {
     async fn next(&mut self) -> Result<Option<Batch>> {
         while self.walk.offset() < self.end
-            && let Some(batch) = self
-                .walk
-                .next_batch()
-                .await?
-                .filter(|b| b.base_offset() < self.end)
+            && let Some(batch) = self.walk.next_batch().await?
         {
+            if self.walk.view().history != self.search.view.history {
+                // The log has forked ahead, where the markers that were found may be.
+                let (log, view) = (self.search.log.clone(), self.walk.view().clone());
+                self.end = Box::pin(log.stable_offset(&view)).await?;
+                self.search = Search::new(log, view);
+                self.aborted.clear();
+            }
+            if batch.base_offset() >= self.end {
+                break;
+            }
             if !self.is_aborted(&batch).await? {
                 return Ok(Some(batch));
             }
@@ -232,7 +261,7 @@ impl Committed {
             return Ok(false);
         }
         let offset = batch.last_offset();
-        let found = self.search.extend(offset..offset + 1).await?;
+        let found = Box::pin(self.search.extend(offset..offset + 1)).await?;
         if !found.is_empty() {
             self.aborted.retain(|_, ranges| {
                 ranges.retain(|range| range.end > offset);

@@ -7,7 +7,7 @@ use crate::log::LogView;
 use crate::log::bookmarks::Bookmark;
 use crate::log::scanner::Scanner;
 use crate::log::splitter::Split;
-use crate::storage::{IndexType, SegmentKey};
+use crate::storage::IndexType;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) enum Step {
@@ -24,9 +24,7 @@ pub(super) struct Walk {
     view: LogView,
     /// Every batch below it has been returned.
     offset: i64,
-    visit: Option<Visit>,
-    /// Where the catalog has been refreshed because something was gone, and which segment that was.
-    looked_again: Option<(i64, Option<SegmentKey>)>,
+    visit: Option<Box<Visit>>,
 }
 
 /// The reading of one segment.
@@ -54,12 +52,16 @@ impl Walk {
             view,
             offset,
             visit: None,
-            looked_again: None,
         })
     }
 
     pub(super) fn offset(&self) -> i64 {
         self.offset
+    }
+
+    /// The view under which the last step was taken.
+    pub(super) fn view(&self) -> &LogView {
+        &self.view
     }
 
     /// Notes where the walk stands, for the read that will continue it.
@@ -68,7 +70,7 @@ impl Walk {
             span,
             scanner,
             trust: Trust::Proven,
-        }) = &self.visit
+        }) = self.visit.as_deref()
         {
             self.log
                 .bookmarks
@@ -89,34 +91,50 @@ impl Walk {
 
     /// After an error, the offset is still right.
     pub(super) async fn step(&mut self, room: u64) -> Result<Step> {
-        loop {
-            let mut segment = None;
-            let error = match self.try_step(room, &mut segment).await {
-                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Missing) => {
-                    error
-                }
-                outcome => return outcome,
-            };
-            // The segment may have been replaced, or taken by retention: the catalog will know.
-            let gone = (self.offset, segment.as_ref().map(|span| span.segment.key()));
-            if self.looked_again.replace(gone) == Some(gone) {
-                return Err(match segment {
-                    Some(span) => lost(&span, self.offset, error),
-                    None => error,
-                });
-            }
-            if let Some(span) = segment {
-                self.log.timeline.storage.forget(&span.segment);
-            }
-            self.log
-                .timeline
-                .catalog
-                .refresh(&self.log.timeline.partition)
-                .await?;
+        let mut failed = None;
+        match self.try_step(room, &mut failed).await {
+            Err(error) if is_gone(&error) => Box::pin(self.look_again(room, failed, error)).await,
+            outcome => outcome,
         }
     }
 
-    /// On an error from a segment, `failed` says which.
+    /// A segment that is gone may have been replaced, or taken by retention: the catalog will know.
+    async fn look_again(
+        &mut self,
+        room: u64,
+        mut failed: Option<Span>,
+        mut error: Error,
+    ) -> Result<Step> {
+        let key = |span: &Option<Span>| span.as_ref().map(|span| span.segment.key());
+        loop {
+            let timeline = self.log.timeline.clone();
+            failed
+                .iter()
+                .for_each(|span| timeline.storage.forget(&span.segment));
+            timeline.catalog.refresh(&timeline.partition).await?;
+            let (history, mut again) = (self.view.history.clone(), None);
+            match self.try_step(room, &mut again).await {
+                Err(next) if is_gone(&next) && again.is_some() && key(&again) != key(&failed) => {
+                    (failed, error) = (again, next);
+                    continue;
+                }
+                Err(next) if is_gone(&next) && failed.is_none() => error = next,
+                Err(next) if is_gone(&next) => {}
+                // Only a fork makes a log shorter: otherwise its last segment is lost.
+                Ok(Step::CaughtUp) if self.view.history == history => {}
+                Err(next)
+                    if next.kind() == ErrorKind::BeyondEnd && timeline.is_current(&history) => {}
+                outcome => return outcome,
+            }
+            return Err(match failed {
+                Some(span) => lost(&span, self.offset, error),
+                None => error,
+            });
+        }
+    }
+
+    /// On an error from a segment, `failed` says which. This future is made for every batch, so its
+    /// large and rare parts are boxed.
     async fn try_step(&mut self, room: u64, failed: &mut Option<Span>) -> Result<Step> {
         let current = self
             .visit
@@ -124,22 +142,16 @@ impl Walk {
             .filter(|_| self.log.timeline.is_current(&self.view.history));
         let mut visit = match current {
             Some(visit) => visit,
-            None => {
-                let position = self.view.history.position_at(self.offset);
-                self.view = self.log.checked_view(position).await?;
-                if self.offset == self.view.high_watermark {
-                    return Ok(Step::CaughtUp);
-                }
-                let span = self.log.timeline.require(&self.view, self.offset).await?;
-                let visit = self.enter(span.clone(), true).await;
-                visit.inspect_err(|_| *failed = Some(span))?
-            }
+            None => match Box::pin(self.look_up(failed)).await? {
+                Some(visit) => visit,
+                None => return Ok(Step::CaughtUp),
+            },
         };
         let step = match self.advance(&mut visit, room).await {
             // The fault may be the index's.
             Err(error) if visit.trust != Trust::Proven && is_bad_data(&error) => {
                 async {
-                    visit = self.enter(visit.span.clone(), false).await?;
+                    visit = Box::pin(self.enter(visit.span.clone(), false)).await?;
                     self.advance(&mut visit, room).await
                 }
                 .await
@@ -154,7 +166,19 @@ impl Walk {
         step
     }
 
-    async fn enter(&mut self, span: Span, use_index: bool) -> Result<Visit> {
+    /// Enters the segment that has the offset, unless the log ends there.
+    async fn look_up(&mut self, failed: &mut Option<Span>) -> Result<Option<Box<Visit>>> {
+        let position = self.view.history.position_at(self.offset);
+        self.view = self.log.checked_view(position).await?;
+        if self.offset == self.view.high_watermark {
+            return Ok(None);
+        }
+        let span = self.log.timeline.require(&self.view, self.offset).await?;
+        let visit = self.enter(span.clone(), true).await;
+        visit.map(Some).inspect_err(|_| *failed = Some(span))
+    }
+
+    async fn enter(&mut self, span: Span, use_index: bool) -> Result<Box<Visit>> {
         let (timeline, segment) = (&self.log.timeline, &span.segment);
         let base = segment.start_offset();
         let start = Bookmark {
@@ -193,11 +217,11 @@ impl Walk {
             }
         };
         let scanner = Scanner::new(segment.clone(), from, bytes);
-        Ok(Visit {
+        Ok(Box::new(Visit {
             span,
             scanner,
             trust,
-        })
+        }))
     }
 
     async fn advance(&mut self, visit: &mut Visit, room: u64) -> Result<Step> {
@@ -229,6 +253,10 @@ impl Walk {
         self.offset = end;
         Ok(Step::Border)
     }
+}
+
+pub(super) fn is_gone(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Missing)
 }
 
 fn is_bad_data(error: &Error) -> bool {

@@ -94,6 +94,7 @@ impl Tiering {
         let own = folder.clone();
         let (listing, checkpoint) =
             blocking(move || Ok((Listing::read(own.path())?, own.checkpoint()?))).await?;
+        listing.check_start(folder.path())?;
         let closed = listing.bases.len().saturating_sub(1);
         let mut run = Run {
             tiering: self,
@@ -122,8 +123,11 @@ impl Tiering {
         run.warn(format!(
             "the leader epoch checkpoint {problem}; its history was rebuilt"
         ));
-        let (source, count) = (run.source.clone(), run.count);
-        let history = blocking(move || source.folder.scan_history(&source.listing, count)).await?;
+        let source = run.source.clone();
+        let history = blocking(move || source.folder.scan_history(&source.listing)).await?;
+        if history.is_empty() {
+            return Ok(run.report);
+        }
         match run.upload_under(history).await? {
             true => Ok(run.report),
             false => Err(changed(folder)),

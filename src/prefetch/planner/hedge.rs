@@ -156,7 +156,7 @@ impl Planner {
         // One that is late already has been passed over, for want of budget or room on the link.
         let due = Some(heard + late)
             .filter(|due| *due > self.now)
-            .unwrap_or(self.now + late / 2);
+            .unwrap_or(self.now + late / 4);
         self.hedge_at = Some(self.hedge_at.map_or(due, |at| at.min(due)));
     }
 
@@ -179,7 +179,7 @@ impl Planner {
             let (end, heard) = (chunk.range.end, request.last_arrival);
             let behind =
                 late.is_some_and(|late| self.network.is_behind(request, end, late, self.now));
-            if behind && self.network.hedging.spend() {
+            if behind && self.network.hedging.spend(self.now - heard) {
                 self.chunks.request(id, self.now, &mut self.actions);
             }
             self.watch_from(heard);

@@ -163,10 +163,6 @@ impl Planner {
         self.sweep_at.into_iter().chain(self.hedge_at).min()
     }
 
-    pub(super) fn pinned(&self) -> u64 {
-        self.chunks.pinned()
-    }
-
     pub(super) fn stats(&self) -> PrefetchStats {
         PrefetchStats {
             bytes_held: self.chunks.pinned() + self.chunks.cached(),

@@ -256,8 +256,8 @@ impl Readers {
         let active = self.iter().filter(|(_, reader)| !reader.idle);
         let mut appetites: Vec<_> = active.map(|(_, reader)| reader.appetite()).collect();
         appetites.sort_unstable();
-        // A little stays free, so that an index or a new reader need not cancel a download.
-        let mut left = limit - limit / 128;
+        // Where readers come and go, a little stays free, so that a new one need not cancel a download.
+        let mut left = limit - if appetites.len() > 1 { limit / 128 } else { 0 };
         self.share = left;
         for (served, appetite) in appetites.iter().enumerate() {
             self.share = left / (appetites.len() - served) as u64;

@@ -49,7 +49,7 @@ impl Rig {
                 Action::Wake(_) | Action::Warm { .. } | Action::Resolve { .. } => {}
             }
         }
-        assert!(self.planner.pinned() <= self.planner.limit);
+        assert!(self.planner.chunks.pinned() <= self.planner.limit);
     }
 
     fn open(

@@ -14,6 +14,7 @@ use crate::format::{ProducerState, SegmentIndexer};
 use crate::log::folder::{SegmentFile, read_optional, segment_bases, segment_file};
 use crate::log::source::check_epoch;
 use crate::replication::SavedCursor;
+use crate::replication::disk::sync_dir;
 use crate::{Error, ErrorKind, Result};
 
 /// What a folder holds after a cut.
@@ -174,5 +175,5 @@ fn remove_after(dir: &Path, active: Option<i64>) -> Result<()> {
             fs::remove_file(&path).map_err(|error| Error::io("delete", &path, error))?;
         }
     }
-    files::sync_dir(dir)
+    sync_dir(dir)
 }

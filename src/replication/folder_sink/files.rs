@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use crate::log::folder::read_optional;
+use crate::replication::disk::{sync_dir, write_error};
+use crate::replication::state;
 use crate::{Error, ErrorKind, Result};
 
 /// Never deleted: two sinks could otherwise lock two files of one name.
@@ -61,7 +63,8 @@ impl Drop for Lock {
     }
 }
 
-/// The names in a folder, but for the lock and the draft. One that does not exist has none.
+/// The names in a folder, but for the lock, the draft and a cursor that is kept there. One that
+/// does not exist has none.
 pub(super) fn list(dir: &Path) -> Result<Vec<String>> {
     let failed = |error| Error::io("list", dir, error);
     let entries = match fs::read_dir(dir) {
@@ -71,7 +74,7 @@ pub(super) fn list(dir: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in entries {
         let name = entry.map_err(failed)?.file_name();
-        if name != LOCK && name != DRAFT {
+        if name != LOCK && name != DRAFT && name != state::ROOT {
             names.push(name.to_string_lossy().into_owned());
         }
     }
@@ -96,36 +99,4 @@ pub(super) fn replace(dir: &Path, name: &str, bytes: &[u8]) -> Result<()> {
         fs::rename(&draft, &path).map_err(|error| write_error(&path, error))?;
     }
     sync_dir(dir)
-}
-
-/// Makes a folder's entries durable. Only Unix can open one to do so.
-pub(super) fn sync_dir(dir: &Path) -> Result<()> {
-    if !cfg!(unix) {
-        return Ok(());
-    }
-    let synced = File::open(dir).and_then(|dir| dir.sync_all());
-    synced.map_err(|error| write_error(dir, error))
-}
-
-pub(super) fn write_error(path: &Path, error: io::Error) -> Error {
-    use io::ErrorKind::{QuotaExceeded, StorageFull};
-    let full = matches!(error.kind(), StorageFull | QuotaExceeded);
-    let error = Error::io("write", path, error);
-    if full {
-        return error.context("the disk is full (nothing is lost: free some space and run again)");
-    }
-    error
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_full_disk_says_what_to_do() {
-        let error = write_error(Path::new("orders-0"), io::ErrorKind::StorageFull.into());
-        let message = error.to_string();
-        assert!(message.contains("free some space") && message.contains("orders-0"));
-        assert!(!error.is_retryable());
-    }
 }

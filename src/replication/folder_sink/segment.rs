@@ -4,10 +4,11 @@ use std::fs::File;
 use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use super::files::{self, write_error};
+use super::files;
 use crate::Result;
 use crate::format::{Batch, ProducerState, SegmentIndexer, encode_transaction_index};
 use crate::log::folder::segment_file;
+use crate::replication::disk::{sync_dir, write_error};
 
 /// Small batches share a system call, and large ones pass straight through.
 const BUFFER_BYTES: usize = 256 << 10;
@@ -35,7 +36,7 @@ impl Segment {
         file.set_len(indexer.size()).map_err(failed)?;
         file.seek(SeekFrom::End(0)).map_err(failed)?;
         file.sync_all().map_err(failed)?;
-        files::sync_dir(dir)?;
+        sync_dir(dir)?;
         Ok(Self {
             base,
             end,
@@ -86,6 +87,6 @@ impl Segment {
         files::write(&file("timeindex"), &self.indexer.time_index())?;
         files::write(&file("index"), &self.indexer.offset_index())?;
         files::write(&segment_file(dir, next, "snapshot"), &producers.encode())?;
-        files::sync_dir(dir)
+        sync_dir(dir)
     }
 }

@@ -274,7 +274,7 @@ impl Cursor {
             topic_id: self.saved.partition.topic_id(),
             id: self.saved.id,
             owner: self.owner,
-            origin: self.saved.origin,
+            origin: self.saved.origin.min(position.offset),
             position,
             epochs: epochs_below(position, history)?,
         };
@@ -284,7 +284,7 @@ impl Cursor {
             Some(version) => version,
             None => self.save_if_owner(&stored).await?,
         };
-        self.saved.position = position;
+        (self.saved.position, self.saved.origin) = (position, stored.origin);
         self.saved.history = stored.epochs;
         Ok(())
     }

@@ -18,7 +18,7 @@ use crate::storage::partition::check_name;
 use crate::{Error, Result, limits};
 
 /// Too short to end in a topic id, so a bucket's listing never takes it for a topic.
-const ROOT: &str = "segue-state";
+pub(in crate::replication) const ROOT: &str = "segue-state";
 
 /// With the longest name, of 249 bytes, this makes 254.
 const SUFFIX: &str = ".json";

@@ -24,6 +24,7 @@ use crate::storage::location::Location;
 use crate::storage::partition::check_name;
 
 pub use self::cursor::{Cursor, SavedCursor};
+pub(super) use self::key::ROOT;
 pub use self::policy::{PolicyScope, StartAt};
 pub use self::store::{StateStore, StateValue};
 

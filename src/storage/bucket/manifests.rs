@@ -139,12 +139,13 @@ impl SmallReads {
             hedging.late()
         };
         let mut first = std::pin::pin!(read());
+        let mut wait = late.unwrap_or_default();
         let outcome = loop {
             let Some(late) = late else { break first.await };
-            if let Ok(outcome) = timeout(late, &mut first).await {
+            if let Ok(outcome) = timeout(std::mem::replace(&mut wait, late / 4), &mut first).await {
                 break outcome;
             }
-            if self.client.throttling() < THROTTLED && self.hedging.lock().spend() {
+            if self.client.throttling() < THROTTLED && self.hedging.lock().spend(began.elapsed()) {
                 counter!(metrics::HEDGES, "what" => "metadata").increment(1);
                 break tokio::select! {
                     biased;

@@ -14,6 +14,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use super::{StateStore, StateValue, changed, require_version};
+use crate::replication::disk::sync_dir;
 use crate::replication::state::record::RECORD_BYTES;
 use crate::storage::StoreOptions;
 use crate::storage::location::Location;
@@ -48,7 +49,7 @@ impl FolderStore {
         let prefix = client.prefix().to_owned();
         blocking(move || {
             let parents = root.ancestors().skip(1);
-            parents.take(missing).try_for_each(sync_directory)?;
+            parents.take(missing).try_for_each(sync_dir)?;
             Ok(Self(Arc::new(Folder { root, prefix })))
         })
         .await
@@ -117,7 +118,7 @@ impl Folder {
             fs::rename(&draft, &path)
         });
         written.map_err(|error| Error::io("write", &path, error))?;
-        sync_directory(directory)?;
+        sync_dir(directory)?;
         Ok(StateValue::hashed(bytes).version)
     }
 
@@ -128,7 +129,7 @@ impl Folder {
             return Ok(());
         };
         self.optional("delete", &path, fs::remove_file(&path))?;
-        sync_directory(directory)
+        sync_dir(directory)
     }
 
     fn list(&self, folder: &str) -> Result<Vec<String>> {
@@ -166,7 +167,7 @@ impl Folder {
         let parents = directory.ancestors().skip(1);
         parents
             .take_while(|parent| parent.starts_with(&self.root))
-            .try_for_each(sync_directory)
+            .try_for_each(sync_dir)
     }
 
     /// Waits for the directory's lock, which is held until the file is dropped. `None` if there is
@@ -200,13 +201,4 @@ impl Folder {
         let message = format!("the folder {} no longer exists", self.root.display());
         Err(Error::new(ErrorKind::StoreNotFound, message))
     }
-}
-
-/// Makes a directory's entries durable. Only Unix can open one to do so.
-fn sync_directory(directory: &Path) -> Result<()> {
-    if !cfg!(unix) {
-        return Ok(());
-    }
-    let synced = File::open(directory).and_then(|file| file.sync_all());
-    synced.map_err(|error| Error::io("sync", directory, error))
 }
