@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::source::{check_epoch, hole};
+use super::source::hole;
 use super::{LogSource, LogView, Page, RemoteLog};
 use crate::format::Position;
 use crate::storage::TopicIdPartition;
@@ -55,7 +55,7 @@ impl TieredLog {
             (view.start, view.start_is_local) = (0, false);
         }
         self.cold.set_history(view.history.clone());
-        let cold = self.cold.view().await?;
+        let cold = self.cold.under(&view.history).view().await?;
         let oldest = match cold.start < cold.high_watermark {
             true => cold.start.min(hot.local_start),
             // A host that counts offsets below its local start is believed: they are missing.
@@ -67,30 +67,17 @@ impl TieredLog {
     }
 
     async fn read_cold(&self, view: &LogView, offset: i64, max_bytes: usize) -> Result<Page> {
-        if self.cold.view().await?.high_watermark <= offset {
+        let cold = self.cold.under(&view.history);
+        if cold.view().await?.high_watermark <= offset {
             // It may have been tiered, and deleted locally, since the catalog was last refreshed.
-            self.cold.refresh().await?;
+            cold.refresh().await?;
             self.view().await?.check(Position::at(offset))?;
-            if self.cold.view().await?.high_watermark <= offset {
-                return Err(
-                    hole(offset..view.local_start.max(offset + 1)).context(self.partition())
-                );
+            if cold.view().await?.high_watermark <= offset {
+                let missing = offset..view.local_start.max(offset + 1);
+                return Err(hole(missing).context(self.partition()));
             }
         }
-        let page = self.cold.read(offset, max_bytes).await?;
-        // The history is shared, and a reader with an older view may have set it meanwhile.
-        if page
-            .batches
-            .iter()
-            .any(|batch| check_epoch(batch, &view.history).is_err())
-        {
-            let message = format!(
-                "{}: the log forked during a read at {offset}",
-                self.partition()
-            );
-            return Err(Error::new(ErrorKind::NotReady, message));
-        }
-        Ok(page)
+        cold.read(offset, max_bytes).await
     }
 }
 

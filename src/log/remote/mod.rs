@@ -43,6 +43,8 @@ pub struct RemoteLog {
     pub(super) timeline: Arc<Timeline>,
     bookmarks: Arc<Bookmarks<SegmentKey>>,
     stable: Arc<StableOffset>,
+    /// A history that this clone keeps to, whatever is set later.
+    pinned: Option<EpochHistory>,
 }
 
 impl RemoteLog {
@@ -56,6 +58,7 @@ impl RemoteLog {
             timeline: Arc::new(Timeline::new(storage, catalog, partition)),
             bookmarks: Arc::default(),
             stable: Arc::default(),
+            pinned: None,
         }
     }
 
@@ -78,7 +81,7 @@ impl RemoteLog {
 
     /// The offsets that are tiered. Its high watermark is the offset after the last of them.
     pub async fn view(&self) -> Result<LogView> {
-        self.timeline.view().await
+        self.timeline.view(self.pinned.as_ref()).await
     }
 
     /// The partition's segments by start offset, those of dead branches too.
@@ -142,6 +145,19 @@ impl RemoteLog {
             .map_ok(batches)
             .try_flatten()
             .boxed()
+    }
+
+    /// This log as it is under `history`, so that one read sees one branch.
+    pub(super) fn under(&self, history: &EpochHistory) -> Self {
+        Self {
+            pinned: Some(history.clone()),
+            ..self.clone()
+        }
+    }
+
+    /// Whether a read that began under `history` can go on without another look.
+    fn keeps_to(&self, history: &EpochHistory) -> bool {
+        self.pinned.is_some() || self.timeline.is_current(history)
     }
 
     async fn checked_view(&self, position: Position) -> Result<LogView> {

@@ -64,8 +64,9 @@ impl Timeline {
         known.host.as_ref().unwrap_or(&known.bucket) == history
     }
 
-    pub(super) async fn view(&self) -> Result<LogView> {
-        let host = self.known.lock().host.clone();
+    /// The view under `pinned`, or else under the history in force.
+    pub(super) async fn view(&self, pinned: Option<&EpochHistory>) -> Result<LogView> {
+        let host = pinned.cloned().or_else(|| self.known.lock().host.clone());
         let history = match host {
             Some(history) => history,
             None => self.bucket_history().await?,
@@ -219,7 +220,7 @@ pub(in crate::log) async fn wanted_bytes(
 #[async_trait]
 impl Successors for Timeline {
     async fn after(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
-        let history = self.view().await?.history;
+        let history = self.view(None).await?.history;
         let exit = live_end(segment, &history, segment.start_offset());
         match self.find(&history, exit).await? {
             Some(span) => wanted_bytes(&*self.storage, span).await.map(Some),

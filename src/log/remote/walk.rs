@@ -122,8 +122,8 @@ impl Walk {
                 Err(next) if is_gone(&next) => {}
                 // Only a fork makes a log shorter: otherwise its last segment is lost.
                 Ok(Step::CaughtUp) if self.view.history == history => {}
-                Err(next)
-                    if next.kind() == ErrorKind::BeyondEnd && timeline.is_current(&history) => {}
+                Err(next) if next.kind() == ErrorKind::BeyondEnd && self.log.keeps_to(&history) => {
+                }
                 outcome => return outcome,
             }
             return Err(match failed {
@@ -139,7 +139,7 @@ impl Walk {
         let current = self
             .visit
             .take()
-            .filter(|_| self.log.timeline.is_current(&self.view.history));
+            .filter(|_| self.log.keeps_to(&self.view.history));
         let mut visit = match current {
             Some(visit) => visit,
             None => match Box::pin(self.look_up(failed)).await? {

@@ -35,7 +35,7 @@ impl Core {
             let now = self.source.view().await?;
             let end = read
                 .as_ref()
-                .map_or(offset + 1, |page| page.next_offset.max(offset + 1));
+                .map_or(i64::MAX, |page| page.next_offset.max(offset + 1));
             let forked = view
                 .history
                 .first_difference(&now.history, offset - 1..end)
@@ -62,6 +62,9 @@ impl Core {
             Error::new(ErrorKind::NotReady, message)
         })?;
         let well_formed = is_well_formed(offset, &page);
+        if !well_formed {
+            tracing::error!(%partition, offset, "a page's batches are out of place, so it is served uncached");
+        }
         page.cut_at(view.high_watermark);
         for batch in &page.batches {
             check_epoch(batch, &view.history).map_err(|error| error.context(partition))?;
@@ -93,10 +96,7 @@ impl Core {
         counter!(metrics::BUFFER_MISSES, "tier" => tier).increment(1);
         if let Some(range) = range.filter(|range| offset < range.start) {
             histogram!(metrics::BUFFER_MISS_LAG).record((range.start - offset) as f64);
-        } else if !well_formed {
-            let partition = self.source.partition();
-            tracing::error!(%partition, offset, "a page's batches are out of place, so it is served uncached");
-        } else if page.next_offset > offset {
+        } else if well_formed && page.next_offset > offset {
             // A batch may be a slice of a larger buffer, which the capacity would not see.
             page.batches = page.batches.iter().map(Batch::detached).collect();
             let mut state = self.state.lock();

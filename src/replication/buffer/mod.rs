@@ -24,7 +24,7 @@ use self::pages::{Pages, take};
 use crate::flight::{Boarded, Flights};
 use crate::format::{Batch, Position};
 use crate::log::{LogSource, LogView, Page};
-use crate::{ErrorKind, Result, metrics};
+use crate::{Error, ErrorKind, Result, metrics};
 
 /// A read that has to look again this many times in a row is racing something, and pauses.
 const EAGER_LOOKS: u32 = 8;
@@ -142,6 +142,13 @@ impl ReadBuffer {
             }) = page
             {
                 let moved = next_offset > offset;
+                if !moved && offset < view.high_watermark {
+                    let partition = self.source().partition();
+                    let message = format!(
+                        "{partition}: no whole batch at offset {offset} is below the high watermark"
+                    );
+                    return Err(Error::new(ErrorKind::NotReady, message));
+                }
                 let next = if moved {
                     view.history.position_at(next_offset)
                 } else {

@@ -7,8 +7,9 @@ use crate::format::{Batch, EpochHistory};
 use crate::log::{LogView, Page};
 use crate::metrics::{self, GaugeShare};
 
-/// What a batch takes beyond its bytes: its slot in the queue, and its allocation's header.
-const BATCH_OVERHEAD: u64 = 64;
+/// What a batch takes beyond its bytes: two slots in a queue that doubles, the count of its
+/// sharers, and the allocator's headers.
+const BATCH_OVERHEAD: u64 = 120;
 
 /// Invariant: `batches` are all the batches that the log has in `range`, under `history`.
 pub(super) struct Pages {
