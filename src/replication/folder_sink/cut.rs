@@ -38,9 +38,9 @@ struct Scan {
 
 #[derive(PartialEq, Eq)]
 enum Stop {
-    AtCursor,
-    AtEnd,
-    AtDamage,
+    Cursor,
+    End,
+    Damage,
 }
 
 pub(super) fn cut(dir: &Path, cursor: &SavedCursor, mark: &mut Mark) -> Result<Contents> {
@@ -93,7 +93,7 @@ fn find_last(dir: &Path, bases: &[i64], cursor: &SavedCursor) -> Result<(Option<
     for index in (0..below).rev() {
         let producers = producers_at(dir, &bases[..=index], cursor)?;
         let scan = scan(dir, bases[index], producers, cursor)?;
-        goes_on = scan.stop == Stop::AtCursor || (goes_on && scan.stop == Stop::AtEnd);
+        goes_on = scan.stop == Stop::Cursor || (goes_on && scan.stop == Stop::End);
         if scan.indexer.size() > 0 {
             return Ok((Some(scan), goes_on));
         }
@@ -113,7 +113,7 @@ fn producers_at(dir: &Path, bases: &[i64], cursor: &SavedCursor) -> Result<Produ
     }
     for pair in bases[first..].windows(2) {
         let scan = scan(dir, pair[0], producers, cursor)?;
-        if scan.stop != Stop::AtEnd {
+        if scan.stop != Stop::End {
             return Err(behind(dir, cursor, Some(scan.end)));
         }
         producers = scan.producers;
@@ -129,11 +129,11 @@ fn scan(dir: &Path, base: i64, mut producers: ProducerState, cursor: &SavedCurso
     let stop = loop {
         let batch = match file.next_batch() {
             Ok(Some(batch)) if batch.next_offset() <= cursor.position.offset => batch,
-            Ok(Some(_)) => break Stop::AtCursor,
-            Ok(None) => break Stop::AtEnd,
+            Ok(Some(_)) => break Stop::Cursor,
+            Ok(None) => break Stop::End,
             Err(error) if error.kind() == ErrorKind::Io => return Err(error),
             // What a power cut leaves after the last sync can look like anything.
-            Err(_) => break Stop::AtDamage,
+            Err(_) => break Stop::Damage,
         };
         check_epoch(&batch, &cursor.history).map_err(|error| {
             let path = path.display();
