@@ -1,0 +1,13 @@
+//! The `segue` command, run as a user runs it.
+
+mod cat;
+mod inspect;
+mod kills;
+mod replicate;
+mod retain;
+#[cfg(feature = "s3")]
+mod s3;
+mod shell;
+mod state;
+mod upload;
+mod usage;

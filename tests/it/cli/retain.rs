@@ -1,0 +1,63 @@
+//! `segue retain`, and the guard on what a broker tiered.
+
+use std::fs;
+
+use super::shell::{Shell, contents};
+use crate::log::fixtures::{Folder, ONE_EPOCH, files};
+
+fn starts(shell: &Shell) -> Vec<serde_json::Value> {
+    let segments = shell.run("ls store orders-0 --json").ok();
+    segments.column("start_offset")
+}
+
+#[test]
+fn a_dry_run_lists_just_what_a_real_one_deletes() {
+    let shell = Shell::with_orders();
+    let before = contents(&shell.path("store"));
+    let dry = shell.run("retain store orders-0 --below 59 --dry-run").ok();
+    assert_eq!(contents(&shell.path("store")), before);
+
+    let real = shell.run("retain store orders-0 --below 59").ok();
+    assert_eq!(real.text(), dry.says("would delete 2 segments").text());
+    assert_eq!(starts(&shell), [40]);
+    assert_eq!(files(&shell.objects(), "").len(), 3);
+    let below = shell.run("cat store orders-0 --from 39").exits(1);
+    below.says("below the log start 40").says("--from earliest");
+}
+
+#[test]
+fn a_segment_expires_only_when_its_newest_record_has() {
+    let shell = Shell::with_orders();
+    shell.run("retain store orders-0 --older-than 36500d").ok();
+    assert_eq!(starts(&shell), [0, 20, 40]);
+    // The time of offset 30.
+    let run = shell.run("retain store orders-0 --older-than 2023-11-14T22:13:50Z");
+    run.ok().says("it now starts at 20");
+    assert_eq!(starts(&shell), [20, 40]);
+}
+
+#[test]
+fn what_a_broker_tiered_is_changed_only_by_force() {
+    let shell = Shell::with_orders();
+    for path in files(&shell.objects(), ".rsm-manifest") {
+        let manifest = fs::read_to_string(&path).unwrap();
+        fs::write(
+            path,
+            manifest.replace(r#""brokerId":-1"#, r#""brokerId":3"#),
+        )
+        .unwrap();
+    }
+    let longer = Folder::orders(&[0, 20, 40, 60, 80, 80], ONE_EPOCH);
+    let lines = ["retain store orders-0 --below 20", "upload {} store"];
+
+    let before = contents(&shell.path("store"));
+    for line in lines {
+        let run = shell.run_on(line, longer.path()).exits(1);
+        run.says("tiered by broker 3").says("--force");
+    }
+    assert_eq!(contents(&shell.path("store")), before);
+    for line in lines.iter().rev() {
+        shell.run_on(&format!("{line} --force"), longer.path()).ok();
+    }
+    assert_eq!(starts(&shell), [20, 40, 60]);
+}

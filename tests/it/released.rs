@@ -1,0 +1,159 @@
+//! A bucket, a state and a replica as each release wrote them, which every later one must read.
+//!
+//! The files in `tests/fixtures/released` are never regenerated. If a test here fails, users' data
+//! would be unreadable: change the code. A release that changes a format adds a folder of its own.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use segue::Segue;
+use segue::format::{Batch, Position, Record};
+use segue::replication::PolicyScope::{Broker, GlobalTopic, Namespace, Topic};
+use segue::replication::StartAt::{Earliest, Latest};
+use segue::replication::{FolderSink, ReadBuffer, Replicator, State};
+use segue::storage::StoreOptions;
+use tempfile::TempDir;
+
+use crate::log::fixtures::{copy_folder, joined, stored_batches};
+
+/// A copy of what 0.1 wrote.
+struct Released(TempDir);
+
+impl Released {
+    fn copy() -> Self {
+        let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/released/0.1");
+        let copy = TempDir::new().unwrap();
+        copy_folder(&files, copy.path());
+        Self(copy)
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.0.path().join(name).to_str().unwrap().to_owned()
+    }
+
+    async fn bucket(&self) -> Segue {
+        Segue::open(&self.path("bucket")).await.unwrap()
+    }
+
+    async fn state(&self) -> State {
+        let (path, options) = (self.path("state"), StoreOptions::default());
+        State::open(&path, &options).await.unwrap()
+    }
+}
+
+fn records(batches: &[Batch]) -> Vec<Record> {
+    let data = batches.iter().filter(|batch| !batch.is_control());
+    data.flat_map(|batch| batch.records().unwrap()).collect()
+}
+
+#[tokio::test]
+async fn the_records_and_epochs_of_0_1_are_read() {
+    let released = Released::copy();
+    let log = released.bucket().await.log("epochs-0").await.unwrap();
+    assert_eq!(
+        log.partition().topic_id().to_string(),
+        "kO56e_m7Tcmgn1dUaySWOg"
+    );
+    let view = log.view().await.unwrap();
+    assert_eq!((view.start, view.high_watermark), (0, 54));
+    assert_eq!(view.history.entries(), [(0, 0), (2, 15), (6, 30)]);
+
+    let batches: Vec<Batch> = log.batches(0).try_collect().await.unwrap();
+    let records = records(&batches);
+    assert_eq!(records.len(), 54);
+    for (offset, record) in (0_i64..).zip(&records) {
+        assert_eq!(record.offset, offset);
+        assert_eq!(record.key, Some(format!("key-{offset}").into()));
+        assert_eq!(record.value, Some(format!("value-{offset}").into()));
+    }
+    let found = log.offset_for_timestamp(1_700_172_800_210).await.unwrap();
+    assert_eq!(found, Some(21));
+}
+
+#[tokio::test]
+async fn the_transactions_of_0_1_are_read() {
+    let released = Released::copy();
+    let log = released.bucket().await.log("txn.orders-0").await.unwrap();
+    let aborted = log.aborted_transactions(0..74).await.unwrap().transactions;
+    let aborted = aborted
+        .iter()
+        .map(|one| (one.producer_id, one.first_offset, one.last_offset));
+    let wanted = [
+        (3036, 2, 9),
+        (3036, 14, 21),
+        (3035, 24, 31),
+        (3035, 34, 41),
+        (3036, 44, 51),
+        (3033, 10, 52),
+        (3036, 64, 71),
+    ];
+    assert_eq!(aborted.collect::<Vec<_>>(), wanted);
+    assert_eq!(log.last_stable_offset().await.unwrap(), 60);
+
+    let batches: Vec<Batch> = log.committed_batches(0).try_collect().await.unwrap();
+    let offsets: Vec<i64> = records(&batches).iter().map(|one| one.offset).collect();
+    let committed = [
+        0, 1, 4, 5, 12, 13, 16, 17, 22, 23, 26, 27, 32, 33, 36, 37, 42, 43, 46, 47, 53, 54, 55, 56,
+        57, 58,
+    ];
+    assert_eq!(offsets, committed);
+}
+
+#[tokio::test]
+async fn the_bucket_of_0_1_verifies() {
+    let released = Released::copy();
+    let segue = released.bucket().await;
+    let partitions = segue.bucket().partitions(None).await.unwrap();
+    assert_eq!(partitions.len(), 2);
+    for partition in &partitions {
+        let found = segue.verify(partition, |_, _| {}).await.unwrap();
+        assert!(
+            found.problems.is_empty() && found.orphans.is_empty(),
+            "{found:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_policies_of_0_1_are_read() {
+    let released = Released::copy();
+    let state = released.state().await;
+    for (scope, start_at) in [
+        (Broker, Latest),
+        (Namespace("billing".into()), Earliest),
+        (Topic("txn.orders".into()), Latest),
+        (GlobalTopic("txn.orders".into()), Earliest),
+    ] {
+        assert_eq!(state.start_policy(&scope).await.unwrap(), Some(start_at));
+    }
+}
+
+#[tokio::test]
+async fn a_replica_of_0_1_goes_on_from_its_cursor() {
+    let released = Released::copy();
+    let state = released.state().await;
+    let [cursor] = state.cursors(None).await.unwrap().try_into().unwrap();
+    assert_eq!(cursor.name, "standby");
+    assert_eq!(cursor.id.to_string(), "oP-01UO1R4y-_nJ8B0HgVA");
+    assert_eq!((cursor.position, cursor.origin), (Position::new(48, 6), 0));
+    assert_eq!(cursor.history.entries(), [(0, 0), (2, 15), (6, 30)]);
+
+    let log = released.bucket().await.log("epochs-0").await.unwrap();
+    let source: Vec<Batch> = log.batches(0).try_collect().await.unwrap();
+    let (buffer, replica) = (
+        ReadBuffer::new(Arc::new(log)),
+        released.path("replica/epochs-0"),
+    );
+    let replicator = Replicator::builder(buffer, state, "standby").open().await;
+    let sink = FolderSink::new(&replica);
+    let progress = replicator.unwrap().run(&sink).await.unwrap();
+    assert_eq!(
+        (progress.batches, progress.saved),
+        (2, Position::new(54, 6))
+    );
+    assert_eq!(
+        joined(&stored_batches(Path::new(&replica))),
+        joined(&source)
+    );
+}
