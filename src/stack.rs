@@ -61,7 +61,7 @@ impl Segue {
 
     /// As [`log`](Self::log), for a known topic id. A partition with no segments is an empty log.
     pub async fn log_by_id(&self, partition: TopicIdPartition) -> Result<RemoteLog> {
-        let catalog = Arc::new(MemoryCatalog::of(self.bucket.clone()));
+        let catalog = Arc::new(MemoryCatalog::from_bucket(self.bucket.clone()));
         let log = RemoteLog::new(Arc::new(self.prefetcher.clone()), catalog, partition);
         log.refresh().await?;
         Ok(log)

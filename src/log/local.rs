@@ -127,7 +127,7 @@ impl Files {
         let first = listing.bases.first().copied().unwrap_or(0);
         let start = first.max(history.start().unwrap_or(0)).min(end);
         let high_watermark = checkpointed.map_or(end, |offset| offset.clamp(start, end));
-        let view = LogView::new(start..high_watermark, history).with_start_local();
+        let view = LogView::new(start..high_watermark, history).local_only();
         Ok(Look { listing, end, view })
     }
 

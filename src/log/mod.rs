@@ -19,7 +19,7 @@ mod tiered;
 mod tiering;
 mod verify;
 
-pub use catalog::{Coverage, MemoryCatalog, SegmentCatalog};
+pub use catalog::{Extent, MemoryCatalog, SegmentCatalog};
 pub use listed::ListedSuccessors;
 pub use local::LocalLog;
 pub use partition_folder::PartitionFolder;

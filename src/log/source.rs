@@ -85,7 +85,7 @@ pub struct LogView {
     /// The leader epochs, from `start` on.
     pub history: EpochHistory,
     /// Whether the source knows only its own files, so that older offsets may be in a cold tier.
-    pub start_is_local: bool,
+    pub local_only: bool,
 }
 
 impl LogView {
@@ -96,7 +96,7 @@ impl LogView {
             local_start: offsets.start,
             high_watermark: offsets.end,
             history,
-            start_is_local: false,
+            local_only: false,
         }
     }
 
@@ -110,8 +110,8 @@ impl LogView {
     /// Says that the source does not know of a cold tier. A [`TieredLog`](super::TieredLog) then
     /// takes the older offsets and their epochs from the bucket; otherwise `start` is final.
     #[must_use]
-    pub fn with_start_local(mut self) -> Self {
-        self.start_is_local = true;
+    pub fn local_only(mut self) -> Self {
+        self.local_only = true;
         self
     }
 

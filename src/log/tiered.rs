@@ -45,21 +45,21 @@ impl TieredLog {
     /// The joined view, and the cold tier's own.
     async fn join(&self, hot: &LogView) -> Result<(LogView, LogView)> {
         let mut view = hot.clone();
-        if hot.start_is_local {
+        if hot.local_only {
             view.history = self
                 .cold
                 .timeline
                 .bucket_history()
                 .await?
                 .extended(&hot.history);
-            (view.start, view.start_is_local) = (0, false);
+            (view.start, view.local_only) = (0, false);
         }
         self.cold.set_history(view.history.clone());
         let cold = self.cold.under(&view.history).view().await?;
         let oldest = match cold.start < cold.high_watermark {
             true => cold.start.min(hot.local_start),
             // A host that counts offsets below its local start is believed: they are missing.
-            false if !hot.start_is_local && cold.high_watermark == 0 => hot.start,
+            false if !hot.local_only && cold.high_watermark == 0 => hot.start,
             false => hot.local_start,
         };
         view.start = view.start.max(oldest);
@@ -91,10 +91,10 @@ impl LogSource for TieredLog {
         let hot = self.hot.view().await?;
         match self.join(&hot).await {
             // The host's own view will do for its hot offsets; a cold read says "not ready" itself.
-            Err(error) if error.kind() == ErrorKind::NotReady && !hot.start_is_local => Ok(hot),
+            Err(error) if error.kind() == ErrorKind::NotReady && !hot.local_only => Ok(hot),
             // The catalog must know of what has left the hot log, or it would seem to be lost.
             Ok((_, cold))
-                if hot.start_is_local
+                if hot.local_only
                     && cold.high_watermark < hot.local_start
                     && *self.refreshed_for.lock() != Some(hot.local_start) =>
             {

@@ -7,7 +7,7 @@ use super::remote::timeline::live_stretches;
 use super::scanner::Scanner;
 use super::source::hole;
 use super::splitter::Split;
-use super::{Coverage, MemoryCatalog, RemoteLog, SegmentCatalog};
+use super::{Extent, MemoryCatalog, RemoteLog, SegmentCatalog};
 use crate::format::{EpochHistory, ProducerState, parse_transaction_index};
 use crate::storage::{
     IndexType, Inventory, RemoteLogSegmentMetadata, RemoteStorageManager, Successors,
@@ -55,7 +55,7 @@ pub(crate) async fn verify(
         .view()
         .await;
     if let Some(view) = found.note(view)? {
-        let live = live_stretches(&Coverage::of(segments.iter()), &view.history);
+        let live = live_stretches(&Extent::of(segments.iter()), &view.history);
         let holes = live
             .windows(2)
             .map(|pair| hole(pair[0].end..pair[1].start).context(partition));

@@ -80,8 +80,8 @@ impl RemoteLogSegmentMetadata {
         offsets: RangeInclusive<i64>,
         size: u64,
         leader_epochs: EpochHistory,
-    ) -> SegmentBuilder {
-        SegmentBuilder(Fields {
+    ) -> MetadataBuilder {
+        MetadataBuilder(Fields {
             key: SegmentKey(id),
             plain_key: None,
             partition,
@@ -179,8 +179,8 @@ impl RemoteLogSegmentMetadata {
     }
 
     /// A builder that starts from this segment's values.
-    pub fn to_builder(&self) -> SegmentBuilder {
-        SegmentBuilder(Fields::clone(&self.0))
+    pub fn to_builder(&self) -> MetadataBuilder {
+        MetadataBuilder(Fields::clone(&self.0))
     }
 
     pub(crate) fn key(&self) -> SegmentKey {
@@ -222,9 +222,9 @@ impl fmt::Display for RemoteLogSegmentMetadata {
 /// Sets the optional parts of a [`RemoteLogSegmentMetadata`].
 #[derive(Debug, Clone)]
 #[must_use]
-pub struct SegmentBuilder(Fields);
+pub struct MetadataBuilder(Fields);
 
-impl SegmentBuilder {
+impl MetadataBuilder {
     /// Sets the largest record timestamp. The default is -1.
     pub fn max_timestamp(mut self, milliseconds: i64) -> Self {
         self.0.max_timestamp = milliseconds;

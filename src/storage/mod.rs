@@ -25,7 +25,7 @@ pub use data::{IndexType, LogSegmentData};
 pub use location::StoreOptions;
 pub use manager::RemoteStorageManager;
 pub(crate) use metadata::SegmentKey;
-pub use metadata::{RemoteLogSegmentMetadata, SegmentBuilder, SegmentState};
+pub use metadata::{MetadataBuilder, RemoteLogSegmentMetadata, SegmentState};
 pub use partition::{TopicIdPartition, TopicPartition};
 pub use stream::SegmentStream;
 pub use successors::{Successor, Successors};

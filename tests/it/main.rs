@@ -3,8 +3,11 @@
 //! Those that need LocalStack or MinIO are ignored here, and `localstack/test` runs them.
 
 mod buffer;
+#[cfg(all(feature = "cli", unix))]
+mod cli;
 mod log;
 mod prefetch;
+mod released;
 mod replication;
 mod simulation;
 mod state;

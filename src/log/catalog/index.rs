@@ -7,13 +7,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::Coverage;
+use super::Extent;
 use crate::storage::{RemoteLogSegmentMetadata, SegmentState};
 
 #[derive(Default)]
 pub(super) struct Index {
     epochs: BTreeMap<i32, Staircase>,
-    coverage: Option<Coverage>,
+    extent: Option<Extent>,
 }
 
 #[derive(Default)]
@@ -64,7 +64,7 @@ impl Index {
         }
         runs(segment)
             .for_each(|(epoch, run)| self.epochs.entry(epoch).or_default().push(run, segment));
-        self.coverage = None;
+        self.extent = None;
         true
     }
 
@@ -74,15 +74,15 @@ impl Index {
         offsets.contains(&offset).then_some(segment)
     }
 
-    pub(super) fn coverage(&mut self) -> Coverage {
+    pub(super) fn extent(&mut self) -> Extent {
         let stretches = self.epochs.iter().flat_map(|(epoch, staircase)| {
             staircase
                 .stretches
                 .iter()
                 .map(|stretch| (*epoch, stretch.clone()))
         });
-        self.coverage
-            .get_or_insert_with(|| Coverage(stretches.collect()))
+        self.extent
+            .get_or_insert_with(|| Extent(stretches.collect()))
             .clone()
     }
 }

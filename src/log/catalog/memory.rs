@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::index::Index;
-use super::{Coverage, SegmentCatalog};
+use super::{Extent, SegmentCatalog};
 use crate::format::Uuid;
 use crate::storage::{Bucket, RemoteLogSegmentMetadata, SegmentState, TopicIdPartition};
 use crate::{Error, ErrorKind, Result};
@@ -91,7 +91,7 @@ impl MemoryCatalog {
 
     /// A catalog of the manifests in `bucket`. A partition is [`NotReady`](ErrorKind::NotReady)
     /// until its first [`refresh`](SegmentCatalog::refresh).
-    pub fn of(bucket: Bucket) -> Self {
+    pub fn from_bucket(bucket: Bucket) -> Self {
         Self {
             bucket: Some(bucket),
             ..Self::default()
@@ -176,8 +176,8 @@ impl SegmentCatalog for MemoryCatalog {
         Ok(all)
     }
 
-    async fn coverage(&self, partition: &TopicIdPartition) -> Result<Coverage> {
-        self.with_loaded(partition, |segments| segments.index().coverage())
+    async fn extent(&self, partition: &TopicIdPartition) -> Result<Extent> {
+        self.with_loaded(partition, |segments| segments.index().extent())
     }
 
     /// Lists the partition in the bucket, and reads the manifests that are new. A damaged manifest

@@ -39,8 +39,8 @@ pub trait SegmentCatalog: Send + Sync {
 
     /// The offsets that the finished segments have. Every read asks for it, and the default goes
     /// through [`list`](Self::list): keep it, and make it again only after a change.
-    async fn coverage(&self, partition: &TopicIdPartition) -> Result<Coverage> {
-        Ok(Coverage::of(&self.list(partition).await?))
+    async fn extent(&self, partition: &TopicIdPartition) -> Result<Extent> {
+        Ok(Extent::of(&self.list(partition).await?))
     }
 
     /// Catches up with changes that others made. It is called when a segment turns out to be gone,
@@ -53,12 +53,12 @@ pub trait SegmentCatalog: Send + Sync {
 
 /// The offsets that a set of segments has under each epoch. It is cheap to clone.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Coverage(Arc<[(i32, Range<i64>)]>);
+pub struct Extent(Arc<[(i32, Range<i64>)]>);
 
-impl Coverage {
+impl Extent {
     /// That of the segments whose copy has finished.
     pub fn of<'a>(segments: impl IntoIterator<Item = &'a RemoteLogSegmentMetadata>) -> Self {
-        Index::of(segments).coverage()
+        Index::of(segments).extent()
     }
 
     /// Unbroken stretches, by epoch and then offset.

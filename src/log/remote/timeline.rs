@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::format::{EpochHistory, offset_index_ceiling, offset_index_floor};
 use crate::log::source::hole;
-use crate::log::{Coverage, LogView, SegmentCatalog};
+use crate::log::{Extent, LogView, SegmentCatalog};
 use crate::storage::{
     IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, Successor, Successors,
     TopicIdPartition,
@@ -36,8 +36,8 @@ struct Known {
     /// The history of the head: the segment with the highest epoch and end offset yet seen.
     bucket: EpochHistory,
     head: Option<(i32, i64)>,
-    /// The last view, and the coverage that it was made from.
-    view: Option<(Coverage, LogView)>,
+    /// The last view, and the extent that it was made from.
+    view: Option<(Extent, LogView)>,
 }
 
 impl Timeline {
@@ -71,15 +71,15 @@ impl Timeline {
             Some(history) => history,
             None => self.bucket_history().await?,
         };
-        let coverage = self.catalog.coverage(&self.partition).await?;
+        let extent = self.catalog.extent(&self.partition).await?;
         let mut known = self.known.lock();
         if let Some((seen, view)) = &known.view
-            && *seen == coverage
+            && *seen == extent
             && view.history == history
         {
             return Ok(view.clone());
         }
-        let live = live_stretches(&coverage, &history);
+        let live = live_stretches(&extent, &history);
         // A log that retention has emptied still ends where it did.
         let emptied = known
             .view
@@ -88,7 +88,7 @@ impl Timeline {
         let start = live.first().map_or(emptied, |stretch| stretch.start);
         let end = live.last().map_or(emptied, |stretch| stretch.end);
         let view = LogView::new(start..end, history).with_local_start(end);
-        known.view = Some((coverage, view.clone()));
+        known.view = Some((extent, view.clone()));
         Ok(view)
     }
 
@@ -104,8 +104,8 @@ impl Timeline {
     }
 
     async fn learn_history(&self) -> Result<EpochHistory> {
-        let coverage = self.catalog.coverage(&self.partition).await?;
-        let head = coverage
+        let extent = self.catalog.extent(&self.partition).await?;
+        let head = extent
             .stretches()
             .last()
             .map(|(epoch, offsets)| (*epoch, offsets.end));
@@ -134,7 +134,7 @@ impl Timeline {
                     .first_difference(segment.leader_epochs(), segment.offsets())
                     .is_none()
         });
-        let history = stored.or_else(|| only_history(&coverage)).ok_or_else(|| {
+        let history = stored.or_else(|| only_history(&extent)).ok_or_else(|| {
             Error::corrupt(format!(
                 "{segment}: its leader epoch index is damaged, and the log has forked, so there is \
                  no telling which branch is live"
@@ -173,10 +173,7 @@ impl Timeline {
         if let Some(span) = self.find(&view.history, offset).await? {
             return Ok(span);
         }
-        let live = live_stretches(
-            &self.catalog.coverage(&self.partition).await?,
-            &view.history,
-        );
+        let live = live_stretches(&self.catalog.extent(&self.partition).await?, &view.history);
         let resumes = live
             .iter()
             .map(|stretch| stretch.start)
@@ -242,12 +239,9 @@ pub(super) fn live_end(
 }
 
 /// The offsets that are both in the catalog and on `history`, in order and joined where they meet.
-pub(in crate::log) fn live_stretches(
-    coverage: &Coverage,
-    history: &EpochHistory,
-) -> Vec<Range<i64>> {
+pub(in crate::log) fn live_stretches(extent: &Extent, history: &EpochHistory) -> Vec<Range<i64>> {
     let mut live: Vec<Range<i64>> = Vec::new();
-    for (epoch, stretch) in coverage.stretches() {
+    for (epoch, stretch) in extent.stretches() {
         for (_, run) in history
             .runs(stretch.clone())
             .filter(|(owner, _)| owner == epoch)
@@ -262,8 +256,8 @@ pub(in crate::log) fn live_stretches(
 }
 
 /// The history that the segments themselves give, if no two epochs claim one offset.
-fn only_history(coverage: &Coverage) -> Option<EpochHistory> {
-    let stretches = coverage.stretches();
+fn only_history(extent: &Extent) -> Option<EpochHistory> {
+    let stretches = extent.stretches();
     if stretches
         .windows(2)
         .any(|pair| pair[0].1.end > pair[1].1.start)

@@ -165,10 +165,15 @@ impl ReplicatorBuilder {
             Err(error) => return Err(error),
         }
         let (partition, name) = (self.reader.partition(), &self.name);
-        let cursor = self.state.claim(partition, name).await?.ok_or_else(|| {
-            let message = format!("{partition}: the cursor {name} was removed as it was opened");
-            Error::new(ErrorKind::Conflict, message)
-        })?;
+        let cursor = self
+            .state
+            .claim_cursor(partition, name)
+            .await?
+            .ok_or_else(|| {
+                let message =
+                    format!("{partition}: the cursor {name} was removed as it was opened");
+                Error::new(ErrorKind::Conflict, message)
+            })?;
         let position = cursor.saved().position;
         Ok((cursor, Beginning::Resumed { position }))
     }

@@ -129,7 +129,11 @@ impl State {
     /// # Errors
     ///
     /// Those of [`cursor`](Self::cursor), which leave the earlier owner in place.
-    pub async fn claim(&self, partition: &TopicIdPartition, name: &str) -> Result<Option<Cursor>> {
+    pub async fn claim_cursor(
+        &self,
+        partition: &TopicIdPartition,
+        name: &str,
+    ) -> Result<Option<Cursor>> {
         self.own(partition, name, |found| {
             let Some(stored) = found else {
                 return Ok(None);
@@ -216,7 +220,10 @@ impl State {
     ///
     /// [`Corrupt`](ErrorKind::Corrupt) if any cursor on the partition is damaged, since that may be
     /// the slowest.
-    pub async fn slowest(&self, partition: &TopicIdPartition) -> Result<Option<SavedCursor>> {
+    pub async fn slowest_cursor(
+        &self,
+        partition: &TopicIdPartition,
+    ) -> Result<Option<SavedCursor>> {
         let cursors = self.cursors(Some(partition.name())).await?.into_iter();
         let current = cursors.filter(|cursor| cursor.partition == *partition);
         Ok(current.min_by_key(|cursor| cursor.position.offset))

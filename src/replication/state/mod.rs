@@ -49,7 +49,7 @@ const DEFAULT_CLUSTER: &str = "default";
 /// let mut cursor = state.create_cursor(&orders, "mirror", Position::at(0), &history).await?;
 /// cursor.save(Position::new(500, 1), &history).await?;
 ///
-/// let slowest = state.slowest(&orders).await?;
+/// let slowest = state.slowest_cursor(&orders).await?;
 /// assert_eq!(slowest.map(|cursor| cursor.position.offset), Some(500));
 /// # Ok(())
 /// # }

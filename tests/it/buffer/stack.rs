@@ -39,7 +39,7 @@ impl Stack {
         bucket: Bucket,
         options: &PrefetchOptions,
     ) -> Self {
-        let catalog = Arc::new(MemoryCatalog::of(bucket.clone()));
+        let catalog = Arc::new(MemoryCatalog::from_bucket(bucket.clone()));
         let segue = Segue::new(bucket, options).unwrap();
         let open = || {
             RemoteLog::new(

@@ -6,7 +6,7 @@ use wiremock::{Mock, MockServer, ResponseTemplate};
 
 use super::shell::{Shell, contents, folder_of_mib, log_bytes};
 use crate::log::fixtures::{PARTITIONS, kafka_logs};
-use crate::support::servers::model::Model;
+use crate::support::servers::s3::Model;
 use crate::support::servers::{BUCKET, ClosedPort, ModelS3, Scratch, localstack};
 
 fn assert_round_trip(endpoint: &str) {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use segue::log::{Coverage, MemoryCatalog, RemoteLog, Retention, SegmentCatalog, Tiering};
+use segue::log::{Extent, MemoryCatalog, RemoteLog, Retention, SegmentCatalog, Tiering};
 use segue::storage::SegmentState::{
     self, CopyFinished, CopyStarted, DeleteFinished, DeleteStarted,
 };
@@ -126,8 +126,8 @@ async fn find_agrees_with_a_linear_search() {
                 }
             }
             assert_eq!(
-                catalog.coverage(&partition).await.unwrap(),
-                Coverage::of(&model),
+                catalog.extent(&partition).await.unwrap(),
+                Extent::of(&model),
                 "seed {seed}"
             );
         }
@@ -138,7 +138,7 @@ async fn find_agrees_with_a_linear_search() {
 async fn a_refresh_follows_the_bucket_and_reads_only_new_manifests() {
     let store = TestStore::default();
     let segments = put_all(&store, &[0, 10, 20], ONE_EPOCH).await;
-    let catalog = MemoryCatalog::of(store.bucket());
+    let catalog = MemoryCatalog::from_bucket(store.bucket());
     assert_fails(
         catalog.find(&partition(), 0, 5).await,
         ErrorKind::NotReady,
@@ -164,7 +164,7 @@ async fn a_refresh_does_not_undo_what_the_host_did_meanwhile() {
     let store = TestStore::default();
     let old = put(&store, 0..10, ONE_EPOCH).await;
     let store = store.with_first_byte(LATENCY);
-    let (catalog, partition) = (MemoryCatalog::of(store.bucket()), partition());
+    let (catalog, partition) = (MemoryCatalog::from_bucket(store.bucket()), partition());
     catalog.refresh(&partition).await.unwrap();
 
     let (refreshed, ()) = tokio::join!(catalog.refresh(&partition), async {
@@ -186,7 +186,7 @@ async fn manifests_are_loaded_many_at_a_time() {
     let (store, borders) = (TestStore::default(), Vec::from_iter(0..=200));
     put_all(&store, &borders, ONE_EPOCH).await;
     let store = store.with_first_byte(LATENCY);
-    let catalog = MemoryCatalog::of(store.bucket());
+    let catalog = MemoryCatalog::from_bucket(store.bucket());
 
     let (refreshed, took) = timed(catalog.refresh(&partition())).await;
 

@@ -121,7 +121,7 @@ pub async fn open(store: &TestStore) -> RemoteLog {
 /// A log with no prefetcher, so that every read meets the store as it is then.
 pub async fn open_uncached(store: &TestStore, partition: &TopicIdPartition) -> RemoteLog {
     let bucket = store.bucket();
-    let catalog = Arc::new(MemoryCatalog::of(bucket.clone()));
+    let catalog = Arc::new(MemoryCatalog::from_bucket(bucket.clone()));
     let log = RemoteLog::new(Arc::new(bucket), catalog, partition.clone());
     log.refresh().await.unwrap();
     log
@@ -236,7 +236,7 @@ impl Spy {
 
     /// `orders-0` of `store`, read through this.
     pub async fn log(self: &Arc<Self>, store: &TestStore) -> RemoteLog {
-        let catalog = Arc::new(MemoryCatalog::of(store.bucket()));
+        let catalog = Arc::new(MemoryCatalog::from_bucket(store.bucket()));
         let log = RemoteLog::new(self.clone(), catalog, partition());
         log.refresh().await.unwrap();
         log

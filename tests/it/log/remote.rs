@@ -221,7 +221,7 @@ async fn a_read_in_the_middle_starts_where_the_index_says() {
 async fn a_catalog_that_has_not_loaded_is_not_ready() {
     let store = TestStore::default();
     put(&store, 0..100, ONE_EPOCH).await;
-    let catalog = Arc::new(MemoryCatalog::of(store.bucket()));
+    let catalog = Arc::new(MemoryCatalog::from_bucket(store.bucket()));
     let log = RemoteLog::new(Arc::new(store.bucket()), catalog, partition());
 
     store.set_rule(|request| match request.operation {

@@ -202,7 +202,7 @@ async fn while_the_catalog_loads_hot_reads_work_and_cold_ones_are_not_ready() {
         files: local(&folder).await,
         view,
     });
-    let catalog = Arc::new(MemoryCatalog::of(store.bucket()));
+    let catalog = Arc::new(MemoryCatalog::from_bucket(store.bucket()));
     let cold = RemoteLog::new(Arc::new(store.bucket()), catalog, partition());
     let log = TieredLog::new(host, cold.clone()).unwrap();
 

@@ -165,7 +165,10 @@ async fn a_second_owner_fences_the_first() {
     let (rig, sink) = (Rig::new(10), Recorder::durable());
     let first = follow(rig.builder(), &sink, async |mut watcher| {
         watcher.saved(10).await;
-        rig.state.claim(rig.log.partition(), CURSOR).await.unwrap();
+        rig.state
+            .claim_cursor(rig.log.partition(), CURSOR)
+            .await
+            .unwrap();
         rig.log.append_to(20, 10);
         pending::<()>().await;
     });

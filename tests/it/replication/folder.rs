@@ -102,7 +102,7 @@ fn transactional() -> Rig {
 
 /// Moves the cursor back, as if the saves after `offset` had never happened.
 async fn lose_saves_after(rig: &Rig, offset: i64) {
-    let cursor = rig.state.claim(rig.log.partition(), CURSOR).await;
+    let cursor = rig.state.claim_cursor(rig.log.partition(), CURSOR).await;
     let mut cursor = cursor.unwrap().unwrap();
     let history = cursor.saved().history.clone();
     let position = history.position_at(offset);

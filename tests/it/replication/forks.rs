@@ -30,7 +30,7 @@ fn rewinding(rig: &Rig) -> ReplicatorBuilder {
 async fn a_fork_stops_the_run_and_changes_nothing_whether_the_new_log_is_shorter_or_longer() {
     for end in [700, 1500] {
         let rig = forked(end).await;
-        let owner = rig.state.claim(rig.log.partition(), CURSOR).await;
+        let owner = rig.state.claim_cursor(rig.log.partition(), CURSOR).await;
         let mut owner = owner.unwrap().unwrap();
         let (before, sink) = (rig.cursor().await, Recorder::durable());
 

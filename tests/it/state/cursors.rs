@@ -13,7 +13,13 @@ const RACERS: i64 = 8;
 pub(super) async fn a_saved_cursor_survives_a_reload(place: &Place) {
     let state = place.open().await;
     assert_eq!(stored_offset(&state, "mirror").await, None);
-    assert!(state.claim(&orders(), "mirror").await.unwrap().is_none());
+    assert!(
+        state
+            .claim_cursor(&orders(), "mirror")
+            .await
+            .unwrap()
+            .is_none()
+    );
 
     let mut cursor = create(&state, "mirror", 20).await.unwrap();
     let id = cursor.saved().id;
@@ -34,7 +40,11 @@ pub(super) async fn a_cursor_that_was_never_saved_resumes_where_it_started(place
     drop(create(&place.open().await, "mirror", 950).await.unwrap());
     let state = place.open().await;
     fails(create(&state, "mirror", 2000).await, Conflict);
-    let cursor = state.claim(&orders(), "mirror").await.unwrap().unwrap();
+    let cursor = state
+        .claim_cursor(&orders(), "mirror")
+        .await
+        .unwrap()
+        .unwrap();
     assert_eq!(cursor.saved().position, at(950));
 }
 
@@ -52,7 +62,11 @@ pub(super) async fn a_cursor_keeps_only_the_epochs_below_its_position(place: &Pl
 pub(super) async fn a_claim_fences_the_earlier_owner(place: &Place) {
     let mut first = create(&place.open().await, "mirror", 10).await.unwrap();
     let state = place.open().await;
-    let mut second = state.claim(&orders(), "mirror").await.unwrap().unwrap();
+    let mut second = state
+        .claim_cursor(&orders(), "mirror")
+        .await
+        .unwrap()
+        .unwrap();
     assert_eq!(second.saved(), first.saved());
 
     let message = fails(save(&mut first, 20).await, Conflict);
@@ -84,7 +98,7 @@ pub(super) async fn one_of_many_racing_claimants_can_save(place: &Place) {
     create(&state, "mirror", 0).await.unwrap();
     let racers = (0..RACERS).map(|_| {
         let state = state.clone();
-        tokio::spawn(async move { state.claim(&orders(), "mirror").await })
+        tokio::spawn(async move { state.claim_cursor(&orders(), "mirror").await })
     });
     let mut owners = 0;
     for outcome in join_all(racers).await {
@@ -106,7 +120,13 @@ pub(super) async fn a_removed_cursor_is_not_brought_back_by_its_owner(place: &Pl
 
     fails(save(&mut old, 20).await, Conflict);
     assert_eq!(stored_offset(&state, "mirror").await, None);
-    assert!(state.claim(&orders(), "mirror").await.unwrap().is_none());
+    assert!(
+        state
+            .claim_cursor(&orders(), "mirror")
+            .await
+            .unwrap()
+            .is_none()
+    );
     assert!(state.cursors(None).await.unwrap().is_empty());
 
     let new = create(&state, "mirror", 10).await.unwrap();
@@ -136,10 +156,10 @@ pub(super) async fn a_cursor_of_another_topic_id_is_refused_until_reset(place: &
     for id in [1, 2].map(Uuid::from_u128) {
         assert!(message.contains(&id.to_string()), "{message}");
     }
-    fails(state.claim(&again, "mirror").await, Conflict);
+    fails(state.claim_cursor(&again, "mirror").await, Conflict);
     let created = state.create_cursor(&again, "mirror", at(0), &history);
     fails(created.await, Conflict);
-    assert_eq!(state.slowest(&again).await.unwrap(), None);
+    assert_eq!(state.slowest_cursor(&again).await.unwrap(), None);
     save(&mut old, 20).await.unwrap();
 
     let reset = state.reset_cursor(&again, "mirror", at(0), &history);
@@ -150,7 +170,7 @@ pub(super) async fn a_cursor_of_another_topic_id_is_refused_until_reset(place: &
 
 pub(super) async fn cursors_are_listed_in_order_and_the_slowest_is_found(place: &Place) {
     let (state, history) = (place.open().await, history());
-    assert_eq!(state.slowest(&orders()).await.unwrap(), None);
+    assert_eq!(state.slowest_cursor(&orders()).await.unwrap(), None);
     let one = partition(1, "orders", 1);
     for (on, name, offset) in [
         (partition(1, "orders", 10), "a", 1),
@@ -171,9 +191,9 @@ pub(super) async fn cursors_are_listed_in_order_and_the_slowest_is_found(place: 
     let some = state.cursors(Some(one.name())).await.unwrap();
     assert_eq!(offsets(some), [40, 30, 2]);
 
-    assert_eq!(state.slowest(&one).await.unwrap().unwrap().name, "c");
+    assert_eq!(state.slowest_cursor(&one).await.unwrap().unwrap().name, "c");
     state.remove_cursor(one.name(), "c").await.unwrap();
-    assert_eq!(state.slowest(&one).await.unwrap().unwrap().name, "b");
+    assert_eq!(state.slowest_cursor(&one).await.unwrap().unwrap().name, "b");
 }
 
 pub(super) async fn bad_names_and_positions_are_refused(place: &Place) {
@@ -183,7 +203,7 @@ pub(super) async fn bad_names_and_positions_are_refused(place: &Place) {
         fails(create(&state, name, 0).await, InvalidInput);
         fails(reset(&state, name, 0).await, InvalidInput);
         fails(state.cursor(&orders, name).await, InvalidInput);
-        fails(state.claim(&orders, name).await, InvalidInput);
+        fails(state.claim_cursor(&orders, name).await, InvalidInput);
         fails(state.remove_cursor(orders.name(), name).await, InvalidInput);
         fails(state.with_cluster(name), InvalidInput);
         for scope in [PolicyScope::Topic, PolicyScope::GlobalTopic] {

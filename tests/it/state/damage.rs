@@ -21,17 +21,20 @@ pub(super) async fn a_damaged_cursor_is_an_error_until_reset_or_removed(place: &
         let message = fails(state.cursor(&orders, "mirror").await, Corrupt);
         assert!(message.contains(MIRROR_KEY), "{message}");
         assert!(message.contains("segue cursor reset"), "{message}");
-        fails(state.claim(&orders, "mirror").await, Corrupt);
+        fails(state.claim_cursor(&orders, "mirror").await, Corrupt);
         fails(create(&state, "mirror", 0).await, Corrupt);
         fails(state.cursors(None).await, Corrupt);
-        fails(state.slowest(&orders).await, Corrupt);
+        fails(state.slowest_cursor(&orders).await, Corrupt);
 
         reset(&state, "mirror", 5).await.unwrap();
         assert_eq!(stored_offset(&state, "mirror").await, Some(5));
     }
     place.write(MIRROR_KEY, &edited).await;
     assert!(state.remove_cursor(orders.name(), "mirror").await.unwrap());
-    assert_eq!(state.slowest(&orders).await.unwrap().unwrap().name, "sound");
+    assert_eq!(
+        state.slowest_cursor(&orders).await.unwrap().unwrap().name,
+        "sound"
+    );
 }
 
 pub(super) async fn a_record_under_another_key_is_corrupt(place: &Place) {
@@ -74,7 +77,7 @@ pub(super) async fn a_newer_format_is_unsupported_and_left_alone(place: &Place) 
     let message = fails(state.cursor(&orders, "mirror").await, Unsupported);
     assert!(message.contains("version 2"), "{message}");
     assert!(message.contains("upgrade segue"), "{message}");
-    fails(state.slowest(&orders).await, Unsupported);
+    fails(state.slowest_cursor(&orders).await, Unsupported);
     fails(reset(&state, "mirror", 0).await, Unsupported);
     let removed = state.remove_cursor(orders.name(), "mirror");
     fails(removed.await, Unsupported);

@@ -32,7 +32,11 @@ async fn a_write_whose_reply_is_lost_still_succeeds() {
     save(&mut first, 20).await.unwrap();
 
     next_put(&store, Fault::LostReply);
-    let mut second = state.claim(&orders, "mirror").await.unwrap().unwrap();
+    let mut second = state
+        .claim_cursor(&orders, "mirror")
+        .await
+        .unwrap()
+        .unwrap();
     assert_eq!(second.saved().position.offset, 20);
     save(&mut second, 30).await.unwrap();
     next_put(&store, Fault::LostReply);
@@ -76,8 +80,8 @@ async fn a_refusal_or_silence_never_reads_as_absent() {
             _ => Fault::None,
         });
         fails(state.cursor(&orders(), "mirror").await, kind);
-        fails(state.claim(&orders(), "mirror").await, kind);
-        fails(state.slowest(&orders()).await, kind);
+        fails(state.claim_cursor(&orders(), "mirror").await, kind);
+        fails(state.slowest_cursor(&orders()).await, kind);
         fails(state.resolve_start(None, Some("orders")).await, kind);
     }
 }

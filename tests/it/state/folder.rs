@@ -34,7 +34,7 @@ async fn a_folder_that_vanishes_does_not_read_as_empty() {
     folder.close().unwrap();
 
     fails(state.cursor(&orders(), "mirror").await, StoreNotFound);
-    fails(state.slowest(&orders()).await, StoreNotFound);
+    fails(state.slowest_cursor(&orders()).await, StoreNotFound);
     fails(state.resolve_start(None, None).await, StoreNotFound);
     fails(save(&mut cursor, 10).await, StoreNotFound);
 }

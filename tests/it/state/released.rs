@@ -45,7 +45,11 @@ pub(super) async fn records_of_format_1_are_read(place: &Place) {
     for (scope, start_at) in policies() {
         assert_eq!(state.start_policy(&scope).await.unwrap(), Some(start_at));
     }
-    let mut cursor = state.claim(&orders(), "mirror").await.unwrap().unwrap();
+    let mut cursor = state
+        .claim_cursor(&orders(), "mirror")
+        .await
+        .unwrap()
+        .unwrap();
     let saved = cursor.saved().clone();
     assert_eq!((saved.position, saved.origin), (Position::new(600, 3), 20));
     assert_eq!(saved.history.entries(), [(1, 0), (3, 500)]);

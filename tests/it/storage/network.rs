@@ -13,7 +13,7 @@ use crate::support::segments::{
     INDEXES, LOG, Layout, MANIFEST, Segment, TWO_PARTS, copy, key, keys, log_file, partition, read,
     read_all, read_index,
 };
-use crate::support::servers::model::{Faults, Model};
+use crate::support::servers::s3::{Faults, Model};
 use crate::support::servers::{ModelS3, until};
 use crate::support::{KIB, assert_fails};
 

@@ -5,7 +5,7 @@
 
 #[allow(dead_code, reason = "the benchmarks use the rest")]
 #[path = "../../../benches/support/s3/mod.rs"]
-pub mod model;
+pub mod s3;
 
 use std::ffi::OsStr;
 use std::net::Ipv4Addr;
@@ -24,7 +24,7 @@ use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 use wiremock::{Request, Respond, ResponseTemplate};
 
-use self::model::{Model, Server};
+use self::s3::{Model, Server};
 use super::segments::{Segment, content};
 use super::{ms, secs};
 
