@@ -44,7 +44,8 @@ type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 
 /// A [`Segue`] with a runtime of its own, whose threads keep prefetching between calls.
 ///
-/// It is cheap to clone and can be called from many threads, but not from async code. The runtime
+/// It is cheap to clone and can be called from many threads, but not from any thread of a tokio
+/// runtime, `spawn_blocking`'s included. The runtime
 /// stops when the last clone and the last [`SegmentReader`] are dropped.
 #[derive(Clone)]
 pub struct BlockingStorage {

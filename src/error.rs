@@ -47,7 +47,7 @@ pub enum ErrorKind {
     Missing,
     /// Something has another owner, or changed since it was read.
     Conflict,
-    /// A local file could not be read or written.
+    /// A local file could not be read or written, or the store is full.
     Io,
     /// The host interrupted a blocking call.
     Interrupted,
@@ -161,6 +161,14 @@ impl fmt::Debug for Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+impl From<io::Error> for Error {
+    /// An [`Io`](ErrorKind::Io), unless it wraps one of this crate's errors.
+    fn from(error: io::Error) -> Self {
+        let wrap = |error| Self::new(ErrorKind::Io, "I/O failed").with_source(error);
+        error.downcast().unwrap_or_else(wrap)
     }
 }
 

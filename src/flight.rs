@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
@@ -24,11 +24,9 @@ pub(crate) struct Flights<K, V> {
     tasks: Tasks,
 }
 
-struct Table<K, V> {
-    /// With a serial number, which tells a load from a later one of the same key.
-    flights: HashMap<K, (u64, Flight<V>)>,
-    serial: u64,
-}
+/// Each load's task owns a token. That tells it from a later load of the same key, and shows when it
+/// has died with its runtime.
+type Table<K, V> = HashMap<K, (Weak<()>, Flight<V>)>;
 
 /// How a caller came by a load.
 pub(crate) enum Boarded<V> {
@@ -45,12 +43,8 @@ impl<V> Boarded<V> {
 
 impl<K, V> Default for Flights<K, V> {
     fn default() -> Self {
-        let table = Table {
-            flights: HashMap::new(),
-            serial: 0,
-        };
         Self {
-            table: Arc::new(Mutex::new(table)),
+            table: Arc::default(),
             tasks: Tasks::default(),
         }
     }
@@ -70,18 +64,24 @@ where
         keep: impl FnOnce(&V) + Send + 'static,
     ) -> Boarded<V> {
         let mut table = self.table.lock();
-        if let Some((_, flight)) = table.flights.get(&key) {
+        if let Some((_, flight)) = table
+            .get(&key)
+            .filter(|(token, _)| token.strong_count() > 0)
+        {
             return Boarded::Joined(flight.clone());
         }
-        table.serial += 1;
-        let serial = table.serial;
+        let token = Arc::new(());
+        let alive = Arc::downgrade(&token);
         let (shared, own_key) = (Arc::downgrade(&self.table), key.clone());
         let flight = self.tasks.spawn(async move {
             let outcome = catch_panic(load).await;
             if let Some(shared) = shared.upgrade() {
                 let mut table = shared.lock();
-                if table.flights.get(&own_key).is_some_and(|f| f.0 == serial) {
-                    table.flights.remove(&own_key);
+                if table
+                    .get(&own_key)
+                    .is_some_and(|f| f.0.as_ptr() == Arc::as_ptr(&token))
+                {
+                    table.remove(&own_key);
                     if let Ok(value) = &outcome {
                         keep(value);
                     }
@@ -90,12 +90,12 @@ where
             outcome
         });
         let flight = flight.boxed().shared();
-        table.flights.insert(key, (serial, flight.clone()));
+        table.insert(key, (alive, flight.clone()));
         Boarded::Started(flight)
     }
 
     /// Disowns the load of `key`: its waiters still get its outcome, but nobody else will.
     pub(crate) fn forget(&self, key: &K) {
-        self.table.lock().flights.remove(key);
+        self.table.lock().remove(key);
     }
 }

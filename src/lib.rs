@@ -27,4 +27,4 @@ pub use async_trait::async_trait;
 pub use error::{Error, ErrorKind, Result};
 pub use stack::Segue;
 pub use storage::{RemoteLogSegmentMetadata, RemoteStorageManager, SegmentStream};
-pub use {bytes, futures, object_store};
+pub use {bytes, futures, object_store, serde, tokio};

@@ -6,7 +6,6 @@ use std::panic::AssertUnwindSafe;
 use futures::FutureExt;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-use tracing::Instrument;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -22,7 +21,7 @@ impl Tasks {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let work = self.0.clone().run_until_cancelled_owned(catch_panic(work));
-        let task = tokio::spawn(work.in_current_span());
+        let task = tokio::spawn(work);
         joined(task).map(|outcome| outcome?.unwrap_or_else(|| Err(stopped())))
     }
 

@@ -1,5 +1,7 @@
 //! How transactions end: the markers in the log, and the index of those that abort.
 
+use std::ops::RangeInclusive;
+
 use bytes::{Buf, BufMut, Bytes};
 
 use super::Batch;
@@ -40,6 +42,11 @@ pub(super) struct MarkerRecord {
 }
 
 impl Batch {
+    /// Whether this is the marker that aborts its producer's open transaction.
+    pub fn is_abort_marker(&self) -> Result<bool> {
+        Ok(self.marker()? == Some(Marker::Abort))
+    }
+
     /// How this batch ends a transaction. Data, other control batches, and markers that compaction
     /// has emptied end none.
     pub(crate) fn marker(&self) -> Result<Option<Marker>> {
@@ -86,6 +93,18 @@ pub struct AbortedTransaction {
     pub last_offset: i64,
     /// Every transaction that starts below this offset had ended once the marker was written.
     pub last_stable_offset: i64,
+}
+
+impl AbortedTransaction {
+    /// An abort that a host knows of from its hot log. `offsets` end at the marker.
+    pub fn new(producer_id: i64, offsets: RangeInclusive<i64>, last_stable_offset: i64) -> Self {
+        Self {
+            producer_id,
+            first_offset: *offsets.start(),
+            last_offset: *offsets.end(),
+            last_stable_offset,
+        }
+    }
 }
 
 /// Reads a `.txnindex`. Unlike the other indexes it decides results, so any flaw is an error.

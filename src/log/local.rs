@@ -124,6 +124,7 @@ impl Files {
             (None, Some(look)) if look.end == end => look.view.history.clone(),
             (None, _) => folder.scan_history(&listing)?,
         };
+        folder.check_same_topic()?;
         let first = listing.bases.first().copied().unwrap_or(0);
         let start = first.max(history.start().unwrap_or(0)).min(end);
         let high_watermark = checkpointed.map_or(end, |offset| offset.clamp(start, end));
@@ -258,7 +259,10 @@ impl LogSource for LocalLog {
     async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {
         self.with_look(|look| {
             let files = self.files.clone();
-            blocking(move || files.read(&look, offset, max_bytes))
+            blocking(move || {
+                let page = files.read(&look, offset, max_bytes)?;
+                files.folder.check_same_topic().map(|()| page)
+            })
         })
         .await
     }

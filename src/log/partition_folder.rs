@@ -8,7 +8,7 @@ use super::folder::{
 use crate::format::{Batch, EpochHistory, Uuid, parse_partition_metadata};
 use crate::storage::{TopicIdPartition, TopicPartition};
 use crate::task::blocking;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Kafka gives these endings to folders that are being deleted or moved, or that it disowns.
 const NOT_LIVE: [&str; 3] = ["-delete", "-future", "-stray"];
@@ -70,13 +70,7 @@ impl PartitionFolder {
         } else {
             &real
         })?;
-        let file = real.join(PARTITION_METADATA);
-        let id = match read_optional(&file)?.filter(|bytes| !bytes.is_empty()) {
-            Some(bytes) => {
-                parse_partition_metadata(&bytes).map_err(|e| e.context(file.display()))?
-            }
-            None => Uuid::from_name(name.topic().as_bytes()),
-        };
+        let id = read_topic_id(&real)?.unwrap_or_else(|| Uuid::from_name(name.topic().as_bytes()));
         Ok(Self {
             path: real,
             partition: name.with_id(id),
@@ -91,6 +85,20 @@ impl PartitionFolder {
     /// What it holds.
     pub fn partition(&self) -> &TopicIdPartition {
         &self.partition
+    }
+
+    /// Fails if the topic was deleted and made again, which leaves a new log under the same path.
+    pub(super) fn check_same_topic(&self) -> Result<()> {
+        let (path, opened) = (self.path.display(), self.partition.topic_id());
+        match read_topic_id(&self.path)? {
+            Some(id) if id != opened => {
+                let message = format!(
+                    "{path} now holds another topic of that name: its id is {id}, and was {opened}"
+                );
+                Err(Error::new(ErrorKind::Conflict, message))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The checkpoint's history, unless that is missing, empty or damaged.
@@ -150,6 +158,15 @@ impl PartitionFolder {
             }
         }
     }
+}
+
+fn read_topic_id(dir: &Path) -> Result<Option<Uuid>> {
+    let file = dir.join(PARTITION_METADATA);
+    let bytes = read_optional(&file)?.filter(|bytes| !bytes.is_empty());
+    let id = bytes
+        .map(|bytes| parse_partition_metadata(&bytes))
+        .transpose();
+    id.map_err(|error| error.context(file.display()))
 }
 
 fn name_of(path: &Path) -> Result<TopicPartition> {

@@ -42,6 +42,11 @@ impl TieredLog {
         })
     }
 
+    /// The cold tier, for its aborted transactions, its timestamps and its retention.
+    pub fn cold(&self) -> &RemoteLog {
+        &self.cold
+    }
+
     /// The joined view, and the cold tier's own.
     async fn join(&self, hot: &LogView) -> Result<(LogView, LogView)> {
         let mut view = hot.clone();
@@ -111,7 +116,7 @@ impl LogSource for TieredLog {
             let view = self.view().await?;
             view.check(Position::at(offset))
                 .map_err(|error| error.context(self.partition()))?;
-            Result::Ok(view)
+            Ok::<_, Error>(view)
         };
         let mut view = checked_view().await?;
         let hot = match offset >= view.local_start {

@@ -186,7 +186,8 @@ impl Driver {
                 } => {
                     let (abort, registration) = AbortHandle::new_pair();
                     state.requests.insert(request, abort);
-                    let span = tracing::debug_span!("download", %segment, ?range);
+                    // It serves all readers, and is started by whichever event made room for it.
+                    let span = tracing::debug_span!(parent: None, "download", %segment, ?range);
                     let download = Download {
                         driver: Arc::downgrade(self),
                         request,

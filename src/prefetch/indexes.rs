@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::cache::{UNIT, weight};
 use super::driver::Driver;
+use super::planner::LONG_WAIT;
 use crate::flight::{Boarded, Flights};
 use crate::storage::{IndexType, RemoteLogSegmentMetadata, SegmentKey};
 use crate::{Result, metrics};
@@ -62,12 +63,15 @@ impl Indexes {
         if let Some(bytes) = cached {
             return Ok(bytes);
         }
+        let began = tokio::time::Instant::now();
         match Self::load(driver, segment, index) {
             Boarded::Started(own) => own.await,
             // It may be a prefetch, whose failure is not for a reader to see.
             Boarded::Joined(other) => match other.await {
-                Ok(bytes) => Ok(bytes),
-                Err(_) => Self::load(driver, segment, index).flight().await,
+                Err(_) if began.elapsed() < LONG_WAIT => {
+                    Self::load(driver, segment, index).flight().await
+                }
+                outcome => outcome,
             },
         }
     }

@@ -21,7 +21,7 @@ pub enum PrefetchMode {
     Across,
     /// To the end of the current segment.
     Within,
-    /// Not at all: each fetch is one plain ranged request, and nothing is cached.
+    /// Not at all: each fetch is one plain ranged request, and no data or index is cached.
     Off,
 }
 
@@ -94,7 +94,7 @@ impl PrefetchOptions {
         if !BUDGETS.contains(&self.memory) {
             let memory = self.memory;
             let message =
-                format!("a memory budget of {memory} bytes is not within 128 KiB to 1 TiB");
+                format!("a memory budget of {memory} B is not within 128 KiB to 1 TiB");
             return Err(Error::invalid(message));
         }
         Ok(self.memory / UNIT * UNIT)

@@ -51,6 +51,8 @@ impl fmt::Display for IndexType {
 /// A log file and its indexes, to be copied to the store.
 ///
 /// An index that is not given is stored empty, except the transaction index, which is left out.
+/// That reads as "no aborts": to have a Kafka segment's indexes built from its batches, use
+/// [`Tiering`](crate::log::Tiering).
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct LogSegmentData {

@@ -2,78 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use object_store::local::LocalFileSystem;
 use url::Url;
 
+use super::StoreOptions;
 use super::client::{Backend, Client};
 use crate::{Error, ErrorKind, Result};
-
-/// Settings for a store.
-#[derive(Debug, Clone)]
-#[must_use]
-pub struct StoreOptions {
-    pub(super) deadline: Duration,
-    pub(super) upload_rate: Option<u64>,
-    pub(super) key_prefix: String,
-    pub(super) endpoint: Option<String>,
-    pub(super) region: Option<String>,
-    create: bool,
-}
-
-impl Default for StoreOptions {
-    fn default() -> Self {
-        Self {
-            deadline: Duration::from_secs(30),
-            upload_rate: None,
-            key_prefix: String::new(),
-            endpoint: None,
-            region: None,
-            create: false,
-        }
-    }
-}
-
-impl StoreOptions {
-    /// How long an operation is retried without progress before it fails. The default is 30 s.
-    pub fn deadline(mut self, deadline: Duration) -> Self {
-        self.deadline = deadline;
-        self
-    }
-
-    /// Caps all uploads together, in bytes a second. The default, 0, is no cap.
-    pub fn upload_rate(mut self, bytes_per_second: u64) -> Self {
-        self.upload_rate = Some(bytes_per_second).filter(|rate| *rate > 0);
-        self
-    }
-
-    /// Text to put before every key, after the URL's path. No `/` is added to it, as with
-    /// `key.prefix` in Aiven's plugin.
-    pub fn key_prefix(mut self, prefix: impl Into<String>) -> Self {
-        self.key_prefix = prefix.into();
-        self
-    }
-
-    /// The S3 endpoint, in place of the one in the AWS settings. It does not redirect STS.
-    pub fn endpoint(mut self, url: impl Into<String>) -> Self {
-        self.endpoint = Some(url.into());
-        self
-    }
-
-    /// The S3 region, in place of the one in the AWS settings.
-    pub fn region(mut self, region: impl Into<String>) -> Self {
-        self.region = Some(region.into());
-        self
-    }
-
-    /// Whether to create a folder that does not exist. The default is not to, so that a mistyped
-    /// name is an error and not an empty store. An S3 bucket is never created.
-    pub fn create(mut self, create: bool) -> Self {
-        self.create = create;
-        self
-    }
-}
 
 /// Where a store is.
 #[derive(Debug, PartialEq, Eq)]
@@ -129,7 +64,10 @@ impl Location {
                     Error::new(ErrorKind::Io, message).with_source(error)
                 })?;
                 let name = folder.display().to_string();
-                Backend::new(Arc::new(store.with_fsync(true)), name)
+                let store = Arc::new(store.with_fsync(true));
+                let mut backend = Backend::new(store.clone(), name);
+                backend.folder = Some(store);
+                backend
             }
             #[cfg(feature = "s3")]
             Self::S3 { bucket, prefix } => super::s3::connect(&bucket, prefix, options).await?,

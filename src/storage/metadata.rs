@@ -11,7 +11,7 @@ use crate::format::{EpochHistory, Uuid};
 use crate::{Error, ErrorKind, Result, limits};
 
 /// Where a segment is in its life. Only [`CopyFinished`](Self::CopyFinished) segments are read.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SegmentState {
     /// The upload began, and may never end.
@@ -191,8 +191,9 @@ impl RemoteLogSegmentMetadata {
         self.0.start_offset..self.0.end_offset + 1
     }
 
-    /// The bytes that a fetch from `start` to the inclusive `end` asks for.
-    pub(crate) fn byte_range(&self, start: u64, end: Option<u64>) -> Result<Range<u64>> {
+    /// The bytes that a fetch from `start` to the inclusive `end` asks for, by the rules of
+    /// [`RemoteStorageManager`](super::RemoteStorageManager).
+    pub fn byte_range(&self, start: u64, end: Option<u64>) -> Result<Range<u64>> {
         let size = self.size();
         let problem = match end {
             Some(end) if end < start => {

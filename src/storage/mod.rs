@@ -11,6 +11,7 @@ pub(crate) mod latency;
 pub(crate) mod location;
 mod manager;
 mod metadata;
+mod options;
 pub(crate) mod partition;
 #[cfg(feature = "s3")]
 mod s3;
@@ -20,12 +21,13 @@ mod successors;
 pub(crate) use bucket::Name;
 #[cfg(fuzzing)]
 pub(crate) use bucket::fuzz;
-pub use bucket::{Bucket, BucketStats, Inventory};
+pub use bucket::{Bucket, Inventory};
+pub use client::BucketStats;
 pub use data::{IndexType, LogSegmentData};
-pub use location::StoreOptions;
 pub use manager::RemoteStorageManager;
 pub(crate) use metadata::SegmentKey;
 pub use metadata::{MetadataBuilder, RemoteLogSegmentMetadata, SegmentState};
+pub use options::StoreOptions;
 pub use partition::{TopicIdPartition, TopicPartition};
 pub use stream::SegmentStream;
 pub use successors::{Successor, Successors};

@@ -10,6 +10,7 @@ use crate::Result;
 /// Tells a prefetcher what follows a segment, so that it can look further ahead than `next_meta`.
 ///
 /// It is asked off the reader's path. A wrong answer or an error wastes bytes and changes no read.
+/// A call in flight keeps it alive.
 /// A `Vec` of segments in reading order implements it.
 #[async_trait]
 pub trait Successors: Send + Sync {

@@ -39,9 +39,11 @@ pub struct Aborted {
 pub(super) struct StableOffset(tokio::sync::Mutex<Option<(Position, i64)>>);
 
 impl RemoteLog {
-    /// The aborted transactions that a committed read of `offsets` must know of.
+    /// The aborted transactions that a committed read of `offsets` must know of, as far as their
+    /// markers are tiered. For a range beyond the tiered log that is none, and not complete.
     pub async fn aborted_transactions(&self, offsets: Range<i64>) -> Result<Aborted> {
-        let view = self.checked_view(Position::at(offsets.start)).await?;
+        let tiered = offsets.start.min(self.view().await?.high_watermark);
+        let view = self.checked_view(Position::at(tiered)).await?;
         let mut search = Search::new(self.clone(), view);
         let mut transactions = search.extend(offsets.clone()).await?;
         transactions.retain(|aborted| aborted.first_offset < offsets.end);
@@ -71,7 +73,7 @@ impl RemoteLog {
                 search: Search::new(log, view),
                 aborted: HashMap::new(),
             });
-            Result::Ok(stream::try_unfold(committed, |mut committed| async {
+            Ok::<_, crate::Error>(stream::try_unfold(committed, |mut committed| async {
                 Ok(committed.next().await?.map(|batch| (batch, committed)))
             }))
         };
@@ -93,7 +95,7 @@ impl RemoteLog {
         Ok(stable.clamp(view.start, view.high_watermark))
     }
 
-    async fn producers_at_end(&self, view: &LogView) -> Result<ProducerState> {
+    pub(in crate::log) async fn producers_at_end(&self, view: &LogView) -> Result<ProducerState> {
         let (from, mut producers) = self
             .latest_snapshot(view)
             .await?

@@ -5,19 +5,20 @@
 //! Segments go up one at a time and in order, so that a reader of the bucket never meets a hole.
 
 mod scan;
+mod segment;
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use self::scan::{Scanned, Source, was_rewritten};
+use self::scan::Source;
+use self::segment::changed;
 use super::folder::{Listing, segment_file};
 use super::{LogView, PartitionFolder, RemoteLog};
-use crate::format::{EpochHistory, ProducerState, Uuid, encode_transaction_index};
-use crate::storage::{IndexType, LogSegmentData, RemoteLogSegmentMetadata, SegmentState};
+use crate::format::{EpochHistory, ProducerState};
+use crate::storage::RemoteLogSegmentMetadata;
 use crate::task::blocking;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
@@ -79,7 +80,7 @@ impl Tiering {
     ///
     /// # Errors
     ///
-    /// A damaged segment is [`Corrupt`](ErrorKind::Corrupt), by file and position. The segments
+    /// A damaged segment is [`Corrupt`](crate::ErrorKind::Corrupt), by file and position. The segments
     /// before it stay tiered.
     #[tracing::instrument(level = "debug", skip_all, fields(partition = %folder.partition()))]
     pub async fn upload(&self, folder: &PartitionFolder) -> Result<UploadReport> {
@@ -130,7 +131,7 @@ impl Tiering {
         }
         match run.upload_under(history).await? {
             true => Ok(run.report),
-            false => Err(changed(folder)),
+            false => Err(changed(folder.path())),
         }
     }
 }
@@ -157,6 +158,16 @@ impl Run<'_> {
         let bucket = self.tiering.log.view().await?;
         // The folder may have lost its oldest epochs to retention, and the bucket still needs them.
         let history = bucket.history.extended(&local);
+        let start = local.start().unwrap_or(0);
+        let tiered_as = bucket
+            .history
+            .epoch_at(start)
+            .filter(|_| start < bucket.high_watermark);
+        if let Some(old) =
+            tiered_as.filter(|old| Some(*old) < local.epoch_at(start) && start > bucket.start)
+        {
+            self.warn(format!("the log forked at or before offset {start}, where the folder's history begins; what the bucket has of epoch {old} just below that may be a dead branch, and is still served"));
+        }
         let wanted = self.wanted(&history, &bucket);
         let mut sizes = Vec::new();
         for index in 0..self.count {
@@ -181,7 +192,7 @@ impl Run<'_> {
             };
             let (source, own_history) = (self.source.clone(), history.clone());
             let scanned = blocking(move || source.scan(index, before, &own_history)).await?;
-            if !scanned.agrees {
+            if scanned.disagreement.is_some() {
                 return Ok(false);
             }
             if let Some(torn) = &scanned.torn {
@@ -190,7 +201,9 @@ impl Run<'_> {
             // Only now is it known where the active segment ends.
             let empty = scanned.offsets.end <= scanned.offsets.start.max(wanted.start);
             if !empty && !self.skips(&history, &scanned.offsets, &wanted).await? {
-                self.copy(&scanned, &history).await?;
+                self.report
+                    .uploaded
+                    .push(self.tiering.copy(&scanned, &history).await?);
             }
             producers = Some(scanned.producers);
         }
@@ -283,67 +296,6 @@ impl Run<'_> {
         .await
     }
 
-    async fn copy(&mut self, scanned: &Scanned, history: &EpochHistory) -> Result<()> {
-        let (log, offsets, indexer) =
-            (&self.tiering.log, scanned.offsets.clone(), &scanned.indexer);
-        let epochs = history.slice(offsets.clone());
-        let last = scanned.last.as_ref().map(|(_, batch)| &batch.bytes()[..]);
-        // The same segment gets the same id, so a second try replaces what a first left behind.
-        let name = format!("{offsets:?} {} {:?}", indexer.size(), epochs.entries());
-        let id = Uuid::from_name(&[name.as_bytes(), last.unwrap_or_default()].concat());
-        let now = SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default();
-        let span = offsets.start..=offsets.end - 1;
-        let segment = RemoteLogSegmentMetadata::builder(
-            log.partition().clone(),
-            id,
-            span,
-            indexer.size(),
-            epochs,
-        )
-        .max_timestamp(indexer.max_timestamp())
-        .broker_id(self.tiering.broker_id)
-        .event_timestamp(now.as_millis() as i64)
-        .transaction_index_empty(scanned.aborted.is_empty());
-        let path = segment_file(self.source.folder.path(), offsets.start, "log");
-        let mut data = LogSegmentData::new(&path)
-            .with_index(IndexType::Offset, indexer.offset_index())
-            .with_index(IndexType::Timestamp, indexer.time_index())
-            .with_index(IndexType::ProducerSnapshot, scanned.producers.encode())
-            .with_index(
-                IndexType::LeaderEpoch,
-                history.slice(0..offsets.end).encode(),
-            );
-        if !scanned.aborted.is_empty() {
-            data = data.with_index(
-                IndexType::Transaction,
-                encode_transaction_index(&scanned.aborted),
-            );
-        }
-
-        let started = segment.clone().state(SegmentState::CopyStarted).build()?;
-        log.timeline.catalog.add(started.clone()).await?;
-        let custom = log
-            .timeline
-            .storage
-            .copy_log_segment_data(&started, &data)
-            .await?;
-        let last = scanned.last.clone();
-        if blocking(move || {
-            Ok(last.is_some_and(|(position, batch)| was_rewritten(&path, position, &batch)))
-        })
-        .await?
-        {
-            log.delete_segment(&started).await?;
-            return Err(changed(&self.source.folder));
-        }
-        let finished = segment.custom_metadata(custom).build()?;
-        log.timeline.catalog.update(finished.clone()).await?;
-        self.report.uploaded.push(finished);
-        Ok(())
-    }
-
     async fn size_of(&self, index: usize) -> u64 {
         let Some(base) = self.source.listing.bases.get(index) else {
             return 0;
@@ -358,10 +310,4 @@ impl Run<'_> {
             self.report.warnings.push(warning);
         }
     }
-}
-
-fn changed(folder: &PartitionFolder) -> Error {
-    let path = folder.path().display();
-    let message = format!("{path} was compacted or truncated during the upload; run it again");
-    Error::new(ErrorKind::NotReady, message)
 }

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use crate::Result;
 use crate::format::{
-    AbortedTransaction, Batch, EpochHistory, Marker, ProducerState, SegmentIndexer,
-    parse_transaction_index,
+    AbortedTransaction, Batch, EpochHistory, ProducerState, SegmentIndexer, parse_transaction_index,
 };
 use crate::log::PartitionFolder;
-use crate::log::folder::{Listing, SegmentFile, read_optional, segment_file};
+use crate::log::folder::{Listing, read_optional, segment_file};
 use crate::log::source::check_epoch;
+use crate::{Error, Result};
 
 /// A folder, with its segments as they were when the upload began.
 pub(super) struct Source {
@@ -20,6 +19,7 @@ pub(super) struct Source {
 }
 
 pub(super) struct Scanned {
+    pub(super) path: PathBuf,
     pub(super) offsets: Range<i64>,
     pub(super) indexer: SegmentIndexer,
     pub(super) aborted: Vec<AbortedTransaction>,
@@ -27,51 +27,77 @@ pub(super) struct Scanned {
     pub(super) producers: ProducerState,
     /// The last batch, and its position.
     pub(super) last: Option<(u64, Batch)>,
-    /// Whether every batch has the epoch that the history gives it.
-    pub(super) agrees: bool,
+    /// The offset and producer of each abort marker.
+    markers: Vec<(i64, i64)>,
+    /// The first batch whose epoch is not the one that the history gives it.
+    pub(super) disagreement: Option<Error>,
     /// A warning, if the active segment ends in something other than a whole batch.
     pub(super) torn: Option<String>,
+}
+
+impl Scanned {
+    /// `producers` are as of the segment's start.
+    pub(super) fn new(path: &Path, offsets: Range<i64>, producers: ProducerState) -> Self {
+        Self {
+            path: path.to_owned(),
+            indexer: SegmentIndexer::new(offsets.start),
+            offsets,
+            aborted: Vec::new(),
+            producers,
+            last: None,
+            markers: Vec::new(),
+            disagreement: None,
+            torn: None,
+        }
+    }
+
+    pub(super) fn append(&mut self, batch: &Batch, history: &EpochHistory) -> Result<()> {
+        self.disagreement = self
+            .disagreement
+            .take()
+            .or(check_epoch(batch, history).err());
+        if batch.is_abort_marker()? {
+            self.markers
+                .push((batch.base_offset(), batch.producer_id()));
+        }
+        self.last = Some((self.indexer.size(), batch.clone()));
+        self.indexer.append(batch, &mut self.producers)?;
+        self.aborted
+            .extend(&self.indexer.aborted()[self.aborted.len()..]);
+        Ok(())
+    }
 }
 
 impl Source {
     pub(super) fn scan(
         &self,
         index: usize,
-        mut producers: ProducerState,
+        producers: ProducerState,
         history: &EpochHistory,
     ) -> Result<Scanned> {
-        let mut offsets = self.listing.offsets(index);
-        let mut indexer = SegmentIndexer::new(offsets.start);
-        let (mut last, mut agrees, mut markers) = (None, true, Vec::new());
-        let file = self.folder.scan(&self.listing, index, |batch, position| {
-            agrees &= check_epoch(batch, history).is_ok();
-            if batch.marker()? == Some(Marker::Abort) {
-                markers.push((batch.base_offset(), batch.producer_id()));
-            }
-            last = Some((position, batch.clone()));
-            indexer.append(batch, &mut producers)
+        let offsets = self.listing.offsets(index);
+        let path = segment_file(self.folder.path(), offsets.start, "log");
+        let mut scanned = Scanned::new(&path, offsets.clone(), producers);
+        let file = self.folder.scan(&self.listing, index, |batch, _| {
+            scanned.append(batch, history)
         })?;
         if index + 1 == self.listing.bases.len() {
-            offsets.end = file.next_offset();
+            scanned.offsets.end = file.next_offset();
         }
         let (whole, size) = (file.position(), file.size());
-        let torn = (whole < size).then(|| {
+        scanned.torn = (whole < size).then(|| {
             let name = format!("{:020}.log", offsets.start);
             format!(
                 "{name}: the {} bytes from position {whole} are no whole batch, and are left out",
                 size - whole
             )
         });
-        Ok(Scanned {
-            aborted: self.aborted(&offsets, indexer.aborted(), &markers)?,
-            // The broker's also has the producers whose batches are older than the folder.
-            producers: self.snapshot(offsets.end)?.unwrap_or(producers),
-            offsets,
-            indexer,
-            last,
-            agrees,
-            torn,
-        })
+        scanned.aborted = self.aborted(&scanned)?;
+        // The broker's also has the producers whose batches are older than the folder.
+        if let Some(producers) = self.snapshot(scanned.offsets.end)? {
+            scanned.producers = producers;
+        }
+        Ok(scanned)
     }
 
     /// The broker's snapshot for `offset`, if it has a good one.
@@ -83,12 +109,13 @@ impl Source {
     /// The aborts that the batches show, with what only the broker's index can know: where a
     /// transaction began that is older than the folder. An entry of the broker's counts only if
     /// an abort marker of that producer is really at its offset.
-    fn aborted(
-        &self,
-        offsets: &Range<i64>,
-        seen: &[AbortedTransaction],
-        markers: &[(i64, i64)],
-    ) -> Result<Vec<AbortedTransaction>> {
+    fn aborted(&self, scanned: &Scanned) -> Result<Vec<AbortedTransaction>> {
+        let Scanned {
+            offsets,
+            aborted: seen,
+            markers,
+            ..
+        } = scanned;
         let bytes = read_optional(&segment_file(self.folder.path(), offsets.start, "txnindex"))?;
         let brokers = bytes
             .and_then(|bytes| parse_transaction_index(&bytes).ok())
@@ -111,15 +138,5 @@ impl Source {
             }
         }
         Ok(all.into_values().collect())
-    }
-}
-
-/// Whether compaction or a truncation has moved a segment's last batch since it was read. A file
-/// that has merely been deleted was uploaded as it was.
-pub(super) fn was_rewritten(path: &Path, position: u64, last: &Batch) -> bool {
-    let file = SegmentFile::open_at(path, position, last.base_offset()..i64::MAX);
-    match file.and_then(|mut file| file.next_batch()) {
-        Ok(found) => found.as_ref() != Some(last),
-        Err(error) => !error.is_missing_file(),
     }
 }

@@ -40,7 +40,7 @@ const SWEEP: Duration = Duration::from_millis(250);
 const INDEX_MEMORY: Duration = Duration::from_secs(10);
 
 /// A reader that has waited this long on a failing prefetch has had its own try.
-const LONG_WAIT: Duration = Duration::from_secs(1);
+pub(super) const LONG_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) enum Action {
@@ -123,6 +123,7 @@ pub(super) struct Planner {
     /// Segments whose indexes the host has lately asked for.
     indexed: HashMap<SegmentKey, Time>,
     now: Time,
+    last_arrival: Time,
     sweep_at: Option<Time>,
     hedge_at: Option<Time>,
     actions: Vec<Action>,
@@ -141,6 +142,7 @@ impl Planner {
             hungry: VecDeque::new(),
             indexed: HashMap::new(),
             now: Time::ZERO,
+            last_arrival: Time::ZERO,
             sweep_at: None,
             hedge_at: None,
             actions: Vec::new(),
@@ -245,6 +247,7 @@ impl Planner {
     /// `bytes` more came for a request. Returns the position from which they are new, if any are.
     pub(super) fn arrived(&mut self, request: RequestId, bytes: u64) -> Option<u64> {
         let chunk = self.chunks.get_mut(request.chunk)?;
+        self.last_arrival = self.now;
         let filled = chunk.filled;
         let cancelled = self.network.arrived(chunk, request, bytes, self.now);
         let (grew, complete) = (chunk.filled - filled, chunk.is_complete());
@@ -273,13 +276,25 @@ impl Planner {
             let (now, prefetched, age) = (self.now, chunk.prefetched, self.now - chunk.started);
             // A failed prefetch is not shown: the reader tries for itself. But one that it has
             // already waited out would cost it the deadline twice.
-            let is_own = |since: Time| !prefetched || now - since >= LONG_WAIT.max(age / 2);
+            let waited_out = |since: Time| now - since >= LONG_WAIT.max(age / 2);
+            let is_own = |since: Time| !prefetched || waited_out(since);
             for (id, _) in chunk.holders.clone() {
                 if let Some(reader) = self.readers.get_mut(id)
                     && reader.current(&self.chunks) == Some(request.chunk)
                     && reader.waiting_since.is_some_and(is_own)
                 {
                     reader.failure = Some(error.clone());
+                }
+            }
+            // If the store has sent nothing at all meanwhile, those in line would fare no better.
+            if error.is_retryable() && now - self.last_arrival >= age {
+                for id in self.demand.clone() {
+                    let reader = self.readers.get_mut(id);
+                    if let Some(reader) = reader.filter(|r| r.waiting_since.is_some_and(waited_out))
+                    {
+                        reader.failure = Some(error.clone());
+                        self.wake(id);
+                    }
                 }
             }
             self.abandon(request.chunk);

@@ -94,6 +94,8 @@ impl Reader {
             let recent = self.step_back - self.step_back / 4;
             self.step_back = recent.max(self.position.saturating_sub(start));
         }
+        // A hint may say less of where the segment is than the fetch itself does.
+        self.route.describe(fetch.segment);
         // A fetch that only repeats one that was given up is no sign of more to come.
         let moved_on = crosses || start > self.began || !fetch.bounded;
         self.horizon = self.horizon.filter(|_| !moved_on).map(|_| fetch.range.end);

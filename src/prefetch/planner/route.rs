@@ -90,6 +90,11 @@ impl Route {
         }
     }
 
+    /// Replaces the metadata of the current segment.
+    pub(super) fn describe(&mut self, segment: &RemoteLogSegmentMetadata) {
+        self.current.segment = segment.clone();
+    }
+
     /// The reader is at `position`, whatever was expected. Returns whether that was a surprise.
     pub(super) fn include(&mut self, position: u64) -> bool {
         let wanted = &mut self.current.wanted;

@@ -118,7 +118,7 @@ impl Planner {
 
     /// Gives a reader the chunk at its position.
     fn serve(&mut self, id: ReaderId) -> Step {
-        let reader = self.readers.get(id);
+        let reader = self.readers.get(id).filter(|r| r.failure.is_none());
         let Some(reader) = reader.filter(|r| r.end.is_some() && r.current(&self.chunks).is_none())
         else {
             return Step::Needless;

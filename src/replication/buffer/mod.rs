@@ -47,8 +47,8 @@ struct Core {
     state: Mutex<State>,
     /// Signals that the view has changed or a truncation has ended.
     changes: watch::Sender<()>,
-    /// Held by the one waiter that watches the source for all.
-    watcher: tokio::sync::Mutex<()>,
+    /// Held by the one waiter that watches the source for all, with the view that it began from.
+    watcher: tokio::sync::Mutex<Option<LogView>>,
 }
 
 #[derive(Default)]
@@ -85,7 +85,7 @@ impl ReadBuffer {
             source,
             state: Mutex::default(),
             changes: watch::Sender::new(()),
-            watcher: tokio::sync::Mutex::new(()),
+            watcher: tokio::sync::Mutex::default(),
         };
         Self {
             core: Arc::new(core),
@@ -245,12 +245,19 @@ impl ReadBuffer {
                 _ => return Ok(()),
             }
             let watch = async {
-                let _turn = watcher.lock().await;
+                let mut watched = watcher.lock().await;
+                // Another waiter may have queued with a view from before this one's.
+                if watched
+                    .replace(view.clone())
+                    .is_none_or(|before| before != view)
+                {
+                    changes.send_replace(());
+                }
                 while source.view().await? == view {
                     source.changed(&view).await?;
                 }
                 changes.send_replace(());
-                Result::Ok(())
+                Ok::<_, Error>(())
             };
             tokio::select! {
                 biased;

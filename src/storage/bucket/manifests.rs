@@ -3,6 +3,8 @@
 //! Each is loaded once for all who ask, by a task that outlives them, and a late request is hedged.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use ::metrics::counter;
 use bytes::Bytes;
@@ -30,6 +32,15 @@ const HEDGED_BYTES: u64 = 1 << 20;
 /// and each is a connection, which goes back to the pool and grows buffers there.
 pub(super) const CONCURRENT: usize = 96;
 
+/// A read takes one more of those turns for each this many bytes, so together they hold 24 MiB.
+const TURN_BYTES: u64 = 256 << 10;
+
+/// With no read succeeding for this long, the queue is stuck.
+const STUCK: Duration = Duration::from_secs(1);
+
+/// Kafka's offset and time indexes have at most 20 bytes for each 4 KiB of log, by default.
+const LOG_PER_INDEX_BYTE: u64 = 200;
+
 pub(super) struct Manifests {
     reads: Arc<SmallReads>,
     /// By the manifest's path.
@@ -46,6 +57,7 @@ impl Manifests {
                 client,
                 hedging,
                 turns: Semaphore::new(CONCURRENT),
+                done: AtomicU64::new(0),
             }),
             cache: Cache::builder()
                 .max_capacity(CACHED)
@@ -71,7 +83,7 @@ impl Manifests {
     fn board(&self, path: &Path, name: &Name) -> Boarded<Arc<Manifest>> {
         let (reads, own_path, name) = (self.reads.clone(), path.clone(), name.clone());
         let load = async move {
-            let bytes = reads.whole(&own_path, limits::MANIFEST_BYTES).await?;
+            let bytes = reads.whole(&own_path, 0, limits::MANIFEST_BYTES).await?;
             let manifest = Manifest::parse(&bytes).map_err(|error| error.context(&own_path))?;
             if Name::of(&manifest.segment) != name {
                 let message = format!("{own_path}: the manifest is that of {}", manifest.segment);
@@ -85,11 +97,13 @@ impl Manifests {
         })
     }
 
-    /// Starts to read all of a segment's indexes, for when their places are not known yet.
-    pub(super) fn all_indexes(&self, path: &Path) -> Flight<Bytes> {
+    /// Starts to read all indexes of a segment of `size` bytes, for when their places are not known
+    /// yet, unless they may be large.
+    pub(super) fn all_indexes(&self, path: &Path, size: u64) -> Option<Flight<Bytes>> {
+        let bytes = Some(size / LOG_PER_INDEX_BYTE).filter(|bytes| *bytes <= HEDGED_BYTES)?;
         let (reads, own_path) = (self.reads.clone(), path.clone());
-        let load = async move { reads.whole(&own_path, limits::INDEX_BYTES).await };
-        self.index_loads.board(path.clone(), load, |_| {}).flight()
+        let load = async move { reads.whole(&own_path, bytes, limits::INDEX_BYTES).await };
+        Some(self.index_loads.board(path.clone(), load, |_| {}).flight())
     }
 
     /// Reads `range` of an object of `size` bytes.
@@ -106,8 +120,8 @@ impl Manifests {
                 .into_bytes()
         };
         match range.end - range.start {
-            1..=HEDGED_BYTES => self.reads.hedged(read).await,
-            _ => read().await,
+            0 => Ok(Bytes::new()),
+            bytes => self.reads.run(bytes, read).await,
         }
     }
 
@@ -122,16 +136,51 @@ struct SmallReads {
     client: Client,
     hedging: Mutex<Hedging>,
     turns: Semaphore,
+    /// Counts the reads that have succeeded.
+    done: AtomicU64,
 }
 
 impl SmallReads {
-    async fn whole(&self, path: &Path, limit: u64) -> Result<Bytes> {
-        Ok(self.hedged(|| self.client.get(path, limit)).await?.bytes)
+    async fn whole(&self, path: &Path, expected: u64, limit: u64) -> Result<Bytes> {
+        Ok(self
+            .run(expected, || self.client.get(path, limit))
+            .await?
+            .bytes)
+    }
+
+    /// Runs a read of about `bytes` in its turn.
+    async fn run<T, F: Future<Output = Result<T>>>(
+        &self,
+        bytes: u64,
+        read: impl Fn() -> F,
+    ) -> Result<T> {
+        let turns = (1 + bytes / TURN_BYTES).min(CONCURRENT as u64) as u32;
+        let turn = {
+            let mut waiting = std::pin::pin!(self.turns.acquire_many(turns));
+            loop {
+                // Only while turns are being taken: in an outage, the queue must not add to the deadline.
+                let done = self.done.load(Ordering::Relaxed);
+                if let Ok(turn) = timeout(STUCK, &mut waiting).await {
+                    break Some(turn);
+                }
+                if self.done.load(Ordering::Relaxed) == done {
+                    break None;
+                }
+            }
+        };
+        let outcome = if bytes <= HEDGED_BYTES {
+            self.hedged(read).await
+        } else {
+            read().await
+        };
+        self.done
+            .fetch_add(u64::from(outcome.is_ok()), Ordering::Relaxed);
+        drop(turn);
+        outcome
     }
 
     /// Runs `read`, and a second time beside the first if that is late.
     async fn hedged<T, F: Future<Output = Result<T>>>(&self, read: impl Fn() -> F) -> Result<T> {
-        let _turn = self.turns.acquire().await;
         let began = Instant::now();
         let late = {
             let mut hedging = self.hedging.lock();

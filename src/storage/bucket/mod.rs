@@ -23,7 +23,7 @@ use self::layout::{INDEXES, LOG, MANIFEST, Relocation};
 pub use self::listing::Inventory;
 use self::manifest::Manifest;
 use self::manifests::Manifests;
-use super::client::{Backend, Client, exact_path};
+use super::client::{Backend, BucketStats, Client, exact_path};
 use super::location::Location;
 use super::{
     IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentStream,
@@ -40,20 +40,6 @@ pub struct Bucket(Arc<Inner>);
 struct Inner {
     client: Client,
     manifests: Manifests,
-}
-
-/// What a [`Bucket`] has asked of its store so far.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BucketStats {
-    /// Requests, with retries and hedges. A listing counts once, whatever its pages.
-    pub requests: u64,
-    /// Requests that failed in a way that a retry may mend.
-    pub failed_requests: u64,
-    /// Bytes of data, indexes and manifests received.
-    pub bytes_downloaded: u64,
-    /// Bytes of data, indexes and manifests stored.
-    pub bytes_uploaded: u64,
 }
 
 impl Bucket {
@@ -175,7 +161,9 @@ impl RemoteStorageManager for Bucket {
         }
         let (manifests, path) = (&self.0.manifests, self.path(meta, INDEXES)?);
         let cold = manifests.cached(&self.path(meta, MANIFEST)?).is_none();
-        let all = cold.then(|| manifests.all_indexes(&path));
+        let all = cold
+            .then(|| manifests.all_indexes(&path, meta.size()))
+            .flatten();
         let manifest = self.manifest(meta).await?;
         let (range, size) = (
             manifest.index(index).ok_or_else(lacking)?,

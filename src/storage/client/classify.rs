@@ -42,6 +42,16 @@ pub(super) fn classify(error: &object_store::Error) -> Error {
             return shorter_than_expected();
         }
         _ if text.contains("(code: AccessDenied)") => ErrorKind::PermissionDenied,
+        _ if find::<io::Error>(error).is_some_and(|io| {
+            matches!(
+                io.kind(),
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+            )
+        }) =>
+        {
+            let message = "the disk is full (nothing is lost: free some space and run again)";
+            return Error::new(ErrorKind::Io, message);
+        }
         Theirs::Generic {
             store: "LocalFileSystem",
             ..

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
+use object_store::local::LocalFileSystem;
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use object_store::{ObjectStore, PutMode, PutResult};
@@ -21,7 +22,7 @@ use object_store::{ObjectStore, PutMode, PutResult};
 use self::classify::classify;
 use self::retry::{Operation, Retry};
 use self::upload::Uploads;
-use super::{BucketStats, StoreOptions};
+use super::StoreOptions;
 use crate::{Error, ErrorKind, Result};
 
 /// An object store, and where in it our keys are.
@@ -30,6 +31,10 @@ pub(crate) struct Backend {
     store: Arc<dyn ObjectStore>,
     /// The same store, if single parts of an upload can be retried on it.
     pub(super) parts: Option<Arc<dyn PartStore>>,
+    /// The same store, if it is a folder.
+    pub(super) folder: Option<Arc<LocalFileSystem>>,
+    /// Whether it lists keys in order, which is what lets a listing stop early or resume.
+    pub(super) ordered: bool,
     /// For messages.
     name: String,
     pub(super) prefix: String,
@@ -43,6 +48,8 @@ impl Backend {
         Self {
             store,
             parts: None,
+            folder: None,
+            ordered: false,
             name,
             prefix: String::new(),
         }
@@ -58,6 +65,20 @@ struct Inner {
     backend: Backend,
     retry: Retry,
     uploads: Uploads,
+}
+
+/// What a [`Bucket`](super::Bucket) has asked of its store so far.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BucketStats {
+    /// Requests, with retries and hedges. A listing counts once, whatever its pages.
+    pub requests: u64,
+    /// Requests that failed in a way that a retry may mend.
+    pub failed_requests: u64,
+    /// Bytes of data, indexes and manifests received.
+    pub bytes_downloaded: u64,
+    /// Bytes of data, indexes and manifests stored.
+    pub bytes_uploaded: u64,
 }
 
 /// An entry of a listing.
@@ -154,7 +175,24 @@ impl Client {
         };
         let result = self.request(Operation::Put, path, allowance, send).await?;
         self.0.retry.moved_up(size);
+        self.remove_staged(path).await;
         Ok(result)
+    }
+
+    /// Removes what killed writers of `path` left in a folder. object_store stages a write in
+    /// `path#1`, or the next free number, and no listing shows those.
+    async fn remove_staged(&self, path: &Path) {
+        let folder = self.0.backend.folder.as_ref();
+        let Some(file) = folder.and_then(|folder| folder.path_to_filesystem(path).ok()) else {
+            return;
+        };
+        for number in 1_u32.. {
+            let mut staged = file.clone().into_os_string();
+            staged.push(format!("#{number}"));
+            if tokio::fs::remove_file(staged).await.is_err() {
+                break;
+            }
+        }
     }
 
     /// Deletes a few objects. Those that do not exist are no error.
@@ -162,6 +200,9 @@ impl Client {
         let Some(first) = paths.first() else {
             return Ok(());
         };
+        for path in paths {
+            self.remove_staged(path).await;
+        }
         let send = || async {
             let paths = futures::stream::iter(paths.to_vec()).map(Ok).boxed();
             let mut outcomes = self.store().delete_stream(paths);
@@ -204,8 +245,7 @@ impl Client {
     ) -> Result<Vec<Listed>> {
         let folder = self.path(folder)?;
         let mut after = after.map(|key| self.path(key)).transpose()?;
-        // Only S3 is known to list in order, which is what lets a listing stop early or resume.
-        let ordered = self.0.backend.parts.is_some();
+        let ordered = self.0.backend.ordered;
         let limit = limit.filter(|_| ordered).unwrap_or(usize::MAX);
         let mut attempts = self.0.retry.begin(Duration::ZERO);
         let mut found = Vec::new();

@@ -34,7 +34,8 @@ const MAX_PARTS: u64 = 10_000;
 /// Parts in memory at once, for all uploads to a store together: 64 MiB.
 const PARTS_IN_FLIGHT: usize = 8;
 
-/// A body that is being sent shows no progress, so it is given time for this many bytes a second.
+/// A body that is being sent shows no progress, so it is given time for a link of this many bytes
+/// a second, which the parts in flight share.
 const SLOWEST_RATE: f64 = 256.0 * 1024.0;
 
 /// S3 can take this long to join the parts.
@@ -74,7 +75,8 @@ impl Uploads {
             };
             sleep_until(turn).await;
         }
-        Duration::from_secs_f64(bytes as f64 / SLOWEST_RATE)
+        let sharing = (PARTS_IN_FLIGHT - self.memory.available_permits()).max(1);
+        Duration::from_secs_f64(bytes as f64 * sharing as f64 / SLOWEST_RATE)
     }
 }
 
@@ -152,6 +154,7 @@ impl Client {
             }
             attempts.back_off(self.blame(path, error)).await?;
         }
+        self.remove_staged(path).await;
         Ok(())
     }
 

@@ -23,7 +23,7 @@ use crate::{Error, ErrorKind, Result};
 const RENEW_AHEAD: Duration = Duration::from_secs(5 * 60);
 
 /// Credentials with no expiry are read again this often, since a file of them can be rotated.
-const REREAD: Duration = Duration::from_secs(15 * 60);
+const REREAD: Duration = Duration::from_secs(5 * 60);
 
 /// The least time between renewals, so that a provider that is down is not asked on every request.
 const MIN_INTERVAL: Duration = Duration::from_secs(1);

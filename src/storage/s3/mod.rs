@@ -6,6 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_credential_types::credential_fn::provide_credentials_fn;
+use aws_credential_types::provider::error::CredentialsError;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_types::service_config::ServiceConfigKey;
 use object_store::aws::AmazonS3Builder;
 use object_store::{ClientOptions, RetryConfig};
@@ -14,7 +17,7 @@ use url::Url;
 use self::credentials::Credentials;
 use super::StoreOptions;
 use super::client::Backend;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// What the AWS CLI signs for when no region is set, and what most other stores expect.
 const DEFAULT_REGION: &str = "us-east-1";
@@ -30,17 +33,7 @@ pub(super) async fn connect(
     prefix: String,
     options: &StoreOptions,
 ) -> Result<Backend> {
-    let mut loader = aws_config::defaults(BehaviorVersion::v2026_12_14());
-    if let Some(region) = &options.region {
-        loader = loader.region(Region::new(region.clone()));
-    }
-    let config = loader.load().await;
-    let provider = config.credentials_provider().ok_or_else(|| {
-        Error::new(
-            ErrorKind::PermissionDenied,
-            "no source of AWS credentials is configured",
-        )
-    })?;
+    let config = load_config(options.region.as_deref()).await;
     let region = config.region().map_or(DEFAULT_REGION, Region::as_ref);
     if region.is_empty()
         || !region
@@ -76,10 +69,11 @@ pub(super) async fn connect(
         .with_region(region)
         .with_client_options(client)
         .with_retry(no_retries)
-        .with_credentials(Arc::new(Credentials::new(provider)));
+        .with_credentials(Arc::new(Credentials::new(fresh_provider(region))));
+    let express = bucket.ends_with("--x-s3");
     let builder = match endpoint {
         Some(url) => builder.with_endpoint(url),
-        None if bucket.ends_with("--x-s3") => builder.with_s3_express(true),
+        None if express => builder.with_s3_express(true),
         // A dot in the name would not match the wildcard certificate.
         None => builder.with_virtual_hosted_style_request(!bucket.contains('.')),
     };
@@ -90,8 +84,33 @@ pub(super) async fn connect(
     let store = Arc::new(store);
     let mut backend = Backend::new(store.clone(), name);
     backend.parts = Some(store);
+    backend.ordered = !express;
     backend.prefix = prefix;
     Ok(backend)
+}
+
+async fn load_config(region: Option<&str>) -> SdkConfig {
+    let loader = aws_config::defaults(BehaviorVersion::v2026_12_14());
+    match region {
+        Some(region) => loader.region(Region::new(region.to_owned())).load().await,
+        None => loader.load().await,
+    }
+}
+
+/// Loads the AWS settings anew for each renewal. One provider reads a credentials file only once,
+/// and so would never see it rotated.
+fn fresh_provider(region: &str) -> SharedCredentialsProvider {
+    let region: Arc<str> = region.into();
+    SharedCredentialsProvider::new(provide_credentials_fn(move || {
+        let region = region.clone();
+        async move {
+            let provider = load_config(Some(&region)).await.credentials_provider();
+            provider
+                .ok_or_else(CredentialsError::not_loaded_no_source)?
+                .provide_credentials()
+                .await
+        }
+    }))
 }
 
 /// `SdkConfig::endpoint_url` alone omits `AWS_ENDPOINT_URL_S3` and a profile's `services` section.
