@@ -47,6 +47,7 @@ pub struct Bench {
 
     /// Where to start: earliest, an offset, or the first record at or after an RFC 3339 time
     #[arg(long, value_name = "PLACE", default_value = "earliest", value_parser = Place::parse)]
+    #[arg(allow_negative_numbers = true)]
     from: Place,
 
     /// Write a JSON array in place of the table

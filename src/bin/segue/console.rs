@@ -4,7 +4,7 @@
 //! is ignored, since there is nowhere left to report it.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracing_subscriber::EnvFilter;
@@ -36,13 +36,7 @@ impl Console {
     }
 
     pub fn install_logger(&self, verbosity: u8) {
-        let default = match verbosity {
-            0 => "segue=warn",
-            1 => "warn,segue=info",
-            2 => "info,segue=debug",
-            _ => "info,segue=trace",
-        };
-        let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default));
+        let filter = log_filter(verbosity, std::env::var("RUST_LOG").ok().as_deref());
         let console = self.clone();
         tracing_subscriber::fmt()
             .with_env_filter(filter)
@@ -92,14 +86,29 @@ impl Console {
 
     /// Messages quote keys and file names, which others chose, so they are escaped.
     fn line(&self, text: &str) {
-        let mut text = printable(text.as_bytes());
-        let _ = if self.bars.is_hidden() {
-            text.push('\n');
-            io::stderr().write_all(text.as_bytes())
-        } else {
-            self.bars.println(text)
+        let text = printable(text.as_bytes()) + "\n";
+        let write = || io::stderr().write_all(text.as_bytes());
+        // The bars' own `println` pads a line in place of ending it. `suspend` panics on a terminal
+        // that has hung up, so that is asked each time.
+        let _ = match io::stderr().is_terminal() {
+            true => self.bars.suspend(write),
+            false => write(),
         };
     }
+}
+
+/// The AWS crates are silent unless `rust_log` names them: they log the stderr of a failing
+/// `credential_process`, which may hold a secret.
+fn log_filter(verbosity: u8, rust_log: Option<&str>) -> EnvFilter {
+    let default = match verbosity {
+        0 => "segue=warn",
+        1 => "warn,segue=info",
+        2 => "info,segue=debug",
+        _ => "info,segue=trace",
+    };
+    let given = rust_log.filter(|text| !text.is_empty() && EnvFilter::try_new(text).is_ok());
+    // A target matches by its prefix, and the longest match decides.
+    EnvFilter::new(format!("aws=off,{}", given.unwrap_or(default)))
 }
 
 /// Takes the logger's events, each of which comes in one write.
@@ -113,5 +122,31 @@ impl Write for LogWriter {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::Level;
+
+    use super::*;
+
+    /// Whether a warning is logged from segue, and from aws-config.
+    fn warns(verbosity: u8, rust_log: Option<&str>) -> (bool, bool) {
+        let logger = tracing_subscriber::fmt().with_env_filter(log_filter(verbosity, rust_log));
+        tracing::subscriber::with_default(logger.finish(), || {
+            let own = tracing::enabled!(target: "segue::storage", Level::WARN);
+            let aws = tracing::enabled!(target: "aws_config::meta", Level::WARN);
+            (own, aws)
+        })
+    }
+
+    #[test]
+    fn the_aws_crates_log_only_if_rust_log_names_them() {
+        for verbosity in 0..=3 {
+            assert_eq!(warns(verbosity, None), (true, false), "{verbosity}");
+        }
+        assert_eq!(warns(0, Some("trace")), (true, false));
+        assert_eq!(warns(0, Some("aws_config=warn")), (false, true));
     }
 }

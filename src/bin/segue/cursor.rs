@@ -217,6 +217,7 @@ struct Reset {
 
     /// earliest, latest, an offset, or the first tiered record at or after an RFC 3339 time
     #[arg(long, value_name = "PLACE", value_parser = Place::parse)]
+    #[arg(allow_negative_numbers = true)]
     to: Place,
 
     #[command(flatten)]

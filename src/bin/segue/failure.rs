@@ -3,10 +3,16 @@
 use std::fmt::Display;
 use std::io;
 
+use segue::storage::Bucket;
 use segue::{Error, ErrorKind};
 
 use crate::console::Console;
 use crate::signal::Signal;
+
+/// The remedy for damage. Without its first segment a log starts later, and `upload` adds nothing
+/// below the start.
+pub const REPAIR: &str = "to repair any segment but the log's first, delete its .rsm-manifest \
+    object and run `segue upload` again from a folder that still has the segment";
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
@@ -32,6 +38,18 @@ impl Failure {
             ErrorKind::InvalidInput => Self::Usage(error.to_string()),
             _ => error.into(),
         }
+    }
+
+    /// For stored data that is damaged or lost.
+    pub fn of_damage(error: Error) -> Self {
+        Self::from(error)
+            .advise("`segue verify` lists all that is damaged")
+            .advise(REPAIR)
+    }
+
+    /// A folder outlives its last file. In S3, such a partition is not found.
+    pub fn no_segments(bucket: &Bucket, partition: impl Display) -> Self {
+        Self::Failed(format!("{bucket} has no segments of {partition}"))
     }
 
     /// Adds what to do about it, in the terms of the command line.

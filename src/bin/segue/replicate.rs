@@ -207,7 +207,7 @@ impl Replicate {
                 ..
             } => {
                 let reason = match (policy, self.start_at) {
-                    (Some(scope), _) => format!("the {scope} policy"),
+                    (Some(scope), _) => format!("the policy for the {scope}"),
                     (None, Some(_)) => "--start-at".to_owned(),
                     (None, None) => "default".to_owned(),
                 };
@@ -238,7 +238,7 @@ impl Replicate {
 
     fn explain(&self, error: Error) -> Failure {
         let advice = match error.kind() {
-            ErrorKind::Diverged => "see --on-fork rewind".to_owned(),
+            ErrorKind::Diverged => return explain_fork(&error),
             ErrorKind::BelowStart => format!("for what is left, {}", self.start_over()),
             ErrorKind::BeyondEnd => {
                 "the source is behind the cursor, so add --local, or wait with --follow".to_owned()
@@ -247,6 +247,14 @@ impl Replicate {
         };
         Failure::from(error).advise(advice)
     }
+}
+
+/// Names the flag where the library advises a rewind. It does not if the fork is out of reach.
+fn explain_fork(error: &Error) -> Failure {
+    Failure::Fork(error.to_string().replace(
+        "rewind to discard them",
+        "to discard them, run it again with --on-fork rewind",
+    ))
 }
 
 /// Shows the progress and each rewind, until the run ends.

@@ -11,7 +11,7 @@ use segue::storage::RemoteLogSegmentMetadata;
 use crate::console::{Console, Unit};
 use crate::failure::{Failure, Outcome};
 use crate::output::print;
-use crate::store::{PartitionArgs, StoreArgs, refuse_if_a_brokers};
+use crate::store::{PartitionArgs, StoreArgs, objection_to_change};
 use crate::text::{count, size, table, time};
 use crate::values;
 
@@ -34,6 +34,7 @@ pub struct Retain {
 
     /// Delete the segments that lie wholly below this offset
     #[arg(long, value_name = "OFFSET", group = "rule", value_parser = values::offset())]
+    #[arg(allow_negative_numbers = true)]
     below: Option<i64>,
 
     /// Delete segments up to the first with a record newer than this age (7d) or RFC 3339 time
@@ -57,8 +58,13 @@ impl Retain {
             retention.ok_or_else(|| Failure::Usage("give --below or --older-than".to_owned()))?;
         let segue = Segue::new(self.store.open().await?, &PrefetchOptions::default())?;
         let log = self.partition.open(&segue).await?;
-        if !self.force {
-            refuse_if_a_brokers(&log).await?;
+        if !self.force
+            && let Some(objection) = objection_to_change(&log).await?
+        {
+            match self.dry_run {
+                true => console.warn(objection),
+                false => return Err(Failure::Failed(objection)),
+            }
         }
 
         let (name, expired) = (log.partition(), log.expired_segments(retention).await?);

@@ -80,7 +80,7 @@ struct Level {
     namespace: Option<String>,
 
     /// One topic
-    #[arg(long, value_name = "TOPIC")]
+    #[arg(long, value_name = "TOPIC", value_parser = values::name)]
     topic: Option<String>,
 
     /// The topic's policy for all clusters that share the state, not this cluster's own
@@ -105,7 +105,7 @@ impl Policies {
                 let (state, scope) = (level.open(true).await?, level.scope());
                 let set = state.set_start_policy(&scope, start_at).await;
                 set.map_err(Failure::of_arguments)?;
-                console.note(format_args!("the {scope} policy is now {start_at}"));
+                console.note(format_args!("the policy for the {scope} is now {start_at}"));
                 Ok(())
             }
             Action::Get { level, json } => {
@@ -114,7 +114,7 @@ impl Policies {
                 let start_at = decision.start_at;
                 match &decision.decided_by {
                     _ if json => print_json(&decision),
-                    Some(scope) => print(format!("{start_at} (from the {scope} policy)\n")),
+                    Some(scope) => print(format!("{start_at} (from the policy for the {scope})\n")),
                     None => print(format!("{start_at} (the default: no policy is set)\n")),
                 }
             }
@@ -122,8 +122,8 @@ impl Policies {
                 let (state, scope) = (level.open(false).await?, level.scope());
                 let removed = state.remove_start_policy(&scope).await;
                 console.note(match removed.map_err(Failure::of_arguments)? {
-                    true => format!("removed the {scope} policy"),
-                    false => format!("no {scope} policy was set"),
+                    true => format!("removed the policy for the {scope}"),
+                    false => format!("no policy was set for the {scope}"),
                 });
                 Ok(())
             }

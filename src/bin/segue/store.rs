@@ -171,7 +171,7 @@ pub struct PartitionArgs {
 impl PartitionArgs {
     pub async fn open(&self, segue: &Segue) -> Outcome<RemoteLog> {
         let partition = self.id.find(segue.bucket(), &self.partition).await?;
-        Ok(segue.log_by_id(partition).await?)
+        open_log(segue, partition).await
     }
 
     /// The whole log, which is the tiered one joined to the folder `local` if there is one; and
@@ -204,7 +204,7 @@ impl PartitionArgs {
                 segue.bucket()
             ));
         }
-        let cold = segue.log_by_id(partition).await?;
+        let cold = open_log(segue, partition).await?;
         let whole = TieredLog::new(Arc::new(hot), cold.clone())?;
         Ok((Arc::new(whole), cold))
     }
@@ -214,6 +214,7 @@ impl PartitionArgs {
 pub struct ClusterFlag {
     /// Whose cursors and policies; clusters that share a state share only its global policies
     #[arg(long, value_name = "NAME", default_value = "default")]
+    #[arg(value_parser = values::name)]
     cluster: String,
 }
 
@@ -229,6 +230,7 @@ impl ClusterFlag {
 pub struct CursorFlag {
     /// The cursor's name; each destination of a partition needs its own in a shared state
     #[arg(long = "cursor", value_name = "NAME", default_value = "default")]
+    #[arg(value_parser = values::name)]
     pub name: String,
 }
 
@@ -249,19 +251,29 @@ impl StateFlags {
     }
 }
 
-/// Refuses a partition that a broker tiered. The broker lists its segments in its own metadata and
-/// never looks at the bucket, so it would miss what is added and trip over what is deleted.
-pub async fn refuse_if_a_brokers(log: &RemoteLog) -> Outcome {
+/// Opening a log reads all its manifests, so one that is damaged blocks the whole partition.
+pub async fn open_log(segue: &Segue, partition: TopicIdPartition) -> Outcome<RemoteLog> {
+    let log = segue.log_by_id(partition).await;
+    log.map_err(|error| match error.kind() {
+        ErrorKind::Corrupt => Failure::of_damage(error),
+        _ => error.into(),
+    })
+}
+
+/// Why a partition should not be changed, if a broker tiered it. The broker lists its segments in
+/// its own metadata and never looks at the bucket, so it would miss what is added and trip over
+/// what is deleted.
+pub async fn objection_to_change(log: &RemoteLog) -> Outcome<Option<String>> {
     let segments = log.segments().await?;
-    match segments.iter().find(|segment| segment.broker_id() != -1) {
-        None => Ok(()),
-        Some(segment) => Err(Failure::Failed(format!(
+    let brokers = segments.iter().find(|segment| segment.broker_id() != -1);
+    Ok(brokers.map(|segment| {
+        format!(
             "{} was tiered by broker {}, which would not learn of the change; use --force only if \
              no broker uses these segments any more",
             log.partition(),
             segment.broker_id()
-        ))),
-    }
+        )
+    }))
 }
 
 async fn ids_of(bucket: &Bucket, name: &TopicPartition) -> Outcome<Vec<Uuid>> {

@@ -59,12 +59,18 @@ pub fn time(milliseconds: i64) -> String {
     or_unknown(time.map(|time| time.to_rfc3339_opts(SecondsFormat::Secs, true)))
 }
 
-/// `bytes` with an escape for each control character, and for each byte that is not UTF-8.
+/// Whether a terminal may obey it: a control character, or a bidirectional embedding, override or
+/// isolate, which reorders the text after it.
+pub fn is_command(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `bytes` with an escape for each [command](is_command), and for each byte that is not UTF-8.
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for character in chunk.valid().chars() {
-            match character.is_control() {
+            match is_command(character) {
                 true => text.extend(character.escape_default()),
                 false => text.push(character),
             }
@@ -82,6 +88,12 @@ mod tests {
     fn control_characters_and_invalid_bytes_are_escaped_and_other_text_is_not() {
         let bytes = b"caf\xc3\xa9\n\x1b[2J\x7f\xc2\x9b\xff";
         assert_eq!(printable(bytes), r"café\n\u{1b}[2J\u{7f}\u{9b}\xff");
+    }
+
+    #[test]
+    fn bidirectional_overrides_are_escaped_and_right_to_left_letters_are_not() {
+        let text = "\u{202e}a\u{2066}\u{5d0}";
+        assert_eq!(printable(text.as_bytes()), "\\u{202e}a\\u{2066}\u{5d0}");
     }
 
     #[test]

@@ -16,7 +16,7 @@ use url::Url;
 use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::signal::Stop;
-use crate::store::{StoreArgs, refuse_if_a_brokers};
+use crate::store::{StoreFlags, objection_to_change, open_log};
 use crate::text::{count, size};
 use crate::values;
 
@@ -32,17 +32,21 @@ Examples:
 
 It never writes to a partition folder. What is tiered already is skipped, so it is safe to repeat.";
 
+const USAGE: &str = "segue upload [OPTIONS] <PARTITION_DIR>... <STORE>";
+
 type Folders = BTreeMap<TopicIdPartition, Vec<PartitionFolder>>;
 
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, override_usage = USAGE)]
 pub struct Upload {
-    /// A partition's folder, or a broker's log directory for all its live partitions
+    /// A partition's folder, or a broker's log directory for all its live partitions. After the
+    /// last comes the STORE: s3://bucket[/prefix], a file:// URL or a folder
+    // One list, because clap would take a lone argument for the STORE.
     #[arg(value_name = "PARTITION_DIR", required = true)]
-    dirs: Vec<PathBuf>,
+    paths: Vec<PathBuf>,
 
     #[command(flatten)]
-    store: StoreArgs,
+    flags: StoreFlags,
 
     /// Upload the active segment too, as far as it has whole batches
     #[arg(long)]
@@ -59,8 +63,9 @@ pub struct Upload {
 
 impl Upload {
     pub async fn run(self, console: &Console, stop: &Stop) -> Outcome {
-        let (folders, unread) = stop.cancels(self.discover(console)).await?;
-        let bucket = stop.cancels(self.open_store(&folders)).await?;
+        let (dirs, store) = self.dirs_and_store()?;
+        let (folders, unread) = stop.cancels(Self::discover(dirs, console)).await?;
+        let bucket = stop.cancels(self.open_store(store, &folders)).await?;
         let uploads = self.upload_all(&bucket, &folders, console);
         let failed = stop.cancels(uploads).await;
         if stop.check().is_err() {
@@ -76,10 +81,21 @@ impl Upload {
         }
     }
 
+    fn dirs_and_store(&self) -> Outcome<(&[PathBuf], &str)> {
+        let problem = match self.paths.split_last() {
+            Some((store, dirs)) if !dirs.is_empty() => match store.to_str() {
+                Some(store) => return Ok((dirs, store)),
+                None => "STORE is not UTF-8",
+            },
+            _ => "STORE is missing",
+        };
+        Err(Failure::Usage(format!("{problem}; usage: {USAGE}")))
+    }
+
     /// The folders by partition, and how many arguments could not be read.
-    async fn discover(&self, console: &Console) -> Outcome<(Folders, usize)> {
+    async fn discover(dirs: &[PathBuf], console: &Console) -> Outcome<(Folders, usize)> {
         let (mut folders, mut errors) = (Folders::new(), Vec::new());
-        for dir in &self.dirs {
+        for dir in dirs {
             match PartitionFolder::discover(dir).await {
                 Ok(found) => found.into_iter().for_each(|folder| {
                     let group = folders.entry(folder.partition().clone()).or_default();
@@ -96,8 +112,7 @@ impl Upload {
         }
     }
 
-    async fn open_store(&self, folders: &Folders) -> Outcome<Bucket> {
-        let store = &self.store.store;
+    async fn open_store(&self, store: &str, folders: &Folders) -> Outcome<Bucket> {
         if let Some(path) = existing_part(store) {
             // `segue upload logs/*` with no STORE makes the last partition the store.
             let own = PartitionFolder::discover(&path).await.unwrap_or_default();
@@ -111,7 +126,7 @@ impl Upload {
                 )));
             }
         }
-        let options = self.store.flags.options().create(true);
+        let options = self.flags.options().create(true);
         let options = options.upload_rate(self.upload_rate.unwrap_or(0));
         let bucket = Bucket::open(store, &options).await;
         bucket.map_err(Failure::of_arguments)
@@ -158,9 +173,11 @@ impl Upload {
         folder: &PartitionFolder,
         console: &Console,
     ) -> Outcome<UploadReport> {
-        let log = segue.log_by_id(folder.partition().clone()).await?;
-        if !self.force {
-            refuse_if_a_brokers(&log).await?;
+        let log = open_log(segue, folder.partition().clone()).await?;
+        if !self.force
+            && let Some(objection) = objection_to_change(&log).await?
+        {
+            return Err(Failure::Failed(objection));
         }
         let tiering = Tiering::new(&log)
             .include_active(self.include_active)

@@ -1,4 +1,4 @@
-//! The values that flags take: sizes, times, places in a log and choices.
+//! The values that flags take: sizes, times, names, places in a log and choices.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -10,6 +10,7 @@ use segue::format::Position;
 use segue::log::{LogView, RemoteLog};
 use segue::prefetch::PrefetchMode;
 use segue::replication::StartAt;
+use segue::storage::TopicPartition;
 
 use crate::failure::{Failure, Outcome};
 
@@ -87,6 +88,14 @@ pub fn size(text: &str) -> Result<u64, String> {
 /// Bytes a second, with or without `/s`.
 pub fn rate(text: &str) -> Result<u64, String> {
     size(text.strip_suffix("/s").unwrap_or(text))
+}
+
+/// The name of a topic, or of a cursor or a cluster, which follow the same rule.
+pub fn name(text: &str) -> Result<String, &'static str> {
+    match TopicPartition::new(text, 0) {
+        Ok(_) => Ok(text.to_owned()),
+        Err(_) => Err("use a name that Kafka allows a topic, of letters, digits, '.', '_' and '-'"),
+    }
 }
 
 pub fn offset() -> impl TypedValueParser<Value = i64> {

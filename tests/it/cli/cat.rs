@@ -128,6 +128,7 @@ fn assert_stops_at(shell: &Shell, damage: i64, words: &[&str]) {
     let sound = batches(0..damage, ONE_EPOCH);
     let mut raw = shell.run("cat store orders-0 --format raw").exits(1);
     assert_eq!(raw.stdout, joined(&sound));
+    raw = raw.says("delete its .rsm-manifest");
     for word in words {
         raw = raw.says(word);
     }

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use super::shell::{Shell, contents, name_of};
-use crate::log::fixtures::{Folder, files};
+use crate::log::fixtures::{Folder, ONE_EPOCH, files};
 
 #[test]
 fn ls_describes_partitions_and_segments() {
@@ -63,7 +63,7 @@ fn ls_lists_the_rest_and_fails_if_a_manifest_is_damaged() {
 #[test]
 fn verify_lists_an_orphan_and_passes() {
     let shell = Shell::with_kafka("epochs-0");
-    let summary = "epochs-0: ok; read 6 segments, 18 batches, 54 records";
+    let summary = "epochs-0: ok; read 6 segments, 18 batches, 54 records (counting transaction";
     let sound = shell.run("verify store").ok().prints(summary);
     assert_eq!(sound.text().lines().count(), 1);
 
@@ -83,9 +83,41 @@ fn verify_reports_every_problem_and_fails() {
     fs::remove_file(&lost).unwrap();
 
     let run = shell.run("verify store").exits(1).says("3 problems");
+    assert_eq!(run.stderr.matches("to repair").count(), 1);
     run.prints("batch at offset 0 fails its CRC check")
         .prints("offsets 21 to 29 are missing")
         .prints(name_of(&lost));
+}
+
+#[test]
+fn the_repair_that_is_advised_mends_a_damaged_segment_or_manifest() {
+    for suffix in [".log", ".rsm-manifest"] {
+        let shell = Shell::with_orders();
+        fs::write(shell.object(20, suffix), "{").unwrap();
+        for line in ["verify store", "cat store orders-0"] {
+            let run = shell.run(line).exits(1);
+            run.says("delete its .rsm-manifest").says("`segue upload`");
+        }
+        fs::remove_file(shell.object(20, ".rsm-manifest")).unwrap();
+        let source = Folder::orders(&[0, 20, 40, 60], ONE_EPOCH);
+        shell.upload(source.path()).says("uploaded 1 segment");
+        shell.run("verify store").ok().prints("ok; read 3 segments");
+    }
+}
+
+#[test]
+fn what_a_damaged_manifest_blocks_points_to_verify_and_the_repair() {
+    let (shell, source) = (Shell::with_orders(), Folder::orders(&[0, 20], ONE_EPOCH));
+    fs::write(shell.object(20, ".rsm-manifest"), "{").unwrap();
+    for line in [
+        "cat store orders-0",
+        "upload {} store",
+        "retain store orders-0 --below 20",
+        "replicate store orders-0 --to replica --local {}",
+    ] {
+        let run = shell.run_on(line, source.path()).exits(1);
+        run.says("`segue verify`").says("delete its .rsm-manifest");
+    }
 }
 
 #[test]

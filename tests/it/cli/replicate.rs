@@ -84,7 +84,7 @@ fn a_policy_decides_the_start_unless_the_flag_overrides_it() {
         .ok();
     let line = "replicate store orders-0 --state state --namespace billing";
     let run = shell.run(&format!("{line} --to replica")).ok();
-    run.says("the namespace billing policy");
+    run.says("the policy for the namespace billing");
     assert_replica(&shell, 0..40, ONE_EPOCH);
 
     shell
@@ -103,6 +103,17 @@ fn a_local_folder_supplies_what_is_not_tiered() {
     assert_replica(&shell, 0..50, ONE_EPOCH);
     assert_eq!(shell.run(CURSORS).ok().column("status"), ["ahead"]);
     shell.run(REPLICATE).exits(1).says("--local");
+}
+
+#[test]
+fn a_local_folder_supplies_everything_if_nothing_is_tiered() {
+    let (shell, local) = (orders(), Folder::orders(&[40, 55], ONE_EPOCH));
+    local.set_high_watermark(50);
+    shell.run("retain store orders-0 --below 40").ok();
+    shell
+        .run_on(&format!("{EARLIEST} --local {{}}"), local.path())
+        .ok();
+    assert_replica(&shell, 40..50, ONE_EPOCH);
 }
 
 #[test]
@@ -154,7 +165,8 @@ fn a_fork_exits_3_and_changes_nothing_until_it_is_told_to_rewind() {
         tier(&shell, &[0, 20, end], FORKED);
         let before = contents(&shell.path(""));
         let run = shell.run(REPLICATE).exits(3);
-        run.says("epoch 0 ends at 30").says("--on-fork rewind");
+        run.says("epoch 0 ends at 30")
+            .says("; to discard them, run it again with --on-fork rewind\n");
         assert_eq!(contents(&shell.path("")), before);
         assert_eq!(shell.run(CURSORS).ok().column("status"), ["diverged"]);
 

@@ -37,6 +37,19 @@ fn a_segment_expires_only_when_its_newest_record_has() {
 }
 
 #[test]
+fn a_partition_that_was_emptied_is_said_to_have_no_segments() {
+    let shell = Shell::with_orders();
+    shell.run("retain store orders-0 --below 60").ok();
+    for line in ["cat store orders-0", "verify store orders-0"] {
+        shell.run(line).exits(1).says("has no segments of orders-0");
+    }
+    shell
+        .run("verify store")
+        .ok()
+        .prints("orders-0: no segments");
+}
+
+#[test]
 fn what_a_broker_tiered_is_changed_only_by_force() {
     let shell = Shell::with_orders();
     for path in files(&shell.objects(), ".rsm-manifest") {
@@ -51,6 +64,9 @@ fn what_a_broker_tiered_is_changed_only_by_force() {
     let lines = ["retain store orders-0 --below 20", "upload {} store"];
 
     let before = contents(&shell.path("store"));
+    let dry = shell.run("retain store orders-0 --below 20 --dry-run").ok();
+    dry.says("warning: orders-0 was tiered by broker 3")
+        .says("would delete 1 segment");
     for line in lines {
         let run = shell.run_on(line, longer.path()).exits(1);
         run.says("tiered by broker 3").says("--force");

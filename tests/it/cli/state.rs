@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::shell::{Shell, contents, log_bytes};
-use crate::log::fixtures::{ONE_EPOCH, batches, joined};
+use super::shell::{Shell, log_bytes};
+use crate::log::fixtures::{ONE_EPOCH, batches, files, joined};
 
 const LIST: &str = "cursor ls --state state --store store --json";
 
@@ -34,6 +34,8 @@ fn the_narrowest_policy_that_is_set_decides() {
             .run(&format!("start-at remove --state state {scope}"))
             .ok();
     }
+    let again = shell.run("start-at remove --state state --namespace a");
+    again.ok().says("no policy was set for the namespace a");
     let unset = json!({"start_at": "latest", "decided_by": null});
     assert_eq!(shell.run(get).ok().json(), unset);
 }
@@ -84,9 +86,15 @@ fn a_reset_cursor_refuses_its_old_folder_and_fills_an_empty_one() {
 }
 
 #[test]
-fn a_cursor_name_cannot_reach_outside_its_folder() {
+fn a_bad_name_is_bad_usage_and_creates_no_folder() {
     let shell = Shell::with_orders();
-    let line = "replicate store orders-0 --to replica --state state --cursor ../escaped";
-    assert!(!shell.run(line).says("not a cursor name").status.success());
-    assert_eq!(contents(&shell.path("")), contents(&shell.path("store")));
+    for line in [
+        "replicate store orders-0 --to replica --cursor {}",
+        "replicate store orders-0 --to replica --state state --cluster {}",
+        "cursor reset orders-0 --to 0 --state state --store store --cursor {}",
+        "start-at set latest --state state --topic {}",
+    ] {
+        shell.run_on(line, "../a").exits(2).says("use a name");
+        assert_eq!(files(&shell.path(""), ""), [shell.path("store")], "{line}");
+    }
 }

@@ -14,6 +14,10 @@ fn bad_usage_exits_2_and_says_what_is_allowed() {
         ("cat store epochs-0 --from yesterday", "RFC 3339"),
         ("cat store epochs-0 --from 5 --to 2", "below --from 5"),
         ("cat store epochs-0 --memory 1", "memory budget"),
+        ("cat store epochs-0 --from -1", "use earliest, latest"),
+        ("cat store epochs-0 --to -1", "invalid value '-1'"),
+        ("upload logs", "STORE is missing"),
+        ("upload logs --include-active", "STORE is missing"),
         ("ls gs://bucket", "a file:// URL or a folder"),
         ("retain store epochs-0", "--older-than"),
         (

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use segue::format::Record;
 use serde::Serialize;
 
-use crate::text::printable;
+use crate::text::{is_command, printable};
 
 #[derive(Clone, Copy)]
 pub struct Encoder {
@@ -37,10 +37,10 @@ impl Encoder {
             (false, false) => out.extend_from_slice(value),
             (false, true) => out.extend_from_slice(printable(value).as_bytes()),
             (true, false) => serde_json::to_writer(&mut *out, &Line::of(record))?,
-            // JSON lets DEL and the C1 controls stand in a string, but allows their escapes too.
+            // JSON lets most such characters stand in a string, but allows their escapes too.
             (true, true) => {
                 for character in serde_json::to_string(&Line::of(record))?.chars() {
-                    match character.is_control() {
+                    match is_command(character) {
                         true => write!(out, "\\u{:04x}", u32::from(character))?,
                         false => write!(out, "{character}")?,
                     }
@@ -125,9 +125,9 @@ mod tests {
 
     #[test]
     fn json_for_a_terminal_has_no_control_character_and_means_the_same() {
-        let value = Some("é\u{1b}\u{7f}\u{9b}".as_bytes());
+        let value = Some("é\u{1b}\u{7f}\u{9b}\u{202e}".as_bytes());
         let [plain, escaped] = [false, true].map(|tty| line(Encoder::json(tty), None, value));
-        assert!(!escaped.trim_end().contains(char::is_control));
+        assert!(!escaped.trim_end().contains(is_command));
         let parse = |line: &str| serde_json::from_str::<serde_json::Value>(line).unwrap();
         assert_eq!(parse(&escaped), parse(&plain));
     }

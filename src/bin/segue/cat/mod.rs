@@ -16,7 +16,7 @@ use segue::{Error, ErrorKind};
 
 use self::encode::Encoder;
 use crate::console::{Console, Unit};
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Failure, Outcome, REPAIR};
 use crate::output::Output;
 use crate::store::{PartitionArgs, PrefetchFlags, StoreArgs};
 use crate::values::{self, Place};
@@ -49,14 +49,16 @@ pub struct Cat {
 
     /// Where to start: earliest, an offset, or the first record at or after an RFC 3339 time
     #[arg(long, value_name = "PLACE", default_value = "earliest", value_parser = Place::parse)]
+    #[arg(allow_negative_numbers = true)]
     from: Place,
 
     /// Stop before this offset
     #[arg(long, value_name = "OFFSET", value_parser = values::offset())]
+    #[arg(allow_negative_numbers = true)]
     to: Option<i64>,
 
     /// Stop after this many records
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     count: Option<u64>,
 
     /// How to write the records
@@ -78,6 +80,9 @@ impl Cat {
         let segue = self.prefetch.stack(self.store.open().await?)?;
         let log = self.partition.open(&segue).await?;
         let (view, name) = (log.view().await?, log.partition());
+        if view.start >= view.high_watermark {
+            return Err(Failure::no_segments(segue.bucket(), name));
+        }
         let from = self.from.resolve(&log, &view, "--from").await?;
         let end = view.high_watermark.min(self.to.unwrap_or(i64::MAX));
         if matches!(self.from, Place::Time(_)) && from == view.high_watermark {
@@ -217,12 +222,11 @@ fn is_hole_from(error: &Error, end: i64) -> bool {
 }
 
 fn explain(error: Error) -> Failure {
-    let advice = match (error.kind(), error.offsets()) {
-        (ErrorKind::Missing | ErrorKind::BelowStart, Some(gone)) => {
-            format!("--from {} reads what follows", gone.end)
-        }
-        (ErrorKind::Corrupt, _) => "`segue verify` lists all that is damaged".to_owned(),
-        _ => return error.into(),
-    };
-    Failure::from(error).advise(advice)
+    let skip = |gone: Range<i64>| format!("--from {} reads what follows", gone.end);
+    match (error.kind(), error.offsets()) {
+        (ErrorKind::BelowStart, Some(gone)) => Failure::from(error).advise(skip(gone)),
+        (ErrorKind::Missing, Some(gone)) => Failure::from(error).advise(skip(gone)).advise(REPAIR),
+        (ErrorKind::Corrupt, _) => Failure::of_damage(error),
+        _ => error.into(),
+    }
 }
