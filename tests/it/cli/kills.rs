@@ -108,7 +108,8 @@ fn a_killed_upload_shows_only_whole_segments_and_a_rerun_leaves_nothing_over() {
         let target = round * STRIDE * OBJECTS + rng.random_range(1..=STRIDE * OBJECTS);
         let line = "upload {} store --include-active --upload-rate 64KiB";
         let mut running = shell.start(line, source.path());
-        running.until(|| stored() >= target);
+        // `cat` fails until there is a whole segment.
+        running.until(|| stored() >= target.max(OBJECTS));
         kill(running);
 
         shell.run("verify store").ok();
