@@ -93,8 +93,7 @@ impl PrefetchOptions {
     pub(super) fn budget(&self) -> Result<u64> {
         if !BUDGETS.contains(&self.memory) {
             let memory = self.memory;
-            let message =
-                format!("a memory budget of {memory} B is not within 128 KiB to 1 TiB");
+            let message = format!("a memory budget of {memory} B is not within 128 KiB to 1 TiB");
             return Err(Error::invalid(message));
         }
         Ok(self.memory / UNIT * UNIT)

@@ -21,10 +21,10 @@ const MAX_SAVED_HEDGES: f64 = 16.0;
 /// A reader that is stuck behind one request makes no others, and so earns nothing. So a request
 /// this many times over the threshold can borrow a hedge, which later requests pay back.
 const VERY_LATE: f64 = 1.25;
-const MAX_BORROWED_HEDGES: f64 = 8.0;
+const MAX_BORROWED_HEDGES: f64 = 4.0;
 
-/// A little above what [`HEDGE_SHARE`] pays for, so that the budget is seldom empty when needed.
-const LATE_QUANTILE: f64 = 0.95;
+/// Late is as rare as the budget can pay for.
+const LATE_QUANTILE: f64 = 1.0 - HEDGE_SHARE;
 
 /// Below this, lateness is the scheduler's and a second request would not help.
 const MIN_LATE: Duration = Duration::from_millis(5);

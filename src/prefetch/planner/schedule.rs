@@ -306,8 +306,10 @@ impl Planner {
         while let Some(reader) = self.readers.get(id)
             && let Some((&spot, &chunk)) = reader.held.first_key_value()
             && let Some(chunk) = self.chunks.get(chunk)
+            // For a reader that is over its share, the cache must do for a step back.
+            && let kept = if reader.held_bytes <= self.readers.share() { reader.step_back } else { 0 }
             && (Spot {
-                position: chunk.range.end.saturating_add(reader.step_back),
+                position: chunk.range.end.saturating_add(kept),
                 ..spot
             }) <= reader.spot()
         {

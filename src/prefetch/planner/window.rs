@@ -7,7 +7,7 @@ use super::hedge::Network;
 
 /// While a new reader keeps stalling, its window is this many times what it has read: two round
 /// trips to full speed, and bounded waste if it stops.
-const RAMP_FACTOR: u64 = 8;
+const RAMP_FACTOR: u64 = 16;
 
 /// Beyond this, only a measured rate grows a window.
 pub(super) const RAMP_LIMIT: u64 = 32 << 20;

@@ -249,7 +249,7 @@ impl ReadBuffer {
                 // Another waiter may have queued with a view from before this one's.
                 if watched
                     .replace(view.clone())
-                    .is_none_or(|before| before != view)
+                    .is_some_and(|before| before != view)
                 {
                     changes.send_replace(());
                 }
