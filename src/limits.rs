@@ -24,6 +24,13 @@ pub const CUSTOM_METADATA_BYTES: u64 = 128;
 /// Streams that can be open on one prefetcher at a time.
 pub const READERS: u64 = 65_536;
 
+/// Bytes in the record of a cursor or a start policy. Only a cursor's epochs grow, and this holds
+/// over 100,000 of them.
+pub const STATE_RECORD_BYTES: u64 = 4 << 20;
+
+/// Bytes in a namespace's label: several times a tenant's name and a namespace's together.
+pub const NAMESPACE_BYTES: u64 = 1024;
+
 /// Refuses `what` if its `bytes` are over `limit`.
 pub(crate) fn check(what: &str, bytes: u64, limit: u64) -> Result<()> {
     if bytes <= limit {

@@ -11,7 +11,7 @@ mod folder_sink;
 mod replicator;
 mod state;
 
-pub use acks::{AckLimits, AckTracker, Admission, BatchKey};
+pub use acks::{AckLimits, AckTracker, Acknowledger, Admission, BatchKey};
 pub use buffer::{Delivery, ReadBuffer, Truncation};
 pub use folder_sink::FolderSink;
 pub use replicator::{

@@ -4,6 +4,7 @@
 //! decoding one that compaction has thinned, and freeing what it took to track its records.
 //! [`ledger`] keeps the batches and [`records`] the records of one.
 
+mod acknowledger;
 mod ledger;
 mod records;
 #[cfg(test)]
@@ -11,6 +12,8 @@ mod tests;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+
+pub use self::acknowledger::Acknowledger;
 
 use self::ledger::{Ledger, Settled};
 use self::records::Records;
@@ -23,6 +26,7 @@ use crate::storage::TopicIdPartition;
 /// After a fork another batch can have the same base offset, but never the same epoch too. A late
 /// acknowledgement from the dead branch therefore names nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct BatchKey {
     /// The batch's partition.
     pub partition: TopicIdPartition,
@@ -30,6 +34,17 @@ pub struct BatchKey {
     pub epoch: i32,
     /// The batch's [base offset](Batch::base_offset).
     pub base_offset: i64,
+}
+
+impl BatchKey {
+    /// Names a batch by its parts, as when an acknowledgement comes back over a network.
+    pub fn new(partition: TopicIdPartition, epoch: i32, base_offset: i64) -> Self {
+        Self {
+            partition,
+            epoch,
+            base_offset,
+        }
+    }
 }
 
 /// How much an [`AckTracker`] holds, from the oldest unacknowledged batch to the newest.
@@ -60,6 +75,7 @@ impl Default for AckLimits {
 /// What [`AckTracker::track`] did with a batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[must_use]
+#[non_exhaustive]
 pub enum Admission {
     /// It is tracked for the first time.
     New,
@@ -115,11 +131,7 @@ impl AckTracker {
 
     /// The name of one of this partition's batches.
     pub fn key(&self, batch: &Batch) -> BatchKey {
-        BatchKey {
-            partition: self.partition.clone(),
-            epoch: batch.epoch(),
-            base_offset: batch.base_offset(),
-        }
+        BatchKey::new(self.partition.clone(), batch.epoch(), batch.base_offset())
     }
 
     /// Notes that `batch` is about to be delivered. New batches must come in log order.

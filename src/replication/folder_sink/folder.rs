@@ -9,6 +9,7 @@ use super::cut::{Contents, cut};
 use super::files::{self, Lock};
 use super::mark::{Closed, Gap, Mark};
 use super::segment::Segment;
+use super::takeover;
 use crate::format::{Batch, EpochHistory, SegmentIndexer, encode_partition_metadata};
 use crate::log::folder::{EPOCH_CHECKPOINT, PARTITION_METADATA};
 use crate::replication::{SavedCursor, Shipment};
@@ -44,6 +45,7 @@ impl Folder {
         Mark::find(&dir, Some(cursor))?;
         let lock = lock.map_or_else(|| Lock::take(&dir), Ok)?;
         let mut mark = Mark::find(&dir, Some(cursor))?.unwrap_or_else(|| Mark::new(cursor));
+        takeover::check(&dir, &mark)?;
 
         let contents = cut(&dir, cursor, &mut mark)?;
         let metadata = encode_partition_metadata(cursor.partition.topic_id());
@@ -113,16 +115,19 @@ impl Folder {
         self.mark.write(&self.dir)
     }
 
-    /// Writes the last segment's indexes and a snapshot at its end, as a broker does when it stops.
+    /// Writes the last segment's indexes and a snapshot at its end, as a broker does when it stops,
+    /// and then notes that end in the mark.
     pub(super) fn finish(&mut self) -> Result<()> {
         self.finished = true;
         let Contents {
             active, producers, ..
         } = &mut self.contents;
-        match active {
-            Some(active) => active.close(&self.dir, active.end(), producers),
-            None => Ok(()),
+        if let Some(active) = active {
+            active.close(&self.dir, active.end(), producers)?;
         }
+        // Not the durable offset: a broker appends after the last batch, whatever gap follows it.
+        self.mark.ended = Some(self.end().unwrap_or(0));
+        self.mark.write(&self.dir)
     }
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
@@ -139,6 +144,7 @@ impl Folder {
                 dir.display()
             )));
         }
+        self.mark.allow(dir, batch)?;
         if let Some(active) = active.as_mut() {
             if active.has_room_for(batch, self.segment_bytes) {
                 return active.append(batch, producers);

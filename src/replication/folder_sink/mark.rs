@@ -2,14 +2,15 @@
 //!
 //! It is written before any data, so a folder with data and no mark is someone else's. Offsets
 //! alone cannot tell lost data from data that compaction removed, so it also notes the size of the
-//! closed segments, and any stretch after the last batch that is known to be empty.
+//! closed segments, and any stretch after the last batch that is known to be empty. And
+//! it bounds what the sink has written, so that a [takeover](super::takeover) shows.
 
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::files;
-use crate::format::Uuid;
+use crate::format::{Batch, Uuid};
 use crate::log::folder::read_optional;
 use crate::replication::SavedCursor;
 use crate::{Error, ErrorKind, Result};
@@ -18,6 +19,9 @@ use crate::{Error, ErrorKind, Result};
 const FILE: &str = "segue.replica";
 
 const VERSION: u32 = 1;
+
+/// Kafka's number for no epoch, which is below every real one.
+const NO_EPOCH: i32 = -1;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Mark {
@@ -28,6 +32,12 @@ pub(super) struct Mark {
     cursor_id: Uuid,
     pub closed: Closed,
     pub gap: Gap,
+    /// Where the batches ended when a run did, unless the sink has appended since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended: Option<i64>,
+    /// The highest epoch that the sink has written. A mark without one sets no bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<i32>,
 }
 
 /// The segments whose base is below `below` have `bytes` in all.
@@ -90,7 +100,19 @@ impl Mark {
                 from: None,
                 to: cursor.position.offset,
             },
+            ended: None,
+            epoch: Some(NO_EPOCH),
         }
+    }
+
+    /// Durably widens the bounds to take in `batch`, which must not be written before this returns.
+    pub(super) fn allow(&mut self, dir: &Path, batch: &Batch) -> Result<()> {
+        let epoch = self.epoch.max(Some(batch.epoch()));
+        if self.ended.is_none() && self.epoch == epoch {
+            return Ok(());
+        }
+        (self.ended, self.epoch) = (None, epoch);
+        self.write(dir)
     }
 
     pub(super) fn write(&self, dir: &Path) -> Result<()> {

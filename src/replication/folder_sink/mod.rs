@@ -3,7 +3,8 @@
 //! Only the `.log` files and the mark are the truth. Indexes, snapshots and the epoch checkpoint
 //! follow from them and the cursor, and every start cuts the folder back to the cursor and derives
 //! them again. A crash can therefore leave anything at all beyond the cursor, and recovery, a
-//! rewind and a first start are one piece of code.
+//! rewind and a first start are one piece of code. Only what the sink cannot have written is never
+//! cut: see [`takeover`].
 //!
 //! Commits are grouped. A call queues its batch and waits its turn at the folder; whoever gets
 //! there writes all that is queued under one `fsync`, and those behind it find their work done.
@@ -13,6 +14,7 @@ mod files;
 mod folder;
 mod mark;
 mod segment;
+mod takeover;
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -46,6 +48,10 @@ type Turn = OwnedMutexGuard<Option<Folder>>;
 /// The folder belongs to one cursor. It is marked as such by the file `segue.replica`, and locked
 /// through `segue.lock` until the sink is dropped; a broker ignores both. It holds one branch of
 /// the log, so it refuses to go past a fork under [`OnFork::Continue`](super::OnFork::Continue).
+///
+/// Once a broker has appended to the folder, the sink refuses it with a
+/// [`Conflict`](ErrorKind::Conflict) and changes nothing. After a run that was killed or could not
+/// write, it can tell only if the broker's epoch is above all that the sink has written.
 #[derive(Debug)]
 pub struct FolderSink {
     dir: PathBuf,
@@ -82,17 +88,17 @@ impl FolderSink {
     ///
     /// # Errors
     ///
-    /// [`Conflict`](ErrorKind::Conflict) if the folder is in use, is another cursor's, or is
-    /// unmarked and not empty; [`Missing`](ErrorKind::Missing) if it is gone or empty although the
-    /// cursor has moved.
+    /// [`Conflict`](ErrorKind::Conflict) if the folder is in use, is another cursor's, is unmarked
+    /// and not empty, or has been appended to by a broker; [`Missing`](ErrorKind::Missing) if it is
+    /// gone or empty although the cursor has moved.
     pub async fn check(&self, cursor: Option<&SavedCursor>) -> Result<()> {
         let (dir, cursor, turn) = (self.dir.clone(), cursor.cloned(), self.turn().await);
         task::blocking(move || {
-            Mark::find(&dir, cursor.as_ref())?;
+            let mark = Mark::find(&dir, cursor.as_ref())?;
             if turn.is_none() {
                 Lock::probe(&dir)?;
             }
-            Ok(())
+            mark.map_or(Ok(()), |mark| takeover::check(&dir, &mark))
         })
         .await
     }
@@ -154,6 +160,15 @@ impl Sink for FolderSink {
 
     async fn rewind(&self, cursor: &SavedCursor, _discard: Range<i64>) -> Result<()> {
         self.start(cursor).await
+    }
+
+    async fn continue_past(&self, dead: Range<i64>) -> Result<()> {
+        let message = format!(
+            "{} holds one branch of the log, so it cannot continue past a fork; rewind to discard \
+             offsets {dead:?}",
+            self.dir.display()
+        );
+        Err(Error::new(ErrorKind::Diverged, message).with_offsets(dead))
     }
 
     async fn checkpoint(&self, position: Position) -> Result<()> {

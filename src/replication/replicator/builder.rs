@@ -118,6 +118,9 @@ impl ReplicatorBuilder {
 
     /// How long [deferred](super::Receipt::Deferred) batches may make no progress before they are
     /// sent again. The default is 30 seconds.
+    ///
+    /// Progress is a move of the acknowledged position: acknowledging later batches is none. The
+    /// time includes that of the [`send`](super::Sink::send) call.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.settings.ack_timeout = timeout;
         self

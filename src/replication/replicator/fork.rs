@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// What a replicator does when what it has delivered turns out to be on a dead branch.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum OnFork {
     /// Fail with [`Diverged`](ErrorKind::Diverged), whose offsets are those on the dead branch.
     #[default]
@@ -23,7 +24,8 @@ pub enum OnFork {
     /// Go on at the same offset of the new branch, and log that. If the new branch is too short to
     /// have that offset, stop.
     ///
-    /// The sink keeps the dead records, and never gets those that replaced them.
+    /// The sink keeps the dead records, and never gets those that replaced them. It may
+    /// [refuse](super::Sink::continue_past).
     Continue,
 }
 

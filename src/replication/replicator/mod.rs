@@ -1,8 +1,9 @@
 //! Delivers a partition to a sink, at least once, and remembers how far it came.
 //!
-//! A run is one future and spawns nothing. Inside it the pump reads and delivers while the saver
-//! writes the acknowledged position, so neither waits for the other. Both stop at a fork, which is
-//! judged from what was *delivered*: the sink may hold dead records that the cursor never reached.
+//! A run is one future with no task of its own, though a miss in the buffer starts a fetch that can
+//! outlive it. Inside it the pump reads and delivers while the saver writes the acknowledged
+//! position, so neither waits for the other. Both stop at a fork, which is judged from what was
+//! *delivered*: the sink may hold dead records that the cursor never reached.
 //!
 //! Dropping the run is the same as a crash, and two rules make a crash harmless. The saved cursor
 //! is never ahead of what the sink holds, so a rewind saves before the sink cuts. And every run
@@ -23,7 +24,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use tracing::warn;
+use tracing::{info, warn};
 
 pub use self::builder::{Beginning, ReplicatorBuilder};
 pub use self::fork::OnFork;
@@ -299,11 +300,13 @@ impl Replicator {
         let position = match verdict {
             Verdict::Valid => acknowledged,
             Verdict::Continue { dead } => {
+                // Once the cursor is saved on the new branch, no rewind could find the fork.
+                sink.continue_past(dead.clone()).await?;
                 warn!(%partition, ?dead, "going on past a fork; the sink keeps the dead offsets");
                 view.history.position_at(acknowledged.offset)
             }
             Verdict::Rewind { to, dead } => {
-                warn!(%partition, ?dead, "rewinding to a fork");
+                info!(%partition, ?dead, "rewinding to a fork");
                 let owed = self.discard.take().unwrap_or_else(|| dead.clone());
                 self.discard = Some(owed.start.min(dead.start)..owed.end.max(dead.end));
                 view.history.position_at(to.min(acknowledged.offset))

@@ -3,6 +3,9 @@
 //! A page is read only once the one before it has been handed over, so the position that a read
 //! checks is always the delivered one. Batches stay here until the acknowledged position passes
 //! them, within the tracker's limits, and so redelivery needs nothing from the source.
+//!
+//! A failed call and an overdue acknowledgement are mended alike: new batches are held up until the
+//! calls in flight have returned, and then all that is outstanding is sent again, in log order.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -46,8 +49,13 @@ pub(super) struct Pump<'a> {
     retry_after: Option<Duration>,
     backoff: Backoff,
     acknowledged: Position,
-    /// When a call last returned or the acknowledged position last moved.
+    /// When a call last returned or the acknowledged position last moved. A back-off counts from it.
     quiet_since: Instant,
+    /// Since when `sent` has waited for the acknowledged position to move. The time-out counts from
+    /// it, so other traffic cannot put that off.
+    waiting_since: Instant,
+    /// Whether the time-out has passed, which holds up new batches.
+    overdue: bool,
     /// Once set, nothing more begins, and it is returned when the calls in flight have.
     ending: Option<Result<Ending>>,
 }
@@ -69,6 +77,8 @@ impl<'a> Pump<'a> {
             backoff: Backoff::default(),
             acknowledged: start,
             quiet_since: Instant::now(),
+            waiting_since: Instant::now(),
+            overdue: false,
             ending: None,
         }
     }
@@ -78,6 +88,7 @@ impl<'a> Pump<'a> {
         loop {
             let changed = shared.acks.changed();
             self.forget_acknowledged();
+            self.overdue = !self.sent.is_empty() && self.until_overdue().is_zero();
             self.send_backlog();
             if self.calls.is_empty() {
                 if let Some(ending) = self.ending.take() {
@@ -89,12 +100,17 @@ impl<'a> Pump<'a> {
             }
 
             let going = self.ending.is_none();
-            if going && !self.caught_up && self.page_end.is_none() && self.read.is_terminated() {
+            if !going {
+                // A read that is never polled again would keep locks that the buffer's readers share.
+                self.read = Fuse::terminated();
+            } else if !self.caught_up && self.page_end.is_none() && self.read.is_terminated() {
                 self.read = shared.reader.page(shared.delivered()).boxed().fuse();
             }
             let stalled = self.calls.is_empty() && !self.sent.is_empty();
-            let patience = self.retry_after.unwrap_or(shared.settings.ack_timeout);
-            let patience = patience.saturating_sub(self.quiet_since.elapsed());
+            let patience = match self.retry_after {
+                Some(pause) => pause.saturating_sub(self.quiet_since.elapsed()),
+                None => self.until_overdue(),
+            };
             tokio::select! {
                 biased;
                 () = stop.cancelled(), if going => self.ending = Some(Ok(Ending::Done)),
@@ -106,6 +122,11 @@ impl<'a> Pump<'a> {
         }
     }
 
+    fn until_overdue(&self) -> Duration {
+        let timeout = self.shared.settings.ack_timeout;
+        timeout.saturating_sub(self.waiting_since.elapsed())
+    }
+
     fn forget_acknowledged(&mut self) {
         let position = self.shared.acks.position();
         if position == self.acknowledged {
@@ -113,6 +134,7 @@ impl<'a> Pump<'a> {
         }
         self.acknowledged = position;
         self.quiet_since = Instant::now();
+        self.waiting_since = self.quiet_since;
         self.backoff = Backoff::default();
         let passed = self
             .sent
@@ -139,7 +161,7 @@ impl<'a> Pump<'a> {
     }
 
     fn may_send(&self) -> bool {
-        self.ending.is_none() && self.retry_after.is_none()
+        self.ending.is_none() && self.retry_after.is_none() && !self.overdue
     }
 
     /// Hands over as much of the last page as the limits allow.
@@ -178,13 +200,11 @@ impl<'a> Pump<'a> {
             progress.batches += 1;
             progress.bytes += batch.size() as u64;
         });
-        let shipment = Shipment {
-            from: std::mem::replace(&mut self.from, batch.next_offset()),
-            history,
-            key: self.shared.acks.key(&batch),
-            acks: self.shared.acks.clone(),
-            batch,
-        };
+        let from = std::mem::replace(&mut self.from, batch.next_offset());
+        let shipment = Shipment::new(batch, from, history, self.shared.acks.clone());
+        if self.sent.is_empty() {
+            self.waiting_since = Instant::now();
+        }
         self.sent.push_back(shipment.clone());
         self.call(shipment);
     }
@@ -194,7 +214,7 @@ impl<'a> Pump<'a> {
             let (partition, position) = (self.shared.reader.partition(), self.acknowledged);
             warn!(%partition, %position, "the sink has not acknowledged in time; sending again");
         }
-        self.quiet_since = Instant::now();
+        (self.waiting_since, self.overdue) = (Instant::now(), false);
         for shipment in self.sent.clone() {
             if self.may_send() && self.shared.acks.is_outstanding(&shipment.key) {
                 self.call(shipment);

@@ -7,19 +7,21 @@ use async_trait::async_trait;
 
 use crate::Result;
 use crate::format::{Batch, EpochHistory, Position};
-use crate::replication::{AckTracker, BatchKey, SavedCursor};
+use crate::replication::{AckTracker, Acknowledger, BatchKey, SavedCursor};
 
 /// Where a [`Replicator`](super::Replicator) delivers batches, at least once each.
 ///
 /// # Order
 ///
-/// - [`start`](Self::start) comes first. It, [`rewind`](Self::rewind) and [`flush`](Self::flush)
-///   are called only while no other call is in flight.
+/// - [`start`](Self::start) comes first. It, [`rewind`](Self::rewind),
+///   [`continue_past`](Self::continue_past) and [`flush`](Self::flush) are called only while no
+///   other call is in flight.
 /// - Many [`send`](Self::send) calls can be in flight. They begin in log order, each running as far
 ///   as its first wait before the next begins, and may return in any order.
 /// - After a [retryable](crate::Error::is_retryable) failure of `send`, none begins until all have
 ///   returned and a back-off has passed. Then every unacknowledged batch is sent again, in log
-///   order and before any new one, for as long as it takes.
+///   order and before any new one, for as long as it takes. The same follows an
+///   [overdue](super::ReplicatorBuilder::ack_timeout) acknowledgement, without the back-off.
 /// - So a batch can arrive although the one before it failed. A sink that can only append compares
 ///   [`Shipment::from`] with its own end, and refuses such a batch with a retryable error.
 ///
@@ -41,6 +43,16 @@ pub trait Sink: Send + Sync {
     /// That is below `discard` if earlier batches were still unacknowledged. The cursor is already
     /// saved, so after a crash the sink hears [`start`](Self::start) instead.
     async fn rewind(&self, cursor: &SavedCursor, discard: Range<i64>) -> Result<()>;
+
+    /// The offsets in `dead` are on a dead branch, and [`OnFork::Continue`](super::OnFork::Continue)
+    /// is about to leave them in the sink and go on with the new one.
+    ///
+    /// A sink that cannot hold both refuses here. Nothing of the new branch has been saved yet, so
+    /// a later run can still rewind. Otherwise [`start`](Self::start) follows.
+    async fn continue_past(&self, dead: Range<i64>) -> Result<()> {
+        let _ = dead;
+        Ok(())
+    }
 
     /// The cursor is about to be saved at `position`, and will not be if this fails.
     ///
@@ -73,12 +85,53 @@ pub struct Shipment {
     pub history: EpochHistory,
     /// What to name in a [deferred](Receipt::Deferred) acknowledgement.
     pub key: BatchKey,
-    /// Where to make it. A sink only acknowledges: tracking and seeking are the replicator's.
-    pub acks: Arc<AckTracker>,
+    /// Where to make it.
+    pub acks: Acknowledger,
+}
+
+impl Shipment {
+    /// Makes a shipment, to test a [`Sink`] without a replicator.
+    ///
+    /// Its deferred acknowledgements go to `tracker`, and count if that has
+    /// [tracked](AckTracker::track) the batch. The cursor to start the sink with comes from
+    /// [`State::in_memory`](crate::replication::State::in_memory).
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    ///
+    /// use segue::format::{BatchBuilder, EpochHistory, Position, Uuid};
+    /// use segue::replication::{AckLimits, AckTracker, Receipt, Shipment, Sink, State};
+    /// use segue::storage::TopicIdPartition;
+    ///
+    /// async fn takes_a_batch(sink: &dyn Sink) -> segue::Result<()> {
+    ///     let orders = TopicIdPartition::new(Uuid::random(), "orders", 0)?;
+    ///     let (start, history) = (Position::at(0), EpochHistory::new([(1, 0)])?);
+    ///     let state = State::in_memory();
+    ///     let cursor = state.create_cursor(&orders, "test", start, &history).await?;
+    ///     sink.start(cursor.saved()).await?;
+    ///
+    ///     let tracker = Arc::new(AckTracker::new(orders, start, AckLimits::default()));
+    ///     let batch = BatchBuilder::new(0, 1).record(0, None, None).build()?;
+    ///     let _ = tracker.track(&batch)?;
+    ///     let receipt = sink.send(Shipment::new(batch, 0, history, tracker.clone())).await?;
+    ///     assert!(receipt == Receipt::Durable || tracker.outstanding() == 0);
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn new(batch: Batch, from: i64, history: EpochHistory, tracker: Arc<AckTracker>) -> Self {
+        Self {
+            key: tracker.key(&batch),
+            acks: Acknowledger::new(tracker),
+            batch,
+            from,
+            history,
+        }
+    }
 }
 
 /// What a [`Sink`] has done with a batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Receipt {
     /// The batch is durable, and this acknowledges it.
     Durable,

@@ -20,6 +20,9 @@ use crate::{Error, ErrorKind, Result};
 const CONCURRENT: usize = 32;
 
 /// A cursor as it was last saved.
+///
+/// Only a [`State`] makes one. For a test, [create](State::create_cursor) a cursor in
+/// [`State::in_memory`] and take [`Cursor::saved`].
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SavedCursor {
@@ -31,7 +34,8 @@ pub struct SavedCursor {
     pub position: Position,
     /// The epochs of the offsets below the position, as the reader saw them.
     pub history: EpochHistory,
-    /// The offset at which it was created or last reset.
+    /// The offset at which it was created or last reset, or the lowest that it has been saved at
+    /// since, if that is lower.
     pub origin: i64,
     /// Fixed from its creation until it is reset or removed.
     pub id: Uuid,

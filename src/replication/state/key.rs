@@ -23,9 +23,6 @@ pub(in crate::replication) const ROOT: &str = "segue-state";
 /// With the longest name, of 249 bytes, this makes 254.
 const SUFFIX: &str = ".json";
 
-/// Bytes in a namespace: several times a tenant's name and a namespace's together.
-const NAMESPACE_BYTES: u64 = 1024;
-
 /// How much of a namespace its key shows: enough to recognise it, with room left for its id.
 const NAMESPACE_SHOWN: usize = 100;
 
@@ -70,7 +67,8 @@ fn escape(namespace: &str) -> Result<String> {
         let message = "a namespace cannot be empty: give a label, such as tenant/ns";
         return Err(Error::invalid(message));
     }
-    limits::check("the namespace", namespace.len() as u64, NAMESPACE_BYTES)?;
+    let bytes = namespace.len() as u64;
+    limits::check("the namespace", bytes, limits::NAMESPACE_BYTES)?;
     let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
     let shown: String = namespace.chars().take(NAMESPACE_SHOWN).map(plain).collect();
     Ok(format!("{shown}.{}", Uuid::from_name(namespace.as_bytes())))

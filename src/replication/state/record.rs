@@ -8,8 +8,9 @@
 //! versions, so damage is never taken for a newer format, nor the reverse. `key` exposes a record
 //! that was copied or moved. `write` makes each record unlike any other: a store's version may be a
 //! hash of the bytes and still never recur, and a writer can recognise its own write. A `value` of
-//! `null` is what a removal leaves.
+//! `null` is what the removal of a cursor leaves; a policy's record is deleted.
 
+use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -19,9 +20,6 @@ use serde::{Deserialize, Serialize};
 use super::StateStore;
 use crate::format::Uuid;
 use crate::{Error, ErrorKind, Result, limits};
-
-/// Bytes in a record. Only a cursor's epochs grow, and this holds over 100,000 of them.
-pub(super) const RECORD_BYTES: u64 = 4 << 20;
 
 /// The format that this release writes, and the newest that it reads.
 const VERSION: u32 = 1;
@@ -52,9 +50,15 @@ struct Record<T> {
 }
 
 /// A store, read and written as values.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub(super) struct Records {
     pub(super) store: Arc<dyn StateStore>,
+}
+
+impl fmt::Debug for Records {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Records").finish_non_exhaustive()
+    }
 }
 
 impl Records {
@@ -130,12 +134,12 @@ fn encode(key: &str, value: &impl Serialize) -> Result<Bytes> {
     json.push(b'\n');
     // The checksum brings the opening brace.
     let bytes = seal(&json[1..]);
-    limits::check(key, bytes.len() as u64, RECORD_BYTES)?;
+    limits::check(key, bytes.len() as u64, limits::STATE_RECORD_BYTES)?;
     Ok(bytes)
 }
 
 pub(super) fn decode<T: Value>(key: &str, bytes: &[u8]) -> Result<Option<T>> {
-    limits::check(key, bytes.len() as u64, RECORD_BYTES)?;
+    limits::check(key, bytes.len() as u64, limits::STATE_RECORD_BYTES)?;
     let damaged = |why: &str| Error::corrupt(format!("{key} is damaged ({why}); {}", T::REMEDY));
     let malformed = |error: serde_json::Error| damaged(&error.to_string());
 
@@ -216,7 +220,7 @@ mod tests {
 
     #[test]
     fn a_record_too_large_to_read_is_not_written() {
-        let error = encode("key", &"x".repeat(RECORD_BYTES as usize)).unwrap_err();
+        let error = encode("key", &"x".repeat(limits::STATE_RECORD_BYTES as usize)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::LimitExceeded);
     }
 }

@@ -5,7 +5,7 @@ use std::future::pending;
 use segue::ErrorKind::{Conflict, PermissionDenied, Unavailable};
 use segue::format::{BatchBuilder, Position};
 use segue::log::LogSource;
-use segue::replication::{AckLimits, Receipt};
+use segue::replication::{AckLimits, BatchKey, ReadBuffer, Receipt, Replicator, StartAt};
 use segue::{Error, ErrorKind};
 use tokio::time::{sleep, timeout};
 
@@ -76,6 +76,47 @@ async fn a_deferred_batch_that_is_never_acknowledged_is_sent_again_and_keeps_its
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_lost_acknowledgement_times_out_while_other_batches_flow() {
+    // With the longer latency, some call is in flight at every moment.
+    for latency in [ms(0), ms(250)] {
+        let mut lost = false;
+        let sink = Recorder::answering(move |_| match std::mem::replace(&mut lost, true) {
+            false => Ok(Receipt::Deferred),
+            true => Ok(Receipt::Durable),
+        });
+        let (rig, sink) = (Rig::new(0), sink.with_latency(latency));
+        let builder = rig.builder().ack_timeout(secs(1));
+        let following = follow(builder, &sink, async |mut watcher| {
+            for end in 1..=30 {
+                rig.log.append_to(end, 1);
+                sleep(ms(70)).await;
+            }
+            watcher.saved(30).await;
+        });
+        following.await.unwrap();
+        // Fifteen batches begin within the time-out, and no other before the lost one is resent.
+        let expected: Vec<i64> = (0..15).chain([0]).chain(15..30).collect();
+        assert_eq!(sink.bases(), expected, "{latency:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_spell_does_not_count_against_the_next_acknowledgement() {
+    let (rig, sink) = (Rig::new(0), Recorder::deferring());
+    let builder = rig.builder().ack_timeout(secs(5));
+    let following = follow(builder, &sink, async |mut watcher| {
+        sleep(secs(60)).await;
+        rig.log.append_to(10, 10);
+        sleep(secs(4)).await;
+        let key = BatchKey::new(rig.log.partition().clone(), 1, 0);
+        assert!(sink.shipments()[0].acks.ack_batch(&key));
+        watcher.saved(10).await;
+    });
+    following.await.unwrap();
+    assert_eq!(sink.bases(), [0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_rest_of_a_batch_is_delivered_after_a_cumulative_acknowledgement_and_a_restart() {
     let (rig, sink) = (Rig::new(30), Recorder::deferring());
     let first = follow(rig.builder(), &sink, async |mut watcher| {
@@ -132,6 +173,26 @@ async fn a_stop_waits_for_calls_in_flight_then_flushes_and_saves() {
     assert_eq!(sink.bases(), [0, 10, 20]);
     let expected = [Event::Start(0), Event::Flush, Event::Checkpoint(30)];
     assert_eq!(sink.events(), expected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_is_stopping_does_not_hold_up_the_buffers_other_readers() {
+    let (rig, sink) = (Rig::new(10), Recorder::durable().with_latency(secs(60)));
+    let buffer = ReadBuffer::new(rig.log.clone());
+    let builder = Replicator::builder(buffer.clone(), rig.state.clone(), CURSOR);
+    let builder = builder.start_at(StartAt::Earliest);
+    let stopping = follow(builder, &sink, async |_| sleep(secs(1)).await);
+    let waiting = async {
+        sleep(secs(2)).await;
+        buffer.wait(Position::new(10, 1)).await.unwrap();
+    };
+    let appending = async {
+        sleep(secs(3)).await;
+        rig.log.append_to(20, 10);
+    };
+    let (stopped, ((), waited), ()) = tokio::join!(stopping, timed(waiting), appending);
+    assert_eq!(waited, secs(3));
+    assert_eq!(stopped.unwrap().saved.offset, 10);
 }
 
 #[tokio::test(start_paused = true)]

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use segue::ErrorKind::{Conflict, Corrupt, Io, Missing, Unavailable};
+use segue::ErrorKind::{Conflict, Diverged, Io, Missing, Unavailable};
 use segue::bytes::Buf;
 use segue::format::{Batch, BatchBuilder, Position};
 use segue::log::LogSource;
@@ -25,13 +25,13 @@ const SEGMENT_BYTES: u64 = 10_000;
 
 type Files = BTreeMap<String, Vec<u8>>;
 
-struct Destination {
-    dir: PathBuf,
+pub(super) struct Destination {
+    pub(super) dir: PathBuf,
     _root: TempDir,
 }
 
 impl Destination {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
         Self {
             dir: root.path().join("logs/orders-0"),
@@ -39,11 +39,11 @@ impl Destination {
         }
     }
 
-    fn sink(&self) -> FolderSink {
+    pub(super) fn sink(&self) -> FolderSink {
         FolderSink::new(&self.dir).with_segment_bytes(SEGMENT_BYTES)
     }
 
-    fn file(&self, base: i64, suffix: &str) -> PathBuf {
+    pub(super) fn file(&self, base: i64, suffix: &str) -> PathBuf {
         self.dir.join(format!("{base:020}.{suffix}"))
     }
 
@@ -56,7 +56,7 @@ impl Destination {
         names.map(read).collect()
     }
 
-    fn segments(&self) -> Vec<(i64, Vec<Batch>)> {
+    pub(super) fn segments(&self) -> Vec<(i64, Vec<Batch>)> {
         let logs = self.files().into_iter().filter_map(|(name, bytes)| {
             let base: i64 = name.strip_suffix(".log")?.parse().unwrap();
             Some((base, Batch::parse_all(bytes.into()).unwrap()))
@@ -70,7 +70,7 @@ impl Destination {
     }
 
     /// Asserts that the folder is, byte for byte, what one undisturbed run makes of the log.
-    async fn assert_mirrors(&self, rig: &Rig, case: &str) {
+    pub(super) async fn assert_mirrors(&self, rig: &Rig, case: &str) {
         assert_eq!(self.batches(), rig.log.batches(), "{case}");
         let (fresh, reference) = (Rig::new(0), Self::new());
         let fresh = fresh.over(rig.log.clone());
@@ -238,15 +238,21 @@ async fn a_dead_branch_that_was_written_but_never_saved_is_discarded() {
 }
 
 #[tokio::test]
-async fn a_folder_does_not_take_two_branches() {
+async fn a_folder_does_not_take_two_branches_and_can_still_be_rewound() {
     let (rig, to) = (Rig::new(100), Destination::new());
     rig.catch_up(&to.sink()).await.unwrap();
-    let held = to.batches();
+    let (held, cursor) = (to.files(), rig.cursor().await);
     rig.log.fork(50, 2);
     rig.log.append_to(200, 10);
     let continuing = rig.builder().on_fork(OnFork::Continue);
-    assert_fails(run(continuing, &to.sink()).await, Corrupt, "branch");
-    assert_eq!(to.batches(), held);
+    let error = assert_fails(run(continuing, &to.sink()).await, Diverged, "one branch");
+    assert_eq!(error.offsets(), Some(50..100));
+    assert!(to.files() == held);
+    assert_eq!(rig.cursor().await, cursor);
+
+    let rewinding = rig.builder().on_fork(OnFork::Rewind);
+    run(rewinding, &to.sink()).await.unwrap();
+    to.assert_mirrors(&rig, "a refused continue").await;
 }
 
 #[tokio::test]

@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use super::memory_log::MemoryLog;
 use super::recorder::{Event, Recorder};
 use super::{CURSOR, Rig, follow, run};
+use crate::support::metrics::Logs;
 use crate::support::{assert_fails, secs};
 
 /// A replica that read to 1000 on epoch 1, of a log that then forked at 500 and grew to `end`.
@@ -209,4 +210,15 @@ async fn a_source_that_is_behind_is_waited_for_and_never_rewound_to() {
     });
     assert!(following.await.unwrap().rewinds.is_empty());
     assert_eq!(sink.bases(), [100]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn continuing_is_a_warning_and_rewinding_is_not() {
+    for (on_fork, warnings) in [(OnFork::Continue, 1), (OnFork::Rewind, 0)] {
+        let (rig, sink) = (forked(1020).await, Recorder::durable());
+        let logs = Logs::capture();
+        run(rig.builder().on_fork(on_fork), &sink).await.unwrap();
+        assert!(logs.text().contains("500..1000"), "{}", logs.text());
+        assert_eq!(logs.complaints().len(), warnings, "{}", logs.text());
+    }
 }

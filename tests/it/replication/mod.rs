@@ -6,6 +6,7 @@ mod forks;
 pub mod memory_log;
 mod recorder;
 mod starts;
+mod takeover;
 
 use std::sync::Arc;
 

@@ -96,8 +96,8 @@ impl Place {
     }
 }
 
-/// A store as a broker might write one, with a counter for versions.
-#[derive(Debug, Default)]
+/// A store as a broker might write one, with a counter for versions and no `Debug`.
+#[derive(Default)]
 struct HostStore(Mutex<(u64, HashMap<String, StateValue>)>);
 
 #[async_trait]

@@ -15,7 +15,6 @@ use bytes::Bytes;
 
 use super::{StateStore, StateValue, changed, require_version};
 use crate::replication::disk::sync_dir;
-use crate::replication::state::record::RECORD_BYTES;
 use crate::storage::StoreOptions;
 use crate::storage::location::Location;
 use crate::task::blocking;
@@ -96,7 +95,11 @@ impl Folder {
         };
         let failed = |error| Error::io("read", &path, error);
         let size = file.metadata().map_err(failed)?.len();
-        limits::check(&path.display().to_string(), size, RECORD_BYTES)?;
+        limits::check(
+            &path.display().to_string(),
+            size,
+            limits::STATE_RECORD_BYTES,
+        )?;
         let mut bytes = Vec::new();
         file.take(size).read_to_end(&mut bytes).map_err(failed)?;
         Ok(Some(StateValue::hashed(bytes.into())))

@@ -4,8 +4,6 @@ mod folder;
 mod memory;
 mod objects;
 
-use std::fmt::Debug;
-
 use async_trait::async_trait;
 use bytes::Bytes;
 
@@ -20,12 +18,12 @@ pub(super) use self::objects::ObjectsStore;
 ///
 /// A key is under 1,000 bytes. Its parts are joined by `/`; each is 1 to 255 of `a-z`, `A-Z`, `0-9`,
 /// `.`, `_` and `-`, and is not `.` or `..`. A value is a line of JSON, usually of a few hundred
-/// bytes and never over 4 MiB.
+/// bytes and never over [`STATE_RECORD_BYTES`](crate::limits::STATE_RECORD_BYTES).
 ///
 /// Each call on a key must be atomic and see every write that ended before it began. A write must
 /// be durable when it returns. One that fails or is dropped may or may not take effect.
 #[async_trait]
-pub trait StateStore: Debug + Send + Sync {
+pub trait StateStore: Send + Sync {
     /// The value at `key`. `None` means that there is none, never that the store cannot tell.
     async fn get(&self, key: &str) -> Result<Option<StateValue>>;
 

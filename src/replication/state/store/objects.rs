@@ -9,9 +9,8 @@ use bytes::Bytes;
 use object_store::{PutMode, UpdateVersion};
 
 use super::{StateStore, StateValue, changed};
-use crate::replication::state::record::RECORD_BYTES;
 use crate::storage::client::Client;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, limits};
 
 #[derive(Debug)]
 pub(crate) struct ObjectsStore(Client);
@@ -33,7 +32,7 @@ impl ObjectsStore {
 impl StateStore for ObjectsStore {
     async fn get(&self, key: &str) -> Result<Option<StateValue>> {
         let path = self.0.path(key)?;
-        let object = match self.0.get(&path, RECORD_BYTES).await {
+        let object = match self.0.get(&path, limits::STATE_RECORD_BYTES).await {
             Ok(object) => object,
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             Err(error) => return Err(error),
