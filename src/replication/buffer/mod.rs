@@ -246,15 +246,11 @@ impl ReadBuffer {
             }
             let watch = async {
                 let mut watched = watcher.lock().await;
-                // Another waiter may have queued with a view from before this one's.
-                if watched
-                    .replace(view.clone())
-                    .is_some_and(|before| before != view)
-                {
-                    changes.send_replace(());
-                }
-                while source.view().await? == view {
-                    source.changed(&view).await?;
+                // A new view is announced first: another waiter may have queued with an older one.
+                if watched.replace(view.clone()).as_ref() == Some(&view) {
+                    while source.view().await? == view {
+                        source.changed(&view).await?;
+                    }
                 }
                 changes.send_replace(());
                 Ok::<_, Error>(())
