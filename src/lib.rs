@@ -1,4 +1,73 @@
-//! Tiered storage for log brokers.
+//! Tiered storage for log brokers: segments in S3, read with no stall at the borders between them.
+//!
+//! # Read by offset
+//!
+//! [`Segue`] is a store behind a prefetcher. A [`RemoteLog`](log::RemoteLog) finds the segments,
+//! checks each batch, and keeps the prefetcher ahead of the reader.
+//!
+//! ```no_run
+//! use segue::Segue;
+//! use segue::futures::TryStreamExt;
+//!
+//! # async fn example() -> segue::Result<()> {
+//! let segue = Segue::open("s3://my-bucket/kafka").await?;
+//! let log = segue.log("orders-0").await?;
+//! let mut batches = log.batches(log.view().await?.start);
+//! while let Some(batch) = batches.try_next().await? {
+//!     println!("{} records at {}", batch.record_count(), batch.base_offset());
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Fetch bytes
+//!
+//! `Segue` is also a [`RemoteStorageManager`]. That needs nothing of Kafka: a segment can be any
+//! object, under a key of your own.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use segue::object_store::{ObjectStoreExt, memory::InMemory};
+//! use segue::{RemoteLogSegmentMetadata, RemoteStorageManager, Segue};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let store = Arc::new(InMemory::new());
+//! store.put(&"journal/1".into(), "first".into()).await?;
+//! store.put(&"journal/2".into(), "second".into()).await?;
+//!
+//! let segue = Segue::from_store(store)?;
+//! let first = RemoteLogSegmentMetadata::plain("journal/1", 5);
+//! let second = RemoteLogSegmentMetadata::plain("journal/2", 6);
+//! // Streams the first segment, and warms the second.
+//! let stream = segue.fetch_log_segment(&first, Some(&second), 0, None).await?;
+//! assert_eq!(stream.into_bytes().await?, "first");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Where to look
+//!
+//! | To | Use |
+//! |---|---|
+//! | Set the deadline, the upload rate or S3's endpoint | [`storage::StoreOptions`] |
+//! | Set the memory budget, or prefetch over storage of your own | [`prefetch`] |
+//! | Tier a Kafka folder or a segment file; apply retention | [`log::Tiering`], [`log::Retention`] |
+//! | Join your hot log to the cold tier | [`log::LogSource`], [`log::TieredLog`] |
+//! | Serve many replicas from one read of the log | [`replication::ReadBuffer`] |
+//! | Feed another cluster from a durable cursor | [`replication::Replicator`] |
+//! | Decode records | [`format::Batch`] |
+//! | Do without tokio | [`blocking`] |
+//! | Act on a failure | [`ErrorKind`], [`limits`], [`metrics`] |
+//!
+//! An offset is an `i64`, a byte position a `u64` and a leader epoch an `i32`. A range of offsets
+//! leaves out its end, unless it is a `RangeInclusive`; a fetch's `end` is inclusive, as in Kafka.
+//!
+//! # Features
+//!
+//! `s3` adds `s3://` stores, and `cli` the `segue` command. Both are on by default; with neither,
+//! the crate builds no C code.
+
 
 pub mod blocking;
 mod error;
@@ -28,3 +97,10 @@ pub use error::{Error, ErrorKind, Result};
 pub use stack::Segue;
 pub use storage::{RemoteLogSegmentMetadata, RemoteStorageManager, SegmentStream};
 pub use {bytes, futures, object_store, serde, tokio};
+
+/// Has the tests compile the Rust in the README and the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/configuration.md")]
+struct Manual;
