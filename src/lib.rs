@@ -68,7 +68,6 @@
 //! `s3` adds `s3://` stores, and `cli` the `segue` command. Both are on by default; with neither,
 //! the crate builds no C code.
 
-
 pub mod blocking;
 mod error;
 mod flight;

@@ -73,7 +73,7 @@ impl Location {
             Self::S3 { bucket, prefix } => super::s3::connect(&bucket, prefix, options).await?,
             #[cfg(not(feature = "s3"))]
             Self::S3 { .. } => {
-                let _ = (&options.endpoint, &options.region);
+                let _ = (&options.endpoint, &options.region, &options.access_key);
                 let message = "s3:// stores need segue's `s3` feature";
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }

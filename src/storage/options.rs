@@ -1,5 +1,6 @@
 //! A store's settings.
 
+use std::fmt;
 use std::time::Duration;
 
 /// Settings for a store.
@@ -11,7 +12,24 @@ pub struct StoreOptions {
     pub(super) key_prefix: String,
     pub(super) endpoint: Option<String>,
     pub(super) region: Option<String>,
+    pub(super) access_key: Option<AccessKey>,
     pub(super) create: bool,
+}
+
+#[derive(Clone)]
+#[cfg_attr(
+    not(feature = "s3"),
+    expect(dead_code, reason = "only S3 has credentials")
+)]
+pub(super) struct AccessKey {
+    pub(super) id: String,
+    pub(super) secret: String,
+}
+
+impl fmt::Debug for AccessKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AccessKey").finish_non_exhaustive()
+    }
 }
 
 impl Default for StoreOptions {
@@ -22,6 +40,7 @@ impl Default for StoreOptions {
             key_prefix: String::new(),
             endpoint: None,
             region: None,
+            access_key: None,
             create: false,
         }
     }
@@ -57,6 +76,15 @@ impl StoreOptions {
     /// The S3 region, in place of the one in the AWS settings.
     pub fn region(mut self, region: impl Into<String>) -> Self {
         self.region = Some(region.into());
+        self
+    }
+
+    /// A fixed S3 access key, in place of the credentials in the AWS settings.
+    pub fn access_key(mut self, id: impl Into<String>, secret: impl Into<String>) -> Self {
+        self.access_key = Some(AccessKey {
+            id: id.into(),
+            secret: secret.into(),
+        });
         self
     }
 

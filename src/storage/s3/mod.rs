@@ -64,12 +64,22 @@ pub(super) async fn connect(
         max_retries: 0,
         ..RetryConfig::default()
     };
+    let provider = match &options.access_key {
+        Some(key) => SharedCredentialsProvider::new(aws_credential_types::Credentials::new(
+            &key.id,
+            &key.secret,
+            None,
+            None,
+            "segue",
+        )),
+        None => fresh_provider(region),
+    };
     let builder = AmazonS3Builder::new()
         .with_bucket_name(bucket)
         .with_region(region)
         .with_client_options(client)
         .with_retry(no_retries)
-        .with_credentials(Arc::new(Credentials::new(fresh_provider(region))));
+        .with_credentials(Arc::new(Credentials::new(provider)));
     let express = bucket.ends_with("--x-s3");
     let builder = match endpoint {
         Some(url) => builder.with_endpoint(url),

@@ -67,7 +67,7 @@ impl Place {
             Self::Objects(store) => State::from_store(Arc::clone(store), &options),
             #[cfg(feature = "s3")]
             Self::S3 { endpoint, scratch } => {
-                let options = options.endpoint(endpoint).region(servers::REGION);
+                let options = servers::aimed(endpoint, options);
                 State::open(&scratch.url(), &options).await
             }
         };

@@ -1,7 +1,7 @@
 //! S3 servers on loopback, and clients that can reach nothing else.
 //!
-//! A process cannot safely change its own environment, so a test that needs other AWS settings than
-//! the dummies of `.cargo/config.toml` runs itself again as a child: see [`Rerun`].
+//! A process cannot safely change its own environment, so a test of the AWS settings
+//! runs itself again as a child: see [`Rerun`].
 
 #[allow(dead_code, reason = "the benchmarks use the rest")]
 #[path = "../../../benches/support/s3/mod.rs"]
@@ -48,11 +48,21 @@ pub fn assert_confined(endpoint: &str) {
     );
 }
 
-/// Opens the `s3://` URL `store` on the server at `endpoint`.
-pub async fn open(endpoint: &str, store: &str, options: StoreOptions) -> Bucket {
+/// Aims `options` at the server at `endpoint`. Only a [`Rerun`]'s child looks for credentials.
+pub fn aimed(endpoint: &str, options: StoreOptions) -> StoreOptions {
     assert_confined(endpoint);
     let options = options.endpoint(endpoint).region(REGION);
-    Bucket::open(store, &options).await.unwrap()
+    match Rerun::endpoint() {
+        Some(_) => options,
+        None => options.access_key("test", "test"),
+    }
+}
+
+/// Opens the `s3://` URL `store` on the server at `endpoint`.
+pub async fn open(endpoint: &str, store: &str, options: StoreOptions) -> Bucket {
+    Bucket::open(store, &aimed(endpoint, options))
+        .await
+        .unwrap()
 }
 
 /// Opens all of [`BUCKET`].
