@@ -46,6 +46,8 @@ pub struct Hot {
     pub watches: usize,
     /// How long a read takes to return what it saw when it began.
     pub read_time: Duration,
+    /// How long the next look at the log takes to return what it saw when it began.
+    pub view_time: Option<Duration>,
     /// What the next reads answer, in place of the log.
     pub answers: VecDeque<Result<Page>>,
     /// Offsets below this cannot be read, whatever the view says.
@@ -64,10 +66,16 @@ impl LogSource for Probe {
 
     async fn view(&self) -> Result<LogView> {
         let view = self.0.view().await;
-        let mut hot = self.1.lock();
-        hot.views += 1;
-        if hot.restless {
-            self.0.append(1, 1);
+        let time = {
+            let mut hot = self.1.lock();
+            hot.views += 1;
+            if hot.restless {
+                self.0.append(1, 1);
+            }
+            hot.view_time.take()
+        };
+        if let Some(time) = time {
+            sleep(time).await;
         }
         view
     }

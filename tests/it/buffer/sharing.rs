@@ -130,6 +130,22 @@ async fn another_reader_takes_over_the_watch_from_one_that_is_cancelled() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_reader_that_queues_with_an_older_view_than_the_watchers_is_woken() {
+    let rig = Rig::with(3).await;
+    rig.hot.lock().view_time = Some(ms(10));
+    let late = begin_wait(&rig, Position::at(3)).await;
+    rig.broker.append(1, 1);
+    let watcher = begin_wait(&rig, Position::at(4)).await;
+
+    sleep(ms(10)).await;
+    assert_all_wake(vec![late]).await;
+
+    assert!(!watcher.is_finished());
+    rig.broker.append(1, 1);
+    assert_all_wake(vec![watcher]).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_wait_outlasts_changes_that_bring_nothing_and_ends_at_a_fork() {
     let rig = Rig::with(6).await;
     let wait = begin_wait(&rig, Position::new(6, 0)).await;

@@ -132,6 +132,22 @@ fn a_failed_read_never_looks_like_the_end() {
 }
 
 #[test]
+fn an_io_error_converts_to_the_error_that_it_wraps_or_else_to_io() {
+    let own = Error::new(ErrorKind::Missing, "a hole").with_offsets(3..7);
+    let back = Error::from(io::Error::from(own));
+    assert_eq!(
+        (back.kind(), back.offsets()),
+        (ErrorKind::Missing, Some(3..7))
+    );
+    assert_eq!(back.to_string(), "a hole");
+
+    // A missing local file must not read as a missing segment.
+    let foreign = Error::from(io::Error::new(io::ErrorKind::NotFound, "no such file"));
+    assert_eq!(foreign.kind(), ErrorKind::Io);
+    assert!(foreign.to_string().contains("no such file"), "{foreign}");
+}
+
+#[test]
 fn an_interrupt_fails_the_calls_and_reads_that_wait() {
     let (store, flag) = (TestStore::default(), Arc::new(AtomicBool::new(false)));
     let own = flag.clone();

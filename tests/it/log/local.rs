@@ -4,7 +4,7 @@
 //! act in the moment before the log notices a change.
 
 use segue::ErrorKind;
-use segue::format::Position;
+use segue::format::{Position, Uuid};
 use segue::log::{LocalLog, LogSource};
 
 use super::fixtures::{CHECKPOINT, Folder, ONE_EPOCH, batch, batches, joined};
@@ -122,6 +122,23 @@ async fn a_deleted_segment_is_below_the_start_at_once() {
     let error = assert_fails(log.read(5, 1).await, ErrorKind::BelowStart, "orders-0");
     assert_eq!(error.offsets(), Some(5..20));
     assert_eq!(extent(&log).await, 20..40);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_folder_whose_topic_was_made_again_is_refused() {
+    let folder = Folder::orders(&[0, 20], ONE_EPOCH);
+    let set_topic_id = |id: Uuid| {
+        let text = format!("version: 0\ntopic_id: {id}\n");
+        std::fs::write(folder.path().join("partition.metadata"), text).unwrap();
+    };
+    set_topic_id(Uuid::from_name(b"first"));
+    let log = opened(&folder).await;
+
+    set_topic_id(Uuid::from_name(b"second"));
+
+    assert_fails(log.read(0, 1).await, ErrorKind::Conflict, "another topic");
+    assert_fails(log.view().await, ErrorKind::Conflict, "another topic");
+    assert_eq!(extent(&opened(&folder).await).await, 0..20);
 }
 
 #[tokio::test(start_paused = true)]

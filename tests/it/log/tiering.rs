@@ -8,7 +8,9 @@ use segue::storage::IndexType;
 use segue::{ErrorKind, RemoteStorageManager};
 
 use super::fixtures::{Epochs, Folder, ONE_EPOCH, batches, joined, timestamp};
-use super::harness::{FORKED, extent, offset_index, open, spans, streamed, upload, upload_all};
+use super::harness::{
+    FORKED, extent, history, offset_index, open, spans, streamed, upload, upload_all,
+};
 use crate::support::assert_fails;
 use crate::support::segments::{MANIFEST, keys};
 use crate::support::store::{Fault, Operation, TestStore};
@@ -128,6 +130,29 @@ async fn the_bucket_keeps_the_segments_and_epochs_that_the_folder_has_lost() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_fork_at_or_before_the_start_of_the_folders_history_is_warned_of() {
+    // The bucket has epoch 0 up to 200. Only the second history shows where that ended.
+    let histories: [(Epochs<'_>, bool); 2] = [(&[(1, 150)], true), (&[(0, 150), (1, 170)], false)];
+    for (epochs, warns) in histories {
+        let store = TestStore::default();
+        upload(&store, &Folder::orders(&[0, 100, 200, 200], ONE_EPOCH))
+            .await
+            .unwrap();
+
+        let report = upload(&store, &Folder::orders(&[150, 250, 250], epochs))
+            .await
+            .unwrap();
+
+        assert_eq!(spans(&report.uploaded), [(150, 250)]);
+        let warned = report
+            .warnings
+            .concat()
+            .contains("forked at or before offset 150");
+        assert_eq!(warned, warns, "{report:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_active_segment_that_has_grown_is_uploaded_again_and_read_once() {
     let (store, folder) = (
         TestStore::default(),
@@ -236,4 +261,40 @@ async fn another_partitions_folder_is_refused() {
         .upload(&folder.open().await)
         .await;
     assert_fails(outcome, ErrorKind::InvalidInput, "orders-0");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_segment_file_that_contradicts_the_given_history_is_refused() {
+    let (store, folder) = (TestStore::default(), Folder::orders(&[0, 200], ONE_EPOCH));
+    let (tiering, forked) = (Tiering::new(&open(&store).await), history(FORKED));
+
+    let outcome = tiering
+        .upload_segment(folder.file(0, "log"), 0..=199, &forked)
+        .await;
+
+    assert_fails(outcome, ErrorKind::Corrupt, "offset 150 has epoch 0");
+    assert_eq!(keys(&store.objects()).await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn tiering_a_segment_file_again_is_harmless() {
+    let (store, folder) = (TestStore::default(), Folder::orders(&[0, 200], FORKED));
+    let (file, forked) = (folder.file(0, "log"), history(FORKED));
+    let tiering = Tiering::new(&open(&store).await);
+    let first = tiering
+        .upload_segment(&file, 0..=199, &forked)
+        .await
+        .unwrap();
+
+    let restarted = Tiering::new(&open(&store).await);
+    for tiering in [tiering, restarted] {
+        let again = tiering.upload_segment(&file, 0..=199, &forked).await;
+        assert_eq!(again.unwrap().id(), first.id());
+    }
+
+    assert_eq!(keys(&store.objects()).await.len(), 3);
+    assert_eq!(
+        streamed(&open(&store).await, 0).await,
+        batches(0..200, FORKED)
+    );
 }

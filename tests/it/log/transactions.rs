@@ -3,10 +3,10 @@
 use futures::TryStreamExt;
 use segue::ErrorKind;
 use segue::format::{Batch, BatchBuilder};
-use segue::log::Aborted;
+use segue::log::{Aborted, Tiering};
 
 use super::fixtures::{Epochs, Folder, ONE_EPOCH, batch};
-use super::harness::{committed, open, open_uncached, put, remove, upload};
+use super::harness::{committed, history, open, open_uncached, put, remove, upload};
 use crate::support::assert_fails;
 use crate::support::segments::{INDEXES, delete_object, key, partition};
 use crate::support::store::TestStore;
@@ -135,6 +135,42 @@ async fn a_marker_that_is_not_tiered_yet_leaves_the_search_incomplete() {
         (vec![(1, 2, 4)], true)
     );
     assert_eq!(offsets(&committed(&log, 0).await), [0, 1, 3, 4]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_range_beyond_the_tiered_log_has_no_known_aborts_and_is_incomplete() {
+    let store = tiered(&[&[Data(1), Abort(1)]]).await;
+    let log = open(&store).await;
+
+    for beyond in [2..4, 10..20] {
+        let aborted = log.aborted_transactions(beyond).await.unwrap();
+        assert!(!aborted.complete && aborted.transactions.is_empty());
+    }
+    let across = log.aborted_transactions(0..4).await.unwrap();
+    assert_eq!((listed(&across), across.complete), (vec![(1, 0, 1)], false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn segment_files_tiered_one_by_one_index_an_abort_whose_data_is_in_an_earlier_one() {
+    let folder = written(
+        &[&[Plain, Data(1)], &[Plain], &[Abort(1), Plain]],
+        ONE_EPOCH,
+    );
+    let (store, epochs) = (TestStore::default(), history(ONE_EPOCH));
+    for span in [0..=1, 2..=2, 3..=4] {
+        // A new log each time, so that only the bucket knows what is open.
+        let tiering = Tiering::new(&open(&store).await);
+        let file = folder.file(*span.start(), "log");
+        tiering.upload_segment(file, span, &epochs).await.unwrap();
+    }
+
+    let log = open(&store).await;
+    let aborted = log.aborted_transactions(0..2).await.unwrap();
+    assert_eq!(
+        (listed(&aborted), aborted.complete),
+        (vec![(1, 1, 3)], true)
+    );
+    assert_eq!(offsets(&committed(&log, 0).await), [0, 2, 3, 4]);
 }
 
 const ABORTED_THEN_FORKED: &[&[Entry]] = &[&[Plain, Data(1), Plain, Data(1), Abort(1)]];

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use segue::ErrorKind::{Internal, PermissionDenied, Unavailable};
 use segue::metrics::{HEDGES, REQUEST_FAILURES};
 use segue::prefetch::{PrefetchOptions, Prefetcher};
-use segue::storage::{IndexType, RemoteStorageManager};
+use segue::storage::{IndexType, RemoteStorageManager, StoreOptions};
 use tokio::time::{sleep, timeout};
 
 use super::{expire_readers, prefetcher, s3_like, settle, take};
@@ -128,6 +128,36 @@ async fn a_reader_that_waited_out_a_prefetch_does_not_wait_out_a_second_deadline
     let (outcome, took) = timed(read_all(&storage, &log[1])).await;
     assert_fails(outcome, Unavailable, INJECTED);
     assert!(took < secs(31), "{took:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_an_outage_readers_in_line_for_a_connection_do_not_each_wait_out_a_deadline() {
+    let deadline = secs(5);
+    for layout in Layout::BOTH {
+        for fault in [Fault::Error, Fault::NeverAnswer] {
+            let store = s3_like();
+            let bucket = store.bucket_with(&StoreOptions::default().deadline(deadline));
+            let storage = Prefetcher::new(Arc::new(bucket), &PrefetchOptions::default()).unwrap();
+            read_all(&storage, &store.add(layout, 0, KIB).await)
+                .await
+                .unwrap();
+            store.set_rule(move |_| fault);
+
+            let log: Vec<_> = (1..=500)
+                .map(|number| layout.segment(number, KIB))
+                .collect();
+            let reads = log.iter().map(|segment| read_all(&storage, segment));
+            let (outcomes, took) = timed(join_all(reads)).await;
+
+            assert!(
+                took <= 2 * deadline + secs(1),
+                "{layout:?}, {fault:?}: {took:?}"
+            );
+            for outcome in outcomes {
+                assert_fails(outcome, Unavailable, "gave up");
+            }
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -13,10 +13,14 @@ use segue::storage::{
     IndexType, LogSegmentData, RemoteStorageManager, SegmentStream, Successor, Successors,
 };
 use segue::{Error, Result};
+use tokio::time::sleep;
 
 use super::{FIRST_BYTE, prefetcher, prefetcher_with, s3_like, settle, take};
-use crate::support::segments::{LOG, Layout, Segment, content, key, read, read_all};
-use crate::support::{KIB, assert_fails, timed};
+use crate::support::segments::{
+    LOG, Layout, Segment, content, copy, key, read, read_all, read_index,
+};
+use crate::support::store::Fault;
+use crate::support::{KIB, assert_fails, ms, secs, timed};
 
 const SIZE: u64 = 64 * KIB;
 
@@ -105,6 +109,33 @@ async fn a_wrong_next_meta_neither_fails_nor_slows_a_read() {
                 );
             }
         }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hint_that_lacks_the_segments_custom_metadata_does_not_fail_its_read() {
+    // The reader arrives after the prefetch has failed, or while that is in flight.
+    for pause in [secs(1), ms(0)] {
+        let store = s3_like();
+        let first = store.add(Layout::Kafka, 0, SIZE).await;
+        let hint = Layout::Kafka.segment(1, SIZE);
+        // In Kafka's tagged fields: the segment is under the prefix `old/`.
+        let custom = Some(Bytes::from_static(b"\x01\x01\x05\x05old/"));
+        let moved = hint.to_builder().custom_metadata(custom).build().unwrap();
+        copy(&store.bucket(), &moved).await.unwrap();
+        let stem = key(&hint, "");
+        store.inject(Fault::Delay(ms(100)), usize::MAX, move |request| {
+            request.key.starts_with(&stem)
+        });
+        let storage = prefetcher(&store);
+
+        read(&storage, &first, Some(&hint), 0, None).await.unwrap();
+        sleep(pause).await;
+        let hinted = key(&hint, LOG);
+        assert!(store.gets(LOG).iter().any(|get| get.key == hinted));
+
+        let index = read_index(&storage, &moved, IndexType::Offset);
+        futures::try_join!(index, read_all(&storage, &moved)).unwrap();
     }
 }
 

@@ -3,9 +3,9 @@
 //! Each test runs twice: as the parent, which sets up a server and the settings, and as the child
 //! that has those settings and makes the requests.
 
-use std::fs;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
+use std::{env, fs};
 
 use chrono::{DateTime, Utc};
 use futures::TryStreamExt;
@@ -13,8 +13,9 @@ use futures::future::try_join_all;
 use segue::ErrorKind::PermissionDenied;
 use segue::prefetch::{PrefetchOptions, Prefetcher};
 use segue::storage::{Bucket, RemoteStorageManager, StoreOptions};
-use wiremock::matchers::any;
-use wiremock::{Mock, MockServer};
+use tokio::time::timeout;
+use wiremock::matchers::{any, header_regex};
+use wiremock::{Mock, MockServer, ResponseTemplate};
 
 use crate::support::metrics::Logs;
 use crate::support::segments::{Layout, Segment, assert_content, copy, partition, read, read_all};
@@ -112,6 +113,42 @@ async fn keys_rotate_in_the_middle_of_a_long_read() {
 }
 
 #[tokio::test]
+async fn a_rotated_credentials_file_is_picked_up_after_five_minutes() {
+    let Some(endpoint) = Rerun::endpoint() else {
+        let server = serve_segment().await;
+        Mock::given(header_regex("authorization", "Credential=revoked/"))
+            .respond_with(ResponseTemplate::new(403))
+            .with_priority(1)
+            .mount(&server)
+            .await;
+        Rerun::new(&server.uri()).run().await;
+        assert_eq!(keys_seen(&server).await, ["revoked", "rotated"]);
+        return;
+    };
+    let write_key = |id: &str| {
+        let text =
+            format!("[default]\naws_access_key_id = {id}\naws_secret_access_key = {SECRET}\n");
+        fs::write(env::var("AWS_SHARED_CREDENTIALS_FILE").unwrap(), text).unwrap();
+    };
+    write_key("revoked");
+    let bucket = open_bucket(&endpoint, StoreOptions::default()).await;
+    assert_fails(read_all(&bucket, &segment()).await, PermissionDenied, "");
+
+    write_key("rotated");
+    skip(secs(5 * 60 + 1)).await;
+
+    // The file is read in the background, so the first requests still have the old key.
+    let accepted = async {
+        while let Err(error) = read_all(&bucket, &segment()).await {
+            assert_eq!(error.kind(), PermissionDenied, "{error}");
+        }
+    };
+    timeout(secs(60), accepted)
+        .await
+        .expect("the old key is still in use");
+}
+
+#[tokio::test]
 async fn reads_go_on_while_the_provider_is_down_and_the_old_keys_are_valid() {
     let Some(endpoint) = Rerun::endpoint() else {
         let server = serve_segment().await;
@@ -156,7 +193,7 @@ async fn the_endpoint_for_s3_wins_over_the_general_one() {
     };
     // Both settings are on loopback, so the client stays there whichever it takes.
     assert_confined(&endpoint);
-    assert_confined(&std::env::var("AWS_ENDPOINT_URL").unwrap());
+    assert_confined(&env::var("AWS_ENDPOINT_URL").unwrap());
     let options = StoreOptions::default().region(REGION);
     let bucket = Bucket::open(&format!("s3://{BUCKET}"), &options)
         .await

@@ -1,10 +1,12 @@
 //! The retry policy, on paused time.
 
 use futures::TryStreamExt;
+use futures::future::join_all;
 use segue::ErrorKind::{NotFound, PermissionDenied, Throttled, Unavailable};
 use segue::metrics::{HEDGES, REQUEST_FAILURES, REQUESTS, STORE_BYTES};
 use segue::storage::{IndexType, RemoteStorageManager, StoreOptions};
-use tokio::time::sleep;
+use tokio::runtime::Builder;
+use tokio::time::{sleep, timeout};
 
 use crate::support::metrics::{Logs, Metrics};
 use crate::support::segments::{
@@ -281,4 +283,50 @@ async fn requests_failures_and_bytes_are_counted() {
     let stats = bucket.stats();
     assert_eq!((stats.requests, stats.failed_requests), (7, 3));
     assert_eq!((stats.bytes_uploaded, stats.bytes_downloaded), (1000, 1000));
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_an_outage_the_line_for_cold_manifests_does_not_multiply_the_deadline() {
+    let (store, deadline) = (TestStore::default(), secs(5));
+    let bucket = store.bucket_with(&StoreOptions::default().deadline(deadline));
+    store.set_rule(|_| Fault::NeverAnswer);
+
+    let log: Vec<_> = (0..500)
+        .map(|number| Layout::Kafka.segment(number, KIB))
+        .collect();
+    let reads = log.iter().map(|segment| read_all(&bucket, segment));
+    let (outcomes, took) = timed(join_all(reads)).await;
+
+    assert!(took <= 2 * deadline, "{took:?}");
+    for outcome in outcomes {
+        assert_fails(outcome, Unavailable, MANIFEST);
+    }
+}
+
+#[test]
+fn a_load_that_died_with_its_runtime_is_begun_again_on_the_next() {
+    let runtime = || {
+        Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap()
+    };
+    let store = TestStore::default();
+    let (bucket, first) = (store.bucket(), runtime());
+    let segment = first.block_on(store.add(Layout::Kafka, 0, KIB));
+    let index = || read_index(&bucket, &segment, IndexType::Offset);
+
+    store.set_rule(|_| Fault::NeverAnswer);
+    assert!(
+        first
+            .block_on(async { timeout(secs(1), index()).await })
+            .is_err()
+    );
+    // The loads of the manifest and of the indexes have outlived their caller.
+    assert_eq!(store.in_flight(), 2);
+    drop(first);
+
+    store.heal();
+    runtime().block_on(index()).unwrap();
 }

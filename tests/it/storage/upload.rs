@@ -2,8 +2,8 @@
 
 use futures::future::try_join_all;
 use segue::ErrorKind::{NotFound, PermissionDenied};
-use segue::storage::{IndexType, LogSegmentData, RemoteStorageManager, StoreOptions};
-use tempfile::NamedTempFile;
+use segue::storage::{Bucket, IndexType, LogSegmentData, RemoteStorageManager, StoreOptions};
+use tempfile::{NamedTempFile, TempDir};
 use tokio::time::timeout;
 
 use crate::support::segments::{
@@ -61,6 +61,37 @@ async fn a_delete_that_fails_midway_has_hidden_the_segment_and_can_be_repeated()
     assert_fails(read_all(&bucket, &segment).await, NotFound, MANIFEST);
     bucket.delete_log_segment_data(&segment).await.unwrap();
     assert_eq!(keys(&store.objects()).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn what_killed_uploads_staged_in_a_folder_is_removed_by_a_repeat_and_by_a_delete() {
+    for size in [KIB, TWO_PARTS] {
+        let (folder, segment) = (TempDir::new().unwrap(), Layout::Kafka.segment(0, size));
+        let options = StoreOptions::default();
+        let bucket = Bucket::open(folder.path().to_str().unwrap(), &options)
+            .await
+            .unwrap();
+        let staged = [(LOG, 1), (LOG, 2), (INDEXES, 1), (MANIFEST, 1)].map(|(suffix, number)| {
+            folder
+                .path()
+                .join(format!("{}#{number}", key(&segment, suffix)))
+        });
+        let stage = || {
+            for file in &staged {
+                std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+                std::fs::write(file, "half written").unwrap();
+            }
+        };
+
+        stage();
+        copy(&bucket, &segment).await.unwrap();
+        assert_eq!(staged.iter().find(|file| file.exists()), None);
+        read_all(&bucket, &segment).await.unwrap();
+
+        stage();
+        bucket.delete_log_segment_data(&segment).await.unwrap();
+        assert_eq!(staged.iter().find(|file| file.exists()), None);
+    }
 }
 
 #[tokio::test(start_paused = true)]
