@@ -13,6 +13,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+use tokio_util::sync::DropGuard;
 
 pub use self::retention::Retention;
 use self::timeline::Timeline;
@@ -24,7 +25,8 @@ use super::{LogSource, LogView, Page, SegmentCatalog};
 use crate::Result;
 use crate::format::{Batch, EpochHistory, Position};
 use crate::storage::{
-    RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, Successors, TopicIdPartition,
+    RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, Successor, Successors,
+    TopicIdPartition,
 };
 
 /// How often a reader that follows the log lists the bucket. Segments are tiered minutes apart.
@@ -45,6 +47,7 @@ pub struct RemoteLog {
     stable: Arc<StableOffset>,
     /// A history that this clone keeps to, whatever is set later.
     pinned: Option<EpochHistory>,
+    _open: Arc<DropGuard>,
 }
 
 impl RemoteLog {
@@ -54,8 +57,10 @@ impl RemoteLog {
         catalog: Arc<dyn SegmentCatalog>,
         partition: TopicIdPartition,
     ) -> Self {
+        let timeline = Arc::new(Timeline::new(storage, catalog, partition));
         Self {
-            timeline: Arc::new(Timeline::new(storage, catalog, partition)),
+            _open: Arc::new(timeline.closed.clone().drop_guard()),
+            timeline,
             bookmarks: Arc::default(),
             stable: Arc::default(),
             pinned: None,
@@ -87,11 +92,6 @@ impl RemoteLog {
     /// The partition's segments by start offset, those of dead branches too.
     pub async fn segments(&self) -> Result<Vec<RemoteLogSegmentMetadata>> {
         self.timeline.catalog.list(self.partition()).await
-    }
-
-    /// The order of the segments, for a caller that fetches their bytes itself.
-    pub fn successors(&self) -> Arc<dyn Successors> {
-        self.timeline.clone()
     }
 
     /// Reads whole batches, from the one that holds `offset` or else the first after it, as a
@@ -189,6 +189,14 @@ impl LogSource for RemoteLog {
             self.refresh().await?;
         }
         Ok(())
+    }
+}
+
+/// The order of the live segments, for a caller that fetches their bytes itself.
+#[async_trait]
+impl Successors for RemoteLog {
+    async fn after(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
+        self.timeline.after(segment).await
     }
 }
 

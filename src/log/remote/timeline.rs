@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use crate::format::{EpochHistory, offset_index_ceiling, offset_index_floor};
 use crate::log::source::hole;
@@ -28,6 +29,9 @@ pub(in crate::log) struct Timeline {
     pub(in crate::log) catalog: Arc<dyn SegmentCatalog>,
     pub(in crate::log) partition: TopicIdPartition,
     known: Mutex<Known>,
+    /// Cancelled when the last handle on the log is dropped. A prefetcher that is asking for a
+    /// successor would otherwise keep itself alive through `storage`.
+    pub(super) closed: CancellationToken,
 }
 
 #[derive(Default)]
@@ -51,6 +55,7 @@ impl Timeline {
             catalog,
             partition,
             known: Mutex::default(),
+            closed: CancellationToken::new(),
         }
     }
 
@@ -168,6 +173,15 @@ impl Timeline {
         Ok(Some(Span { segment, offsets }))
     }
 
+    async fn successor(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
+        let history = self.view(None).await?.history;
+        let exit = live_end(segment, &history, segment.start_offset());
+        match self.find(&history, exit).await? {
+            Some(span) => wanted_bytes(&*self.storage, span).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
     /// As [`find`](Self::find), for an offset that the log should have.
     pub(super) async fn require(&self, view: &LogView, offset: i64) -> Result<Span> {
         if let Some(span) = self.find(&view.history, offset).await? {
@@ -217,12 +231,10 @@ pub(in crate::log) async fn wanted_bytes(
 #[async_trait]
 impl Successors for Timeline {
     async fn after(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
-        let history = self.view(None).await?.history;
-        let exit = live_end(segment, &history, segment.start_offset());
-        match self.find(&history, exit).await? {
-            Some(span) => wanted_bytes(&*self.storage, span).await.map(Some),
-            None => Ok(None),
-        }
+        self.closed
+            .run_until_cancelled(self.successor(segment))
+            .await
+            .unwrap_or(Ok(None))
     }
 }
 

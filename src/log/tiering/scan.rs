@@ -92,6 +92,7 @@ impl Source {
                 size - whole
             )
         });
+        self.folder.check_same_topic()?;
         scanned.aborted = self.aborted(&scanned)?;
         // The broker's also has the producers whose batches are older than the folder.
         if let Some(producers) = self.snapshot(scanned.offsets.end)? {

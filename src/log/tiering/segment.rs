@@ -17,7 +17,7 @@ impl Tiering {
     /// `offsets`, and `history` runs from the log start.
     ///
     /// Tier a partition's segments in order: which transactions are open at a segment's start is
-    /// taken from the tiered log below it.
+    /// taken from the tiered log below it. Offsets that are tiered already are not uploaded again.
     pub async fn upload_segment(
         &self,
         file: impl AsRef<Path>,
@@ -25,6 +25,13 @@ impl Tiering {
         history: &EpochHistory,
     ) -> Result<RemoteLogSegmentMetadata> {
         let offsets = *offsets.start()..offsets.end().saturating_add(1);
+        if history.epoch_at(offsets.start).is_none() {
+            let message = format!(
+                "the history has no epoch for offset {}, where the segment starts",
+                offsets.start
+            );
+            return Err(Error::invalid(message).context(file.as_ref().display()));
+        }
         let log = self.log.under(history);
         let mut below = log.view().await?;
         below.high_watermark = offsets.start.clamp(below.start, below.high_watermark);
@@ -38,9 +45,12 @@ impl Tiering {
             Ok(scanned)
         })
         .await?;
-        match &scanned.disagreement {
-            Some(error) => Err(error.clone().context(scanned.path.display())),
-            None => self.copy(&scanned, history).await,
+        if let Some(error) = &scanned.disagreement {
+            return Err(error.clone().context(scanned.path.display()));
+        }
+        match log.timeline.find(history, scanned.offsets.start).await? {
+            Some(tiered) if tiered.offsets.end >= scanned.offsets.end => Ok(tiered.segment),
+            _ => self.copy(&scanned, history).await,
         }
     }
 

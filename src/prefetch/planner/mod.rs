@@ -276,7 +276,8 @@ impl Planner {
             let (now, prefetched, age) = (self.now, chunk.prefetched, self.now - chunk.started);
             // A failed prefetch is not shown: the reader tries for itself. But one that it has
             // already waited out would cost it the deadline twice.
-            let waited_out = |since: Time| now - since >= LONG_WAIT.max(age / 2);
+            let waited_out =
+                |since: Time| error.is_retryable() && now - since >= LONG_WAIT.max(age / 2);
             let is_own = |since: Time| !prefetched || waited_out(since);
             for (id, _) in chunk.holders.clone() {
                 if let Some(reader) = self.readers.get_mut(id)
@@ -287,7 +288,7 @@ impl Planner {
                 }
             }
             // If the store has sent nothing at all meanwhile, those in line would fare no better.
-            if error.is_retryable() && now - self.last_arrival >= age {
+            if now - self.last_arrival >= age {
                 for id in self.demand.clone() {
                     let reader = self.readers.get_mut(id);
                     if let Some(reader) = reader.filter(|r| r.waiting_since.is_some_and(waited_out))

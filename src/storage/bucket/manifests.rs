@@ -35,7 +35,7 @@ pub(super) const CONCURRENT: usize = 96;
 /// A read takes one more of those turns for each this many bytes, so together they hold 24 MiB.
 const TURN_BYTES: u64 = 256 << 10;
 
-/// With no read succeeding for this long, the queue is stuck.
+/// How often a read that waits for its turn checks that the queue is moving.
 const STUCK: Duration = Duration::from_secs(1);
 
 /// Kafka's offset and time indexes have at most 20 bytes for each 4 KiB of log, by default.
@@ -157,14 +157,22 @@ impl SmallReads {
         let turns = (1 + bytes / TURN_BYTES).min(CONCURRENT as u64) as u32;
         let turn = {
             let mut waiting = std::pin::pin!(self.turns.acquire_many(turns));
+            let health = || {
+                (
+                    self.done.load(Ordering::Relaxed),
+                    self.client.stats().failed_requests,
+                )
+            };
+            let (mut done, mut failed) = health();
             loop {
-                // Only while turns are being taken: in an outage, the queue must not add to the deadline.
-                let done = self.done.load(Ordering::Relaxed);
                 if let Ok(turn) = timeout(STUCK, &mut waiting).await {
                     break Some(turn);
                 }
-                if self.done.load(Ordering::Relaxed) == done {
-                    break None;
+                match health() {
+                    (now, _) if now > done => (done, failed) = health(),
+                    // Requests fail and none succeeds: in an outage, the queue must not add to the deadline.
+                    (_, now) if now > failed => break None,
+                    _ => {}
                 }
             }
         };
