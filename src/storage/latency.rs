@@ -12,6 +12,9 @@ const SORT_EVERY: usize = 16;
 /// Fewer samples than this say nothing about a tail.
 const MIN_SAMPLES: usize = 12;
 
+/// With fewer than this, two or three slow requests set the threshold, so the median must bound it.
+const SURE_SAMPLES: usize = SAMPLES / 2;
+
 /// Each request earns this much of a hedge.
 const HEDGE_SHARE: f64 = 0.06;
 
@@ -21,10 +24,10 @@ const MAX_SAVED_HEDGES: f64 = 16.0;
 /// A reader that is stuck behind one request makes no others, and so earns nothing. So a request
 /// this many times over the threshold can borrow a hedge, which later requests pay back.
 const VERY_LATE: f64 = 1.25;
-const MAX_BORROWED_HEDGES: f64 = 4.0;
+const MAX_BORROWED_HEDGES: f64 = 6.0;
 
-/// Late is as rare as the budget can pay for.
-const LATE_QUANTILE: f64 = 1.0 - HEDGE_SHARE;
+/// A little rarer than [`HEDGE_SHARE`] pays for, so that the budget is seldom empty when needed.
+const LATE_QUANTILE: f64 = 0.95;
 
 /// Below this, lateness is the scheduler's and a second request would not help.
 const MIN_LATE: Duration = Duration::from_millis(5);
@@ -78,9 +81,12 @@ impl Hedging {
     /// How long a first byte may take before it is late.
     pub(crate) fn late(&self) -> Option<Duration> {
         // Where there is no tail, the quantile is the median and a hedge would always lose.
-        let clearly_slow = self.first_byte.quantile(0.5)?.mul_f64(1.5);
-        let rare = self.first_byte.quantile(LATE_QUANTILE)?;
-        Some(rare.max(clearly_slow).max(MIN_LATE))
+        let median = self.first_byte.quantile(0.5)?;
+        let mut rare = self.first_byte.quantile(LATE_QUANTILE)?;
+        if self.first_byte.sorted.len() < SURE_SAMPLES {
+            rare = rare.min(median * 2);
+        }
+        Some(rare.max(median.mul_f64(1.5)).max(MIN_LATE))
     }
 
     /// Takes one hedge from the budget for a request that has been silent for `waited`, if it can.

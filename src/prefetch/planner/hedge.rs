@@ -160,6 +160,15 @@ impl Planner {
         self.hedge_at = Some(self.hedge_at.map_or(due, |at| at.min(due)));
     }
 
+    /// Whether a reader may come to a chunk within `time`, which should be enough for a hedge to be
+    /// late itself. Until then the hedge is better saved for another.
+    fn is_needed(&self, chunk: &Chunk, time: Duration) -> bool {
+        chunk.holders.iter().any(|(id, spot)| {
+            let reader = self.readers.get(*id);
+            reader.is_some_and(|r| r.window.may_take(r.distance_to(*spot, &self.chunks), time))
+        })
+    }
+
     /// Races the requests that have fallen behind, oldest first.
     pub(super) fn hedge(&mut self) {
         self.hedge_at = None;
@@ -177,8 +186,10 @@ impl Planner {
                 continue;
             };
             let (end, heard) = (chunk.range.end, request.last_arrival);
-            let behind =
-                late.is_some_and(|late| self.network.is_behind(request, end, late, self.now));
+            let behind = late.is_some_and(|late| {
+                self.network.is_behind(request, end, late, self.now)
+                    && self.is_needed(chunk, late * 2)
+            });
             if behind && self.network.hedging.spend(self.now - heard) {
                 self.chunks.request(id, self.now, &mut self.actions);
             }

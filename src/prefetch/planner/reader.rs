@@ -128,6 +128,15 @@ impl Reader {
         (end > self.position).then_some((id, end))
     }
 
+    /// About how many bytes it has to read before it comes to the chunk that it holds at `spot`.
+    pub(super) fn distance_to(&self, spot: Spot, chunks: &Chunks) -> u64 {
+        let unread = |(start, id): (&Spot, &ChunkId)| {
+            let end = chunks.get(*id)?.range.end;
+            Some(end.saturating_sub(self.spot().max(*start).position))
+        };
+        self.held.range(..spot).filter_map(unread).sum()
+    }
+
     /// Whether it is quiet only because it has nothing to take.
     pub(super) fn is_starved(&self, chunks: &Chunks) -> bool {
         self.waiting_since.is_some() && self.failure.is_none() && self.available(chunks).is_none()

@@ -218,6 +218,28 @@ fn a_late_request_is_raced_and_the_loser_is_cancelled() {
 }
 
 #[test]
+fn a_late_request_is_not_raced_while_its_reader_is_far_from_it() {
+    let mut rig = Rig::taught();
+    let (reader, _) = rig.open(&segment(1, 64 * MIB), None, 0, None);
+    rig.read(reader, 2 * MIB);
+    for _ in 0..3 {
+        (0..rig.requests.len()).for_each(|_| rig.deliver(0, u64::MAX));
+        rig.pass(Duration::from_millis(300));
+        rig.poll(reader).unwrap().unwrap();
+    }
+    while rig.requests.is_empty() {
+        rig.poll(reader).unwrap().unwrap();
+    }
+    let hedges = rig.planner.stats().hedges;
+    rig.pass(Duration::from_millis(200));
+    assert_eq!(rig.planner.stats().hedges, hedges);
+
+    while rig.poll(reader).unwrap().is_some() {}
+    rig.pass(Duration::from_millis(20));
+    assert!(rig.planner.stats().hedges > hedges);
+}
+
+#[test]
 fn a_crawling_body_is_raced_for_its_missing_suffix_only() {
     let mut rig = Rig::taught();
     rig.open(&segment(1, MIB), None, 0, Some(MIB));

@@ -30,6 +30,8 @@ pub(super) struct Window {
     /// What the reader took from its last stream.
     burst: u64,
     sample: Option<Sample>,
+    /// Bytes a second in the last sample, unless the reader has had to wait in it or since.
+    calm_rate: Option<f64>,
 }
 
 struct Sample {
@@ -46,6 +48,7 @@ impl Window {
             total: 0,
             burst: 0,
             sample: None,
+            calm_rate: None,
         }
     }
 
@@ -53,8 +56,15 @@ impl Window {
         self.bytes
     }
 
+    /// Whether the reader may get through `bytes` within `time`. One that stalls may at any moment.
+    pub(super) fn may_take(&self, bytes: u64, time: Duration) -> bool {
+        self.calm_rate
+            .is_none_or(|rate| bytes as f64 <= rate * time.as_secs_f64())
+    }
+
     /// The reader has to wait. Returns whether the window grew.
     pub(super) fn stalled(&mut self) -> bool {
+        self.calm_rate = None;
         if let Some(sample) = &mut self.sample {
             sample.starved = true;
         }
@@ -108,6 +118,7 @@ impl Window {
             }
         };
         self.bytes = needed.max(kept).min(limit);
+        self.calm_rate = (!sample.starved).then(|| sample.bytes as f64 / elapsed.as_secs_f64());
         *sample = fresh;
         true
     }

@@ -5,6 +5,7 @@
 
 mod classify;
 mod download;
+mod parts;
 mod retry;
 mod upload;
 

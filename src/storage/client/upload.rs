@@ -4,35 +4,22 @@
 //! stores number their parts as they are sent, so there a failure starts the file again. An upload
 //! that fails or is dropped is aborted, because its parts would be billed until it is.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::ops::Range;
-use std::path::{Path as FilePath, PathBuf};
+use std::path::Path as FilePath;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{MultipartId, MultipartUpload, ObjectStoreExt, PutMode};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
 
+use super::parts::{PART, PARTS_IN_FLIGHT, PartMemory, Source};
 use super::retry::Operation;
 use super::{Client, PartStore};
-use crate::task::{blocking, stopped};
+use crate::task::stopped;
 use crate::{Error, ErrorKind, Result};
-
-/// Above S3's minimum of 5 MiB, and large enough that a part's transfer outweighs its first byte.
-const PART: u64 = 8 << 20;
-
-/// S3's limit. Only plain objects can be large enough to need larger parts.
-const MAX_PARTS: u64 = 10_000;
-
-/// Parts in memory at once, for all uploads to a store together: 64 MiB.
-const PARTS_IN_FLIGHT: usize = 8;
 
 /// A body that is being sent shows no progress, so it is given time for a link of this many bytes
 /// a second, which the parts in flight share.
@@ -47,7 +34,7 @@ const ABORT_PATIENCE: Duration = Duration::from_secs(10);
 /// What a store's uploads share.
 #[derive(Debug)]
 pub(super) struct Uploads {
-    memory: Arc<Semaphore>,
+    memory: PartMemory,
     /// Bytes a second, and when the bytes admitted so far will have been paid for.
     rate: Option<(u64, Mutex<Instant>)>,
     aborts: TaskTracker,
@@ -58,7 +45,7 @@ impl Uploads {
         let aborts = TaskTracker::new();
         aborts.close();
         Self {
-            memory: Arc::new(Semaphore::new(PARTS_IN_FLIGHT)),
+            memory: PartMemory::default(),
             rate: rate.map(|rate| (rate, Mutex::new(Instant::now()))),
             aborts,
         }
@@ -75,67 +62,15 @@ impl Uploads {
             };
             sleep_until(turn).await;
         }
-        let sharing = (PARTS_IN_FLIGHT - self.memory.available_permits()).max(1);
+        let sharing = self.memory.parts_in_use().max(1);
         Duration::from_secs_f64(bytes as f64 * sharing as f64 / SLOWEST_RATE)
-    }
-}
-
-/// The start of a file. It is opened once, so that a rename or a delete cannot change it midway.
-struct Source {
-    file: Arc<Mutex<File>>,
-    path: PathBuf,
-    size: u64,
-    memory: Arc<Semaphore>,
-}
-
-struct Part {
-    bytes: Bytes,
-    _memory: OwnedSemaphorePermit,
-}
-
-impl Source {
-    fn ranges(&self) -> impl Iterator<Item = Range<u64>> + use<> {
-        let (size, part) = (self.size, PART.max(self.size.div_ceil(MAX_PARTS)));
-        (0..size.div_ceil(part)).map(move |n| n * part..size.min((n + 1) * part))
-    }
-
-    async fn read(&self, range: Range<u64>) -> Result<Part> {
-        let permit = self.memory.clone().acquire_owned().await;
-        let permit = permit.map_err(|_| stopped())?;
-        let (file, path) = (self.file.clone(), self.path.clone());
-        // Allocated here and not on a blocking thread: the allocator keeps an arena for each.
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        blocking(move || {
-            let mut file = file.lock();
-            let read = file.seek(SeekFrom::Start(range.start));
-            let read = read.and_then(|_| file.read_exact(&mut bytes));
-            read.map_err(|error| Error::io("read", &path, error))?;
-            Ok(Part {
-                bytes: bytes.into(),
-                _memory: permit,
-            })
-        })
-        .await
     }
 }
 
 impl Client {
     /// Stores the first `size` bytes of `file`.
     pub(crate) async fn upload(&self, path: &Path, file: &FilePath, size: u64) -> Result<()> {
-        let failed = |error| Error::io("read", file, error);
-        let opened = tokio::fs::File::open(file).await.map_err(failed)?;
-        let length = opened.metadata().await.map_err(failed)?.len();
-        if length < size {
-            let file = file.display();
-            let message = format!("{file} has {length} bytes, but its metadata says {size}");
-            return Err(Error::invalid(message));
-        }
-        let source = Source {
-            file: Arc::new(Mutex::new(opened.into_std().await)),
-            path: file.to_owned(),
-            size,
-            memory: self.0.uploads.memory.clone(),
-        };
+        let source = Source::open(file, size, &self.0.uploads.memory).await?;
         if size <= PART {
             let part = source.read(0..size).await?;
             return self

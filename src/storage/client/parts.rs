@@ -1,0 +1,126 @@
+//! Reads a file in parts, within the memory that a store's uploads share.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use bytes::{Bytes, BytesMut};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::task::{blocking, stopped};
+use crate::{Error, Result};
+
+/// Above S3's minimum of 5 MiB, and large enough that a part's transfer outweighs its first byte.
+pub(super) const PART: u64 = 8 << 20;
+
+/// S3's limit. Only plain objects can be large enough to need larger parts.
+const MAX_PARTS: u64 = 10_000;
+
+/// Parts in memory at once, for all uploads to a store together: 64 MiB.
+pub(super) const PARTS_IN_FLIGHT: usize = 8;
+
+/// Buffers to use again. New ones would come from each thread's own arena of the allocator, which
+/// keeps what it frees, and so take twice the memory.
+type Spares = Mutex<Vec<BytesMut>>;
+
+#[derive(Debug)]
+pub(super) struct PartMemory {
+    permits: Arc<Semaphore>,
+    /// They are kept only while some upload runs.
+    spares: Mutex<Weak<Spares>>,
+}
+
+impl Default for PartMemory {
+    fn default() -> Self {
+        Self {
+            permits: Arc::new(Semaphore::new(PARTS_IN_FLIGHT)),
+            spares: Mutex::default(),
+        }
+    }
+}
+
+impl PartMemory {
+    pub(super) fn parts_in_use(&self) -> usize {
+        PARTS_IN_FLIGHT - self.permits.available_permits()
+    }
+
+    fn spares(&self) -> Arc<Spares> {
+        let mut shared = self.spares.lock();
+        let spares = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&spares);
+        spares
+    }
+}
+
+/// The start of a file. It is opened once, so that a rename or a delete cannot change it midway.
+pub(super) struct Source {
+    file: Arc<Mutex<File>>,
+    path: PathBuf,
+    pub(super) size: u64,
+    permits: Arc<Semaphore>,
+    spares: Arc<Spares>,
+}
+
+pub(super) struct Part {
+    pub(super) bytes: Bytes,
+    spares: Arc<Spares>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Drop for Part {
+    fn drop(&mut self) {
+        // This fails if the store has kept the bytes.
+        self.spares
+            .lock()
+            .extend(std::mem::take(&mut self.bytes).try_into_mut());
+    }
+}
+
+impl Source {
+    pub(super) async fn open(path: &Path, size: u64, memory: &PartMemory) -> Result<Self> {
+        let failed = |error| Error::io("read", path, error);
+        let file = tokio::fs::File::open(path).await.map_err(failed)?;
+        let length = file.metadata().await.map_err(failed)?.len();
+        if length < size {
+            let path = path.display();
+            let message = format!("{path} has {length} bytes, but its metadata says {size}");
+            return Err(Error::invalid(message));
+        }
+        Ok(Self {
+            file: Arc::new(Mutex::new(file.into_std().await)),
+            path: path.to_owned(),
+            size,
+            permits: memory.permits.clone(),
+            spares: memory.spares(),
+        })
+    }
+
+    pub(super) fn ranges(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+        let (size, part) = (self.size, PART.max(self.size.div_ceil(MAX_PARTS)));
+        (0..size.div_ceil(part)).map(move |n| n * part..size.min((n + 1) * part))
+    }
+
+    pub(super) async fn read(&self, range: Range<u64>) -> Result<Part> {
+        let permit = self.permits.clone().acquire_owned().await;
+        let permit = permit.map_err(|_| stopped())?;
+        let (file, path, spares) = (self.file.clone(), self.path.clone(), self.spares.clone());
+        let length = (range.end - range.start) as usize;
+        let spare = spares.lock().pop().filter(|spare| spare.len() == length);
+        let mut bytes = spare.unwrap_or_else(|| BytesMut::zeroed(length));
+        blocking(move || {
+            let mut file = file.lock();
+            let read = file.seek(SeekFrom::Start(range.start));
+            let read = read.and_then(|_| file.read_exact(&mut bytes));
+            read.map_err(|error| Error::io("read", &path, error))?;
+            Ok(Part {
+                bytes: bytes.freeze(),
+                spares,
+                _permit: permit,
+            })
+        })
+        .await
+    }
+}
