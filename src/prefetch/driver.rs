@@ -206,6 +206,7 @@ impl Driver {
                 Action::Free(chunk) => state.cache.free(chunk),
                 Action::Wake(reader) => deferred.wakers.extend(state.wakers.remove(&reader)),
                 Action::Warm { segment, indexes } => {
+                    state.planner.warming(segment.key());
                     let warm = Indexes::warm(Arc::downgrade(self), segment, indexes);
                     deferred.tasks.push(warm.boxed());
                 }
@@ -343,6 +344,9 @@ impl Download {
         let mut body = storage
             .fetch_range(segment, range.start, Some(range.end - 1))
             .await?;
+        if let Some(driver) = self.driver.upgrade() {
+            driver.tell(|planner| planner.held_back(self.request, body.held_back));
+        }
         while !range.is_empty() {
             let arrival = body
                 .try_next()

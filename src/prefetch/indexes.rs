@@ -13,6 +13,7 @@ use super::driver::Driver;
 use super::planner::LONG_WAIT;
 use crate::flight::{Boarded, Flights};
 use crate::storage::{IndexType, RemoteLogSegmentMetadata, SegmentKey};
+use crate::task::catch_panic;
 use crate::{Result, metrics};
 
 /// Indexes may take this fraction of the budget. Those of a 1 GiB segment have about 5 MiB.
@@ -78,11 +79,11 @@ impl Indexes {
 
     /// Has the storage get ready for a segment and, if asked, loads its indexes beside that.
     pub(super) async fn warm(
-        driver: Weak<Driver>,
+        weak: Weak<Driver>,
         segment: RemoteLogSegmentMetadata,
         indexes: bool,
     ) -> Result<()> {
-        let Some(driver) = driver.upgrade() else {
+        let Some(driver) = weak.upgrade() else {
             return Ok(());
         };
         for index in WARMED
@@ -96,7 +97,11 @@ impl Indexes {
         }
         let storage = driver.storage.clone();
         drop(driver);
-        storage.prepare(&segment).await
+        let outcome = catch_panic(storage.prepare(&segment)).await;
+        if let Some(driver) = weak.upgrade() {
+            driver.tell(|planner| planner.warmed(segment.key()));
+        }
+        outcome
     }
 
     pub(super) fn forget(driver: &Arc<Driver>, segment: SegmentKey) {

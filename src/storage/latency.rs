@@ -21,6 +21,9 @@ const HEDGE_SHARE: f64 = 0.06;
 /// Late requests come in clusters, so hedges can be saved up, but not without end.
 const MAX_SAVED_HEDGES: f64 = 16.0;
 
+/// Hedges are earned barely faster than they are spent, so savings that start at nothing stay there.
+const FIRST_HEDGES: f64 = 4.0;
+
 /// A reader that is stuck behind one request makes no others, and so earns nothing. So a request
 /// this many times over the threshold can borrow a hedge, which later requests pay back.
 const VERY_LATE: f64 = 1.25;
@@ -66,10 +69,19 @@ impl Samples {
 }
 
 /// Learns first-byte times, and rations second requests.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Hedging {
     pub(crate) first_byte: Samples,
     saved: f64,
+}
+
+impl Default for Hedging {
+    fn default() -> Self {
+        Self {
+            first_byte: Samples::default(),
+            saved: FIRST_HEDGES,
+        }
+    }
 }
 
 impl Hedging {
@@ -135,6 +147,6 @@ mod tests {
             hedging.earn();
             hedging.spend(Duration::ZERO)
         });
-        assert!((59..=60).contains(&spent.count()));
+        assert!((63..=64).contains(&spent.count()));
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, FusedStream};
@@ -15,12 +16,19 @@ use crate::Result;
 /// It ends after the last byte that was asked for, or after one error; never early. Drop it to stop
 /// reading.
 #[must_use = "a stream does nothing until it is polled"]
-pub struct SegmentStream(Option<BoxStream<'static, Result<Bytes>>>);
+pub struct SegmentStream {
+    pieces: Option<BoxStream<'static, Result<Bytes>>>,
+    /// How long the first piece lay waiting for a manifest, which says nothing of its own request.
+    pub(crate) held_back: Duration,
+}
 
 impl SegmentStream {
     /// Wraps a stream, for implementations of [`RemoteStorageManager`](super::RemoteStorageManager).
     pub fn new(pieces: impl Stream<Item = Result<Bytes>> + Send + 'static) -> Self {
-        Self(Some(pieces.boxed()))
+        Self {
+            pieces: Some(pieces.boxed()),
+            held_back: Duration::ZERO,
+        }
     }
 
     /// Reads to the end, into one buffer.
@@ -44,12 +52,12 @@ impl Stream for SegmentStream {
     type Item = Result<Bytes>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Some(pieces) = &mut self.0 else {
+        let Some(pieces) = &mut self.pieces else {
             return Poll::Ready(None);
         };
         let item = std::task::ready!(pieces.poll_next_unpin(cx));
         if !matches!(item, Some(Ok(_))) {
-            self.0 = None;
+            self.pieces = None;
         }
         Poll::Ready(item)
     }
@@ -57,7 +65,7 @@ impl Stream for SegmentStream {
 
 impl FusedStream for SegmentStream {
     fn is_terminated(&self) -> bool {
-        self.0.is_none()
+        self.pieces.is_none()
     }
 }
 

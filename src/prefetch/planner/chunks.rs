@@ -26,7 +26,7 @@ pub(in crate::prefetch) struct RequestId {
 }
 
 pub(super) struct Chunk {
-    segment: RemoteLogSegmentMetadata,
+    pub(super) segment: RemoteLogSegmentMetadata,
     pub(super) range: Range<u64>,
     /// The position up to which bytes have arrived.
     pub(super) filled: u64,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::chunks::{Chunk, RequestId};
 use super::{Planner, Time};
+use crate::storage::SegmentKey;
 use crate::storage::latency::{Hedging, Samples, THROTTLED};
 
 const MIB: f64 = (1 << 20) as f64;
@@ -150,6 +151,27 @@ impl Network {
 }
 
 impl Planner {
+    /// A segment's manifest is being loaded. Its bytes wait for that, and a hedge's would too.
+    pub(in crate::prefetch) fn warming(&mut self, segment: SegmentKey) {
+        self.warming.insert(segment);
+    }
+
+    /// That load has ended, well or badly.
+    pub(in crate::prefetch) fn warmed(&mut self, segment: SegmentKey) {
+        self.warming.remove(&segment);
+    }
+
+    /// A request's first bytes waited this long for a manifest. Counting that as its latency would
+    /// raise the threshold, and so delay every hedge.
+    pub(in crate::prefetch) fn held_back(&mut self, id: RequestId, time: Duration) {
+        let chunk = self.chunks.get_mut(id.chunk);
+        let request = chunk.and_then(|chunk| chunk.requests.iter_mut().find(|r| r.id == id));
+        if let Some(request) = request {
+            request.started = (request.started + time).min(self.now);
+            request.last_arrival = self.now;
+        }
+    }
+
     /// Makes sure of a look at the requests by the time that one last heard of at `heard` is late.
     pub(super) fn watch_from(&mut self, heard: Time) {
         let late = self.network.hedging.late().unwrap_or(FIRST_BYTE_GUESS);
@@ -189,6 +211,7 @@ impl Planner {
             let behind = late.is_some_and(|late| {
                 self.network.is_behind(request, end, late, self.now)
                     && self.is_needed(chunk, late * 2)
+                    && !self.warming.contains(&chunk.segment.key())
             });
             if behind && self.network.hedging.spend(self.now - heard) {
                 self.chunks.request(id, self.now, &mut self.actions);

@@ -16,7 +16,7 @@ mod schedule;
 mod tests;
 mod window;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Weak;
 use std::time::Duration;
@@ -122,6 +122,8 @@ pub(super) struct Planner {
     hungry: VecDeque<ReaderId>,
     /// Segments whose indexes the host has lately asked for.
     indexed: HashMap<SegmentKey, Time>,
+    /// Segments whose manifests are on their way.
+    warming: HashSet<SegmentKey>,
     now: Time,
     last_arrival: Time,
     sweep_at: Option<Time>,
@@ -141,6 +143,7 @@ impl Planner {
             demand: VecDeque::new(),
             hungry: VecDeque::new(),
             indexed: HashMap::new(),
+            warming: HashSet::new(),
             now: Time::ZERO,
             last_arrival: Time::ZERO,
             sweep_at: None,
@@ -372,6 +375,7 @@ impl Planner {
             self.retire(id);
             self.actions.push(Action::Wake(id));
         }
+        self.warming.clear();
         (self.sweep_at, self.hedge_at) = (None, None);
     }
 

@@ -17,6 +17,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use object_store::path::Path;
 use object_store::{ObjectStore, PutMode};
+use tokio::time::Instant;
 
 pub(crate) use self::layout::Name;
 use self::layout::{INDEXES, LOG, MANIFEST, Relocation};
@@ -145,8 +146,11 @@ impl RemoteStorageManager for Bucket {
             .client
             .download(self.path(meta, LOG)?, range, meta.size());
         // The manifest's error goes first: it says why the bytes are not as expected.
-        let ((), bytes) = futures::try_join!(self.prepare(meta), bytes.begun().map(Ok))?;
-        bytes
+        let begun = bytes.begun().map(|bytes| Ok((bytes, Instant::now())));
+        let ((), (bytes, arrived)) = futures::try_join!(self.prepare(meta), begun)?;
+        let mut bytes = bytes?;
+        bytes.held_back = arrived.elapsed();
+        Ok(bytes)
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(segment = %meta, %index))]

@@ -216,6 +216,32 @@ async fn a_late_request_is_hedged_for_what_it_still_lacks_and_the_loser_is_cance
 }
 
 #[tokio::test(start_paused = true)]
+async fn bytes_that_wait_for_a_late_manifest_are_not_hedged_and_do_not_delay_later_hedges() {
+    let store = s3_like();
+    let storage = experienced(&store).await;
+    let log = store.add_log(Layout::Kafka, 240, KIB).await.split_off(40);
+    let first = log.iter().step_by(2);
+    for segment in first.clone() {
+        storage.prepare(segment).await.unwrap();
+    }
+    store.inject(Fault::Delay(ms(500)), usize::MAX, |request| {
+        request.key.ends_with(MANIFEST)
+    });
+    for (segment, next) in first.zip(log.iter().skip(1).step_by(2)) {
+        let stream = storage.fetch_log_segment(segment, Some(next), 0, None);
+        stream.await.unwrap().into_bytes().await.unwrap();
+        read_all(&storage, next).await.unwrap();
+    }
+    assert_eq!(storage.stats().hedges, 0);
+
+    let segment = store.add(Layout::Plain, 999, KIB).await;
+    store.inject(Fault::Delay(ms(1500)), 1, |_| true);
+    let (outcome, took) = timed(read_all(&storage, &segment)).await;
+    outcome.unwrap();
+    assert!(took < ms(200), "{took:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn nothing_is_hedged_while_the_store_throttles() {
     let store = s3_like();
     let storage = experienced(&store).await;
