@@ -281,24 +281,31 @@ async fn sharing(targets: &mut Targets) -> Outcome<()> {
     Ok(())
 }
 
-/// Nanoseconds for a hit that starts in the last `span` offsets: the median of several rounds.
-async fn time_hits(buffer: &ReadBuffer, span: i64, page_bytes: usize) -> Outcome<f64> {
-    const HITS: i64 = 20_000;
+/// For each buffer, the nanoseconds for a hit that starts in its last `span` offsets: the median of
+/// several rounds. The buffers take turns, so that a change in the machine's speed touches all.
+async fn time_hits(buffers: &[ReadBuffer], span: i64, page_bytes: usize) -> Outcome<Vec<f64>> {
+    const ROUNDS: i64 = 15;
+    const HITS: i64 = 10_000;
     /// A prime, so that the offsets are scattered over the span.
     const STRIDE: i64 = 104_729;
-    let covered = buffer.coverage().ok_or("the buffer is empty")?;
-    let starts = span.min(covered.end - covered.start) - PAGE_BATCHES;
-    let mut rounds = Vec::new();
-    for round in 0..7 {
-        let began = Instant::now();
-        for hit in round * HITS..(round + 1) * HITS {
-            let offset = covered.end - PAGE_BATCHES - hit * STRIDE % starts;
-            black_box(buffer.read(Position::at(offset), page_bytes).await?);
+    let mut times = vec![Vec::new(); buffers.len()];
+    for round in 0..ROUNDS {
+        for (buffer, times) in buffers.iter().zip(&mut times) {
+            let covered = buffer.coverage().ok_or("the buffer is empty")?;
+            let starts = span.min(covered.end - covered.start) - PAGE_BATCHES;
+            let began = Instant::now();
+            for hit in round * HITS..(round + 1) * HITS {
+                let offset = covered.end - PAGE_BATCHES - hit * STRIDE % starts;
+                black_box(buffer.read(Position::at(offset), page_bytes).await?);
+            }
+            times.push(began.elapsed().as_nanos() as f64 / HITS as f64);
         }
-        rounds.push(began.elapsed().as_nanos() as f64 / HITS as f64);
     }
-    rounds.sort_by(f64::total_cmp);
-    Ok(rounds[rounds.len() / 2])
+    let median = |mut times: Vec<f64>| {
+        times.sort_by(f64::total_cmp);
+        times[times.len() / 2]
+    };
+    Ok(times.into_iter().map(median).collect())
 }
 
 async fn hit_cost(targets: &mut Targets) -> Outcome<()> {
@@ -310,23 +317,24 @@ async fn hit_cost(targets: &mut Targets) -> Outcome<()> {
         ),
     );
     header("Capacity, MiB", &["Near the tip, ns", "Anywhere, ns"]);
-    let mut costs = Vec::new();
-    for mebibytes in [1_usize, 16, 256] {
+    let (sizes, mut buffers, mut page_bytes) = ([1_usize, 16, 256], Vec::new(), 0);
+    for mebibytes in sizes {
         let end = (mebibytes * MIB / KIB) as i64;
         let log = Generated::new(KIB, end)?;
-        let buffer = ReadBuffer::new(log.clone());
+        page_bytes = log.page_bytes();
+        let buffer = ReadBuffer::new(log);
         buffer.set_capacity((mebibytes * MIB) as u64);
-        follow(buffer.clone(), 0, end, log.page_bytes()).await?;
-        let near = time_hits(&buffer, 512, log.page_bytes()).await?;
-        row(
-            mebibytes,
-            &[near, time_hits(&buffer, end, log.page_bytes()).await?],
-        );
-        costs.push(near);
+        follow(buffer.clone(), 0, end, page_bytes).await?;
+        buffers.push(buffer);
+    }
+    let near = time_hits(&buffers, 512, page_bytes).await?;
+    let anywhere = time_hits(&buffers, i64::MAX, page_bytes).await?;
+    for (index, mebibytes) in sizes.into_iter().enumerate() {
+        row(mebibytes, &[near[index], anywhere[index]]);
     }
     targets.at_most(
         "A hit near the tip of 256 MiB, over one of 1 MiB",
-        costs[2] / costs[0],
+        near[2] / near[0],
         1.25,
     );
     Ok(())
