@@ -219,7 +219,7 @@ async fn a_late_request_is_hedged_for_what_it_still_lacks_and_the_loser_is_cance
 async fn bytes_that_wait_for_a_late_manifest_are_not_hedged_and_do_not_delay_later_hedges() {
     let store = s3_like();
     let storage = experienced(&store).await;
-    let log = store.add_log(Layout::Kafka, 240, KIB).await.split_off(40);
+    let log = store.add_log(Layout::Kafka, 340, KIB).await.split_off(40);
     let first = log.iter().step_by(2);
     for segment in first.clone() {
         storage.prepare(segment).await.unwrap();
