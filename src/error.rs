@@ -137,6 +137,12 @@ impl Error {
         Self::new(ErrorKind::Io, format!("cannot {action} {}", path.display())).with_source(source)
     }
 
+    /// Whether stored bytes were read and cannot be used: they are damaged, unknown or over a limit.
+    pub(crate) fn is_bad_data(&self) -> bool {
+        use ErrorKind::{Corrupt, LimitExceeded, Unsupported};
+        matches!(self.kind(), Corrupt | Unsupported | LimitExceeded)
+    }
+
     /// Whether this is a failure on a local file that does not exist.
     pub(crate) fn is_missing_file(&self) -> bool {
         let source = self.0.source.as_deref();

@@ -32,7 +32,7 @@ catalog! {
     /// Second requests raced against slow ones. `what` is `data` or `metadata`.
     HEDGES = describe_counter("segue_hedges_total", Count);
     /// Requests to the store, retries and hedges included. `operation` is `get`, `put`, `list` or
-    /// `delete`. A listing counts once, whatever its pages.
+    /// `delete`. Each page of a listing is one.
     REQUESTS = describe_counter("segue_store_requests_total", Count);
     /// Requests that failed in a way that a retry may mend. `cause` is `throttled` or `failed`.
     REQUEST_FAILURES = describe_counter("segue_store_request_failures_total", Count);

@@ -1,27 +1,30 @@
 //! The usual stack in one value.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use object_store::ObjectStore;
 
 use crate::Result;
-use crate::log::{MemoryCatalog, RemoteLog, Verification, verify};
+use crate::log::{LogSource, OpenCatalogs, RemoteLog, Verification, delete_orphans, verify};
 use crate::prefetch::{PrefetchOptions, Prefetcher};
 use crate::storage::{
-    Bucket, IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager,
+    Bucket, IndexType, Inventory, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager,
     SegmentStream, StoreOptions, Successors, TopicIdPartition,
 };
 
 /// A [`Bucket`] behind a [`Prefetcher`]. It is cheap to clone.
 ///
 /// It is a [`RemoteStorageManager`], for reading by byte; and it opens [logs](Self::log), for
-/// reading by offset. All of them share one memory budget.
+/// reading by offset. All of them share one memory budget, and the logs of one partition share its
+/// catalog.
 #[derive(Debug, Clone)]
 pub struct Segue {
     bucket: Bucket,
     prefetcher: Prefetcher,
+    catalogs: Arc<OpenCatalogs>,
 }
 
 impl Segue {
@@ -40,7 +43,11 @@ impl Segue {
     /// Puts a prefetcher with these settings before `bucket`.
     pub fn new(bucket: Bucket, options: &PrefetchOptions) -> Result<Self> {
         let prefetcher = Prefetcher::new(Arc::new(bucket.clone()), options)?;
-        Ok(Self { bucket, prefetcher })
+        Ok(Self {
+            bucket,
+            prefetcher,
+            catalogs: Arc::default(),
+        })
     }
 
     /// The store, without prefetch.
@@ -53,22 +60,40 @@ impl Segue {
         &self.prefetcher
     }
 
-    /// Opens the partition named `topic-partition`, and loads its catalog from the manifests.
+    /// Opens the partition named `topic-partition`, and brings its catalog up to date.
     pub async fn log(&self, name: &str) -> Result<RemoteLog> {
-        self.log_by_id(self.bucket.find_partition(&name.parse()?).await?)
+        let name = name.parse()?;
+        if let Some(partition) = self.bucket.guess_partition(&name).await? {
+            let log = self.log_by_id(partition).await?;
+            if log.view_at(-1).await?.high_watermark > 0 {
+                return Ok(log);
+            }
+        }
+        self.log_by_id(self.bucket.find_partition(&name).await?)
             .await
     }
 
     /// As [`log`](Self::log), for a known topic id. A partition with no segments is an empty log.
     pub async fn log_by_id(&self, partition: TopicIdPartition) -> Result<RemoteLog> {
-        let catalog = Arc::new(MemoryCatalog::from_bucket(self.bucket.clone()));
-        let log = RemoteLog::new(Arc::new(self.prefetcher.clone()), catalog, partition);
-        log.refresh().await?;
-        Ok(log)
+        let catalog = self.catalogs.get(&self.bucket, &partition);
+        RemoteLog::on_own(self.storage(), catalog, partition)
+            .open()
+            .await
+    }
+
+    /// The log as an [inventory](Bucket::inventory) of `partition` found it. It never lists the bucket,
+    /// so it agrees with that inventory whatever others do.
+    pub fn log_of(&self, partition: &TopicIdPartition, inventory: &Inventory) -> RemoteLog {
+        RemoteLog::of_inventory(self.storage(), partition, inventory)
+    }
+
+    fn storage(&self) -> Arc<dyn RemoteStorageManager> {
+        Arc::new(self.prefetcher.clone())
     }
 
     /// Reads and decodes every segment of a partition, and reports what is damaged, missing or left
     /// over. `progress` is given the bytes dealt with and the bytes in all.
+    /// What others delete or replace meanwhile is no problem.
     ///
     /// It reads through the prefetcher's caches, so use a new `Segue` to check the store itself.
     pub async fn verify(
@@ -76,14 +101,20 @@ impl Segue {
         partition: &TopicIdPartition,
         progress: impl FnMut(u64, u64) + Send,
     ) -> Result<Verification> {
-        let inventory = self.bucket.inventory(partition).await?;
-        verify(
-            Arc::new(self.prefetcher.clone()),
-            partition,
-            inventory,
-            progress,
-        )
-        .await
+        verify(&self.bucket, self.storage(), partition, progress).await
+    }
+
+    /// Deletes the data and indexes that have no manifest and are older than `age`, which must be longer
+    /// than an upload takes. Returns their keys and sizes.
+    ///
+    /// It never deletes another program's objects, nor those in a hole of the log, which may be all that
+    /// is left of it.
+    pub async fn delete_orphans(
+        &self,
+        partition: &TopicIdPartition,
+        age: Duration,
+    ) -> Result<Vec<(String, u64)>> {
+        delete_orphans(&self.bucket, partition, age).await
     }
 }
 

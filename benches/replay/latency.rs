@@ -1,4 +1,4 @@
-//! How long single reads wait: at borders, at random places, after a seek and behind a catalog.
+//! How long single reads wait: at borders, at random places and after a seek.
 
 use std::time::Instant;
 
@@ -21,7 +21,7 @@ use crate::support::run::{Run, Runs, Spread};
 use crate::support::s3::Model;
 use crate::support::stage::Stage;
 use crate::support::{KIB, MIB, Result, mib};
-use crate::{DEFAULT_BUDGET, FEW_SEEDS, Job, check_memory, peers};
+use crate::{DEFAULT_BUDGET, Job, check_memory, peers};
 
 const RANDOM_BYTES: u64 = 64 * KIB;
 
@@ -243,6 +243,15 @@ pub struct FirstRecord {
 }
 
 impl FirstRecord {
+    /// The first record of `log`, from its name.
+    pub fn cold(log: Log) -> Self {
+        Self {
+            log,
+            offset: 0,
+            catalog_loaded: false,
+        }
+    }
+
     /// Its one sample is the seconds that the catalog took to load.
     pub async fn measure(self) -> Result<Run> {
         let (name, offset) = (self.log.name(), self.offset);
@@ -263,7 +272,7 @@ impl FirstRecord {
             return Err(format!("{name}: the first batch lacks offset {offset}").into());
         }
         let run = meter.stop(batch.size() as u64, vec![loading])?;
-        if remote.view().await?.high_watermark != self.log.end_offset() {
+        if remote.view().await?.high_watermark < self.log.end_offset() {
             return Err(format!("{name}: the catalog lacks segments").into());
         }
         Ok(run)
@@ -313,65 +322,5 @@ pub fn seek(options: &Options, targets: &mut Targets) -> Result<()> {
     report::row("The first batch", &figures);
     targets.under("Time to the first batch, in round trips", time / trip, 3.0);
     check_memory(targets, "segue", &runs, DEFAULT_BUDGET);
-    Ok(())
-}
-
-/// What it costs to open a partition of many segments.
-pub fn catalog(options: &Options, targets: &mut Targets) -> Result<()> {
-    let few = options.seeds.min(FEW_SEEDS);
-    report::section(
-        "catalog",
-        format!(
-            "From a partition's name to its first record, with nothing cached. Rows after the \
-             first are over {few} seeds."
-        ),
-    );
-    let figures = [
-        "Catalog loaded, s",
-        "First record, s",
-        "Requests",
-        "Peak RSS, MiB",
-    ];
-    report::header("Segments", &figures);
-    let loading = |runs: &Runs| runs.median(|run| run.samples[0]);
-    let enter = |segments: u64, seeds: u64| -> Result<Runs> {
-        let log = Log::linked(segments, MIB);
-        let job = Job::FirstRecord(FirstRecord {
-            log,
-            offset: 0,
-            catalog_loaded: false,
-        });
-        let runs = Stage::new([log])?.runs(&Model::s3(), seeds, &job)?;
-        let figures = [
-            loading(&runs),
-            runs.median(|run| run.seconds),
-            runs.median(Run::requests),
-            runs.peak_rss(),
-        ];
-        report::row(segments, &figures);
-        Ok(runs)
-    };
-    let usual = enter(500, options.seeds)?;
-    targets.under(
-        "500 segments: first record, s",
-        usual.median(|run| run.seconds),
-        1.5,
-    );
-
-    let most: u64 = options.pick(10_000, 4000);
-    let quarter = enter(most / 4, few)?;
-    enter(most / 2, few)?;
-    let all = enter(most, few)?;
-    let label = format!("{most} / {} segments", most / 4);
-    targets.at_most(
-        format!("{label}: time"),
-        loading(&all) / loading(&quarter),
-        4.0,
-    );
-    targets.at_most(
-        format!("{label}: peak RSS"),
-        all.peak_rss() / quarter.peak_rss(),
-        4.0,
-    );
     Ok(())
 }

@@ -4,6 +4,7 @@
 //! a table says otherwise; peak memory is the highest of any seed. segue is given no setting but
 //! its memory budget.
 
+mod catalog;
 mod command;
 mod crowd;
 mod latency;
@@ -40,7 +41,7 @@ const WORKLOADS: [(&str, Workload); 14] = [
     ("cpu", throughput::cpu),
     ("upload", upload::upload),
     ("profiles", throughput::profiles),
-    ("catalog", latency::catalog),
+    ("catalog", catalog::catalog),
     ("small", command::small),
     ("faults", command::faults),
 ];
@@ -65,6 +66,7 @@ enum Job {
     Paced(Paced),
     Random(latency::Random),
     FirstRecord(latency::FirstRecord),
+    Catalog(catalog::Catalog),
     Crowd(crowd::Crowd),
     Stalled(crowd::Stalled),
     Upload(upload::Upload),
@@ -78,6 +80,7 @@ impl Job {
             Self::Paced(job) => job.measure().await,
             Self::Random(job) => job.measure().await,
             Self::FirstRecord(job) => job.measure().await,
+            Self::Catalog(job) => job.measure().await,
             Self::Crowd(job) => job.measure().await,
             Self::Stalled(job) => job.measure().await,
             Self::Upload(job) => job.measure().await,

@@ -36,6 +36,9 @@ const LINKED_FILES: u64 = 3;
 const TIMESTAMP: i64 = 1_700_000_000_000;
 const EPOCH_CHECKPOINT: &[u8] = b"0\n1\n0 0\n";
 
+/// A producer snapshot: its version, its CRC and a count of 0.
+const NO_PRODUCERS: &[u8] = b"\0\x01\x48\x67\x4b\xc7\0\0\0\0";
+
 static TEMPLATES: LazyLock<Vec<Bytes>> =
     LazyLock::new(|| (0..TEMPLATE_COUNT).map(template).collect());
 
@@ -183,15 +186,14 @@ impl Log {
     pub fn write(self, bucket: &Path, pool: &Path) -> Result<()> {
         fs::create_dir_all(bucket.join(self.folder()))?;
         let (indexes, spans) = self.indexes();
-        let indexes_file = pool.join(format!("{}.indexes", self.segment_bytes));
-        if !indexes_file.exists() {
-            fs::write(&indexes_file, indexes)?;
-        }
         for segment in 0..self.segments {
             let file = self.file(segment);
             let data = pool.join(format!("{}-{file}.log", self.segment_bytes));
+            // A file can have only so many links, so each has indexes of its own.
+            let indexes_file = data.with_extension("indexes");
             if !data.exists() {
                 self.write_batches(file, &data)?;
+                fs::write(&indexes_file, &indexes)?;
             }
             let stem = self.stem(segment);
             fs::hard_link(&data, bucket.join(self.key(segment)))?;
@@ -230,7 +232,7 @@ impl Log {
         let indexes = [
             ("offset", offsets.as_slice()),
             ("timestamp", times.as_slice()),
-            ("producerSnapshot", b"".as_slice()),
+            ("producerSnapshot", NO_PRODUCERS),
             ("leaderEpoch", EPOCH_CHECKPOINT),
         ];
         for (name, index) in indexes {

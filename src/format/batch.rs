@@ -1,4 +1,4 @@
-//! Record batches of magic 2.
+//! Record batches of magic 2, and through [`legacy`] the messages of magic 0 and 1.
 //!
 //! A [`Batch`] is its stored bytes and nothing more: they are checked once, fields are read from
 //! them on demand, and passing a batch on never copies or re-encodes it. The CRC leaves out the
@@ -9,8 +9,8 @@ use std::fmt;
 
 use bytes::{Buf, Bytes};
 
-use super::{Codec, wire};
-use crate::{Error, ErrorKind, Result, limits};
+use super::{Codec, legacy, wire};
+use crate::{Error, Result, limits};
 
 /// The position of each field in a batch.
 pub(super) mod at {
@@ -40,29 +40,28 @@ pub(super) mod attribute {
 /// The only format that Kafka has written by default since 0.11.
 pub(super) const MAGIC: u8 = 2;
 
-/// The least value of the length field under magic 0 and 1: a message with no key or value.
-const LEGACY_MIN_LENGTH: [u64; 2] = [14, 22];
-
 /// What the start of a batch says: enough to step over it. No CRC has vouched for it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct BatchHeader {
-    /// Not negative.
+    /// Not negative. That of a compressed message of magic 0 or 1 is really lower.
     pub base_offset: i64,
     /// Not below the base offset, and below `i64::MAX`.
     pub last_offset: i64,
     pub epoch: i32,
-    /// Bytes in the whole batch, from [`Self::SIZE`] to [`limits::BATCH_BYTES`].
+    /// Bytes in the whole batch, up to [`limits::BATCH_BYTES`].
     pub size: u64,
     pub max_timestamp: i64,
 }
 
 impl BatchHeader {
-    /// Bytes before a batch's records.
+    /// Bytes before a batch's records. An old message needs fewer, and may have fewer in all.
     pub(crate) const SIZE: usize = 61;
 
     /// Reads the header at the start of `bytes`.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
-        refuse_legacy(bytes)?;
+        if bytes.get(at::MAGIC).is_some_and(|magic| *magic < MAGIC) {
+            return legacy::header(bytes);
+        }
         if bytes.len() < Self::SIZE {
             return Err(cut_short("batch header", bytes.len(), Self::SIZE as u64));
         }
@@ -98,38 +97,32 @@ impl BatchHeader {
     }
 }
 
-/// Tells a message of an old format from damage, such as zeros, that only has the same magic byte.
-fn refuse_legacy(bytes: &[u8]) -> Result<()> {
-    if let Some(&magic) = bytes.get(at::MAGIC)
-        && let Some(&least) = LEGACY_MIN_LENGTH.get(usize::from(magic))
-        && (least..=limits::BATCH_BYTES).contains(&u64::from((&bytes[at::LENGTH..]).get_u32()))
-    {
-        let message = format!(
-            "message format version {magic} (magic {magic}, from before Kafka 0.11) is not \
-             supported; copy the records to a topic in version {MAGIC}"
-        );
-        return Err(Error::new(ErrorKind::Unsupported, message));
-    }
-    Ok(())
-}
-
 fn cut_short(what: &str, found: usize, size: u64) -> Error {
     Error::corrupt(format!("{what} is cut short at {found} of {size} bytes"))
 }
 
 /// One whole record batch that has passed its CRC check, exactly as stored.
 ///
-/// A clone shares the bytes.
+/// A clone shares the bytes. A message of magic 0 or 1, from before Kafka 0.11, is a batch too: it has
+/// no epoch and no producer.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Batch(Bytes);
+pub struct Batch(Bytes, Option<Unstated>);
+
+/// What an old message does not state, and only its records show.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Unstated {
+    base_offset: i64,
+    max_timestamp: i64,
+    record_count: u32,
+}
 
 impl Batch {
     /// Checks that `bytes` are exactly one batch.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Corrupt`] if they are damaged, too few or too many; [`ErrorKind::Unsupported`]
-    /// for magic 0 and 1; [`ErrorKind::LimitExceeded`] above [`limits::BATCH_BYTES`].
+    /// [`Corrupt`](crate::ErrorKind::Corrupt) if they are damaged, too few or too many;
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) above [`limits::BATCH_BYTES`].
     pub fn parse(mut bytes: Bytes) -> Result<Self> {
         let batch = Self::split_from(&mut bytes)?;
         if !bytes.is_empty() {
@@ -160,12 +153,47 @@ impl Batch {
         if size > bytes.len() as u64 {
             return Err(cut_short("batch", bytes.len(), size));
         }
-        let batch = Self(bytes.split_to(size as usize));
+        let bytes = bytes.split_to(size as usize);
+        if bytes[at::MAGIC] < MAGIC {
+            return Self::of_legacy(bytes);
+        }
+        let batch = Self(bytes, None);
         batch.check_crc()?;
         if batch.field(at::RECORD_COUNT).get_i32() < 0 {
             return Err(batch.corrupt("its record count is negative"));
         }
         Ok(batch)
+    }
+
+    fn of_legacy(bytes: Bytes) -> Result<Self> {
+        legacy::check_crc(&bytes)?;
+        let offset = (&bytes[at::BASE_OFFSET..]).get_i64();
+        let records = legacy::records(&bytes, limits::DECOMPRESSED_BYTES as usize);
+        let records = records.map_err(|e| e.context(format_args!("message at offset {offset}")))?;
+        let unstated = Unstated {
+            base_offset: records.first().map_or(offset, |first| first.offset),
+            max_timestamp: records.iter().map(|r| r.timestamp).fold(-1, i64::max),
+            record_count: records.len() as u32,
+        };
+        if i32::try_from(offset - unstated.base_offset).is_err() {
+            return Err(Error::corrupt(format!(
+                "message at offset {offset} spans too many offsets"
+            )));
+        }
+        Ok(Self(bytes, Some(unstated)))
+    }
+
+    /// Whether it is a message of magic 0 or 1.
+    pub(crate) fn is_legacy(&self) -> bool {
+        self.1.is_some()
+    }
+
+    /// The bytes that tell it from any other batch: its offset, length, epoch and CRC.
+    pub(crate) fn fingerprint(&self) -> &[u8] {
+        match self.1 {
+            Some(_) => legacy::fingerprint(&self.0),
+            None => &self.0[..at::ATTRIBUTES],
+        }
     }
 
     /// The batch as stored.
@@ -180,7 +208,10 @@ impl Batch {
 
     /// The first offset of the batch's span. Compaction may have removed that record.
     pub fn base_offset(&self) -> i64 {
-        self.field(at::BASE_OFFSET).get_i64()
+        self.1.map_or_else(
+            || self.field(at::BASE_OFFSET).get_i64(),
+            |old| old.base_offset,
+        )
     }
 
     /// The last offset of the batch's span. Compaction may have removed that record.
@@ -193,31 +224,39 @@ impl Batch {
         self.last_offset() + 1
     }
 
-    /// The epoch of the leader that appended the batch.
+    /// The epoch of the leader that appended the batch, or -1 if it has none.
     pub fn epoch(&self) -> i32 {
-        self.field(at::EPOCH).get_i32()
+        self.1
+            .map_or_else(|| self.field(at::EPOCH).get_i32(), |_| -1)
     }
 
     /// The greatest timestamp of its records, in milliseconds since 1970, or -1 for none.
     pub fn max_timestamp(&self) -> i64 {
-        self.field(at::MAX_TIMESTAMP).get_i64()
+        self.1.map_or_else(
+            || self.field(at::MAX_TIMESTAMP).get_i64(),
+            |old| old.max_timestamp,
+        )
     }
 
     /// The id of the idempotent or transactional producer that wrote the batch, or -1.
     pub fn producer_id(&self) -> i64 {
-        self.field(at::PRODUCER_ID).get_i64()
+        self.1
+            .map_or_else(|| self.field(at::PRODUCER_ID).get_i64(), |_| -1)
     }
 
     /// How many records it holds. After compaction that is fewer than its span, and may be none.
     pub fn record_count(&self) -> u32 {
-        self.field(at::RECORD_COUNT).get_u32()
+        self.1.map_or_else(
+            || self.field(at::RECORD_COUNT).get_u32(),
+            |old| old.record_count,
+        )
     }
 
     /// How its records are compressed.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Unsupported`] for a codec that Kafka has not defined.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) for a codec that Kafka has not defined.
     pub fn codec(&self) -> Result<Codec> {
         Codec::from_id(self.attributes() & attribute::CODEC)
     }
@@ -246,13 +285,16 @@ impl Batch {
 
     /// Checks the bytes against the CRC that they carry.
     pub(crate) fn check_crc(&self) -> Result<()> {
+        if self.is_legacy() {
+            return legacy::check_crc(&self.0);
+        }
         let stored = self.field(at::CRC).get_u32();
         wire::check_crc(self.name(), stored, self.field(at::ATTRIBUTES))
     }
 
     /// A copy that does not keep alive the larger buffer which this batch was cut from.
     pub(crate) fn detached(&self) -> Self {
-        Self(Bytes::copy_from_slice(&self.0))
+        Self(Bytes::copy_from_slice(&self.0), self.1)
     }
 
     /// The batch with one bit wrong, as faulty memory would leave it.
@@ -260,11 +302,14 @@ impl Batch {
     pub(crate) fn damaged(&self) -> Self {
         let mut bytes = self.0.to_vec();
         bytes[at::MAX_TIMESTAMP] ^= 1;
-        Self(bytes.into())
+        Self(bytes.into(), self.1)
     }
 
     pub(super) fn last_offset_delta(&self) -> i32 {
-        self.field(at::LAST_OFFSET_DELTA).get_i32()
+        match self.1 {
+            Some(old) => (self.field(at::BASE_OFFSET).get_i64() - old.base_offset) as i32,
+            None => self.field(at::LAST_OFFSET_DELTA).get_i32(),
+        }
     }
 
     pub(super) fn base_timestamp(&self) -> i64 {
@@ -297,7 +342,10 @@ impl Batch {
     }
 
     fn attributes(&self) -> u16 {
-        self.field(at::ATTRIBUTES).get_u16()
+        self.1.map_or_else(
+            || self.field(at::ATTRIBUTES).get_u16(),
+            |_| legacy::attributes(&self.0),
+        )
     }
 
     /// The bytes from a header field onward. Parsing saw to it that the header is whole.
@@ -320,6 +368,7 @@ impl fmt::Debug for Batch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ErrorKind;
     use crate::format::testing::{patched, sample};
 
     fn header_error(position: usize, field: &[u8]) -> Error {
@@ -338,13 +387,13 @@ mod tests {
     }
 
     #[test]
-    fn old_formats_are_unsupported_by_version() {
+    fn an_old_message_that_is_cut_short_is_corrupt() {
         for (magic, length) in [(0, 14), (1, 22)] {
             let mut bytes = [0; 17];
             (bytes[at::EPOCH - 1], bytes[at::MAGIC]) = (length, magic);
             let error = BatchHeader::parse(&bytes).unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Unsupported);
-            assert!(error.to_string().contains(&format!("version {magic}")));
+            assert_eq!(error.kind(), ErrorKind::Corrupt);
+            assert!(error.to_string().contains("cut short"));
         }
     }
 

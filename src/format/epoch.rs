@@ -120,6 +120,14 @@ impl EpochHistory {
         Self(entries.collect())
     }
 
+    /// The entries that start below `offset`, and any others up to `epoch`.
+    pub(crate) fn through(&self, offset: i64, epoch: i32) -> Self {
+        let kept = self
+            .0
+            .partition_point(|entry| entry.1 < offset || entry.0 <= epoch);
+        Self(self.0[..kept].into())
+    }
+
     /// The first offset in `range` that both histories describe and give different epochs.
     pub(crate) fn first_difference(&self, other: &Self, range: Range<i64>) -> Option<i64> {
         let shared = range.start.max(self.start()?).max(other.start()?)..range.end;

@@ -8,8 +8,7 @@ use bytes::Bytes;
 use super::{
     Batch, BatchHeader, EpochHistory, Header, ProducerState, Record, SegmentIndexer, builder,
     encode_partition_metadata, encode_transaction_index, offset_index_ceiling, offset_index_floor,
-    parse_high_watermark, parse_partition_metadata, parse_transaction_index, producer,
-    time_index_floor,
+    parse_offsets, parse_partition_metadata, parse_transaction_index, producer, time_index_floor,
 };
 
 /// Low enough that short inputs reach it, and that a bomb does not slow the search.
@@ -20,6 +19,7 @@ pub fn batch(data: &[u8]) {
     if let Ok(batches) = Batch::parse_all(Bytes::copy_from_slice(data)) {
         assert_eq!(batches.iter().map(Batch::size).sum::<usize>(), data.len());
     }
+    old_message(data);
     if data.len() < BatchHeader::SIZE {
         return;
     }
@@ -44,6 +44,26 @@ pub fn batch(data: &[u8]) {
     if indexer.append(&batch, &mut producers).is_ok() {
         assert_eq!(indexer.size(), data.len() as u64);
         check_snapshot(producers);
+    }
+}
+
+/// Reads `data` as a message of magic 0 or 1, with its length and CRC repaired.
+fn old_message(data: &[u8]) {
+    let mut message = data.to_vec();
+    if message.len() < BatchHeader::SIZE / 2 + 4 {
+        return;
+    }
+    let length = message.len() as u32 - 12;
+    message[16] &= 1;
+    let crc = crc_fast::crc32_iso_hdlc(&message[16..]);
+    message[8..16].copy_from_slice([length, crc].map(u32::to_be_bytes).as_flattened());
+    let message = Bytes::from(message);
+    // Parsing would decompress it under the full limit.
+    if BatchHeader::parse(&message).is_ok()
+        && let Ok(records) = super::legacy::records(&message, DECOMPRESSED_BYTES)
+        && let Ok(batch) = Batch::parse(message)
+    {
+        check_records(&batch, &records);
     }
 }
 
@@ -129,7 +149,7 @@ fn partition_metadata(bytes: &[u8]) {
 }
 
 fn high_watermarks(bytes: &[u8]) {
-    if let Ok(Some(offset)) = parse_high_watermark(bytes, "t", 0) {
+    for offset in parse_offsets(bytes).unwrap_or_default().into_values() {
         assert!(offset >= 0);
     }
 }

@@ -64,8 +64,9 @@ impl SegmentIndexer {
         limits::check("segment", size, limits::SEGMENT_BYTES)?;
         self.aborted.extend(producers.apply(batch)?);
 
-        if batch.max_timestamp() > self.max_timestamp {
-            self.max_timestamp = batch.max_timestamp();
+        let newest = batch.newest_timestamp();
+        if newest > self.max_timestamp {
+            self.max_timestamp = newest;
             self.unindexed_max = Some(relative_offset);
         }
         if self.size - self.indexed_position > INTERVAL_BYTES {

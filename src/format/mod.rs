@@ -29,6 +29,7 @@ mod epoch;
 pub mod fuzzing;
 mod index;
 mod indexer;
+mod legacy;
 mod position;
 mod producer;
 mod record;
@@ -53,6 +54,6 @@ pub(crate) use self::index::{offset_index_ceiling, offset_index_floor, time_inde
 pub(crate) use self::indexer::SegmentIndexer;
 pub(crate) use self::producer::ProducerState;
 pub(crate) use self::text::{
-    encode_partition_metadata, parse_high_watermark, parse_partition_metadata,
+    Offsets, encode_offsets, encode_partition_metadata, parse_offsets, parse_partition_metadata,
 };
 pub(crate) use self::transaction::{Marker, encode_transaction_index, parse_transaction_index};

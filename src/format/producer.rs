@@ -1,9 +1,9 @@
 //! The state of a partition's producers, and its `.snapshot` file.
 //!
 //! It follows a log as a Kafka follower does: the leader has already judged sequences and epochs,
-//! so batches are recorded and never refused. Producers do not expire here, since that depends on a
-//! clock and a setting; a broker drops the stale ones when it loads the snapshot.
+//! so batches are recorded and never refused. Producers expire by the log's own time.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Buf, BufMut, Bytes};
@@ -22,6 +22,12 @@ const HEADER_BYTES: usize = 10;
 
 /// A producer id (`i64`) and the fields of a [`Producer`].
 const ENTRY_BYTES: usize = 46;
+
+/// Kafka's default `producer.id.expiration.ms`.
+const EXPIRY_MS: i64 = 24 * 3600 * 1000;
+
+/// A snapshot has room for this many idle producers, however small its segment.
+const FEWEST_KEPT: usize = 16;
 
 /// What a log's batches, up to some offset, say of its idempotent and transactional producers.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -107,6 +113,33 @@ impl ProducerState {
             }
         }
         Ok(state)
+    }
+
+    /// Forgets the producers that had been idle for a day at `now`, unless they have a transaction open.
+    pub(crate) fn expire(&mut self, now: i64) {
+        let oldest = now.saturating_sub(EXPIRY_MS);
+        self.producers
+            .retain(|_, p| p.open_since.is_some() || p.timestamp >= oldest);
+    }
+
+    /// Writes a `.snapshot` to go with a segment of `size` bytes. So that it stays under half of that,
+    /// it may lack the producers that have been idle longest, whose retries a broker would then not
+    /// recognise. It has every open transaction.
+    pub(crate) fn encode_for_segment(&self, size: u64) -> Bytes {
+        let room = (size as usize / 2 / ENTRY_BYTES).max(FEWEST_KEPT);
+        let mut idle: Vec<_> = self
+            .producers
+            .iter()
+            .filter(|(_, p)| p.open_since.is_none())
+            .collect();
+        idle.sort_unstable_by_key(|(id, producer)| {
+            Reverse((producer.last_batch.last_offset, **id))
+        });
+        let mut kept = self.clone();
+        for (id, _) in idle.iter().skip(room) {
+            kept.producers.remove(id);
+        }
+        kept.encode()
     }
 
     /// Writes a `.snapshot`.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::codec::over_limit;
 use super::wire::{take_field, take_varint};
-use super::{Batch, BatchHeader};
+use super::{Batch, BatchHeader, legacy};
 use crate::{Error, Result, limits};
 
 /// The smallest stored record: a byte each for its length and six fields.
@@ -55,7 +55,24 @@ impl Batch {
         self.records_within(limits::DECOMPRESSED_BYTES as usize)
     }
 
+    /// The greatest timestamp of its records, or -1. Some producers leave it out of the header.
+    pub(crate) fn newest_timestamp(&self) -> i64 {
+        match self.max_timestamp() {
+            ..0 if !self.is_legacy() => self
+                .records()
+                .unwrap_or_default()
+                .iter()
+                .map(|r| r.timestamp)
+                .fold(-1, i64::max),
+            stated => stated,
+        }
+    }
+
     pub(super) fn records_within(&self, limit: usize) -> Result<Vec<Record>> {
+        if self.is_legacy() {
+            return legacy::records(self.bytes(), limit)
+                .map_err(|error| error.context(self.name()));
+        }
         let stored = self.bytes().slice(BatchHeader::SIZE..);
         self.codec()
             .and_then(|codec| codec.decompress(stored, limit))

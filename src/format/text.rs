@@ -3,6 +3,8 @@
 //! They pass through editors and other operating systems, so a byte order mark, CRLF, blank lines
 //! and stray spaces are read as if absent. Errors quote no content, which could be anything.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 
 use super::Uuid;
@@ -61,23 +63,23 @@ pub(super) fn encode_checkpoint(rows: impl ExactSizeIterator<Item = String>) -> 
     text.into()
 }
 
-/// Finds a partition's high watermark in a `replication-offset-checkpoint`.
-pub(crate) fn parse_high_watermark(
-    checkpoint: &[u8],
-    topic: &str,
-    partition: i32,
-) -> Result<Option<i64>> {
+/// An offset for each topic and partition.
+pub(crate) type Offsets = BTreeMap<(String, i32), i64>;
+
+/// Reads a `replication-offset-checkpoint` or a `log-start-offset-checkpoint`.
+pub(crate) fn parse_offsets(checkpoint: &[u8]) -> Result<Offsets> {
     let rows = parse_checkpoint(checkpoint, |[name, number, offset]: [&str; 3]| {
-        let number = number.parse::<i32>().ok()?;
-        let offset = offset.parse::<i64>().ok()?;
-        Some((name == topic && number == partition).then_some(offset))
+        let offset = offset.parse::<i64>().ok().filter(|offset| *offset >= 0)?;
+        Some(((name.to_owned(), number.parse::<i32>().ok()?), offset))
     })?;
-    match rows.into_iter().flatten().next_back() {
-        Some(offset @ ..0) => Err(Error::corrupt(format!(
-            "the high watermark of {topic}-{partition} is {offset}"
-        ))),
-        found => Ok(found),
-    }
+    Ok(rows.into_iter().collect())
+}
+
+pub(crate) fn encode_offsets(offsets: &Offsets) -> Bytes {
+    let rows = offsets.iter();
+    encode_checkpoint(
+        rows.map(|((topic, partition), offset)| format!("{topic} {partition} {offset}")),
+    )
 }
 
 /// Reads the topic id from a `partition.metadata`.
@@ -119,12 +121,11 @@ mod tests {
     fn a_high_watermark_is_found_by_topic_and_partition() {
         let text = "0\n3\norders 0 5\norders 1 7\norders-1 1 9\n";
         for checkpoint in [text.as_bytes().to_vec(), untidy(text)] {
-            let find = |topic, partition| parse_high_watermark(&checkpoint, topic, partition);
-            assert_eq!(find("orders", 1).unwrap(), Some(7));
-            assert_eq!(find("orders", 2).unwrap(), None);
-            assert_eq!(find("order", 0).unwrap(), None);
+            let rows = parse_offsets(&checkpoint).unwrap();
+            assert_eq!(rows[&("orders".to_owned(), 1)], 7);
+            assert_eq!(encode_offsets(&rows), text);
         }
-        assert_eq!(parse_high_watermark(b"", "orders", 0).unwrap(), None);
+        assert!(parse_offsets(b"").unwrap().is_empty());
     }
 
     #[test]
@@ -141,7 +142,7 @@ mod tests {
             "0\n1\nt 0 -5\n",
             "\0\0\0\0",
         ] {
-            let error = parse_high_watermark(text.as_bytes(), "t", 0).unwrap_err();
+            let error = parse_offsets(text.as_bytes()).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Corrupt, "{text:?}");
         }
     }

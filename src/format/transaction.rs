@@ -91,7 +91,8 @@ pub struct AbortedTransaction {
     pub first_offset: i64,
     /// The offset of its abort marker.
     pub last_offset: i64,
-    /// Every transaction that starts below this offset had ended once the marker was written.
+    /// Every transaction that starts below this offset had ended once the marker was written. A
+    /// Kafka follower that was catching up can have put it too high.
     pub last_stable_offset: i64,
 }
 
@@ -131,7 +132,8 @@ pub(crate) fn parse_transaction_index(bytes: &[u8]) -> Result<Vec<AbortedTransac
             && entry.producer_id >= 0
             && entry.last_offset > previous_marker
             && (0..=entry.last_offset).contains(&entry.first_offset)
-            && (0..=entry.last_offset.saturating_add(1)).contains(&entry.last_stable_offset);
+            && entry.last_offset < i64::MAX
+            && entry.last_stable_offset >= 0;
         if !possible {
             return Err(Error::corrupt(format!(
                 "the transaction index has an impossible entry at position {}",
@@ -224,7 +226,7 @@ mod tests {
             good.slice(..33),
             Bytes::from([&good[..], &[0; ENTRY_BYTES]].concat()),
             encode_transaction_index(&[aborted(7, 21, 20, 21)]),
-            encode_transaction_index(&[aborted(7, 10, 20, 22)]),
+            encode_transaction_index(&[aborted(7, 10, 20, -1)]),
         ] {
             let error = parse_transaction_index(&bytes).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Corrupt);

@@ -18,8 +18,8 @@ const PIECE: u64 = 128 << 10;
 /// How far after a bad batch to look for signs that it was not the last one written.
 const TAIL: u64 = 8 << 20;
 
-/// Where a batch has its version. Zeros from there on are not a batch of version 0.
-const MAGIC_POSITION: usize = 16;
+/// A folder that differs at this many readings in a row is given up for now.
+const READINGS: usize = 8;
 
 pub(crate) fn segment_file(dir: &Path, base_offset: i64, suffix: &str) -> PathBuf {
     dir.join(format!("{base_offset:020}.{suffix}"))
@@ -45,7 +45,7 @@ pub(crate) fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
 }
 
 /// The segments of a folder at one moment.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(super) struct Listing {
     /// Of the live segments, in order.
     pub(super) bases: Vec<i64>,
@@ -54,7 +54,27 @@ pub(super) struct Listing {
 }
 
 impl Listing {
+    /// Reading a directory can miss a file that is made or renamed meanwhile, and still see a later one.
+    /// So it is read until two readings agree, as far as the first goes.
     pub(super) fn read(dir: &Path) -> Result<Self> {
+        let mut listing = Self::read_once(dir)?;
+        for _ in 0..READINGS {
+            let again = Self::read_once(dir)?;
+            let shared = again
+                .bases
+                .partition_point(|base| Some(base) <= listing.bases.last());
+            if again.bases[..shared] == listing.bases && again.swaps == listing.swaps {
+                return Ok(listing);
+            }
+            // All that is older than the first reading's newest was there throughout the second.
+            listing = again;
+            listing.bases.truncate(shared.max(1));
+        }
+        let message = format!("{} keeps changing while it is listed", dir.display());
+        Err(Error::new(ErrorKind::NotReady, message))
+    }
+
+    fn read_once(dir: &Path) -> Result<Self> {
         let failed = |error| Error::io("list", dir, error);
         let mut listing = Self::default();
         for entry in fs::read_dir(dir).map_err(failed)? {
@@ -70,6 +90,7 @@ impl Listing {
             }
         }
         listing.bases.sort_unstable();
+        listing.swaps.sort_unstable();
         Ok(listing)
     }
 
@@ -123,6 +144,10 @@ impl SegmentFile {
             size,
             splitter: Splitter::new(position.min(size)..size, offsets),
         })
+    }
+
+    pub(super) fn into_file(self) -> File {
+        self.file
     }
 
     pub(crate) fn size(&self) -> u64 {
@@ -189,7 +214,6 @@ impl SegmentFile {
                 written as u64 <= header.size
                     && !tail[..written].windows(BatchHeader::SIZE).any(follows)
             }
-            Err(error) if error.kind() == ErrorKind::Unsupported => written <= MAGIC_POSITION,
             Err(_) => written < BatchHeader::SIZE,
         })
     }

@@ -16,13 +16,10 @@ use super::bookmarks::{Bookmark, Bookmarks};
 use super::folder::{Listing, SegmentFile, read_optional, segment_file};
 use super::source::check_epoch;
 use super::{LogSource, LogView, Page, PartitionFolder};
-use crate::format::{Batch, Position, offset_index_floor, parse_high_watermark};
+use crate::format::{Batch, EpochHistory, Position, offset_index_floor};
 use crate::storage::TopicIdPartition;
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
-
-/// In the broker's log directory, beside the partition's folder.
-const HIGH_WATERMARKS: &str = "replication-offset-checkpoint";
 
 /// A look lists the folder and reads three files, so views that come closer than this share one.
 const FRESH: Duration = Duration::from_millis(20);
@@ -52,6 +49,14 @@ struct Look {
     /// The offset after the last whole batch.
     end: i64,
     view: LogView,
+}
+
+impl Look {
+    /// Whether it has already read the epochs that lie before the start of `checkpoint`.
+    fn explains(&self, listing: &Listing, checkpoint: &EpochHistory) -> bool {
+        let (first, start) = (listing.bases.first().copied(), checkpoint.start());
+        first < start && first == self.listing.bases.first().copied() && start <= Some(self.end)
+    }
 }
 
 impl LocalLog {
@@ -105,30 +110,32 @@ impl LocalLog {
 
 impl Files {
     fn look(&self, previous: Option<&Look>) -> Result<Look> {
-        let (folder, name) = (&self.folder, self.folder.partition().name());
-        let file = folder.path().with_file_name(HIGH_WATERMARKS);
-        let checkpointed = read_optional(&file)?.filter(|bytes| !bytes.is_empty());
-        let checkpointed =
-            checkpointed.map(|bytes| parse_high_watermark(&bytes, name.topic(), name.partition()));
-        let checkpointed = checkpointed
-            .transpose()
-            .map_err(|e| e.context(file.display()))?
-            .flatten();
-
+        let folder = &self.folder;
+        let checkpointed = folder.high_watermark()?.offset();
         let listing = Listing::read(folder.path())?;
         listing.check_start(folder.path())?;
         let end = self.end(&listing, previous.map(|look| look.end))?;
         // After the batches, because Kafka notes a new epoch before it appends to it.
         let history = match (folder.checkpoint()?, previous) {
-            (Some(history), _) => history,
+            (Some(checkpoint), Some(look)) if look.explains(&listing, &checkpoint) => {
+                look.view.history.extended(&checkpoint)
+            }
+            (Some(checkpoint), _) => folder.extend_history(&listing, &checkpoint)?,
             (None, Some(look)) if look.end == end => look.view.history.clone(),
-            (None, _) => folder.scan_history(&listing)?,
+            (None, _) => folder.scan_history(&listing, i64::MAX)?,
         };
         folder.check_same_topic()?;
         let first = listing.bases.first().copied().unwrap_or(0);
-        let start = first.max(history.start().unwrap_or(0)).min(end);
+        let moved_to = folder.checkpointed_start()?.min(end);
+        let start = first.max(moved_to);
+        let deleted_below = match previous.map(|look| &look.view) {
+            Some(view) if view.start == start => view.deleted_below,
+            _ if folder.was_deleted_on_request(&listing, moved_to)? => moved_to,
+            _ => 0,
+        };
         let high_watermark = checkpointed.map_or(end, |offset| offset.clamp(start, end));
         let view = LogView::new(start..high_watermark, history).local_only();
+        let view = view.with_deleted_below(deleted_below);
         Ok(Look { listing, end, view })
     }
 

@@ -1,11 +1,15 @@
 //! Which partition a folder holds, and under which epochs.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::folder::{
     EPOCH_CHECKPOINT, Listing, PARTITION_METADATA, SegmentFile, read_optional, segment_file,
 };
-use crate::format::{Batch, EpochHistory, Uuid, parse_partition_metadata};
+use super::log_directory::{
+    CLUSTER_METADATA, Checkpoints, HIGH_WATERMARKS, LOG_STARTS, Row, may_have_followed,
+};
+use crate::format::{EpochHistory, Uuid, parse_partition_metadata};
 use crate::storage::{TopicIdPartition, TopicPartition};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
@@ -13,14 +17,12 @@ use crate::{Error, ErrorKind, Result};
 /// Kafka gives these endings to folders that are being deleted or moved, or that it disowns.
 const NOT_LIVE: [&str; 3] = ["-delete", "-future", "-stray"];
 
-/// KRaft's own log, which is no topic.
-const CLUSTER_METADATA: &str = "__cluster_metadata";
-
 /// A Kafka partition folder, `<topic>-<partition>`. segue never writes to it.
 #[derive(Debug, Clone)]
 pub struct PartitionFolder {
     path: PathBuf,
     partition: TopicIdPartition,
+    checkpoints: Arc<Checkpoints>,
 }
 
 impl PartitionFolder {
@@ -28,23 +30,36 @@ impl PartitionFolder {
     /// derived from the topic's name.
     pub async fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
-        blocking(move || Self::read(&path)).await
+        blocking(move || Self::read(&path, Arc::default())).await
     }
 
     /// The partition at `path` or, if that is a broker's log directory, the live partitions in it.
+    /// It fails if any of them cannot be read.
     pub async fn discover(path: impl AsRef<Path>) -> Result<Vec<Self>> {
+        Self::discover_each(path).await?.into_iter().collect()
+    }
+
+    /// As [`discover`](Self::discover), with an error in place of each partition that cannot be read.
+    pub async fn discover_each(path: impl AsRef<Path>) -> Result<Vec<Result<Self>>> {
         let path = path.as_ref().to_owned();
         blocking(move || {
-            if !Listing::read(&path)?.bases.is_empty() {
-                return Ok(vec![Self::read(&path)?]);
+            let checkpoints = Arc::<Checkpoints>::default();
+            if has_segments(&path)? {
+                return Ok(vec![Ok(Self::read(&path, checkpoints)?)]);
             }
             let failed = |error| Error::io("list", &path, error);
             let mut found = Vec::new();
             for entry in std::fs::read_dir(&path).map_err(failed)? {
                 let child = entry.map_err(failed)?.path();
                 let live = name_of(&child).is_ok_and(|name| name.topic() != CLUSTER_METADATA);
-                if live && child.is_dir() && !Listing::read(&child)?.bases.is_empty() {
-                    found.push(Self::read(&child)?);
+                let read = |any: bool| any.then(|| Self::read(&child, checkpoints.clone()));
+                match (live && child.is_dir()).then(|| has_segments(&child).map(read)) {
+                    Some(Ok(Some(Ok(folder)))) => found.push(Ok(folder)),
+                    // The broker may have just deleted it.
+                    Some(Err(error) | Ok(Some(Err(error)))) if child.exists() => {
+                        found.push(Err(error))
+                    }
+                    _ => {}
                 }
             }
             if found.is_empty() {
@@ -54,13 +69,13 @@ impl PartitionFolder {
                      such as orders-0, or a broker's log directory"
                 )));
             }
-            found.sort_unstable_by(|a, b| a.partition.cmp(&b.partition));
+            found.sort_by_cached_key(|found| found.as_ref().ok().map(|f| f.partition.clone()));
             Ok(found)
         })
         .await
     }
 
-    fn read(path: &Path) -> Result<Self> {
+    fn read(path: &Path, checkpoints: Arc<Checkpoints>) -> Result<Self> {
         let real = path
             .canonicalize()
             .map_err(|error| Error::io("open", path, error))?;
@@ -74,6 +89,7 @@ impl PartitionFolder {
         Ok(Self {
             path: real,
             partition: name.with_id(id),
+            checkpoints,
         })
     }
 
@@ -108,56 +124,96 @@ impl PartitionFolder {
         Ok(history.filter(|history| !history.is_empty()))
     }
 
-    /// Reads all segments for their epochs. Each epoch is taken to start where the
-    /// batches before it end, since that is all that compaction leaves known.
-    pub(super) fn scan_history(&self, listing: &Listing) -> Result<EpochHistory> {
+    /// What the broker's log directory says of the high watermark.
+    pub(super) fn high_watermark(&self) -> Result<Row> {
+        self.row(HIGH_WATERMARKS)
+    }
+
+    /// The broker's log start if that is above its first file's base, or else 0.
+    pub(super) fn checkpointed_start(&self) -> Result<i64> {
+        Ok(self.row(LOG_STARTS)?.offset().unwrap_or(0))
+    }
+
+    /// Whether `DeleteRecords` is known to be what moved the log start to `start`. On a follower, the
+    /// leader's retention moves it too, but only to where one of the leader's segments begins.
+    pub(super) fn was_deleted_on_request(&self, listing: &Listing, start: i64) -> Result<bool> {
+        if start == 0 || !self.path.parent().is_some_and(may_have_followed) {
+            return Ok(true);
+        }
+        let Some(base) = listing.bases.iter().rfind(|base| **base < start) else {
+            return Ok(false);
+        };
+        let mut file = SegmentFile::open(&segment_file(&self.path, *base, "log"), *base)?;
+        while let Some(batch) = file.next_active_batch()? {
+            if batch.next_offset() > start {
+                return Ok(batch.base_offset() < start);
+            }
+        }
+        Ok(false)
+    }
+
+    fn row(&self, checkpoint: &str) -> Result<Row> {
+        let file = self.path.with_file_name(checkpoint);
+        self.checkpoints.row(&file, self.partition.name())
+    }
+
+    /// `checkpoint`, preceded by the epochs of the batches below its start. It begins later than the
+    /// log after a recovery, an upgrade or a `DeleteRecords`.
+    pub(super) fn extend_history(
+        &self,
+        listing: &Listing,
+        checkpoint: &EpochHistory,
+    ) -> Result<EpochHistory> {
+        let (first, start) = (listing.bases.first().copied(), checkpoint.start());
+        let (Some(first), Some(start)) = (first, start.filter(|_| first < start)) else {
+            return Ok(checkpoint.clone());
+        };
+        let below = self.scan_history(listing, start)?;
+        let oldest = checkpoint
+            .entries()
+            .iter()
+            .take(1)
+            .map(|(epoch, _)| (*epoch, first));
+        Ok(EpochHistory::new(oldest)?.extended(&below.extended(checkpoint)))
+    }
+
+    /// Reads the batches below `limit` for their epochs. Each epoch is taken to start where the batches
+    /// before it end, since that is all that compaction leaves known.
+    pub(super) fn scan_history(&self, listing: &Listing, limit: i64) -> Result<EpochHistory> {
         let mut entries: Vec<(i32, i64)> = Vec::new();
         let mut end = listing.bases.first().copied().unwrap_or(0);
-        for index in 0..listing.bases.len() {
-            self.scan(listing, index, |batch, position| {
+        for index in 0..listing.bases.partition_point(|base| *base < limit) {
+            let (offsets, active) = (listing.offsets(index), index + 1 == listing.bases.len());
+            let path = segment_file(&self.path, offsets.start, "log");
+            let mut file = SegmentFile::open_at(&path, 0, offsets.clone())?;
+            loop {
+                let position = file.position();
+                let batch = if active {
+                    file.next_active_batch()?
+                } else {
+                    file.next_batch()?
+                };
+                let Some(batch) = batch.filter(|batch| batch.base_offset() < limit) else {
+                    break;
+                };
                 let (epoch, last) = (batch.epoch().max(0), entries.last().map(|entry| entry.0));
                 if batch.epoch() != -1 && Some(epoch) < last {
                     let message = format!("position {position}: the epoch falls to {epoch}");
-                    return Err(Error::corrupt(message));
+                    return Err(Error::corrupt(message).context(path.display()));
                 }
                 if Some(epoch) > last {
                     entries.push((epoch, end));
                 }
                 end = batch.next_offset();
-                Ok(())
-            })?;
+            }
+            listing.check_gap(&self.path, file.next_offset()..offsets.end.min(limit))?;
         }
         EpochHistory::new(entries)
     }
+}
 
-    /// Shows `visit` each batch of a segment with its position, and returns the file, read through.
-    pub(super) fn scan(
-        &self,
-        listing: &Listing,
-        index: usize,
-        mut visit: impl FnMut(&Batch, u64) -> Result<()>,
-    ) -> Result<SegmentFile> {
-        let offsets = listing.offsets(index);
-        let active = index + 1 == listing.bases.len();
-        let path = segment_file(&self.path, offsets.start, "log");
-        let mut file = SegmentFile::open_at(&path, 0, offsets.clone())?;
-        loop {
-            let position = file.position();
-            let batch = if active {
-                file.next_active_batch()?
-            } else {
-                file.next_batch()?
-            };
-            match batch {
-                Some(batch) => visit(&batch, position).map_err(|e| e.context(path.display()))?,
-                None if active => return Ok(file),
-                None => {
-                    listing.check_gap(&self.path, file.next_offset()..offsets.end)?;
-                    return Ok(file);
-                }
-            }
-        }
-    }
+fn has_segments(dir: &Path) -> Result<bool> {
+    Ok(!Listing::read(dir)?.bases.is_empty())
 }
 
 fn read_topic_id(dir: &Path) -> Result<Option<Uuid>> {

@@ -21,6 +21,13 @@ pub trait LogSource: Send + Sync {
     /// The log's extent at one moment. A read buffer asks on every read, so it should be cheap.
     async fn view(&self) -> Result<LogView>;
 
+    /// A view for a reader at `offset`. What that reader does not depend on may be out of date or left
+    /// out, so that it need not be waited for. The default is the whole [`view`](Self::view).
+    async fn view_at(&self, offset: i64) -> Result<LogView> {
+        let _ = offset;
+        self.view().await
+    }
+
     /// Reads whole batches, from the one that holds `offset` or else the first after it.
     ///
     /// A page has at most `max_bytes`, unless its first batch alone has more. An offset that the
@@ -86,6 +93,9 @@ pub struct LogView {
     pub history: EpochHistory,
     /// Whether the source knows only its own files, so that older offsets may be in a cold tier.
     pub local_only: bool,
+    /// Records below this offset were deleted on request, as by Kafka's `DeleteRecords`, and copies of
+    /// the log should drop them too. Retention does not raise it.
+    pub deleted_below: i64,
 }
 
 impl LogView {
@@ -97,6 +107,7 @@ impl LogView {
             high_watermark: offsets.end,
             history,
             local_only: false,
+            deleted_below: 0,
         }
     }
 
@@ -104,6 +115,13 @@ impl LogView {
     #[must_use]
     pub fn with_local_start(mut self, local_start: i64) -> Self {
         self.local_start = local_start;
+        self
+    }
+
+    /// Says that the records below `offset`, which is not above the start, were deleted on request.
+    #[must_use]
+    pub fn with_deleted_below(mut self, offset: i64) -> Self {
+        self.deleted_below = offset;
         self
     }
 

@@ -116,6 +116,13 @@ impl Splitter {
             }
         }
         let batch = Batch::parse(self.take(size as usize))?;
+        // Only now is it known where an old, compressed message begins.
+        if batch.base_offset() < self.offsets.start {
+            let base_offset = batch.base_offset();
+            return Err(Error::corrupt(format!(
+                "the batch has offsets {base_offset} to {last_offset}, which do not belong here"
+            )));
+        }
         self.bytes.start += size;
         self.offsets.start = batch.next_offset();
         Ok(Split::Batch(batch))

@@ -4,8 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use parking_lot::Mutex;
 
+use super::catalog::Depth;
 use super::source::hole;
 use super::{LogSource, LogView, Page, RemoteLog};
 use crate::format::Position;
@@ -15,12 +17,13 @@ use crate::{Error, ErrorKind, Result};
 /// Reads from a hot source, and below its local start from the [`RemoteLog`].
 ///
 /// The hot source's epoch history and high watermark govern both tiers: it
-/// [sets the history](RemoteLog::set_history) of the remote log.
+/// [sets the history](RemoteLog::set_history) of the remote log. A read of the hot log never waits for
+/// the remote one.
 pub struct TieredLog {
     hot: Arc<dyn LogSource>,
     cold: RemoteLog,
-    /// The local start for which the catalog was last refreshed.
-    refreshed_for: Mutex<Option<i64>>,
+    /// For a hot log that knows only its own files: the last joined view.
+    joined: Mutex<Option<LogView>>,
 }
 
 impl TieredLog {
@@ -34,11 +37,10 @@ impl TieredLog {
                  topic id {remote_id}"
             )));
         }
-        let refreshed_for = Mutex::new(None);
         Ok(Self {
             hot,
             cold,
-            refreshed_for,
+            joined: Mutex::default(),
         })
     }
 
@@ -47,35 +49,84 @@ impl TieredLog {
         &self.cold
     }
 
-    /// The joined view, and the cold tier's own.
-    async fn join(&self, hot: &LogView) -> Result<(LogView, LogView)> {
-        let mut view = hot.clone();
-        if hot.local_only {
-            view.history = self
-                .cold
-                .timeline
-                .bucket_history()
-                .await?
-                .extended(&hot.history);
-            (view.start, view.local_only) = (0, false);
+    /// `hot`, with what is known of the cold tier without waiting for it.
+    fn without_waiting(&self, mut hot: LogView) -> LogView {
+        if !hot.local_only {
+            self.cold.set_history(hot.history.clone());
+            let cold = self.cold.under(&hot.history);
+            // A host that counts offsets below its local start is believed, unless they are known to
+            // be deleted: otherwise they are missing.
+            if let Some(Ok(cold)) = cold.view_through(-1).now_or_never() {
+                hot.deleted_below = hot.deleted_below.max(cold.deleted_below);
+                hot.start = hot.start.max(cold.start.min(hot.local_start));
+            }
+        } else if let Some(joined) = &*self.joined.lock()
+            && (
+                joined.local_start,
+                joined.deleted_below >= hot.deleted_below,
+            ) == (hot.local_start, true)
+        {
+            hot.history = joined.history.extended(&hot.history);
+            (hot.start, hot.deleted_below) = (joined.start, joined.deleted_below);
+            hot.local_only = false;
+            self.cold.set_history(hot.history.clone());
         }
-        self.cold.set_history(view.history.clone());
-        let cold = self.cold.under(&view.history).view().await?;
+        hot
+    }
+
+    /// The view of both tiers, for a hot log that knows only its own files.
+    async fn join(&self, hot: &LogView) -> Result<LogView> {
+        let cold_view = || async {
+            let history = self.cold.timeline.bucket_history().await?;
+            self.cold
+                .under(&history.extended(&hot.history))
+                .view()
+                .await
+        };
+        let mut cold = cold_view().await?;
+        // The catalog must know of what has left the hot log, or it would seem to be lost.
+        let seen = self.joined.lock().as_ref().map(|view| view.local_start);
+        if cold.high_watermark < hot.local_start && seen != Some(hot.local_start) {
+            self.cold.timeline.catalog.refresh(Depth::Newest).await?;
+            cold = cold_view().await?;
+        }
         let oldest = match cold.start < cold.high_watermark {
             true => cold.start.min(hot.local_start),
-            // A host that counts offsets below its local start is believed: they are missing.
-            false if !hot.local_only && cold.high_watermark == 0 => hot.start,
             false => hot.local_start,
         };
-        view.start = view.start.max(oldest);
-        Ok((view, cold))
+        let deleted_below = hot.deleted_below.max(cold.deleted_below.min(oldest));
+        let view = LogView::new(oldest.max(deleted_below)..hot.high_watermark, cold.history)
+            .with_local_start(hot.local_start)
+            .with_deleted_below(deleted_below);
+        self.cold.set_history(view.history.clone());
+        *self.joined.lock() = Some(view.clone());
+        Ok(view)
+    }
+
+    /// A view in which `offset` can be read. That it is below the start is concluded from a fresh one.
+    async fn checked_view(&self, offset: i64) -> Result<LogView> {
+        let mut view = self.view_at(offset).await?;
+        if (view.deleted_below..view.start).contains(&offset) {
+            let hot = self.hot.view().await?;
+            if hot.local_only || hot.start <= offset {
+                self.cold.timeline.catalog.refresh(Depth::Ends).await?;
+                view = self.view_at(offset).await?;
+            }
+        }
+        let checked = view.check(Position::at(offset));
+        checked.map_err(|error| error.context(self.partition()))?;
+        Ok(view)
     }
 
     async fn read_cold(&self, view: &LogView, offset: i64, max_bytes: usize) -> Result<Page> {
         let cold = self.cold.under(&view.history);
-        if cold.view().await?.high_watermark <= offset {
+        if cold.view_through(offset).await?.high_watermark <= offset {
             // It may have been tiered, and deleted locally, since the catalog was last refreshed.
-            cold.refresh().await?;
+            cold.timeline.catalog.refresh(Depth::Newest).await?;
+            if cold.view().await?.high_watermark <= offset {
+                // A new leader's segment may lie anywhere among the keys.
+                cold.timeline.catalog.refresh(Depth::Whole).await?;
+            }
             self.view().await?.check(Position::at(offset))?;
             if cold.view().await?.high_watermark <= offset {
                 let missing = offset..view.local_start.max(offset + 1);
@@ -94,31 +145,22 @@ impl LogSource for TieredLog {
 
     async fn view(&self) -> Result<LogView> {
         let hot = self.hot.view().await?;
-        match self.join(&hot).await {
-            // The host's own view will do for its hot offsets; a cold read says "not ready" itself.
-            Err(error) if error.kind() == ErrorKind::NotReady && !hot.local_only => Ok(hot),
-            // The catalog must know of what has left the hot log, or it would seem to be lost.
-            Ok((_, cold))
-                if hot.local_only
-                    && cold.high_watermark < hot.local_start
-                    && *self.refreshed_for.lock() != Some(hot.local_start) =>
-            {
-                self.cold.refresh().await?;
-                *self.refreshed_for.lock() = Some(hot.local_start);
-                Ok(self.join(&hot).await?.0)
-            }
-            joined => Ok(joined?.0),
+        match hot.local_only {
+            true => self.join(&hot).await,
+            false => Ok(self.without_waiting(hot)),
+        }
+    }
+
+    async fn view_at(&self, offset: i64) -> Result<LogView> {
+        let hot = self.hot.view().await?;
+        match hot.local_only && offset < hot.local_start {
+            true => self.join(&hot).await,
+            false => Ok(self.without_waiting(hot)),
         }
     }
 
     async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {
-        let checked_view = || async {
-            let view = self.view().await?;
-            view.check(Position::at(offset))
-                .map_err(|error| error.context(self.partition()))?;
-            Ok::<_, Error>(view)
-        };
-        let mut view = checked_view().await?;
+        let mut view = self.checked_view(offset).await?;
         let hot = match offset >= view.local_start {
             true => Some(self.hot.read(offset, max_bytes).await),
             false => None,
@@ -130,7 +172,8 @@ impl LogSource for TieredLog {
                 if matches!(error.kind(), ErrorKind::BelowStart | ErrorKind::NotFound)
                     || error.is_missing_file() =>
             {
-                view = checked_view().await?;
+                self.view().await?;
+                view = self.checked_view(offset).await?;
                 self.read_cold(&view, offset, max_bytes).await?
             }
             Some(page) => page?,
@@ -143,7 +186,7 @@ impl LogSource for TieredLog {
     async fn changed(&self, seen: &LogView) -> Result<()> {
         // In this order, so that a change between the two looks is not slept through.
         let hot = self.hot.view().await?;
-        if self.view().await? == *seen {
+        if self.without_waiting(hot.clone()) == *seen {
             self.hot.changed(&hot).await?;
         }
         Ok(())

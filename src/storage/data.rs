@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use tokio::io::AsyncReadExt;
 
+use super::{CheckedFile, Gate};
 use crate::{Error, Result, limits};
 
 /// The indexes that Kafka keeps beside a segment.
@@ -58,6 +59,9 @@ impl fmt::Display for IndexType {
 pub struct LogSegmentData {
     log: PathBuf,
     indexes: BTreeMap<IndexType, Source>,
+    /// The same file, open and with its checksums.
+    pub(super) file: Option<CheckedFile>,
+    pub(super) gate: Option<Gate>,
 }
 
 #[derive(Debug, Clone)]
@@ -72,7 +76,16 @@ impl LogSegmentData {
         Self {
             log: log.into(),
             indexes: BTreeMap::new(),
+            file: None,
+            gate: None,
         }
+    }
+
+    /// Has a [`Bucket`](super::Bucket) send only the bytes of `file` as they were checked, and hold the
+    /// manifest back until `gate` opens.
+    pub(crate) fn checked(mut self, file: CheckedFile, gate: Option<Gate>) -> Self {
+        (self.file, self.gate) = (Some(file), gate);
+        self
     }
 
     /// Adds an index from memory.

@@ -7,7 +7,7 @@ use object_store::local::LocalFileSystem;
 use url::Url;
 
 use super::StoreOptions;
-use super::client::{Backend, Client};
+use super::client::{Backend, Client, Folder};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a store is.
@@ -30,6 +30,9 @@ impl Location {
         };
         match text.split_once("://") {
             None if text.is_empty() => Err(bad("the store's name is empty")),
+            None if is_mistyped_url(text) => Err(bad(
+                "the store's name begins like a URL and has no `://` (if it is a folder, put ./ first)",
+            )),
             None => Ok(Self::Folder(text.into())),
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("s3") => {
                 let (bucket, path) = rest.split_once('/').unwrap_or((rest, ""));
@@ -64,9 +67,10 @@ impl Location {
                     Error::new(ErrorKind::Io, message).with_source(error)
                 })?;
                 let name = folder.display().to_string();
-                let store = Arc::new(store.with_fsync(true));
-                let mut backend = Backend::new(store.clone(), name);
-                backend.folder = Some(store);
+                let root = tokio::fs::canonicalize(&folder).await;
+                let root = root.map_err(|error| Error::io("open", &folder, error))?;
+                let mut backend = Backend::new(Arc::new(store.with_fsync(true)), name);
+                backend.folder = Some(Arc::new(Folder::new(root)));
                 backend
             }
             #[cfg(feature = "s3")]
@@ -80,6 +84,13 @@ impl Location {
         };
         Client::new(backend, options)
     }
+}
+
+/// Whether `text` is such as `s3:/bucket` or `s3//bucket`, which nobody means as a folder.
+fn is_mistyped_url(text: &str) -> bool {
+    let scheme = text.split_once(':').or_else(|| text.split_once("//"));
+    let known = ["s3", "s3a", "gs", "az", "file", "http", "https"];
+    scheme.is_some_and(|(scheme, _)| known.iter().any(|k| scheme.eq_ignore_ascii_case(k)))
 }
 
 /// Checks that `folder` exists, or creates it if the options say so.

@@ -64,7 +64,8 @@ struct Fields {
     broker_id: i32,
     event_timestamp: i64,
     leader_epochs: EpochHistory,
-    custom_metadata: Option<Bytes>,
+    /// Boxed, since it is rare and a catalog holds these fields for every segment.
+    custom_metadata: Option<Box<Bytes>>,
     transaction_index_empty: bool,
     state: SegmentState,
 }
@@ -165,7 +166,7 @@ impl RemoteLogSegmentMetadata {
 
     /// What the storage manager returned when the segment was copied.
     pub fn custom_metadata(&self) -> Option<&Bytes> {
-        self.0.custom_metadata.as_ref()
+        self.0.custom_metadata.as_deref()
     }
 
     /// Whether the segment is known to index no aborted transaction.
@@ -181,6 +182,11 @@ impl RemoteLogSegmentMetadata {
     /// A builder that starts from this segment's values.
     pub fn to_builder(&self) -> MetadataBuilder {
         MetadataBuilder(Fields::clone(&self.0))
+    }
+
+    /// Uses `partition`, which is equal to its own, so that many segments hold one copy of the name.
+    pub(super) fn share_partition(&mut self, partition: &TopicIdPartition) {
+        Arc::make_mut(&mut self.0).partition = partition.clone();
     }
 
     pub(crate) fn key(&self) -> SegmentKey {
@@ -246,7 +252,7 @@ impl MetadataBuilder {
 
     /// Sets what the storage manager returned from the copy.
     pub fn custom_metadata(mut self, bytes: Option<Bytes>) -> Self {
-        self.0.custom_metadata = bytes;
+        self.0.custom_metadata = bytes.map(Box::new);
         self
     }
 
@@ -287,7 +293,7 @@ impl Fields {
         if self.leader_epochs.is_empty() {
             return Err(Error::invalid("a segment needs at least one leader epoch"));
         }
-        let custom = self.custom_metadata.as_ref().map_or(0, Bytes::len) as u64;
+        let custom = self.custom_metadata.as_deref().map_or(0, Bytes::len) as u64;
         limits::check("its custom metadata", custom, limits::CUSTOM_METADATA_BYTES)?;
         limits::check("the segment", self.size, limits::SEGMENT_BYTES)
     }

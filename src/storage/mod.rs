@@ -5,6 +5,7 @@
 //! module, with [`RemoteLogSegmentMetadata::plain`], and [`prefetch`](crate::prefetch).
 
 mod bucket;
+mod checked;
 pub(crate) mod client;
 mod data;
 pub(crate) mod latency;
@@ -18,10 +19,11 @@ mod s3;
 mod stream;
 mod successors;
 
-pub(crate) use bucket::Name;
 #[cfg(fuzzing)]
 pub(crate) use bucket::fuzz;
+pub(crate) use bucket::{BULK_READS, Bounds, Described, Keys, Name, Orphan, SummaryPart};
 pub use bucket::{Bucket, Inventory};
+pub(crate) use checked::{CheckedFile, Gate, PartChecksums};
 pub use client::BucketStats;
 pub use data::{IndexType, LogSegmentData};
 pub use manager::RemoteStorageManager;

@@ -9,13 +9,14 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use segue::Segue;
 use segue::format::{Batch, Position, Record};
+use segue::log::{PartitionFolder, Tiering};
 use segue::replication::PolicyScope::{Broker, GlobalTopic, Namespace, Topic};
 use segue::replication::StartAt::{Earliest, Latest};
 use segue::replication::{FolderSink, ReadBuffer, Replicator, State};
 use segue::storage::StoreOptions;
 use tempfile::TempDir;
 
-use crate::log::fixtures::{copy_folder, joined, stored_batches};
+use crate::log::fixtures::{Folder, batches, copy_folder, files, joined, stored_batches};
 
 /// A copy of what 0.1 wrote.
 struct Released(TempDir);
@@ -155,5 +156,71 @@ async fn a_replica_of_0_1_goes_on_from_its_cursor() {
     assert_eq!(
         joined(&stored_batches(Path::new(&replica))),
         joined(&source)
+    );
+}
+
+#[tokio::test]
+async fn a_bucket_and_a_replica_of_0_1_are_added_to_and_repaired() {
+    let (released, folder) = (Released::copy(), Folder::new("epochs-0"));
+    let segue = released.bucket().await;
+    let log = segue.log("epochs-0").await.unwrap();
+    // The broker's folder, as it was when 0.1 tiered it and with one segment more.
+    let id = log.partition().topic_id();
+    let objects = files(
+        Path::new(&released.path(&format!("bucket/epochs-{id}/0"))),
+        ".log",
+    );
+    for (segment, object) in log.segments().await.unwrap().iter().zip(&objects) {
+        std::fs::copy(object, folder.file(segment.start_offset(), "log")).unwrap();
+    }
+    let epochs = log.view().await.unwrap().history;
+    folder.set_epochs(epochs.entries());
+    folder.append(54, &batches(54..60, epochs.entries()));
+    folder.append(60, &[]);
+    let metadata = format!("version: 0\ntopic_id: {id}");
+    std::fs::write(folder.path().join("partition.metadata"), metadata).unwrap();
+    let source = PartitionFolder::open(folder.path()).await.unwrap();
+
+    let before = segue.bucket().stats().bytes_downloaded;
+    let report = Tiering::new(&log)
+        .dry_run(true)
+        .upload(&source)
+        .await
+        .unwrap();
+    assert_eq!(
+        (
+            report.already_tiered,
+            segue.bucket().stats().bytes_downloaded
+        ),
+        (6, before)
+    );
+
+    std::fs::remove_file(&objects[0]).unwrap();
+    let report = Tiering::new(&log)
+        .repair(true)
+        .upload(&source)
+        .await
+        .unwrap();
+    assert_eq!((report.uploaded.len(), report.replaced.len()), (2, 1));
+
+    let segue = released.bucket().await;
+    let found = segue.verify(log.partition(), |_, _| {}).await.unwrap();
+    assert!(
+        found.problems.is_empty() && found.orphans.is_empty(),
+        "{found:?}"
+    );
+    let buffer = ReadBuffer::new(Arc::new(segue.log("epochs-0").await.unwrap()));
+    let replicator = Replicator::builder(buffer, released.state().await, "standby");
+    let replica = released.path("replica/epochs-0");
+    replicator
+        .open()
+        .await
+        .unwrap()
+        .run(&FolderSink::new(&replica))
+        .await
+        .unwrap();
+    assert_eq!(
+        stored_batches(Path::new(&replica)),
+        stored_batches(folder.path())
     );
 }

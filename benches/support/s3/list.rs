@@ -2,14 +2,16 @@
 //!
 //! The first page walks the folder and sorts the names; later pages reuse them, so a long listing
 //! costs one walk. A continuation token also holds the last name sent, so a listing whose names
-//! have been forgotten goes on after another walk.
+//! have been forgotten goes on after another walk. S3's time for a page does not grow with the folder,
+//! so the names of a folder that has not changed serve later listings too.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Metadata};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
 
 use chrono::SecondsFormat;
 use parking_lot::Mutex;
@@ -22,13 +24,40 @@ const PAGE: usize = 1000;
 /// Bounds the memory of listings that nobody finishes.
 const REMEMBERED: usize = 64;
 
+/// A folder's time of change is this coarse at most.
+const SETTLED: Duration = Duration::from_millis(20);
+
+/// A folder of objects alone, when it was last changed, and their keys.
+type Walked = (PathBuf, SystemTime, Arc<[String]>);
+
 #[derive(Default)]
 pub(super) struct Listings {
+    last: Mutex<Option<Walked>>,
     next_id: AtomicU64,
     unfinished: Mutex<BTreeMap<u64, Arc<[String]>>>,
 }
 
 impl Listings {
+    fn names(&self, scope: &Scope<'_>) -> io::Result<Arc<[String]>> {
+        let folder = scope.bucket.join(scope.prefix);
+        let changed = fs::metadata(&folder).and_then(|found| found.modified());
+        let whole = scope.delimiter.is_none() && scope.prefix.ends_with('/');
+        let Some(changed) = changed.ok().filter(|_| whole) else {
+            return scope.names();
+        };
+        let mut last = self.last.lock();
+        if let Some((_, _, names)) = last.as_ref().filter(|l| (&l.0, l.1) == (&folder, changed)) {
+            return Ok(Arc::clone(names));
+        }
+        let settled = changed.elapsed().is_ok_and(|age| age > SETTLED);
+        let names = scope.names()?;
+        let flat = names
+            .iter()
+            .all(|name| !name[scope.prefix.len()..].contains('/'));
+        *last = (settled && flat).then(|| (folder, changed, Arc::clone(&names)));
+        Ok(names)
+    }
+
     pub(super) fn page(&self, bucket: &Path, request: &Request) -> Result<Response, Refusal> {
         let (id, after) = match request.query("continuation-token") {
             Some(token) => token
@@ -54,7 +83,7 @@ impl Listings {
         let remembered = self.unfinished.lock().remove(&id);
         let names = match remembered {
             Some(names) => names,
-            None => scope.names()?,
+            None => self.names(&scope)?,
         };
         let rest = &names[names.partition_point(|name| name.as_str() <= after)..];
         let page = &rest[..rest.len().min(most).min(PAGE)];

@@ -10,7 +10,8 @@ use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::measure::{MODES, Replay, report};
 use crate::output::{print, print_json};
-use crate::store::{MemoryFlag, PartitionArgs, StoreArgs};
+use crate::select::PartitionArgs;
+use crate::store::{MemoryFlag, StoreArgs};
 use crate::text::size;
 use crate::values::{self, Place};
 

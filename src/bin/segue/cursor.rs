@@ -16,7 +16,8 @@ use serde::Serialize;
 use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::output::{print, print_json};
-use crate::store::{CursorFlag, DeadlineFlag, PartitionArgs, StateFlags, StoreFlags};
+use crate::select::PartitionArgs;
+use crate::store::{CursorFlag, DeadlineFlag, StateFlags, StoreFlags};
 use crate::text::{count, or_unknown, table};
 use crate::values::Place;
 

@@ -1,6 +1,6 @@
 //! The ways in which a subcommand ends early, and the exit code of each.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io;
 
 use segue::storage::Bucket;
@@ -9,10 +9,9 @@ use segue::{Error, ErrorKind};
 use crate::console::Console;
 use crate::signal::Signal;
 
-/// The remedy for damage. Without its first segment a log starts later, and `upload` adds nothing
-/// below the start.
-pub const REPAIR: &str = "to repair any segment but the log's first, delete its .rsm-manifest \
-    object and run `segue upload` again from a folder that still has the segment";
+/// The remedy for damage.
+pub const REPAIR: &str =
+    "`segue upload --repair` puts a segment back from a folder that still has it";
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
@@ -60,6 +59,14 @@ impl Failure {
         self
     }
 
+    /// For output that is no reason to leave the rest of the job undone or unreported.
+    pub fn unless_pipe_closed(self) -> Outcome {
+        match self {
+            Self::PipeClosed => Ok(()),
+            other => Err(other),
+        }
+    }
+
     pub fn report(&self, console: &Console) {
         if let Self::Failed(message) | Self::Usage(message) | Self::Fork(message) = self {
             console.error(message);
@@ -73,6 +80,17 @@ impl Failure {
             Self::Usage(_) => 2,
             Self::Fork(_) => 3,
             Self::Stopped(signal) => signal.exit_code(),
+        }
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Failed(message) | Self::Usage(message) | Self::Fork(message) => {
+                f.write_str(message)
+            }
+            Self::Stopped(_) | Self::PipeClosed => f.write_str("stopped"),
         }
     }
 }

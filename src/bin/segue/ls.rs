@@ -1,30 +1,34 @@
 //! `segue ls`: lists partitions or segments.
 //!
-//! It works from a partition's inventory, since opening it as a log fails at the first damaged
-//! manifest. All that can be read is listed, and the rest is reported after it.
-
-use std::sync::Arc;
+//! It works from a partition's inventory, which reads every manifest. All that can be read is listed,
+//! and the rest is reported after it.
 
 use futures::{StreamExt, stream};
+use segue::Segue;
 use segue::format::{EpochHistory, Uuid};
-use segue::log::{LogView, MemoryCatalog, RemoteLog, SegmentCatalog};
-use segue::storage::{Bucket, RemoteLogSegmentMetadata, TopicIdPartition, TopicPartition};
+use segue::log::LogView;
+use segue::prefetch::PrefetchOptions;
+use segue::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
 use serde::Serialize;
 
 use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::output::{print, print_json};
-use crate::store::{StoreArgs, TopicIdFlag};
+use crate::select::Selection;
+use crate::store::StoreArgs;
 use crate::text::{count, or_unknown, size, table, time};
 
 /// Partitions surveyed at once. Each reads its own manifests many at a time.
-const CONCURRENT: usize = 8;
+const CONCURRENT: usize = 32;
 
 const EXAMPLES: &str = "\
 Examples:
   segue ls s3://archive/kafka
   segue ls s3://archive/kafka orders-0
-  segue ls ./store --json | jq 'map(.bytes) | add'";
+  segue ls s3://archive/kafka --topic orders
+  segue ls ./store --json | jq 'map(.bytes) | add'
+
+With a partition, it lists that partition's segments.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -32,12 +36,8 @@ pub struct Ls {
     #[command(flatten)]
     store: StoreArgs,
 
-    /// List this partition's segments
-    #[arg(value_name = "TOPIC-PARTITION")]
-    partition: Option<TopicPartition>,
-
     #[command(flatten)]
-    id: TopicIdFlag,
+    selection: Selection,
 
     /// Write a JSON array in place of the table
     #[arg(long)]
@@ -47,18 +47,19 @@ pub struct Ls {
 impl Ls {
     pub async fn run(self, console: &Console) -> Outcome {
         let bucket = self.store.open().await?;
-        let partitions = self.id.select(&bucket, self.partition.as_ref()).await?;
-        let surveys = stream::iter(partitions).map(|partition| Survey::of(&bucket, partition));
+        let partitions = self.selection.resolve(&bucket).await?;
+        let segue = Segue::new(bucket.clone(), &PrefetchOptions::default())?;
+        let surveys = stream::iter(partitions).map(|partition| Survey::of(&segue, partition));
         let mut surveys: Vec<Survey> = surveys.buffered(CONCURRENT).collect().await;
         // A folder outlives its last file, and a prefix in S3 does not.
-        surveys.retain(|survey| !(survey.segments.is_empty() && survey.errors.is_empty()));
+        surveys.retain(|survey| !survey.is_absent());
 
         if surveys.is_empty() && !self.json {
-            console.note(match &self.partition {
+            console.note(match &self.selection.partition {
                 Some(name) => format!("{bucket} has no segments of {name}"),
                 None => format!("{bucket} has no partitions"),
             });
-        } else if self.partition.is_some() {
+        } else if self.selection.partition.is_some() {
             self.print_segments(&surveys)?;
         } else {
             self.print_partitions(&surveys)?;
@@ -83,7 +84,8 @@ impl Ls {
             return print_json(&rows);
         }
         let headings = ["PARTITION", "TOPIC ID", "START", "NEXT", "SEGMENTS", "SIZE"];
-        print(table(headings, rows.iter().map(PartitionRow::cells)))
+        print(table(headings, rows.iter().map(PartitionRow::cells)))?;
+        print(total(surveys))
     }
 
     fn print_segments(&self, surveys: &[Survey]) -> Outcome {
@@ -103,8 +105,19 @@ impl Ls {
             "ID",
             "BRANCH",
         ];
-        print(table(headings, rows.iter().map(SegmentRow::cells)))
+        print(table(headings, rows.iter().map(SegmentRow::cells)))?;
+        print(total(surveys))
     }
+}
+
+fn total(surveys: &[Survey]) -> String {
+    let segments = || surveys.iter().flat_map(|survey| &survey.segments);
+    format!(
+        "total: {}, {}, {}\n",
+        count(surveys.len(), "partition"),
+        count(segments().count(), "segment"),
+        size(segments().map(RemoteLogSegmentMetadata::size).sum())
+    )
 }
 
 /// What could be learned of a partition.
@@ -117,37 +130,46 @@ struct Survey {
 }
 
 impl Survey {
-    async fn of(bucket: &Bucket, partition: TopicIdPartition) -> Self {
+    async fn of(segue: &Segue, partition: TopicIdPartition) -> Self {
         let mut survey = Self {
             partition,
             segments: Vec::new(),
             view: None,
             errors: Vec::new(),
         };
-        if let Err(error) = survey.fill(bucket).await {
+        let mut filled = survey.fill(segue).await;
+        // The newest segment, which has the history, may have been deleted since the listing.
+        if filled
+            .as_ref()
+            .is_err_and(|e| e.kind() == segue::ErrorKind::NotFound)
+        {
+            filled = survey.fill(segue).await;
+        }
+        if let Err(error) = filled {
             let error = error.context(&survey.partition);
             survey.errors.push(error.to_string());
         }
         survey
     }
 
-    async fn fill(&mut self, bucket: &Bucket) -> segue::Result<()> {
-        let inventory = bucket.inventory(&self.partition).await?;
-        self.segments = inventory.segments;
+    async fn fill(&mut self, segue: &Segue) -> segue::Result<()> {
+        let inventory = segue.bucket().inventory(&self.partition).await?;
+        let log = segue.log_of(&self.partition, &inventory);
         self.errors = inventory
             .unreadable
             .iter()
             .map(ToString::to_string)
             .collect();
+        self.segments = inventory.segments;
         if self.errors.is_empty() {
-            let catalog = Arc::new(MemoryCatalog::new());
-            for segment in &self.segments {
-                catalog.add(segment.clone()).await?;
-            }
-            let log = RemoteLog::new(Arc::new(bucket.clone()), catalog, self.partition.clone());
             self.view = Some(log.view().await?);
         }
         Ok(())
+    }
+
+    fn is_absent(&self) -> bool {
+        let ends = self.view.as_ref().map(|view| view.high_watermark);
+        self.segments.is_empty() && ends == Some(0)
     }
 }
 
@@ -235,7 +257,9 @@ impl<'a> SegmentRow<'a> {
 fn branch(segment: &RemoteLogSegmentMetadata, view: &LogView) -> &'static str {
     let live = |offset| view.history.epoch_at(offset) == segment.leader_epochs().epoch_at(offset);
     let (first, last) = (segment.start_offset().max(view.start), segment.end_offset());
-    if first > last || !live(first) {
+    if last < view.start {
+        "expired"
+    } else if !live(first) {
         "dead"
     } else if live(last) {
         "live"

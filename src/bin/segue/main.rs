@@ -15,6 +15,7 @@ mod measure;
 mod output;
 mod replicate;
 mod retain;
+mod select;
 mod signal;
 mod start_at;
 mod store;

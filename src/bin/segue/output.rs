@@ -4,7 +4,7 @@
 //! thread does the writing: reading and writing overlap, and a slow consumer holds the reader back
 //! without blocking the runtime.
 
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::mem;
 
 use bytes::Bytes;
@@ -83,6 +83,21 @@ impl Output {
         Ok(())
     }
 
+    /// Has `write` produce output of any size on a thread of its own, a chunk at a time.
+    pub async fn stream(
+        &mut self,
+        write: impl FnOnce(&mut BufWriter<Chunks>) -> io::Result<()> + Send + 'static,
+    ) -> Outcome {
+        self.flush().await?;
+        let mut out = BufWriter::with_capacity(CHUNK, Chunks(self.chunks.clone()));
+        let written =
+            tokio::task::spawn_blocking(move || write(&mut out).and_then(|()| out.flush()));
+        let written = written.await;
+        written
+            .unwrap_or_else(|error| Err(io::Error::other(error)))
+            .map_err(failure)
+    }
+
     /// Waits until everything is written.
     pub async fn finish(mut self) -> Outcome {
         let flushed = self.flush().await;
@@ -90,6 +105,22 @@ impl Output {
         let written = self.written.await;
         let written = written.unwrap_or_else(|error| Err(io::Error::other(error)));
         written.map_err(failure).and(flushed)
+    }
+}
+
+/// The writer's queue, for a thread that may block.
+pub struct Chunks(mpsc::Sender<Bytes>);
+
+impl Write for Chunks {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(CHUNK)];
+        let sent = self.0.blocking_send(Bytes::copy_from_slice(piece));
+        sent.map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -17,8 +17,9 @@ use tokio::sync::watch;
 
 use crate::console::{Console, Unit};
 use crate::failure::{Failure, Outcome};
+use crate::select::PartitionArgs;
 use crate::signal::Stop;
-use crate::store::{ClusterFlag, CursorFlag, PartitionArgs, PrefetchFlags, StoreArgs};
+use crate::store::{ClusterFlag, CursorFlag, PrefetchFlags, StoreArgs};
 use crate::text::{count, size};
 use crate::values;
 

@@ -1,22 +1,15 @@
 //! The arguments that several subcommands share, and the opening of what they name.
 
-use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use segue::format::Uuid;
-use segue::log::{LocalLog, LogSource, RemoteLog, TieredLog};
+use segue::log::RemoteLog;
 use segue::prefetch::{PrefetchMode, PrefetchOptions};
 use segue::replication::State;
-use segue::storage::{Bucket, StoreOptions, TopicIdPartition, TopicPartition};
+use segue::storage::{Bucket, StoreOptions, TopicIdPartition};
 use segue::{ErrorKind, Segue};
 
-use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::values;
-
-/// How many partitions an error names: about two lines of them.
-const SUGGESTIONS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct DeadlineFlag {
@@ -118,99 +111,6 @@ impl PrefetchFlags {
 }
 
 #[derive(clap::Args)]
-pub struct TopicIdFlag {
-    /// Which topic of that name, if it was deleted and made again; `segue ls` shows the ids
-    #[arg(
-        long,
-        value_name = "ID",
-        allow_hyphen_values = true,
-        requires = "partition"
-    )]
-    topic_id: Option<Uuid>,
-}
-
-impl TopicIdFlag {
-    pub async fn find(&self, bucket: &Bucket, name: &TopicPartition) -> Outcome<TopicIdPartition> {
-        let Some(id) = self.topic_id else {
-            return find_by_name(bucket, name).await;
-        };
-        let ids = ids_of(bucket, name).await?;
-        if ids.contains(&id) {
-            return Ok(name.clone().with_id(id));
-        }
-        let failure = Failure::Failed(format!("{bucket} has no {name} with topic id {id}"));
-        Err(match ids.is_empty() {
-            true => with_suggestions(failure, bucket, name).await,
-            false => failure.advise(format_args!("it has the ids {ids:?}")),
-        })
-    }
-
-    /// The partition that is named, or else all of them.
-    pub async fn select(
-        &self,
-        bucket: &Bucket,
-        name: Option<&TopicPartition>,
-    ) -> Outcome<Vec<TopicIdPartition>> {
-        match name {
-            Some(name) => Ok(vec![self.find(bucket, name).await?]),
-            None => Ok(bucket.partitions(None).await?),
-        }
-    }
-}
-
-#[derive(clap::Args)]
-pub struct PartitionArgs {
-    /// The partition, such as orders-0
-    #[arg(value_name = "TOPIC-PARTITION")]
-    pub partition: TopicPartition,
-
-    #[command(flatten)]
-    id: TopicIdFlag,
-}
-
-impl PartitionArgs {
-    pub async fn open(&self, segue: &Segue) -> Outcome<RemoteLog> {
-        let partition = self.id.find(segue.bucket(), &self.partition).await?;
-        open_log(segue, partition).await
-    }
-
-    /// The whole log, which is the tiered one joined to the folder `local` if there is one; and
-    /// the tiered log alone.
-    pub async fn open_with_local(
-        &self,
-        segue: &Segue,
-        local: Option<&Path>,
-        console: &Console,
-    ) -> Outcome<(Arc<dyn LogSource>, RemoteLog)> {
-        let Some(path) = local else {
-            let cold = self.open(segue).await?;
-            return Ok((Arc::new(cold.clone()), cold));
-        };
-        let hot = LocalLog::open(path).await?;
-        let partition = hot.partition().clone();
-        let (name, id) = (&self.partition, partition.topic_id());
-        if partition.name() != name || self.id.topic_id.is_some_and(|wanted| wanted != id) {
-            return Err(Failure::Usage(format!(
-                "{} holds {partition} with topic id {id}; give --local the folder of the partition \
-                 that you named",
-                path.display()
-            )));
-        }
-        let ids = ids_of(segue.bucket(), name).await?;
-        if !ids.is_empty() && !ids.contains(&id) {
-            console.warn(format_args!(
-                "{} has {name} only under the topic ids {ids:?}, and the folder's is {id}; only \
-                 the folder is read",
-                segue.bucket()
-            ));
-        }
-        let cold = open_log(segue, partition).await?;
-        let whole = TieredLog::new(Arc::new(hot), cold.clone())?;
-        Ok((Arc::new(whole), cold))
-    }
-}
-
-#[derive(clap::Args)]
 pub struct ClusterFlag {
     /// Whose cursors and policies; clusters that share a state share only its global policies
     #[arg(long, value_name = "NAME", default_value = "default")]
@@ -251,7 +151,6 @@ impl StateFlags {
     }
 }
 
-/// Opening a log reads all its manifests, so one that is damaged blocks the whole partition.
 pub async fn open_log(segue: &Segue, partition: TopicIdPartition) -> Outcome<RemoteLog> {
     let log = segue.log_by_id(partition).await;
     log.map_err(|error| match error.kind() {
@@ -274,38 +173,4 @@ pub async fn objection_to_change(log: &RemoteLog) -> Outcome<Option<String>> {
             segment.broker_id()
         )
     }))
-}
-
-async fn ids_of(bucket: &Bucket, name: &TopicPartition) -> Outcome<Vec<Uuid>> {
-    let found = bucket.partitions(Some(name.topic())).await?;
-    let named = found.iter().filter(|partition| partition.name() == name);
-    Ok(named.map(TopicIdPartition::topic_id).collect())
-}
-
-async fn find_by_name(bucket: &Bucket, name: &TopicPartition) -> Outcome<TopicIdPartition> {
-    let error = match bucket.find_partition(name).await {
-        Ok(partition) => return Ok(partition),
-        Err(error) => error,
-    };
-    Err(match error.kind() {
-        ErrorKind::NotFound => with_suggestions(error.into(), bucket, name).await,
-        ErrorKind::InvalidInput => Failure::from(error).advise("give it to --topic-id"),
-        _ => error.into(),
-    })
-}
-
-/// Adds the partitions that do exist, those of the same topic first.
-async fn with_suggestions(failure: Failure, bucket: &Bucket, wanted: &TopicPartition) -> Failure {
-    let Ok(mut found) = bucket.partitions(None).await else {
-        return failure;
-    };
-    found.dedup_by(|a, b| a.name() == b.name());
-    found.sort_by_key(|partition| partition.topic() != wanted.topic());
-    let names = found.iter().take(SUGGESTIONS).map(ToString::to_string);
-    let names = names.collect::<Vec<_>>().join(", ");
-    failure.advise(match found.len().saturating_sub(SUGGESTIONS) {
-        0 if found.is_empty() => "it has none at all, so check its name and --key-prefix".into(),
-        0 => format!("it has {names}"),
-        more => format!("it has {names} and {more} more, which `segue ls` lists"),
-    })
 }

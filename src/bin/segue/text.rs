@@ -1,6 +1,6 @@
 //! Text for people: tables, counts, sizes, times, and bytes made safe for a terminal.
 
-use std::fmt::Display;
+use std::fmt::{self, Display, Write};
 
 use bytesize::ByteSize;
 use chrono::{DateTime, SecondsFormat};
@@ -67,17 +67,23 @@ pub fn is_command(character: char) -> bool {
 
 /// `bytes` with an escape for each [command](is_command), and for each byte that is not UTF-8.
 pub fn printable(bytes: &[u8]) -> String {
-    let mut text = String::with_capacity(bytes.len());
-    for chunk in bytes.utf8_chunks() {
-        for character in chunk.valid().chars() {
-            match is_command(character) {
-                true => text.extend(character.escape_default()),
-                false => text.push(character),
+    escaped(bytes).to_string()
+}
+
+/// As [`printable`], without making a copy.
+pub fn escaped(bytes: &[u8]) -> impl Display {
+    fmt::from_fn(move |f| {
+        for chunk in bytes.utf8_chunks() {
+            for character in chunk.valid().chars() {
+                match is_command(character) {
+                    true => character.escape_default().fmt(f)?,
+                    false => f.write_char(character)?,
+                }
             }
+            chunk.invalid().escape_ascii().fmt(f)?;
         }
-        text.extend(chunk.invalid().escape_ascii().map(char::from));
-    }
-    text
+        Ok(())
+    })
 }
 
 #[cfg(test)]

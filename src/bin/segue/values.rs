@@ -3,7 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bytesize::ByteSize;
-use chrono::DateTime;
+use chrono::{DateTime, NaiveDate, NaiveTime};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use segue::ErrorKind;
 use segue::format::Position;
@@ -14,7 +14,8 @@ use segue::storage::TopicPartition;
 
 use crate::failure::{Failure, Outcome};
 
-const TIME_EXAMPLE: &str = "an RFC 3339 time such as 2025-01-31T12:00:00Z";
+const TIME_EXAMPLE: &str =
+    "a date in UTC such as 2025-01-31, or an RFC 3339 time such as 2025-01-31T12:00:00Z";
 
 /// A place in a log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,8 +64,12 @@ impl Place {
 }
 
 fn time(text: &str) -> Option<i64> {
-    let time = DateTime::parse_from_rfc3339(text).ok()?;
-    Some(time.timestamp_millis())
+    // A year of two digits would leave the order of the parts in doubt.
+    let date = NaiveDate::parse_from_str(&text.replace('/', "-"), "%F").ok();
+    let date = date.filter(|_| text.bytes().take_while(u8::is_ascii_digit).count() == 4);
+    let midnight = date.map(|date| date.and_time(NaiveTime::MIN).and_utc());
+    let time = midnight.or_else(|| Some(DateTime::parse_from_rfc3339(text).ok()?.to_utc()));
+    time.map(|time| time.timestamp_millis())
 }
 
 /// A time, or an age that is counted back from now, as milliseconds since the Unix epoch.
@@ -122,7 +127,17 @@ mod tests {
         assert_eq!(Place::parse("500"), Ok(Place::Offset(500)));
         let time = Place::parse("1970-01-01T02:00:01.5+02:00");
         assert_eq!(time, Ok(Place::Time(1500)));
-        for wrong in ["-1", "yesterday", "2025-01-31", ""] {
+        for date in ["1970-01-02", "1970/1/2"] {
+            assert_eq!(Place::parse(date), Ok(Place::Time(86_400_000)));
+        }
+        for wrong in [
+            "-1",
+            "yesterday",
+            "25-01-31",
+            "01/02/2025",
+            "2025-01-31T12:00:00",
+            "",
+        ] {
             assert!(Place::parse(wrong).is_err(), "{wrong}");
         }
     }

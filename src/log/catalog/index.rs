@@ -1,89 +1,164 @@
-//! Finds a segment by epoch and offset in logarithmic time.
+//! Finds a segment by epoch and offset, and takes one in or out, in logarithmic time.
 //!
-//! For each epoch, segments that lie within another are left out. What remains is a staircase, in
+//! For each epoch, segments that lie within another are set aside. What remains is a staircase, in
 //! which starts and ends both rise, so the last step that starts at or below an offset reaches
 //! furthest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::Extent;
+use crate::format::Uuid;
 use crate::storage::{RemoteLogSegmentMetadata, SegmentState};
 
 #[derive(Default)]
 pub(super) struct Index {
     epochs: BTreeMap<i32, Staircase>,
-    extent: Option<Extent>,
 }
 
+struct Step {
+    end: i64,
+    segment: RemoteLogSegmentMetadata,
+}
+
+impl Step {
+    /// Of two that end together, one may go on into a later epoch, and so save a border.
+    fn reach(&self) -> (i64, i64) {
+        (self.end, self.segment.end_offset())
+    }
+}
+
+/// All keys are start offsets.
 #[derive(Default)]
 struct Staircase {
-    steps: Vec<(Range<i64>, RemoteLogSegmentMetadata)>,
-    stretches: Vec<Range<i64>>,
+    steps: BTreeMap<i64, Step>,
+    /// Each lies within a step, and comes back if that goes.
+    covered: BTreeMap<(i64, Uuid), Step>,
+    /// The steps whose segments may index an abort.
+    with_aborts: BTreeSet<i64>,
+    /// The ends of the unbroken stretches.
+    stretches: BTreeMap<i64, i64>,
 }
 
 impl Staircase {
-    /// `offsets` must not start below the last step.
-    fn push(&mut self, offsets: Range<i64>, segment: &RemoteLogSegmentMetadata) {
-        // Of two that end together, one may go on into a later epoch, and so save a border.
-        let reach = |(offsets, segment): (&Range<i64>, &RemoteLogSegmentMetadata)| {
-            (offsets.end, segment.end_offset())
-        };
+    fn floor(&self, offset: i64) -> Option<(&i64, &Step)> {
+        self.steps.range(..=offset).next_back()
+    }
+
+    fn insert(&mut self, start: i64, step: Step) {
         if self
-            .steps
-            .last()
-            .is_some_and(|(o, s)| reach((o, s)) >= reach((&offsets, segment)))
+            .floor(start)
+            .is_some_and(|(_, s)| s.reach() >= step.reach())
         {
+            self.covered.insert((start, step.segment.id()), step);
             return;
         }
-        match self.stretches.last_mut() {
-            Some(stretch) if stretch.end >= offsets.start => stretch.end = offsets.end,
-            _ => self.stretches.push(offsets.clone()),
+        while let Some((&next, within)) = self.steps.range(start..).next()
+            && within.reach() <= step.reach()
+            && let Some(within) = self.steps.remove(&next)
+        {
+            self.with_aborts.remove(&next);
+            self.covered.insert((next, within.segment.id()), within);
         }
-        self.steps.push((offsets, segment.clone()));
+        if !step.segment.is_transaction_index_empty() {
+            self.with_aborts.insert(start);
+        }
+        let mut joined = start..step.end;
+        while let Some((&from, &to)) = self.stretches.range(..=joined.end).next_back()
+            && to >= joined.start
+        {
+            self.stretches.remove(&from);
+            joined = joined.start.min(from)..joined.end.max(to);
+        }
+        self.stretches.insert(joined.start, joined.end);
+        self.steps.insert(start, step);
+    }
+
+    fn remove(&mut self, offsets: Range<i64>, id: Uuid) {
+        let Range { start, end } = offsets;
+        if self.covered.remove(&(start, id)).is_some() {
+            return;
+        }
+        self.steps.remove(&start);
+        self.with_aborts.remove(&start);
+        let before = self.floor(start).map_or(start, |(_, step)| step.end);
+        let after = self.steps.range(start..).next().map_or(end, |(at, _)| *at);
+        let bare = start.max(before)..end.min(after);
+        if let Some((&from, &to)) = self.stretches.range(..=bare.start).next_back()
+            && !bare.is_empty()
+        {
+            self.stretches.remove(&from);
+            let left = [(from, bare.start), (bare.end, to)].into_iter();
+            self.stretches.extend(left.filter(|(from, to)| from < to));
+        }
+        let within = (start, Uuid::default())..(end, Uuid::default());
+        let within: Vec<_> = self.covered.extract_if(within, |_, _| true).collect();
+        for ((start, _), step) in within {
+            self.insert(start, step);
+        }
     }
 }
 
 impl Index {
-    pub(super) fn of<'a>(segments: impl IntoIterator<Item = &'a RemoteLogSegmentMetadata>) -> Self {
-        let with_segment = |segment| runs(segment).map(move |(epoch, run)| (epoch, run, segment));
-        let mut all: Vec<_> = segments.into_iter().flat_map(with_segment).collect();
-        all.sort_by_key(|(_, run, _)| run.start);
-        let mut index = Self::default();
-        for (epoch, run, segment) in all {
-            index.epochs.entry(epoch).or_default().push(run, segment);
+    pub(super) fn insert(&mut self, segment: &RemoteLogSegmentMetadata) {
+        for (epoch, run) in runs(segment) {
+            let step = Step {
+                end: run.end,
+                segment: segment.clone(),
+            };
+            self.epochs
+                .entry(epoch)
+                .or_default()
+                .insert(run.start, step);
         }
-        index
     }
 
-    /// Adds a segment if it goes at the end, as a newly tiered one does. Otherwise returns false.
-    pub(super) fn append(&mut self, segment: &RemoteLogSegmentMetadata) -> bool {
-        let last_start = |epoch| Some(self.epochs.get(&epoch)?.steps.last()?.0.start);
-        if runs(segment).any(|(epoch, run)| Some(run.start) < last_start(epoch)) {
-            return false;
+    /// `segment` must be as it was inserted.
+    pub(super) fn remove(&mut self, segment: &RemoteLogSegmentMetadata) {
+        for (epoch, run) in runs(segment) {
+            if let Some(staircase) = self.epochs.get_mut(&epoch) {
+                staircase.remove(run, segment.id());
+                if staircase.steps.is_empty() {
+                    self.epochs.remove(&epoch);
+                }
+            }
         }
-        runs(segment)
-            .for_each(|(epoch, run)| self.epochs.entry(epoch).or_default().push(run, segment));
-        self.extent = None;
-        true
     }
 
     pub(super) fn find(&self, epoch: i32, offset: i64) -> Option<&RemoteLogSegmentMetadata> {
-        let steps = &self.epochs.get(&epoch)?.steps;
-        let (offsets, segment) = steps[..steps.partition_point(|s| s.0.start <= offset)].last()?;
-        offsets.contains(&offset).then_some(segment)
+        let (_, step) = self.epochs.get(&epoch)?.floor(offset)?;
+        (offset < step.end).then_some(&step.segment)
     }
 
-    pub(super) fn extent(&mut self) -> Extent {
+    /// The first of `offsets` at which [`find`](Self::find) gives nothing, or a segment that may index
+    /// an abort.
+    pub(super) fn first_unsettled(&self, epoch: i32, offsets: Range<i64>) -> Option<i64> {
+        let Range { start, end } = offsets;
+        let found = self.find(epoch, start);
+        let staircase = self.epochs.get(&epoch);
+        let Some(staircase) =
+            staircase.filter(|_| found.is_some_and(|s| s.is_transaction_index_empty()))
+        else {
+            return Some(start);
+        };
+        let hole = staircase.stretches.range(..=start).next_back();
+        let aborts = staircase.with_aborts.range(start..).next();
+        let stops = hole.map(|(_, to)| to).into_iter().chain(aborts);
+        stops.min().copied().filter(|offset| *offset < end)
+    }
+
+    /// The highest epoch, and where it ends.
+    pub(super) fn head(&self) -> Option<(i32, i64)> {
+        let (epoch, staircase) = self.epochs.last_key_value()?;
+        Some((*epoch, *staircase.stretches.last_key_value()?.1))
+    }
+
+    pub(super) fn extent(&self) -> Extent {
         let stretches = self.epochs.iter().flat_map(|(epoch, staircase)| {
-            staircase
-                .stretches
-                .iter()
-                .map(|stretch| (*epoch, stretch.clone()))
+            let stretches = staircase.stretches.iter();
+            stretches.map(|(from, to)| (*epoch, *from..*to))
         });
-        self.extent
-            .get_or_insert_with(|| Extent(stretches.collect()))
-            .clone()
+        Extent(stretches.collect())
     }
 }
 

@@ -1,86 +1,21 @@
 //! A catalog in memory, filled by its host or from a bucket's manifests.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::index::Index;
-use super::{Extent, SegmentCatalog};
-use crate::format::Uuid;
-use crate::storage::{Bucket, RemoteLogSegmentMetadata, SegmentState, TopicIdPartition};
-use crate::{Error, ErrorKind, Result};
+use super::{Depth, Extent, PartitionCatalog, SegmentCatalog};
+use crate::Result;
+use crate::storage::{Bucket, RemoteLogSegmentMetadata, TopicIdPartition};
 
-/// A [`SegmentCatalog`] in memory. Look-ups are logarithmic.
+/// A [`SegmentCatalog`] in memory. Look-ups and changes are logarithmic.
 #[derive(Default)]
 pub struct MemoryCatalog {
     bucket: Option<Bucket>,
-    partitions: Mutex<HashMap<TopicIdPartition, Segments>>,
-}
-
-#[derive(Default)]
-struct Segments {
-    by_id: BTreeMap<Uuid, RemoteLogSegmentMetadata>,
-    /// `None` after a change that it could not follow, until the next look-up.
-    index: Option<Index>,
-    /// While a refresh is listing the bucket: the segments that the host has changed since it
-    /// began, of which the listing may be out of date.
-    changed: Option<HashSet<Uuid>>,
-    /// Refreshes take turns, so that an older listing never replaces a newer one.
-    refreshing: Arc<tokio::sync::Mutex<()>>,
-    loaded: bool,
-}
-
-impl Segments {
-    fn index(&mut self) -> &mut Index {
-        self.index
-            .get_or_insert_with(|| Index::of(self.by_id.values()))
-    }
-
-    fn put(&mut self, segment: RemoteLogSegmentMetadata) {
-        let old = match segment.state() {
-            SegmentState::DeleteFinished => self.by_id.remove(&segment.id()),
-            _ => self.by_id.insert(segment.id(), segment.clone()),
-        };
-        let was_readable = old.is_some_and(|old| old.state() == SegmentState::CopyFinished);
-        self.index
-            .take_if(|index| was_readable || !index.append(&segment));
-    }
-
-    fn put_for_host(&mut self, segment: RemoteLogSegmentMetadata) {
-        self.changed
-            .iter_mut()
-            .for_each(|changed| changed.extend([segment.id()]));
-        self.put(segment);
-    }
-
-    /// Makes the finished segments those that are `listed`.
-    fn replace(&mut self, listed: Vec<RemoteLogSegmentMetadata>) {
-        let changed = self.changed.take().unwrap_or_default();
-        let ids: HashSet<_> = listed.iter().map(RemoteLogSegmentMetadata::id).collect();
-        let before = self.by_id.len();
-        self.by_id.retain(|id, segment| {
-            ids.contains(id)
-                || changed.contains(id)
-                || segment.state() != SegmentState::CopyFinished
-        });
-        self.index.take_if(|_| self.by_id.len() != before);
-        for segment in listed {
-            // A manifest proves that a copy has finished, whatever became of the one who began it.
-            let known = self
-                .by_id
-                .get(&segment.id())
-                .map(RemoteLogSegmentMetadata::state);
-            if known.is_none_or(|state| state == SegmentState::CopyStarted)
-                && !changed.contains(&segment.id())
-            {
-                self.put(segment);
-            }
-        }
-        self.loaded = true;
-    }
+    partitions: Mutex<HashMap<TopicIdPartition, Arc<PartitionCatalog>>>,
 }
 
 impl MemoryCatalog {
@@ -89,8 +24,8 @@ impl MemoryCatalog {
         Self::default()
     }
 
-    /// A catalog of the manifests in `bucket`. A partition is [`NotReady`](ErrorKind::NotReady)
-    /// until its first [`refresh`](SegmentCatalog::refresh).
+    /// A catalog of the manifests in `bucket`. A partition is
+    /// [`NotReady`](crate::ErrorKind::NotReady) until its first [`refresh`](SegmentCatalog::refresh).
     pub fn from_bucket(bucket: Bucket) -> Self {
         Self {
             bucket: Some(bucket),
@@ -98,64 +33,33 @@ impl MemoryCatalog {
         }
     }
 
-    fn with<T>(&self, partition: &TopicIdPartition, work: impl FnOnce(&mut Segments) -> T) -> T {
-        work(self.partitions.lock().entry(partition.clone()).or_default())
+    fn of(&self, partition: &TopicIdPartition) -> Arc<PartitionCatalog> {
+        let new = || PartitionCatalog::new(partition.clone(), self.bucket.clone());
+        let mut partitions = self.partitions.lock();
+        partitions
+            .entry(partition.clone())
+            .or_insert_with(new)
+            .clone()
     }
 
-    fn with_loaded<T>(
-        &self,
-        partition: &TopicIdPartition,
-        work: impl FnOnce(&mut Segments) -> T,
-    ) -> Result<T> {
-        self.with(partition, |segments| {
-            if self.bucket.is_some() && !segments.loaded {
-                let message = format!("{partition}: the catalog has not loaded its segments yet");
-                return Err(Error::new(ErrorKind::NotReady, message));
-            }
-            Ok(work(segments))
-        })
-    }
-
-    fn change(&self, segment: RemoteLogSegmentMetadata, adding: bool) -> Result<()> {
-        use SegmentState::{CopyFinished, CopyStarted, DeleteFinished};
-        self.with(&segment.partition().clone(), |segments| {
-            let (from, to) = (
-                segments.by_id.get(&segment.id()).map(|s| s.state()),
-                segment.state(),
-            );
-            let refuse =
-                |kind, problem: &str| Err(Error::new(kind, format!("{segment} {problem}")));
-            match from {
-                Some(from) if !from.can_become(to) => {
-                    return refuse(
-                        ErrorKind::InvalidInput,
-                        &format!("cannot go from {from:?} to {to:?}"),
-                    );
-                }
-                None if adding && !matches!(to, CopyStarted | CopyFinished) => {
-                    return refuse(
-                        ErrorKind::InvalidInput,
-                        &format!("cannot be added as {to:?}"),
-                    );
-                }
-                None if !adding && to != DeleteFinished => {
-                    return refuse(ErrorKind::NotFound, "is not in the catalog");
-                }
-                _ => segments.put_for_host(segment),
-            }
-            Ok(())
-        })
+    /// The partition's catalog, if it has every segment. This trait cannot say that one is unreadable,
+    /// and the log would seem to end or begin at it.
+    async fn whole(&self, partition: &TopicIdPartition) -> Result<Arc<PartitionCatalog>> {
+        let catalog = self.of(partition);
+        catalog.checked_through(i64::MAX).await?;
+        let unreadable = catalog.read(|state| state.unreadable().values().next().cloned());
+        unreadable.map_or(Ok(catalog), Err)
     }
 }
 
 #[async_trait]
 impl SegmentCatalog for MemoryCatalog {
     async fn add(&self, segment: RemoteLogSegmentMetadata) -> Result<()> {
-        self.change(segment, true)
+        self.of(segment.partition()).transition(segment, true)
     }
 
     async fn update(&self, segment: RemoteLogSegmentMetadata) -> Result<()> {
-        self.change(segment, false)
+        self.of(segment.partition()).transition(segment, false)
     }
 
     async fn find(
@@ -164,39 +68,31 @@ impl SegmentCatalog for MemoryCatalog {
         epoch: i32,
         offset: i64,
     ) -> Result<Option<RemoteLogSegmentMetadata>> {
-        self.with_loaded(partition, |segments| {
-            segments.index().find(epoch, offset).cloned()
-        })
+        let catalog = self.of(partition);
+        let find = || catalog.read(|state| state.index().find(epoch, offset).cloned());
+        catalog.checked_through(offset).await?;
+        match find() {
+            Some(found) => Ok(Some(found)),
+            None => self.whole(partition).await.map(|_| find()),
+        }
     }
 
     async fn list(&self, partition: &TopicIdPartition) -> Result<Vec<RemoteLogSegmentMetadata>> {
-        let mut all: Vec<_> =
-            self.with_loaded(partition, |s| s.by_id.values().cloned().collect())?;
-        all.sort_by_key(|segment| (segment.start_offset(), segment.end_offset()));
-        Ok(all)
+        self.whole(partition).await?.list(0..i64::MAX).await
     }
 
     async fn extent(&self, partition: &TopicIdPartition) -> Result<Extent> {
-        self.with_loaded(partition, |segments| segments.index().extent())
+        Ok(self.whole(partition).await?.shape().extent.clone())
     }
 
-    /// Lists the partition in the bucket, and reads the manifests that are new. A damaged manifest
-    /// is an error, since the log would otherwise seem to end or begin at it.
+    /// Lists the whole partition in the bucket, and reads the manifests that are new. A
+    /// [`RemoteLog`](crate::log::RemoteLog) on this catalog lists less where that will do.
     async fn refresh(&self, partition: &TopicIdPartition) -> Result<()> {
-        let Some(bucket) = &self.bucket else {
-            return Ok(());
-        };
-        let turn = self.with(partition, |segments| segments.refreshing.clone());
-        let _turn = turn.lock().await;
-        self.with(partition, |segments| {
-            segments.changed = Some(HashSet::new())
-        });
-        let inventory = bucket.inventory(partition).await?;
-        if let Some(error) = inventory.unreadable.into_iter().next() {
-            return Err(error);
-        }
-        self.with(partition, |segments| segments.replace(inventory.segments));
-        Ok(())
+        self.of(partition).refresh(Depth::Whole).await
+    }
+
+    fn partition_catalog(&self, partition: &TopicIdPartition) -> Option<Arc<PartitionCatalog>> {
+        Some(self.of(partition))
     }
 }
 

@@ -1,15 +1,24 @@
 //! Which segments a partition has.
 
+mod handle;
 mod index;
 mod memory;
+mod mirror;
+mod partition;
+mod state;
+mod summary;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
+pub(crate) use self::handle::Catalog;
 use self::index::Index;
 pub use self::memory::MemoryCatalog;
+pub(super) use self::mirror::Depth;
+pub(crate) use self::partition::{OpenCatalogs, PartitionCatalog};
+pub(super) use self::state::{Shape, Unreadable};
 use crate::Result;
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
 
@@ -43,11 +52,19 @@ pub trait SegmentCatalog: Send + Sync {
         Ok(Extent::of(&self.list(partition).await?))
     }
 
-    /// Catches up with changes that others made. It is called when a segment turns out to be gone,
-    /// and by readers that follow the log. The default does nothing.
+    /// Catches up with changes that others made. It is called before anything is concluded from the
+    /// absence of a segment, and by readers that follow the log. The default does nothing.
     async fn refresh(&self, partition: &TopicIdPartition) -> Result<()> {
         let _ = partition;
         Ok(())
+    }
+
+    /// segue's own catalog of the partition, if this is a [`MemoryCatalog`]. Its type cannot be named
+    /// outside the crate, so no other catalog can have one.
+    #[doc(hidden)]
+    fn partition_catalog(&self, partition: &TopicIdPartition) -> Option<Arc<PartitionCatalog>> {
+        let _ = partition;
+        None
     }
 }
 
@@ -58,7 +75,13 @@ pub struct Extent(Arc<[(i32, Range<i64>)]>);
 impl Extent {
     /// That of the segments whose copy has finished.
     pub fn of<'a>(segments: impl IntoIterator<Item = &'a RemoteLogSegmentMetadata>) -> Self {
-        Index::of(segments).extent()
+        let (mut index, mut segments): (_, Vec<_>) =
+            (Index::default(), segments.into_iter().collect());
+        segments.sort_by_key(|segment| segment.start_offset());
+        segments
+            .into_iter()
+            .for_each(|segment| index.insert(segment));
+        index.extent()
     }
 
     /// Unbroken stretches, by epoch and then offset.

@@ -8,7 +8,6 @@ mod walk;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
@@ -16,21 +15,19 @@ use futures::{StreamExt, TryStreamExt};
 use tokio_util::sync::DropGuard;
 
 pub use self::retention::Retention;
-use self::timeline::Timeline;
+use self::timeline::{Span, Timeline};
 pub use self::transactions::Aborted;
 use self::transactions::StableOffset;
 use self::walk::{Step, Walk};
 use super::bookmarks::Bookmarks;
+use super::catalog::{Catalog, Depth, PartitionCatalog};
 use super::{LogSource, LogView, Page, SegmentCatalog};
-use crate::Result;
 use crate::format::{Batch, EpochHistory, Position};
 use crate::storage::{
-    RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, Successor, Successors,
+    Inventory, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, Successor, Successors,
     TopicIdPartition,
 };
-
-/// How often a reader that follows the log lists the bucket. Segments are tiered minutes apart.
-const FOLLOW_INTERVAL: Duration = Duration::from_secs(2);
+use crate::{ErrorKind, Result};
 
 /// The tiered part of one partition. It is cheap to clone.
 ///
@@ -38,8 +35,10 @@ const FOLLOW_INTERVAL: Duration = Duration::from_secs(2);
 /// segments follow, so that a [`Prefetcher`](crate::prefetch::Prefetcher) reads across borders.
 ///
 /// The live branch is the one that the host [names](Self::set_history). With only a bucket, it is
-/// that of the segment with the highest epoch and end offset; a bucket cannot know of a fork or a
-/// `DeleteRecords` after which nothing was tiered.
+/// that of the segment or the partition record with the highest epoch and end offset.
+///
+/// Before it reports that an offset is below the start, beyond the end or in a hole, it has its catalog
+/// catch up.
 #[derive(Clone)]
 pub struct RemoteLog {
     pub(super) timeline: Arc<Timeline>,
@@ -55,6 +54,31 @@ impl RemoteLog {
     pub fn new(
         storage: Arc<dyn RemoteStorageManager>,
         catalog: Arc<dyn SegmentCatalog>,
+        partition: TopicIdPartition,
+    ) -> Self {
+        Self::on(storage, Catalog::new(catalog, &partition), partition)
+    }
+
+    pub(crate) fn on_own(
+        storage: Arc<dyn RemoteStorageManager>,
+        catalog: Arc<PartitionCatalog>,
+        partition: TopicIdPartition,
+    ) -> Self {
+        Self::on(storage, Catalog::Own(catalog), partition)
+    }
+
+    pub(crate) fn of_inventory(
+        storage: Arc<dyn RemoteStorageManager>,
+        partition: &TopicIdPartition,
+        inventory: &Inventory,
+    ) -> Self {
+        let catalog = PartitionCatalog::of_inventory(partition.clone(), inventory);
+        Self::on_own(storage, catalog, partition.clone())
+    }
+
+    fn on(
+        storage: Arc<dyn RemoteStorageManager>,
+        catalog: Catalog,
         partition: TopicIdPartition,
     ) -> Self {
         let timeline = Arc::new(Timeline::new(storage, catalog, partition));
@@ -78,20 +102,36 @@ impl RemoteLog {
         self.timeline.set_history(history);
     }
 
-    /// Has the catalog catch up with what others have tiered and deleted.
+    /// Has the catalog catch up with what others have tiered and deleted. On a bucket that is one
+    /// listing of the newest keys, unless those show a change elsewhere.
     pub async fn refresh(&self) -> Result<()> {
-        self.timeline.catalog.refresh(self.partition()).await?;
-        self.view().await.map(drop)
+        self.catch_up(Depth::Newest).await
+    }
+
+    /// Loads the catalog or, if another handle has, checks both its ends.
+    pub(crate) async fn open(self) -> Result<Self> {
+        self.catch_up(Depth::Ends).await.map(|()| self)
+    }
+
+    async fn catch_up(&self, depth: Depth) -> Result<()> {
+        self.timeline.catalog.refresh(depth).await?;
+        self.view_through(-1).await.map(drop)
     }
 
     /// The offsets that are tiered. Its high watermark is the offset after the last of them.
     pub async fn view(&self) -> Result<LogView> {
-        self.timeline.view(self.pinned.as_ref()).await
+        self.view_through(i64::MAX).await
     }
 
-    /// The partition's segments by start offset, those of dead branches too.
+    /// A view that waits only for the part of the catalog which decides reads at `offset` and below.
+    pub(super) async fn view_through(&self, offset: i64) -> Result<LogView> {
+        self.timeline.view(self.pinned.as_ref(), offset).await
+    }
+
+    /// The partition's segments by start offset, those of dead branches too. It leaves out those whose
+    /// manifests cannot be read, which [`Bucket::inventory`](crate::storage::Bucket::inventory) names.
     pub async fn segments(&self) -> Result<Vec<RemoteLogSegmentMetadata>> {
-        self.timeline.catalog.list(self.partition()).await
+        self.timeline.catalog.list(0..i64::MAX).await
     }
 
     /// Reads whole batches, from the one that holds `offset` or else the first after it, as a
@@ -124,7 +164,7 @@ impl RemoteLog {
                 }
                 Ok(Step::Border) if batches.is_empty() => {}
                 // The next read meets the same error, unless it has passed by then.
-                Err(error) if batches.is_empty() || error.kind() == crate::ErrorKind::Diverged => {
+                Err(error) if batches.is_empty() || error.kind() == ErrorKind::Diverged => {
                     return Err(error);
                 }
                 _ => break,
@@ -160,11 +200,60 @@ impl RemoteLog {
         self.pinned.is_some() || self.timeline.is_current(history)
     }
 
+    /// A view in which a reader at `position` can go on. That it cannot is concluded from a fresh one.
     async fn checked_view(&self, position: Position) -> Result<LogView> {
-        let view = self.view().await?;
-        view.check(position)
-            .map_err(|error| error.context(self.partition()))?;
-        Ok(view)
+        let (catalog, offset) = (&self.timeline.catalog, position.offset);
+        let view = self.view_through(offset).await?;
+        let depth = match view.check(position).map_err(|error| error.kind()) {
+            Ok(()) => return Ok(view),
+            Err(ErrorKind::BeyondEnd) => Some(Depth::Newest),
+            // A recorded start never falls.
+            Err(ErrorKind::BelowStart) if catalog.shape(-1).await?.bounds.start <= offset => {
+                Some(Depth::Ends)
+            }
+            Err(_) => None,
+        };
+        if let Some(depth) = depth {
+            Box::pin(catalog.refresh(depth)).await?;
+        }
+        let view = self.view_through(offset).await?;
+        let Err(error) = view.check(position) else {
+            return Ok(view);
+        };
+        let shape = catalog.shape(offset).await?;
+        let last = shape.unreadable.last();
+        Err(
+            match last.filter(|last| last.start_offset + 1 == view.high_watermark) {
+                // Where that segment ends is not known.
+                Some(last) if offset > last.start_offset => {
+                    self.timeline.blame(last, offset..offset + 1)
+                }
+                _ => error.context(self.partition()),
+            },
+        )
+    }
+
+    /// The segment that has an offset of `view`.
+    async fn require(&self, view: &LogView, offset: i64) -> Result<Span> {
+        let timeline = &self.timeline;
+        let found = timeline.find(&view.history, offset).await?;
+        let shape = timeline.catalog.shape(offset).await?;
+        let mut span = found.ok_or_else(|| timeline.absence(&shape, view, offset))?;
+        if self.pinned.is_some() || timeline.has_host() || shape.bounds.epoch >= 0 {
+            return Ok(span);
+        }
+        // Only the segments say which branch is live, and an unreadable one that starts within
+        // another may be a new leader's.
+        for segment in &shape.unreadable {
+            let start = segment.start_offset;
+            if start < span.offsets.end && timeline.find(&view.history, start).await?.is_some() {
+                if start <= offset {
+                    return Err(timeline.blame(segment, offset..view.high_watermark));
+                }
+                span.offsets.end = start;
+            }
+        }
+        Ok(span)
     }
 }
 
@@ -182,13 +271,17 @@ impl LogSource for RemoteLog {
         self.read(offset, max_bytes).await
     }
 
-    /// Waits two seconds and refreshes the catalog, unless the view differs already.
+    async fn view_at(&self, offset: i64) -> Result<LogView> {
+        self.view_through(offset).await
+    }
+
+    /// Waits for the catalog to change. While anyone waits, it is refreshed every two seconds.
     async fn changed(&self, seen: &LogView) -> Result<()> {
-        if self.view().await? == *seen {
-            tokio::time::sleep(FOLLOW_INTERVAL).await;
-            self.refresh().await?;
+        let change = self.timeline.catalog.changed();
+        match self.view().await? == *seen {
+            true => change.await,
+            false => Ok(()),
         }
-        Ok(())
     }
 }
 

@@ -1,13 +1,22 @@
 //! Deletes the oldest segments.
 //!
-//! The order makes every moment in between a valid log. Dead branches go first and the head last,
-//! because the head's history is what keeps them dead; and live segments go by their ends, so that
-//! the start only ever rises and no hole opens.
+//! On a bucket the new log start is recorded first. All below it is then dead, and goes in any order.
+//!
+//! A host's catalog has no record, so there the order makes every moment in between a valid log. Dead
+//! branches go first and the head last, because the head's history is what keeps them dead; and live
+//! segments go by their ends, so that the start only ever rises and no hole opens.
+
+use futures::{StreamExt, TryStreamExt, stream};
 
 use super::RemoteLog;
 use super::timeline::live_end;
-use crate::storage::{RemoteLogSegmentMetadata, SegmentState};
-use crate::{ErrorKind, Result};
+use crate::Result;
+use crate::log::LogView;
+use crate::log::catalog::Depth;
+use crate::storage::{Bounds, RemoteLogSegmentMetadata, SegmentState};
+
+/// Segments that are deleted at once. S3 allows a prefix 3,500 deletes a second, and this makes 1,500.
+const DELETES_AT_ONCE: usize = 16;
 
 /// Which part of a log to give up. Only whole segments are deleted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,9 +25,17 @@ pub enum Retention {
     /// The offsets below this one.
     BelowOffset(i64),
     /// The segments from the log start up to the first that has a record at or after this time, in
-    /// milliseconds since the Unix epoch. A segment with no timestamps counts from when it was
-    /// tiered.
+    /// milliseconds since the Unix epoch. A segment with no timestamps, or with one that lay in the
+    /// future, counts from when it was tiered.
     OlderThan(i64),
+}
+
+/// What retention gives up.
+struct Expiry {
+    view: LogView,
+    segments: Vec<RemoteLogSegmentMetadata>,
+    /// Where the log starts without them.
+    start: i64,
 }
 
 impl RemoteLog {
@@ -28,7 +45,24 @@ impl RemoteLog {
         &self,
         retention: Retention,
     ) -> Result<Vec<RemoteLogSegmentMetadata>> {
+        Ok(self.fresh_expiry(retention).await?.segments)
+    }
+
+    /// Whatever is given up is given up from a whole listing.
+    async fn fresh_expiry(&self, retention: Retention) -> Result<Expiry> {
+        self.timeline.catalog.refresh(Depth::Newest).await?;
+        let expiry = self.expiry(retention).await?;
+        if expiry.segments.is_empty() && expiry.start == expiry.view.start {
+            return Ok(expiry);
+        }
+        self.timeline.catalog.refresh(Depth::Whole).await?;
+        self.expiry(retention).await
+    }
+
+    async fn expiry(&self, retention: Retention) -> Result<Expiry> {
         let view = self.view().await?;
+        let shape = self.timeline.catalog.shape(i64::MAX).await?;
+        let unreadable = shape.unreadable.iter().map(|segment| segment.start_offset);
         let mut segments = self.segments().await?;
         // One in a newer epoch than the history's is not dead: the history is out of date.
         segments.retain(|segment| {
@@ -44,25 +78,24 @@ impl RemoteLog {
         let cut = match retention {
             Retention::BelowOffset(offset) => offset,
             Retention::OlderThan(time) => {
-                let young = |s: &&RemoteLogSegmentMetadata| match s.max_timestamp() {
-                    ..0 => s.event_timestamp() >= time,
-                    newest => newest >= time,
-                };
-                let kept = segments
-                    .iter()
-                    .filter(young)
-                    .filter(|s| end_of(s).is_some());
-                kept.map(RemoteLogSegmentMetadata::start_offset)
-                    .min()
-                    .unwrap_or(i64::MAX)
+                let young = segments.iter().filter(|s| age_counts_from(s) >= time);
+                let kept = young.filter(|s| end_of(s).is_some());
+                // The age of an unreadable segment is not known.
+                let kept = kept.map(RemoteLogSegmentMetadata::start_offset);
+                kept.chain(unreadable.clone()).min().unwrap_or(i64::MAX)
             }
         };
         let everything = cut >= view.high_watermark;
+        let kept = segments
+            .iter()
+            .filter(|s| end_of(s).is_some_and(|end| end > cut));
+        let kept = kept.map(RemoteLogSegmentMetadata::start_offset).min();
+        let start = kept.unwrap_or(view.high_watermark).min(cut).max(view.start);
         segments.retain(|segment| match end_of(segment) {
             Some(end) => end <= cut,
             None => {
                 everything
-                    || segment.start_offset() < cut
+                    || segment.start_offset() < cut.max(shape.bounds.start)
                     || segment.state() == SegmentState::DeleteStarted
             }
         });
@@ -71,28 +104,63 @@ impl RemoteLog {
             let has_dead_tail = end_of(segment) != Some(segment.offsets().end);
             (end_of(segment), !has_dead_tail, last_epoch)
         });
-        Ok(segments)
+        Ok(Expiry {
+            view,
+            segments,
+            start,
+        })
     }
 
-    /// Deletes a segment from the store, and takes it through the catalog's states.
+    /// Deletes a segment from the store, and takes it through the catalog's states. If the log starts
+    /// with it, the start is raised first.
     pub async fn delete_segment(&self, segment: &RemoteLogSegmentMetadata) -> Result<()> {
-        let (catalog, storage) = (&self.timeline.catalog, &self.timeline.storage);
-        let started = segment
-            .to_builder()
-            .state(SegmentState::DeleteStarted)
-            .build()?;
-        match catalog.update(started).await {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-            _ => storage.delete_log_segment_data(segment).await?,
+        let catalog = &self.timeline.catalog;
+        if catalog.keeps_records() && segment.state() == SegmentState::CopyFinished {
+            let view = self.view().await?;
+            let end_of = |segment: &RemoteLogSegmentMetadata| {
+                live_end(
+                    segment,
+                    &view.history,
+                    segment.start_offset().max(view.start),
+                )
+            };
+            let end = end_of(segment);
+            if segment.start_offset() <= view.start && end > view.start {
+                let others = catalog.list(0..end).await?;
+                let others = others.iter().filter(|other| {
+                    other.id() != segment.id()
+                        && other.state() == SegmentState::CopyFinished
+                        && end_of(other) > other.start_offset().max(view.start)
+                });
+                let start = others.map(RemoteLogSegmentMetadata::start_offset).min();
+                self.raise_start(&view, start.unwrap_or(end)).await?;
+            }
         }
-        catalog
-            .update(
-                segment
-                    .to_builder()
-                    .state(SegmentState::DeleteFinished)
-                    .build()?,
-            )
-            .await
+        self.remove(segment).await
+    }
+
+    /// Deletes a segment that the log does not need.
+    pub(in crate::log) async fn remove(&self, segment: &RemoteLogSegmentMetadata) -> Result<()> {
+        let (catalog, storage) = (&self.timeline.catalog, &self.timeline.storage);
+        catalog.enter(segment, SegmentState::DeleteStarted).await?;
+        storage.delete_log_segment_data(segment).await?;
+        catalog.enter(segment, SegmentState::DeleteFinished).await
+    }
+
+    async fn raise_start(&self, view: &LogView, start: i64) -> Result<()> {
+        let (catalog, next_offset) = (&self.timeline.catalog, view.high_watermark);
+        // A host's history may be a deposed leader's, so it is recorded only as far as it is tiered.
+        let history = match self.pinned.is_some() || self.timeline.has_host() {
+            true => view.history.through(next_offset, -1),
+            false => view.history.clone(),
+        };
+        let bounds = Bounds {
+            start: start.max(view.start),
+            deleted_below: view.deleted_below,
+            epoch: history.latest_epoch().unwrap_or(-1),
+            next_offset,
+        };
+        catalog.record(bounds, &history).await
     }
 
     /// Deletes the [expired segments](Self::expired_segments), and returns them. If it is
@@ -101,10 +169,57 @@ impl RemoteLog {
         &self,
         retention: Retention,
     ) -> Result<Vec<RemoteLogSegmentMetadata>> {
-        let expired = self.expired_segments(retention).await?;
-        for segment in &expired {
-            self.delete_segment(segment).await?;
+        self.apply_retention_with(retention, |_, _| {}).await
+    }
+
+    /// As [`apply_retention`](Self::apply_retention). `progress` is given the segments that have been
+    /// deleted and the segments in all.
+    pub async fn apply_retention_with(
+        &self,
+        retention: Retention,
+        mut progress: impl FnMut(u64, u64) + Send,
+    ) -> Result<Vec<RemoteLogSegmentMetadata>> {
+        let (catalog, expiry) = (&self.timeline.catalog, self.fresh_expiry(retention).await?);
+        let (expired, start) = (expiry.segments, expiry.start);
+        if !expired.is_empty() || start > expiry.view.start {
+            self.raise_start(&expiry.view, start).await?;
         }
+        let at_once = if catalog.keeps_records() {
+            DELETES_AT_ONCE
+        } else {
+            1
+        };
+        let remove = |segment| async move { self.remove(&segment).await };
+        let mut deletes = stream::iter(expired.clone())
+            .map(remove)
+            .buffer_unordered(at_once);
+        let (mut done, total) = (0, expired.len() as u64);
+        progress(done, total);
+        while deletes.try_next().await?.is_some() {
+            done += 1;
+            progress(done, total);
+        }
+
+        // An unreadable segment is known to lie below the start only if a readable one begins there.
+        let shape = catalog.shape(i64::MAX).await?;
+        let first = catalog.list(start..start.saturating_add(1)).await?;
+        for segment in shape
+            .unreadable
+            .iter()
+            .filter(|s| s.start_offset < start && !first.is_empty())
+        {
+            catalog.delete_unreadable(segment).await?;
+        }
+        catalog.summarise().await;
         Ok(expired)
+    }
+}
+
+/// No record was written after it was tiered, whatever its timestamp says.
+fn age_counts_from(segment: &RemoteLogSegmentMetadata) -> i64 {
+    match (segment.max_timestamp(), segment.event_timestamp()) {
+        (..0, tiered) => tiered,
+        (newest, ..=0) => newest,
+        (newest, tiered) => newest.min(tiered),
     }
 }

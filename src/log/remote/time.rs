@@ -2,27 +2,76 @@
 
 use super::RemoteLog;
 use super::timeline::{Span, hints};
-use super::walk::Walk;
-use crate::Result;
+use super::walk::{Walk, is_gone};
 use crate::format::{Batch, time_index_floor};
+use crate::log::LogView;
+use crate::log::catalog::Depth;
 use crate::storage::IndexType;
+use crate::{Error, Result};
 
 impl RemoteLog {
     /// The first offset whose record has `timestamp` or a later one, in milliseconds since the Unix
     /// epoch; `None` if the tiered log has no such record.
+    ///
+    /// A hole is an error if the record may have been in it. It was not if an earlier record follows.
     pub async fn offset_for_timestamp(&self, timestamp: i64) -> Result<Option<i64>> {
         let view = self.view().await?;
+        let found = self.find_time(&view, timestamp).await;
+        let depth = match &found {
+            Ok(None) => Depth::Newest,
+            Err(error) if is_gone(error) => Depth::Whole,
+            _ => return found,
+        };
+        self.timeline.catalog.refresh(depth).await?;
+        match self.view().await? {
+            same if same == view && found.is_ok() => found,
+            view => self.find_time(&view, timestamp).await,
+        }
+    }
+
+    async fn find_time(&self, view: &LogView, timestamp: i64) -> Result<Option<i64>> {
         let mut offset = view.start;
+        // The last hole, and whether an earlier record is known to follow it.
+        let mut hole: Option<(Error, bool)> = None;
         while offset < view.high_watermark {
-            let span = self.timeline.require(&view, offset).await?;
-            if span.segment.max_timestamp() >= timestamp
+            let span = match self.require(view, offset).await {
+                Ok(span) => span,
+                Err(error) => {
+                    offset = error
+                        .offsets()
+                        .filter(|_| is_gone(&error))
+                        .ok_or(error.clone())?
+                        .end;
+                    hole = Some((error, false));
+                    continue;
+                }
+            };
+            // A segment has no greatest timestamp if a broker tiered batches that have none.
+            let newest = span.segment.max_timestamp();
+            if (newest >= timestamp || newest < 0)
                 && let Some(found) = self.search(&span, timestamp).await?
             {
-                return Ok(Some(found));
+                return match hole {
+                    Some((error, false)) if self.begins_after(&span, timestamp).await? => {
+                        Err(error)
+                    }
+                    _ => Ok(Some(found)),
+                };
             }
+            hole = hole.map(|(error, passed)| (error, passed || newest >= 0));
             offset = span.offsets.end;
         }
-        Ok(None)
+        hole.map_or(Ok(None), |(error, _)| Err(error))
+    }
+
+    /// Whether the first record of `span` is later than `timestamp`.
+    async fn begins_after(&self, span: &Span, timestamp: i64) -> Result<bool> {
+        let mut walk = Walk::new(self.clone(), span.offsets.start).await?;
+        let records = walk.next_batch().await?.map(|batch| batch.records());
+        let records = records.transpose()?.unwrap_or_default();
+        Ok(records
+            .first()
+            .is_none_or(|first| first.timestamp > timestamp))
     }
 
     async fn search(&self, span: &Span, timestamp: i64) -> Result<Option<i64>> {
@@ -52,13 +101,13 @@ impl RemoteLog {
         let mut walk = Walk::new(self.clone(), offset).await?;
         let batch = walk.next_batch().await?;
         let right =
-            batch.is_some_and(|b| b.base_offset() <= offset && b.max_timestamp() == indexed);
+            batch.is_some_and(|b| b.base_offset() <= offset && b.newest_timestamp() == indexed);
         Ok(right.then_some(walk))
     }
 }
 
 fn first_at(batch: &Batch, from: i64, timestamp: i64) -> Result<Option<i64>> {
-    if batch.max_timestamp() < timestamp {
+    if batch.newest_timestamp() < timestamp {
         return Ok(None);
     }
     let mut records = batch.records()?.into_iter();

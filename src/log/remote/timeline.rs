@@ -9,13 +9,18 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::format::{EpochHistory, offset_index_ceiling, offset_index_floor};
+use crate::log::catalog::{Catalog, Depth, Shape, Unreadable};
 use crate::log::source::hole;
-use crate::log::{Extent, LogView, SegmentCatalog};
+use crate::log::{Extent, LogView};
 use crate::storage::{
     IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, Successor, Successors,
     TopicIdPartition,
 };
 use crate::{Error, ErrorKind, Result};
+
+/// Retention or a replacement can take the newest segment as its history is read, but hardly this
+/// many times in a row.
+const HEADS_TRIED: usize = 3;
 
 /// Offsets of the log, and the segment that has them.
 #[derive(Debug, Clone)]
@@ -26,7 +31,7 @@ pub(in crate::log) struct Span {
 
 pub(in crate::log) struct Timeline {
     pub(in crate::log) storage: Arc<dyn RemoteStorageManager>,
-    pub(in crate::log) catalog: Arc<dyn SegmentCatalog>,
+    pub(in crate::log) catalog: Catalog,
     pub(in crate::log) partition: TopicIdPartition,
     known: Mutex<Known>,
     /// Cancelled when the last handle on the log is dropped. A prefetcher that is asking for a
@@ -37,17 +42,17 @@ pub(in crate::log) struct Timeline {
 #[derive(Default)]
 struct Known {
     host: Option<EpochHistory>,
-    /// The history of the head: the segment with the highest epoch and end offset yet seen.
+    /// The history of the head: the segment or record with the highest epoch and end yet seen.
     bucket: EpochHistory,
     head: Option<(i32, i64)>,
-    /// The last view, and the extent that it was made from.
-    view: Option<(Extent, LogView)>,
+    /// The last view, and the shape that it was made from.
+    view: Option<(Arc<Shape>, LogView)>,
 }
 
 impl Timeline {
     pub(super) fn new(
         storage: Arc<dyn RemoteStorageManager>,
-        catalog: Arc<dyn SegmentCatalog>,
+        catalog: Catalog,
         partition: TopicIdPartition,
     ) -> Self {
         Self {
@@ -69,62 +74,99 @@ impl Timeline {
         known.host.as_ref().unwrap_or(&known.bucket) == history
     }
 
-    /// The view under `pinned`, or else under the history in force.
-    pub(super) async fn view(&self, pinned: Option<&EpochHistory>) -> Result<LogView> {
+    /// Whether the host has named the live branch.
+    pub(in crate::log) fn has_host(&self) -> bool {
+        self.known.lock().host.is_some()
+    }
+
+    /// The view under `pinned`, or else under the history in force. It is right for reads at `through`
+    /// and below.
+    pub(super) async fn view(
+        &self,
+        pinned: Option<&EpochHistory>,
+        through: i64,
+    ) -> Result<LogView> {
         let host = pinned.cloned().or_else(|| self.known.lock().host.clone());
-        let history = match host {
-            Some(history) => history,
-            None => self.bucket_history().await?,
+        let (shape, history) = match host {
+            Some(history) => (self.catalog.shape(through).await?, history),
+            None => self.shape_and_history(through).await?,
         };
-        let extent = self.catalog.extent(&self.partition).await?;
         let mut known = self.known.lock();
         if let Some((seen, view)) = &known.view
-            && *seen == extent
+            && Arc::ptr_eq(seen, &shape)
             && view.history == history
         {
             return Ok(view.clone());
         }
-        let live = live_stretches(&extent, &history);
-        // A log that retention has emptied still ends where it did.
-        let emptied = known
-            .view
-            .as_ref()
-            .map_or(0, |(_, view)| view.high_watermark);
-        let start = live.first().map_or(emptied, |stretch| stretch.start);
-        let end = live.last().map_or(emptied, |stretch| stretch.end);
-        let view = LogView::new(start..end, history).with_local_start(end);
-        known.view = Some((extent, view.clone()));
+        let ended = known.view.as_ref().map(|(_, view)| view.high_watermark);
+        let view = view_of(&shape, history, ended.unwrap_or(0));
+        known.view = Some((shape, view.clone()));
         Ok(view)
     }
 
     /// The history that the bucket alone gives. It never moves back.
     pub(in crate::log) async fn bucket_history(&self) -> Result<EpochHistory> {
-        match self.learn_history().await {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                self.catalog.refresh(&self.partition).await?;
-                self.learn_history().await
+        Ok(self.shape_and_history(i64::MAX).await?.1)
+    }
+
+    /// A guess at the history, for when the one that is stored is damaged: each epoch is taken to start
+    /// with the first offset that a segment has of it.
+    pub(in crate::log) async fn latest_claims(&self) -> Result<EpochHistory> {
+        let shape = self.catalog.shape(i64::MAX).await?;
+        let mut entries: Vec<(i32, i64)> = Vec::new();
+        for (epoch, offsets) in shape.extent.stretches() {
+            if entries.last().is_none_or(|last| last.0 < *epoch) {
+                entries.retain(|earlier| earlier.1 <= offsets.start);
+                entries.push((*epoch, offsets.start));
             }
-            learned => learned,
+        }
+        EpochHistory::new(entries)
+    }
+
+    async fn shape_and_history(&self, through: i64) -> Result<(Arc<Shape>, EpochHistory)> {
+        let mut attempts = 0;
+        loop {
+            let shape = self.catalog.shape(through).await?;
+            attempts += 1;
+            match self.learn_history(&shape).await {
+                Ok(history) => return Ok((shape, history)),
+                Err(error) if error.kind() == ErrorKind::NotFound && attempts < HEADS_TRIED => {
+                    self.catalog.refresh(Depth::Whole).await?;
+                }
+                Err(error) => return Err(error),
+            }
         }
     }
 
-    async fn learn_history(&self) -> Result<EpochHistory> {
-        let extent = self.catalog.extent(&self.partition).await?;
-        let head = extent
-            .stretches()
-            .last()
-            .map(|(epoch, offsets)| (*epoch, offsets.end));
+    async fn learn_history(&self, shape: &Shape) -> Result<EpochHistory> {
+        let (bounds, last) = (shape.bounds, shape.extent.stretches().last());
+        let stored = last.map(|(epoch, offsets)| (*epoch, offsets.end));
+        // A record is ahead of the segments if the log is empty, or has forked since the last of them.
+        let recorded = bounds.epoch > stored.map_or(-1, |(epoch, _)| epoch);
+        let head = if recorded {
+            Some(bounds.head())
+        } else {
+            stored
+        };
         let Some((epoch, end)) = head.filter(|_| head > self.known.lock().head) else {
             return Ok(self.known.lock().bucket.clone());
         };
-        let segment = self
-            .catalog
-            .find(&self.partition, epoch, end - 1)
-            .await?
-            .ok_or_else(|| {
-                let message = format!("{}: the catalog is changing", self.partition);
-                Error::new(ErrorKind::NotReady, message)
-            })?;
+        let history = match recorded {
+            true => self.catalog.recorded_history(bounds).await?,
+            false => self.history_of_head(&shape.extent, epoch, end).await?,
+        };
+        let mut known = self.known.lock();
+        if head > known.head {
+            (known.head, known.bucket) = (head, history);
+        }
+        Ok(known.bucket.clone())
+    }
+
+    async fn history_of_head(&self, extent: &Extent, epoch: i32, end: i64) -> Result<EpochHistory> {
+        let segment = self.catalog.find(epoch, end - 1).await?.ok_or_else(|| {
+            let message = format!("{}: the catalog is changing", self.partition);
+            Error::new(ErrorKind::NotReady, message)
+        })?;
         let stored = match self
             .storage
             .fetch_index(&segment, IndexType::LeaderEpoch)
@@ -139,17 +181,12 @@ impl Timeline {
                     .first_difference(segment.leader_epochs(), segment.offsets())
                     .is_none()
         });
-        let history = stored.or_else(|| only_history(&extent)).ok_or_else(|| {
+        stored.or_else(|| only_history(extent)).ok_or_else(|| {
             Error::corrupt(format!(
                 "{segment}: its leader epoch index is damaged, and the log has forked, so there is \
                  no telling which branch is live"
             ))
-        })?;
-        let mut known = self.known.lock();
-        if head > known.head {
-            (known.head, known.bucket) = (head, history);
-        }
-        Ok(known.bucket.clone())
+        })
     }
 
     /// The segment that has `offset` under `history`, and how far it agrees with that history.
@@ -161,7 +198,7 @@ impl Timeline {
         let Some(epoch) = history.epoch_at(offset) else {
             return Ok(None);
         };
-        let Some(segment) = self.catalog.find(&self.partition, epoch, offset).await? else {
+        let Some(segment) = self.catalog.find(epoch, offset).await? else {
             return Ok(None);
         };
         let offsets = offset..live_end(&segment, history, offset);
@@ -174,7 +211,7 @@ impl Timeline {
     }
 
     async fn successor(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
-        let history = self.view(None).await?.history;
+        let history = self.view(None, segment.start_offset()).await?.history;
         let exit = live_end(segment, &history, segment.start_offset());
         match self.find(&history, exit).await? {
             Some(span) => wanted_bytes(&*self.storage, span).await.map(Some),
@@ -182,18 +219,75 @@ impl Timeline {
         }
     }
 
-    /// As [`find`](Self::find), for an offset that the log should have.
-    pub(super) async fn require(&self, view: &LogView, offset: i64) -> Result<Span> {
-        if let Some(span) = self.find(&view.history, offset).await? {
-            return Ok(span);
+    /// An error for each stretch of `view` that cannot be read.
+    pub(in crate::log) async fn holes(&self, view: &LogView) -> Result<Vec<Error>> {
+        let shape = self.catalog.shape(i64::MAX).await?;
+        let (mut holes, mut offset) = (Vec::new(), view.start);
+        let end = view.high_watermark..view.high_watermark;
+        for stretch in live_stretches(&shape.extent, &view.history)
+            .into_iter()
+            .chain([end])
+        {
+            while offset < stretch.start {
+                let error = self.absence(&shape, view, offset);
+                offset = error.offsets().map_or(stretch.start, |offsets| offsets.end);
+                holes.push(error);
+            }
+            offset = offset.max(stretch.end);
         }
-        let live = live_stretches(&self.catalog.extent(&self.partition).await?, &view.history);
-        let resumes = live
-            .iter()
-            .map(|stretch| stretch.start)
-            .find(|start| *start > offset);
-        Err(hole(offset..resumes.unwrap_or(view.high_watermark)).context(&self.partition))
+        Ok(holes)
     }
+
+    /// The error for an `offset` of `view` that no segment has.
+    pub(in crate::log) fn absence(&self, shape: &Shape, view: &LogView, offset: i64) -> Error {
+        let live = live_stretches(&shape.extent, &view.history);
+        let (before, after) = live.split_at(live.partition_point(|s| s.start <= offset));
+        let began = before.last().map_or(0, |stretch| stretch.end);
+        let resumes = after.first().map_or(view.high_watermark, |s| s.start);
+        let unreadable = &shape.unreadable;
+        let (earlier, later) =
+            unreadable.split_at(unreadable.partition_point(|u| u.start_offset <= offset));
+        let end = later
+            .first()
+            .map_or(resumes, |u| u.start_offset.min(resumes));
+        let offsets = offset..end.max(offset + 1);
+        match earlier.last().filter(|u| u.start_offset >= began) {
+            Some(segment) => self.blame(segment, offsets),
+            None => hole(offsets).context(&self.partition),
+        }
+    }
+
+    /// The error for `offsets` that cannot be read without the manifest of `segment`.
+    pub(super) fn blame(&self, segment: &Unreadable, offsets: Range<i64>) -> Error {
+        let (partition, from) = (&self.partition, offsets.start);
+        let error = segment.error.clone().with_offsets(offsets);
+        error.context(format_args!("{partition}: offset {from} cannot be read"))
+    }
+}
+
+/// The log that `shape` has under `history`. If it is empty and has no record, it ends where it did:
+/// at `ended`.
+fn view_of(shape: &Shape, history: EpochHistory, ended: i64) -> LogView {
+    let (bounds, live) = (shape.bounds, live_stretches(&shape.extent, &history));
+    let floor = bounds.start.max(bounds.deleted_below);
+    let unreadable = shape.unreadable.iter().map(|segment| segment.start_offset);
+    let recorded = Some(bounds.next_offset)
+        .filter(|_| bounds.next_offset > 0 && history.latest_epoch().unwrap_or(-1) == bounds.epoch);
+    let first = live.first().map(|stretch| stretch.start);
+    let first = first.into_iter().chain(unreadable.clone()).min();
+    let start = match bounds.start {
+        ..0 => first.or(recorded).unwrap_or(ended).max(floor),
+        _ => floor.max(history.start().unwrap_or(0)),
+    };
+    // An unreadable segment has at least its first offset, so a reader meets it and not the end.
+    let ends = live.last().map(|stretch| stretch.end).into_iter();
+    let ends = ends
+        .chain(recorded)
+        .chain(unreadable.last().map(|start| start + 1));
+    let end = ends.fold(start, i64::max);
+    LogView::new(start..end, history)
+        .with_local_start(end)
+        .with_deleted_below(bounds.deleted_below)
 }
 
 /// A segment's offset or time index. These are only hints, so one that is damaged or gone is empty.
@@ -239,7 +333,7 @@ impl Successors for Timeline {
 }
 
 /// The first offset at or after `from` that `segment` does not have under `history`.
-pub(super) fn live_end(
+pub(in crate::log) fn live_end(
     segment: &RemoteLogSegmentMetadata,
     history: &EpochHistory,
     from: i64,

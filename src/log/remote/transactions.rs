@@ -3,7 +3,7 @@
 //! An abort is indexed in the segment of its marker, which may be far after its data, or not tiered
 //! yet. So a search runs forward until an entry shows that no transaction from before the range's end
 //! was still open; and what is open at the end of the tiered log comes from its last producer
-//! snapshot.
+//! snapshot. Segments that the catalog knows to have no aborts are passed over without a step each.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -12,12 +12,13 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use super::RemoteLog;
-use super::timeline::Span;
+use super::timeline::{Span, live_stretches};
 use super::walk::{Walk, is_gone, lost};
 use crate::format::{AbortedTransaction, Batch, Position, ProducerState, parse_transaction_index};
 use crate::log::LogView;
+use crate::log::catalog::Depth;
 use crate::storage::IndexType;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// How many segments back to look for a usable snapshot before scanning the whole log.
 const SNAPSHOTS_TRIED: usize = 4;
@@ -66,7 +67,8 @@ impl RemoteLog {
     pub fn committed_batches(&self, from: i64) -> BoxStream<'static, Result<Batch>> {
         let log = self.clone();
         let begin = async move {
-            let view = log.checked_view(Position::at(from)).await?;
+            log.checked_view(Position::at(from)).await?;
+            let view = log.view().await?;
             let committed = Box::new(Committed {
                 end: log.stable_offset(&view).await?,
                 walk: Walk::new(log.clone(), from).await?,
@@ -80,7 +82,19 @@ impl RemoteLog {
         stream::once(begin).try_flatten().boxed()
     }
 
+    /// Where the last segment of `view` that can be read ends. If that is below the high watermark, the
+    /// newest segments are lost or unreadable.
+    async fn readable_end(&self, view: &LogView) -> Result<i64> {
+        let shape = self.timeline.catalog.shape(i64::MAX).await?;
+        let live = live_stretches(&shape.extent, &view.history);
+        let end = live.last().map_or(view.start, |stretch| stretch.end);
+        Ok(end.clamp(view.start, view.high_watermark))
+    }
+
     async fn stable_offset(&self, view: &LogView) -> Result<i64> {
+        let mut readable = view.clone();
+        readable.high_watermark = self.readable_end(view).await?;
+        let view = &readable;
         let end = view.history.position_at(view.high_watermark);
         let mut known = self.stable.0.lock().await;
         let stable = match *known {
@@ -95,7 +109,19 @@ impl RemoteLog {
         Ok(stable.clamp(view.start, view.high_watermark))
     }
 
-    pub(in crate::log) async fn producers_at_end(&self, view: &LogView) -> Result<ProducerState> {
+    /// The producers' state where the tiered log ends, or at `offset` if that is earlier.
+    pub(in crate::log) async fn producers_before(&self, offset: i64) -> Result<ProducerState> {
+        let mut view = self.view().await?;
+        let shape = self.timeline.catalog.shape(i64::MAX).await?;
+        let live = live_stretches(&shape.extent, &view.history);
+        let below = live.iter().rfind(|stretch| stretch.start < offset);
+        view.high_watermark = below
+            .map_or(view.start, |s| s.end.min(offset))
+            .max(view.start);
+        self.producers_at_end(&view).await
+    }
+
+    async fn producers_at_end(&self, view: &LogView) -> Result<ProducerState> {
         let (from, mut producers) = self
             .latest_snapshot(view)
             .await?
@@ -171,37 +197,71 @@ impl Search {
         self.searched = self.searched.max(offsets.start);
         let mut found = Vec::new();
         while self.settled < offsets.end && self.searched < self.view.high_watermark {
-            let (span, aborts) = match self.read_next().await {
-                // The segment may have been replaced, or taken by retention.
+            let (catalog, rest) = (
+                &self.log.timeline.catalog,
+                self.searched..self.view.high_watermark,
+            );
+            self.searched = catalog.skip_settled(&self.view.history, rest);
+            if self.searched == self.view.high_watermark {
+                break;
+            }
+            let (span, mut aborts) = match self.read_next().await {
                 Err(error) if is_gone(&error) => {
-                    self.log.refresh().await?;
-                    let passed = self
-                        .log
-                        .checked_view(Position::at(self.searched))
-                        .await
-                        .err();
-                    passed
-                        .filter(|error| error.kind() == ErrorKind::BelowStart)
-                        .map_or(Ok(()), Err)?;
-                    self.read_next().await?
+                    // What had ended before this segment does not depend on it.
+                    self.settle_by_snapshot().await?;
+                    if self.settled >= offsets.end {
+                        break;
+                    }
+                    self.read_again().await?
                 }
                 read => read?,
             };
+            // A follower that was catching up writes last stable offsets that are too high.
+            let sound = |aborted: &AbortedTransaction| {
+                aborted.last_stable_offset <= aborted.last_offset + 1
+            };
+            let trusted = span.segment.broker_id() == -1 && aborts.iter().all(sound);
             // A marker in a dead tail aborts nothing on this branch.
-            for aborted in aborts
-                .into_iter()
-                .filter(|aborted| span.offsets.contains(&aborted.last_offset))
-            {
-                self.settled = self.settled.max(aborted.last_stable_offset);
-                found.push(aborted);
-            }
+            aborts.retain(|aborted| span.offsets.contains(&aborted.last_offset));
             self.searched = span.offsets.end;
+            match aborts
+                .iter()
+                .map(|aborted| aborted.last_stable_offset)
+                .max()
+            {
+                Some(stable) if trusted => self.settled = self.settled.max(stable),
+                Some(_) => self.settle_by_snapshot().await?,
+                None => {}
+            }
+            found.extend(aborts);
         }
         Ok(found)
     }
 
+    /// Learns what is open at `searched` from the snapshot of the segment that ends there, if any.
+    async fn settle_by_snapshot(&mut self) -> Result<()> {
+        let (log, end) = (&self.log, self.searched);
+        if let Some(span) = log.timeline.find(&self.view.history, end - 1).await?
+            && let Some(producers) = log.snapshot_at(&span, end).await?
+        {
+            self.settled = self
+                .settled
+                .max(producers.first_open_offset().unwrap_or(end));
+        }
+        Ok(())
+    }
+
+    /// The segment may have been replaced, or taken by retention.
+    async fn read_again(&self) -> Result<(Span, Vec<AbortedTransaction>)> {
+        self.log.timeline.catalog.refresh(Depth::Whole).await?;
+        match self.log.checked_view(Position::at(self.searched)).await {
+            Err(error) if error.kind() == ErrorKind::BelowStart => Err(error),
+            _ => self.read_next().await,
+        }
+    }
+
     async fn read_next(&self) -> Result<(Span, Vec<AbortedTransaction>)> {
-        let span = self.log.timeline.require(&self.view, self.searched).await?;
+        let span = self.log.require(&self.view, self.searched).await?;
         let aborts = self.read(&span).await?;
         Ok((span, aborts))
     }
@@ -251,9 +311,20 @@ impl Committed {
             if batch.base_offset() >= self.end {
                 break;
             }
-            if !self.is_aborted(&batch).await? {
+            let aborted = self.is_aborted(&batch).await;
+            if !aborted.map_err(|error| undecided(batch.base_offset(), error))? {
                 return Ok(Some(batch));
             }
+        }
+        // The newest segments may be lost. The log has not ended then, and nothing is known to be open.
+        let Search { log, view, .. } = &self.search;
+        let readable = Box::pin(log.readable_end(view)).await?;
+        if readable < view.high_watermark {
+            let shape = log.timeline.catalog.shape(i64::MAX).await?;
+            return Err(undecided(
+                self.end,
+                log.timeline.absence(&shape, view, readable),
+            ));
         }
         Ok(None)
     }
@@ -280,5 +351,18 @@ impl Committed {
             .map_or(&[][..], Vec::as_slice);
         let next = ranges.get(ranges.partition_point(|range| range.end <= offset));
         Ok(next.is_some_and(|range| range.contains(&offset)))
+    }
+}
+
+/// An error about later offsets, as it bears on a committed read that has come to `offset`.
+fn undecided(offset: i64, error: Error) -> Error {
+    match error
+        .offsets()
+        .filter(|later| is_gone(&error) && later.start > offset)
+    {
+        Some(later) => error.with_offsets(offset..later.end).context(format_args!(
+            "there is no telling how the transaction that is open at offset {offset} ended"
+        )),
+        None => error,
     }
 }

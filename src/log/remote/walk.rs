@@ -5,6 +5,7 @@ use super::timeline::{Span, hints};
 use crate::format::{Batch, Position, offset_index_floor};
 use crate::log::LogView;
 use crate::log::bookmarks::Bookmark;
+use crate::log::catalog::Depth;
 use crate::log::scanner::Scanner;
 use crate::log::splitter::Split;
 use crate::storage::IndexType;
@@ -111,7 +112,7 @@ impl Walk {
             failed
                 .iter()
                 .for_each(|span| timeline.storage.forget(&span.segment));
-            timeline.catalog.refresh(&timeline.partition).await?;
+            timeline.catalog.refresh(Depth::Whole).await?;
             let (history, mut again) = (self.view.history.clone(), None);
             match self.try_step(room, &mut again).await {
                 Err(next) if is_gone(&next) && again.is_some() && key(&again) != key(&failed) => {
@@ -149,7 +150,7 @@ impl Walk {
         };
         let step = match self.advance(&mut visit, room).await {
             // The fault may be the index's.
-            Err(error) if visit.trust != Trust::Proven && is_bad_data(&error) => {
+            Err(error) if visit.trust != Trust::Proven && error.is_bad_data() => {
                 async {
                     visit = Box::pin(self.enter(visit.span.clone(), false)).await?;
                     self.advance(&mut visit, room).await
@@ -173,7 +174,7 @@ impl Walk {
         if self.offset == self.view.high_watermark {
             return Ok(None);
         }
-        let span = self.log.timeline.require(&self.view, self.offset).await?;
+        let span = self.log.require(&self.view, self.offset).await?;
         let visit = self.enter(span.clone(), true).await;
         visit.map(Some).inspect_err(|_| *failed = Some(span))
     }
@@ -255,13 +256,10 @@ impl Walk {
     }
 }
 
+/// Whether a segment is missing, or its manifest unreadable. A fresh catalog may know better.
 pub(super) fn is_gone(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Missing)
-}
-
-fn is_bad_data(error: &Error) -> bool {
-    use ErrorKind::{Corrupt, LimitExceeded, Unsupported};
-    matches!(error.kind(), Corrupt | Unsupported | LimitExceeded)
+        || (error.is_bad_data() && error.offsets().is_some())
 }
 
 /// The error for a segment that is in the catalog and not in the store.

@@ -1,50 +1,106 @@
-//! Tiers a partition folder.
+//! Makes a bucket agree with a partition folder.
 //!
-//! Each segment is read through before it is uploaded, which checks it and gives its offset and
-//! time indexes afresh; so a broker's own, which may be padded, missing or wrong, are never needed.
-//! Segments go up one at a time and in order, so that a reader of the bucket never meets a hole.
+//! Each round takes an [`inventory`] of the folder and one of the bucket, settles which [`branch`] is
+//! live, [`compare`]s the content that both have, and makes a [`plan`]. Nothing is written before that
+//! has succeeded. A segment's indexes are built from its batches, so a broker's own, which may be
+//! padded, missing or wrong, are never needed.
 
+mod branch;
+mod compare;
+mod inventory;
+mod outline;
+mod plan;
+mod reconcile;
+mod run;
 mod scan;
 mod segment;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use self::scan::Source;
-use self::segment::changed;
-use super::folder::{Listing, segment_file};
+use parking_lot::Mutex;
+
+use self::inventory::Glance;
+use self::outline::Stamp;
+use self::plan::Settings;
+use self::reconcile::Memory;
+use super::folder::segment_file;
+use super::log_directory::Row;
 use super::{LogView, PartitionFolder, RemoteLog};
-use crate::format::{EpochHistory, ProducerState};
 use crate::storage::RemoteLogSegmentMetadata;
 use crate::task::blocking;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
+
+/// A folder whose closed files change during this many rounds in a row is given up for now.
+const ROUNDS: usize = 4;
 
 type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
 /// Uploads what a partition folder has and a [`RemoteLog`] lacks. It never writes to the folder,
 /// which a broker may be using.
+///
+/// Keep it to follow a folder: it remembers the files that it has read, and
+/// [`has_news`](Self::has_news) says when another upload is due.
 #[derive(Clone)]
 #[must_use]
 pub struct Tiering {
     log: RemoteLog,
     include_active: bool,
-    broker_id: i32,
+    dry_run: bool,
+    follow_deletes: Option<bool>,
+    settings: Settings,
     progress: Option<Progress>,
+    folders: Arc<Mutex<HashMap<PathBuf, Known>>>,
 }
 
-/// What an upload did.
+#[derive(Default)]
+struct Known {
+    memory: Memory,
+    /// The folder when it was last tiered in full.
+    tiered: Option<Offer>,
+}
+
+/// All that decides what a folder has to tier.
+#[derive(Clone)]
+struct Offer {
+    glance: Glance,
+    /// If the active segment is wanted: its stamp, and the high watermark.
+    active: Option<(Option<Stamp>, Row)>,
+}
+
+/// What an upload did or, in a dry run, would do.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct UploadReport {
     /// The segments that were uploaded.
     pub uploaded: Vec<RemoteLogSegmentMetadata>,
-    /// How many were already tiered on the same history.
+    /// How many files were already tiered, with the same records.
     pub already_tiered: usize,
     /// Whether the active segment has data, and was left out because it was not asked for.
     pub active_left_out: bool,
-    /// What was repaired or left out, for a person to read.
+    /// What was lost, damaged, replaced or left out, for a person to read.
     pub warnings: Vec<String>,
+    /// The first offset of a segment that was left for a later upload because it reaches past the high
+    /// watermark.
+    pub uncommitted_from: Option<i64>,
+    /// The segments that were deleted because a longer, cleaned or repaired copy took their place.
+    pub replaced: Vec<RemoteLogSegmentMetadata>,
+    /// Offsets that left the folder before they were tiered. They are a hole in the log.
+    pub lost: Vec<Range<i64>>,
+    /// An error for each tiered segment that was found damaged, and was not
+    /// [repaired](Tiering::repair).
+    pub damaged: Vec<Error>,
+}
+
+impl UploadReport {
+    fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
 }
 
 impl Tiering {
@@ -53,12 +109,19 @@ impl Tiering {
         Self {
             log: log.clone(),
             include_active: false,
-            broker_id: -1,
+            dry_run: false,
+            follow_deletes: None,
+            settings: Settings {
+                broker_id: -1,
+                ..Settings::default()
+            },
             progress: None,
+            folders: Arc::default(),
         }
     }
 
-    /// Whether to upload the active segment too, as far as it has whole batches. The default is not to.
+    /// Whether to upload the active segment too, as far as it has whole batches below the high
+    /// watermark. The default is not to. A longer copy replaces a shorter one.
     pub fn include_active(mut self, include: bool) -> Self {
         self.include_active = include;
         self
@@ -66,21 +129,52 @@ impl Tiering {
 
     /// The broker id to record. The default is -1, which stands for none.
     pub fn broker_id(mut self, id: i32) -> Self {
-        self.broker_id = id;
+        self.settings.broker_id = id;
         self
     }
 
-    /// Is called at the start and after each segment, with the bytes dealt with and the bytes in all.
+    /// Whether to report what would be done, and write nothing.
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.dry_run = dry_run;
+        self
+    }
+
+    /// Whether to read back all that is tiered of a folder's offsets, and upload again what is damaged.
+    /// Otherwise only the damage that a listing shows is found, and it is only reported.
+    pub fn repair(mut self, repair: bool) -> Self {
+        self.settings.repair = repair;
+        self
+    }
+
+    /// Says that the log is compacted, so that a file may end before its offsets do.
+    pub fn compacted(mut self, compacted: bool) -> Self {
+        self.settings.compacted = compacted;
+        self
+    }
+
+    /// Whether a row in the broker's `log-start-offset-checkpoint` raises the start of the tiered log.
+    ///
+    /// By default it does if `DeleteRecords` must have written it: the offset is inside a batch, or the
+    /// cluster has one broker. A follower also writes one when the leader's retention runs, which must
+    /// not cut the bucket; so any other row gives a warning.
+    pub fn follow_deletes(mut self, follow: bool) -> Self {
+        self.follow_deletes = Some(follow);
+        self
+    }
+
+    /// Is called at the start and after each segment, with the bytes uploaded and the bytes to upload.
     pub fn on_progress(mut self, progress: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
         self.progress = Some(Arc::new(progress));
         self
     }
 
-    /// Tiers `folder`. If it is interrupted, a second call finishes the job with no duplicates.
+    /// Tiers `folder`, up to its high watermark. If it is interrupted, a second call finishes the job
+    /// with no duplicates.
     ///
     /// # Errors
     ///
-    /// A damaged segment is [`Corrupt`](crate::ErrorKind::Corrupt), by file and position. The segments
+    /// [`Conflict`](ErrorKind::Conflict), with nothing changed, if the bucket has another log under this
+    /// name. A damaged file is [`Corrupt`](ErrorKind::Corrupt), by name and position; the segments
     /// before it stay tiered.
     #[tracing::instrument(level = "debug", skip_all, fields(partition = %folder.partition()))]
     pub async fn upload(&self, folder: &PartitionFolder) -> Result<UploadReport> {
@@ -92,47 +186,98 @@ impl Tiering {
             );
             return Err(Error::invalid(message));
         }
-        let own = folder.clone();
-        let (listing, checkpoint) =
-            blocking(move || Ok((Listing::read(own.path())?, own.checkpoint()?))).await?;
-        listing.check_start(folder.path())?;
-        let closed = listing.bases.len().saturating_sub(1);
-        let mut run = Run {
-            tiering: self,
-            count: if self.include_active {
-                listing.bases.len()
-            } else {
-                closed
-            },
-            source: Arc::new(Source {
-                folder: folder.clone(),
-                listing,
-            }),
-            report: UploadReport::default(),
+        let known = self.folders.lock().remove(folder.path());
+        let (mut known, mut report) = (known.unwrap_or_default(), UploadReport::default());
+        let mut rounds = 0;
+        let outcome = loop {
+            let offer = self.offer(folder).await?;
+            let stamps = || {
+                let (glance, folder) = (offer.glance.clone(), folder.clone());
+                blocking(move || Ok(glance.stamps(&folder)))
+            };
+            let before = stamps().await?;
+            let is_stale = async || Ok(stamps().await? != before);
+            let round = self.reconcile(
+                folder,
+                &offer.glance,
+                &is_stale,
+                &mut known.memory,
+                &mut report,
+            );
+            rounds += 1;
+            match Box::pin(round).await {
+                // Retention or the cleaner has been at the files, which explains any error about them.
+                Err(error)
+                    if rounds < ROUNDS && (error.is_missing_file() || is_stale().await?) => {}
+                outcome => break outcome.map(|()| offer),
+            }
         };
-        run.report.active_left_out = !self.include_active && run.size_of(closed).await > 0;
-        if run.count == 0 {
-            return Ok(run.report);
+        if !self.dry_run {
+            self.log.timeline.catalog.summarise().await;
         }
-        let problem = match checkpoint {
-            Some(history) => match run.upload_under(history).await? {
-                true => return Ok(run.report),
-                false => "disagrees with the batches",
-            },
-            None => "is missing or damaged",
+        known.tiered = outcome.as_ref().ok().cloned();
+        self.folders.lock().insert(folder.path().to_owned(), known);
+        match outcome {
+            Ok(_) => Ok(report),
+            Err(error) => {
+                for warning in &report.warnings {
+                    tracing::warn!(partition = %folder.partition(), "{warning}");
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// Whether `folder` has more to tier than at the last [`upload`](Self::upload) that succeeded. It
+    /// asks nothing of the store.
+    ///
+    /// A partition that its broker has not given a high watermark yet has none.
+    pub async fn has_news(&self, folder: &PartitionFolder) -> Result<bool> {
+        let now = self.offer(folder).await?;
+        let folders = self.folders.lock();
+        let tiered = folders
+            .get(folder.path())
+            .and_then(|known| known.tiered.as_ref());
+        let same =
+            |old: &Offer| old.glance.offers_the_same(&now.glance) && old.active == now.active;
+        Ok(now.glance.high_watermark != Row::Absent && !tiered.is_some_and(same))
+    }
+
+    async fn offer(&self, folder: &PartitionFolder) -> Result<Offer> {
+        let (folder, include_active) = (folder.clone(), self.include_active);
+        blocking(move || {
+            let glance = Glance::take(&folder)?;
+            let last = glance.listing.bases.last().filter(|_| include_active);
+            let stamp = |base: &i64| Stamp::of(&segment_file(folder.path(), *base, "log")).ok();
+            let active = last.map(|base| (stamp(base), glance.high_watermark));
+            Ok(Offer { glance, active })
+        })
+        .await
+    }
+
+    /// The log as a reader of the bucket alone sees it, or as the host says if the catalog is the host's.
+    async fn bucket_view(&self) -> Result<LogView> {
+        let timeline = &self.log.timeline;
+        if !timeline.catalog.keeps_records() && timeline.has_host() {
+            return self.log.view().await;
+        }
+        let history = match timeline.bucket_history().await {
+            // The uploader's own history corrects the guess.
+            Err(error)
+                if error.kind() == ErrorKind::Corrupt
+                    && (self.settings.repair || timeline.has_host()) =>
+            {
+                timeline.latest_claims().await?
+            }
+            history => history?,
         };
-        run.warn(format!(
-            "the leader epoch checkpoint {problem}; its history was rebuilt"
-        ));
-        let source = run.source.clone();
-        let history = blocking(move || source.folder.scan_history(&source.listing)).await?;
-        if history.is_empty() {
-            return Ok(run.report);
-        }
-        match run.upload_under(history).await? {
-            true => Ok(run.report),
-            false => Err(changed(folder.path())),
-        }
+        self.log.under(&history).view().await
+    }
+
+    fn report_progress(&self, done: u64, total: u64) {
+        self.progress
+            .iter()
+            .for_each(|progress| progress(done, total));
     }
 }
 
@@ -141,173 +286,5 @@ impl fmt::Debug for Tiering {
         f.debug_struct("Tiering")
             .field("log", &self.log)
             .finish_non_exhaustive()
-    }
-}
-
-struct Run<'a> {
-    tiering: &'a Tiering,
-    source: Arc<Source>,
-    /// How many of the folder's segments are to be tiered.
-    count: usize,
-    report: UploadReport,
-}
-
-impl Run<'_> {
-    /// Returns false at the first segment whose batches contradict `local`.
-    async fn upload_under(&mut self, local: EpochHistory) -> Result<bool> {
-        let bucket = self.tiering.log.view().await?;
-        // The folder may have lost its oldest epochs to retention, and the bucket still needs them.
-        let history = bucket.history.extended(&local);
-        let start = local.start().unwrap_or(0);
-        let tiered_as = bucket
-            .history
-            .epoch_at(start)
-            .filter(|_| start < bucket.high_watermark);
-        if let Some(old) =
-            tiered_as.filter(|old| Some(*old) < local.epoch_at(start) && start > bucket.start)
-        {
-            self.warn(format!("the log forked at or before offset {start}, where the folder's history begins; what the bucket has of epoch {old} just below that may be a dead branch, and is still served"));
-        }
-        let wanted = self.wanted(&history, &bucket);
-        let mut sizes = Vec::new();
-        for index in 0..self.count {
-            sizes.push(self.size_of(index).await);
-        }
-        let (mut done, total) = (0, sizes.iter().sum());
-        self.report.already_tiered = 0;
-        let mut producers = None;
-        for (index, size) in sizes.into_iter().enumerate() {
-            self.tiering
-                .progress
-                .iter()
-                .for_each(|progress| progress(done, total));
-            done += size;
-            let (offsets, carried) = (self.source.listing.offsets(index), producers.take());
-            if offsets.end <= wanted.start || self.skips(&history, &offsets, &wanted).await? {
-                continue;
-            }
-            let before = match carried {
-                Some(producers) => producers,
-                None => self.producers_before(index, &history).await?,
-            };
-            let (source, own_history) = (self.source.clone(), history.clone());
-            let scanned = blocking(move || source.scan(index, before, &own_history)).await?;
-            if scanned.disagreement.is_some() {
-                return Ok(false);
-            }
-            if let Some(torn) = &scanned.torn {
-                self.warn(torn.clone());
-            }
-            // Only now is it known where the active segment ends.
-            let empty = scanned.offsets.end <= scanned.offsets.start.max(wanted.start);
-            if !empty && !self.skips(&history, &scanned.offsets, &wanted).await? {
-                self.report
-                    .uploaded
-                    .push(self.tiering.copy(&scanned, &history).await?);
-            }
-            producers = Some(scanned.producers);
-        }
-        self.tiering
-            .progress
-            .iter()
-            .for_each(|progress| progress(total, total));
-        Ok(true)
-    }
-
-    /// The offsets worth tiering: not those that were deleted, and not those of a dead branch.
-    fn wanted(&mut self, history: &EpochHistory, bucket: &LogView) -> Range<i64> {
-        let tiered = bucket.start..bucket.high_watermark;
-        let start =
-            history
-                .start()
-                .unwrap_or(0)
-                .max(if tiered.is_empty() { 0 } else { tiered.start });
-        if self
-            .source
-            .listing
-            .bases
-            .first()
-            .is_some_and(|first| *first < start)
-        {
-            self.warn(format!(
-                "the log starts at offset {start}; what lies below that is left out"
-            ));
-        }
-        let newer = bucket.history.latest_epoch() > history.latest_epoch();
-        let fork = history
-            .first_difference(&bucket.history, 0..i64::MAX)
-            .filter(|_| newer);
-        start..fork.unwrap_or(i64::MAX)
-    }
-
-    /// Whether a segment is left out, because it is tiered already or on a dead branch.
-    async fn skips(
-        &mut self,
-        history: &EpochHistory,
-        offsets: &Range<i64>,
-        wanted: &Range<i64>,
-    ) -> Result<bool> {
-        let (mut offset, end) = (offsets.start.max(wanted.start), offsets.end.min(wanted.end));
-        if offset >= end {
-            let fork = wanted.end;
-            self.warn(format!(
-                "the bucket has a newer leader's log from offset {fork}; the folder's is left out"
-            ));
-            return Ok(true);
-        }
-        while offset < end {
-            match self.tiering.log.timeline.find(history, offset).await? {
-                Some(span) => offset = span.offsets.end,
-                None => return Ok(false),
-            }
-        }
-        self.report.already_tiered += 1;
-        Ok(true)
-    }
-
-    /// The producers' state at the start of a segment: from the nearest snapshot at or before it, in
-    /// the folder or the bucket, and the batches since.
-    async fn producers_before(
-        &self,
-        index: usize,
-        history: &EpochHistory,
-    ) -> Result<ProducerState> {
-        let log = &self.tiering.log;
-        let (mut from, mut snapshot) = (index + 1, None);
-        while snapshot.is_none() && from > 0 {
-            from -= 1;
-            let (source, base) = (self.source.clone(), self.source.listing.bases[from]);
-            snapshot = blocking(move || source.snapshot(base)).await?;
-            if snapshot.is_none()
-                && let Some(span) = log.timeline.find(history, base - 1).await?
-            {
-                snapshot = log.snapshot_at(&span, base).await?;
-            }
-        }
-        let (source, mut producers) = (self.source.clone(), snapshot.unwrap_or_default());
-        blocking(move || {
-            for earlier in from..index {
-                source.folder.scan(&source.listing, earlier, |batch, _| {
-                    producers.apply(batch).map(drop)
-                })?;
-            }
-            Ok(producers)
-        })
-        .await
-    }
-
-    async fn size_of(&self, index: usize) -> u64 {
-        let Some(base) = self.source.listing.bases.get(index) else {
-            return 0;
-        };
-        let found =
-            tokio::fs::metadata(segment_file(self.source.folder.path(), *base, "log")).await;
-        found.map_or(0, |found| found.len())
-    }
-
-    fn warn(&mut self, warning: String) {
-        if !self.report.warnings.contains(&warning) {
-            self.report.warnings.push(warning);
-        }
     }
 }

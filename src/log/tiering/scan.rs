@@ -1,143 +1,123 @@
-//! Reads a segment of a folder through, for all that its upload needs. All of this blocks.
+//! Reads a segment file through for its indexes, and keeps it open for its upload. All of this blocks.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
 
+use super::outline::{Outline, Outliner};
 use crate::format::{
-    AbortedTransaction, Batch, EpochHistory, ProducerState, SegmentIndexer, parse_transaction_index,
+    AbortedTransaction, EpochHistory, ProducerState, SegmentIndexer, parse_transaction_index,
 };
-use crate::log::PartitionFolder;
-use crate::log::folder::{Listing, read_optional, segment_file};
+use crate::log::folder::{SegmentFile, read_optional, segment_file};
 use crate::log::source::check_epoch;
-use crate::{Error, Result};
-
-/// A folder, with its segments as they were when the upload began.
-pub(super) struct Source {
-    pub(super) folder: PartitionFolder,
-    pub(super) listing: Listing,
-}
+use crate::storage::{CheckedFile, PartChecksums};
+use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Scanned {
-    pub(super) path: PathBuf,
-    pub(super) offsets: Range<i64>,
+    pub(super) file: CheckedFile,
     pub(super) indexer: SegmentIndexer,
     pub(super) aborted: Vec<AbortedTransaction>,
     /// At the segment's end.
     pub(super) producers: ProducerState,
-    /// The last batch, and its position.
-    pub(super) last: Option<(u64, Batch)>,
-    /// The offset and producer of each abort marker.
-    markers: Vec<(i64, i64)>,
-    /// The first batch whose epoch is not the one that the history gives it.
-    pub(super) disagreement: Option<Error>,
-    /// A warning, if the active segment ends in something other than a whole batch.
-    pub(super) torn: Option<String>,
+    /// The snapshot to store.
+    pub(super) snapshot: bytes::Bytes,
+    /// Each abort marker, as an abort of no records.
+    markers: Vec<AbortedTransaction>,
 }
 
 impl Scanned {
-    /// `producers` are as of the segment's start.
-    pub(super) fn new(path: &Path, offsets: Range<i64>, producers: ProducerState) -> Self {
-        Self {
-            path: path.to_owned(),
-            indexer: SegmentIndexer::new(offsets.start),
-            offsets,
-            aborted: Vec::new(),
-            producers,
-            last: None,
-            markers: Vec::new(),
-            disagreement: None,
-            torn: None,
+    /// Fails unless the file is still what `outline` says. `producers` are as of its start.
+    pub(super) fn read(
+        outline: &Outline,
+        mut producers: ProducerState,
+        history: &EpochHistory,
+    ) -> Result<Self> {
+        let (path, offsets) = (&outline.path, outline.offsets.clone());
+        let mut file = SegmentFile::open(path, offsets.start)?;
+        let (mut indexer, mut again) = (
+            SegmentIndexer::new(offsets.start),
+            Outliner::new(path, offsets),
+        );
+        let (mut checksums, mut markers) = (PartChecksums::default(), Vec::new());
+        while file.position() < outline.size
+            && let Some(batch) = file.next_batch()?
+        {
+            let indexed =
+                check_epoch(&batch, history).and_then(|()| indexer.append(&batch, &mut producers));
+            indexed.map_err(|error| error.context(path.display()))?;
+            if batch.is_abort_marker()? {
+                let offset = batch.base_offset();
+                let stable = producers.first_open_offset().unwrap_or(offset + 1);
+                markers.push(AbortedTransaction::new(
+                    batch.producer_id(),
+                    offset..=offset,
+                    stable,
+                ));
+            }
+            again.append(&batch);
+            checksums.update(batch.bytes());
         }
+        if again.finish().content() != outline.content() {
+            return Err(changed(outline));
+        }
+        producers.expire(indexer.max_timestamp());
+        Ok(Self {
+            file: CheckedFile::new(file.into_file(), checksums),
+            aborted: indexer.aborted().to_vec(),
+            snapshot: producers.encode_for_segment(outline.size),
+            indexer,
+            producers,
+            markers,
+        })
     }
 
-    pub(super) fn append(&mut self, batch: &Batch, history: &EpochHistory) -> Result<()> {
-        self.disagreement = self
-            .disagreement
-            .take()
-            .or(check_epoch(batch, history).err());
-        if batch.is_abort_marker()? {
-            self.markers
-                .push((batch.base_offset(), batch.producer_id()));
+    /// Adds what only the broker's own files can say: the producers and transactions that are older
+    /// than the folder, which begins at `folder_start`. An entry of its index counts only if an abort
+    /// marker of that producer is really at its offset, and can only lower a last stable offset.
+    pub(super) fn consult_broker(mut self, outline: &Outline, folder_start: i64) -> Result<Self> {
+        let dir = outline.path.parent().unwrap_or(&outline.path);
+        if let Some(producers) = snapshot(dir, outline.offsets.end)? {
+            (self.snapshot, self.producers) = (producers.encode(), producers);
         }
-        self.last = Some((self.indexer.size(), batch.clone()));
-        self.indexer.append(batch, &mut self.producers)?;
-        self.aborted
-            .extend(&self.indexer.aborted()[self.aborted.len()..]);
-        Ok(())
+        let index = read_optional(&segment_file(dir, outline.offsets.start, "txnindex"))?;
+        let brokers = index.and_then(|bytes| parse_transaction_index(&bytes).ok());
+        let mut all: BTreeMap<_, _> = self.aborted.iter().map(|a| (a.last_offset, *a)).collect();
+        for abort in brokers.unwrap_or_default() {
+            let key = |a: &AbortedTransaction| (a.last_offset, a.producer_id);
+            let Ok(marker) = self.markers.binary_search_by_key(&key(&abort), key) else {
+                continue;
+            };
+            let unseen = AbortedTransaction {
+                first_offset: abort.first_offset,
+                ..self.markers[marker]
+            };
+            let ours = all.entry(abort.last_offset).or_insert(unseen);
+            if abort.first_offset < folder_start {
+                ours.first_offset = abort.first_offset;
+            }
+            ours.last_stable_offset = ours.last_stable_offset.min(abort.last_stable_offset);
+        }
+        self.aborted = all.into_values().collect();
+        Ok(self)
     }
 }
 
-impl Source {
-    pub(super) fn scan(
-        &self,
-        index: usize,
-        producers: ProducerState,
-        history: &EpochHistory,
-    ) -> Result<Scanned> {
-        let offsets = self.listing.offsets(index);
-        let path = segment_file(self.folder.path(), offsets.start, "log");
-        let mut scanned = Scanned::new(&path, offsets.clone(), producers);
-        let file = self.folder.scan(&self.listing, index, |batch, _| {
-            scanned.append(batch, history)
-        })?;
-        if index + 1 == self.listing.bases.len() {
-            scanned.offsets.end = file.next_offset();
-        }
-        let (whole, size) = (file.position(), file.size());
-        scanned.torn = (whole < size).then(|| {
-            let name = format!("{:020}.log", offsets.start);
-            format!(
-                "{name}: the {} bytes from position {whole} are no whole batch, and are left out",
-                size - whole
-            )
-        });
-        self.folder.check_same_topic()?;
-        scanned.aborted = self.aborted(&scanned)?;
-        // The broker's also has the producers whose batches are older than the folder.
-        if let Some(producers) = self.snapshot(scanned.offsets.end)? {
-            scanned.producers = producers;
-        }
-        Ok(scanned)
-    }
+/// The broker's snapshot for `offset`, if it has a good one.
+pub(super) fn snapshot(dir: &std::path::Path, offset: i64) -> Result<Option<ProducerState>> {
+    let bytes = read_optional(&segment_file(dir, offset, "snapshot"))?;
+    Ok(bytes.and_then(|bytes| ProducerState::parse(&bytes).ok()))
+}
 
-    /// The broker's snapshot for `offset`, if it has a good one.
-    pub(super) fn snapshot(&self, offset: i64) -> Result<Option<ProducerState>> {
-        let bytes = read_optional(&segment_file(self.folder.path(), offset, "snapshot"))?;
-        Ok(bytes.and_then(|bytes| ProducerState::parse(&bytes).ok()))
+/// Applies the batches of a file to `producers`.
+pub(super) fn replay(outline: &Outline, mut producers: ProducerState) -> Result<ProducerState> {
+    let mut file = SegmentFile::open_at(&outline.path, 0, outline.offsets.clone())?;
+    while let Some(batch) = file.next_batch()? {
+        producers.apply(&batch)?;
     }
+    producers.expire(outline.max_timestamp);
+    Ok(producers)
+}
 
-    /// The aborts that the batches show, with what only the broker's index can know: where a
-    /// transaction began that is older than the folder. An entry of the broker's counts only if
-    /// an abort marker of that producer is really at its offset.
-    fn aborted(&self, scanned: &Scanned) -> Result<Vec<AbortedTransaction>> {
-        let Scanned {
-            offsets,
-            aborted: seen,
-            markers,
-            ..
-        } = scanned;
-        let bytes = read_optional(&segment_file(self.folder.path(), offsets.start, "txnindex"))?;
-        let brokers = bytes
-            .and_then(|bytes| parse_transaction_index(&bytes).ok())
-            .unwrap_or_default();
-        let folder_start = self.listing.bases.first().copied().unwrap_or(0);
-        let mut all: BTreeMap<_, _> = seen
-            .iter()
-            .map(|abort| (abort.last_offset, *abort))
-            .collect();
-        for abort in brokers {
-            if markers
-                .binary_search(&(abort.last_offset, abort.producer_id))
-                .is_ok()
-            {
-                let ours = all.entry(abort.last_offset).or_insert(abort);
-                if abort.first_offset < folder_start {
-                    ours.first_offset = abort.first_offset;
-                }
-                ours.last_stable_offset = ours.last_stable_offset.min(abort.last_stable_offset);
-            }
-        }
-        Ok(all.into_values().collect())
-    }
+pub(super) fn changed(outline: &Outline) -> Error {
+    let path = outline.path.display();
+    let message = format!("{path} was compacted or truncated during the upload; run it again");
+    Error::new(ErrorKind::NotReady, message)
 }

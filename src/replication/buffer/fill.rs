@@ -32,7 +32,7 @@ impl Core {
         let mut page = None;
         for attempt in 0..EMPTY_PAGES.1 {
             let read = self.source.read(offset, max_bytes).await;
-            let now = self.source.view().await?;
+            let now = self.source.view_at(offset).await?;
             let end = read
                 .as_ref()
                 .map_or(i64::MAX, |page| page.next_offset.max(offset + 1));

@@ -126,7 +126,7 @@ impl ReadBuffer {
         let mut looks = 0;
         loop {
             let generation = self.core.state.lock().generation;
-            let view = self.core.source.view().await?;
+            let view = self.core.source.view_at(offset).await?;
             view.check(position)
                 .map_err(|error| error.context(self.core.source.partition()))?;
             let page = if offset == view.high_watermark {
@@ -237,7 +237,7 @@ impl ReadBuffer {
         } = &*self.core;
         loop {
             let mut news = changes.subscribe();
-            let view = source.view().await?;
+            let view = source.view_at(position.offset).await?;
             match view.check(position) {
                 Ok(()) if position.offset == view.high_watermark => {}
                 // The source may only be behind.
@@ -248,7 +248,7 @@ impl ReadBuffer {
                 let mut watched = watcher.lock().await;
                 // A new view is announced first: another waiter may have queued with an older one.
                 if watched.replace(view.clone()).as_ref() == Some(&view) {
-                    while source.view().await? == view {
+                    while source.view_at(position.offset).await? == view {
                         source.changed(&view).await?;
                     }
                 }

@@ -9,16 +9,21 @@ use super::cut::{Contents, cut};
 use super::files::{self, Lock};
 use super::mark::{Closed, Gap, Mark};
 use super::segment::Segment;
-use super::takeover;
+use super::{log_start, takeover};
 use crate::format::{Batch, EpochHistory, SegmentIndexer, encode_partition_metadata};
-use crate::log::folder::{EPOCH_CHECKPOINT, PARTITION_METADATA};
+use crate::log::folder::{EPOCH_CHECKPOINT, PARTITION_METADATA, segment_file};
+use crate::replication::disk::sync_dir;
 use crate::replication::{SavedCursor, Shipment};
+use crate::storage::TopicPartition;
 use crate::{Error, Result};
 
 #[derive(Debug)]
 pub(super) struct Folder {
     dir: PathBuf,
+    name: TopicPartition,
     segment_bytes: u64,
+    /// While there is no batch: an empty segment that tells a broker the next offset.
+    placeholder: Option<PathBuf>,
     mark: Mark,
     contents: Contents,
     /// What the epoch checkpoint says, once it is known.
@@ -44,14 +49,30 @@ impl Folder {
         // One look to leave no lock file in a stranger's folder, and one that nobody can outrun.
         Mark::find(&dir, Some(cursor))?;
         let lock = lock.map_or_else(|| Lock::take(&dir), Ok)?;
-        let mut mark = Mark::find(&dir, Some(cursor))?.unwrap_or_else(|| Mark::new(cursor));
+        let (mark, name) = (
+            Mark::find(&dir, Some(cursor))?,
+            cursor.partition.name().clone(),
+        );
+        if mark.is_none() {
+            // A row that an earlier folder of this name left would hide this one's records.
+            log_start::set(&dir, &name, None)?;
+        }
+        let mut mark = mark.unwrap_or_else(|| Mark::new(cursor));
         takeover::check(&dir, &mark)?;
 
         let contents = cut(&dir, cursor, &mut mark)?;
         let metadata = encode_partition_metadata(cursor.partition.topic_id());
         files::replace(&dir, PARTITION_METADATA, &metadata)?;
+        let next =
+            Some(cursor.position.offset).filter(|next| *next > 0 && contents.active.is_none());
+        let placeholder = next.map(|next| segment_file(&dir, next, "log"));
+        placeholder
+            .iter()
+            .try_for_each(|path| files::write(path, &[]))?;
         let mut folder = Self {
             dir,
+            name,
+            placeholder,
             segment_bytes,
             mark,
             contents,
@@ -115,6 +136,14 @@ impl Folder {
         self.mark.write(&self.dir)
     }
 
+    /// Makes `offset` the log start, if that is inside the folder's segments.
+    pub(super) fn delete_records(&mut self, offset: i64) -> Result<()> {
+        match self.contents.start {
+            Some(start) if start >= offset => Ok(()),
+            _ => log_start::set(&self.dir, &self.name, Some(offset)),
+        }
+    }
+
     /// Writes the last segment's indexes and a snapshot at its end, as a broker does when it stops,
     /// and then notes that end in the mark.
     pub(super) fn finish(&mut self) -> Result<()> {
@@ -144,11 +173,16 @@ impl Folder {
                 dir.display()
             )));
         }
+        if let Some(path) = self.placeholder.take() {
+            std::fs::remove_file(&path).map_err(|error| Error::io("delete", &path, error))?;
+            sync_dir(dir)?;
+        }
         self.mark.allow(dir, batch)?;
         if let Some(active) = active.as_mut() {
             if active.has_room_for(batch, self.segment_bytes) {
                 return active.append(batch, producers);
             }
+            producers.expire(active.max_timestamp());
             active.close(dir, base, producers)?;
             self.mark.closed = Closed {
                 below: base,

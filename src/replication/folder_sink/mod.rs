@@ -12,6 +12,7 @@
 mod cut;
 mod files;
 mod folder;
+mod log_start;
 mod mark;
 mod segment;
 mod takeover;
@@ -44,6 +45,9 @@ type Turn = OwnedMutexGuard<Option<Folder>>;
 /// `leader-epoch-checkpoint` and `partition.metadata`. The last segment gets its indexes and
 /// snapshot when the run ends. A batch is acknowledged only after `fsync`, and is written once
 /// however often it is sent or the process is killed.
+///
+/// If records were deleted from the source on request, the folder gets a row in the
+/// `log-start-offset-checkpoint` beside it. An empty log is an empty segment at its next offset.
 ///
 /// The folder belongs to one cursor. It is marked as such by the file `segue.replica`, and locked
 /// through `segue.lock` until the sink is dropped; a broker ignores both. It holds one branch of
@@ -177,6 +181,12 @@ impl Sink for FolderSink {
             return Ok(());
         }
         self.write(turn, move |folder| folder.vouch(position.offset))
+            .await
+    }
+
+    async fn delete_records(&self, offset: i64) -> Result<()> {
+        let turn = self.turn().await;
+        self.write(turn, move |folder| folder.delete_records(offset))
             .await
     }
 

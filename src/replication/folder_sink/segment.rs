@@ -54,6 +54,10 @@ impl Segment {
         self.indexer.size()
     }
 
+    pub(super) fn max_timestamp(&self) -> i64 {
+        self.indexer.max_timestamp()
+    }
+
     /// Whether `batch` keeps the segment within `limit` bytes and its indexes' 32-bit offsets.
     pub(super) fn has_room_for(&self, batch: &Batch, limit: u64) -> bool {
         self.size() + batch.size() as u64 <= limit

@@ -99,6 +99,8 @@ struct Shared {
     acks: Arc<AckTracker>,
     /// The epochs of the branch that was delivered, at least as far as it was.
     history: Mutex<EpochHistory>,
+    /// The source's [`LogView::deleted_below`], and what the sink has been told of it.
+    deleted_below: Mutex<(i64, i64)>,
     progress: watch::Sender<Progress>,
 }
 
@@ -115,6 +117,7 @@ impl Shared {
     fn adopt(&self, view: &LogView) {
         let history = self.history().extended(&view.history);
         *self.history.lock() = history;
+        self.deleted_below.lock().0 = view.deleted_below;
         self.progress
             .send_modify(|progress| progress.high_watermark = view.high_watermark);
     }
@@ -151,6 +154,7 @@ impl Replicator {
             settings,
             acks: Arc::new(acks),
             history: Mutex::new(saved.history.clone()),
+            deleted_below: Mutex::default(),
             progress: watch::Sender::new(Progress {
                 delivered: saved.position,
                 saved: saved.position,
@@ -254,7 +258,10 @@ impl Replicator {
         let Some(view) = halt.run_until_cancelled(self.shared.reader.view()).await else {
             return Ok(Ending::Done);
         };
-        self.align(sink, &view?).await?;
+        let view = view?;
+        self.align(sink, &view).await?;
+        self.shared.deleted_below.lock().0 = view.deleted_below;
+        self.saver(sink).pass_on_deletion().await?;
 
         // Whichever ends first stops the other, which is never dropped in the middle of a call.
         let done = halt.child_token();

@@ -53,6 +53,17 @@ impl Saver<'_> {
         self.cursor.save(position, &history).await?;
         let progress = &self.shared.progress;
         progress.send_modify(|progress| progress.saved = position);
+        self.pass_on_deletion().await
+    }
+
+    /// Tells the sink of records that were deleted, as far as the saved cursor has passed them.
+    pub(super) async fn pass_on_deletion(&self) -> Result<()> {
+        let (known, told) = *self.shared.deleted_below.lock();
+        let offset = known.min(self.cursor.saved().position.offset);
+        if offset > told {
+            self.sink.delete_records(offset).await?;
+            self.shared.deleted_below.lock().1 = offset;
+        }
         Ok(())
     }
 

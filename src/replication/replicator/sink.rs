@@ -63,6 +63,14 @@ pub trait Sink: Send + Sync {
         Ok(())
     }
 
+    /// The source's records below `offset` were deleted on request, as by Kafka's `DeleteRecords`, so a
+    /// sink that mirrors the log should stop serving them. The cursor is not below it. Retention is not
+    /// reported, and the same offset may be reported again.
+    async fn delete_records(&self, offset: i64) -> Result<()> {
+        let _ = offset;
+        Ok(())
+    }
+
     /// The run is ending, well or not. What is acknowledged by the time this returns is saved.
     async fn flush(&self) -> Result<()> {
         Ok(())

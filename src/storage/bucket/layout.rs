@@ -37,19 +37,17 @@ impl Name {
             self.id
         )
     }
+}
 
-    /// Reads a key, and returns its suffix too.
-    pub(super) fn parse(key: &str) -> Option<(Self, &str)> {
-        let (folder, file) = key.rsplit_once('/')?;
-        let (offset, rest) = file.split_at_checked(OFFSET_LENGTH)?;
-        let (id, suffix) = rest.strip_prefix('-')?.split_at_checked(ID_LENGTH)?;
-        let name = Self {
-            partition: parse_folder(folder)?,
-            start_offset: offset.parse().ok()?,
-            id: id.parse().ok()?,
-        };
-        (key.strip_suffix(suffix)? == name.stem()).then_some((name, suffix))
-    }
+/// Reads the name of a segment's object within its partition: the start offset, the id and the suffix.
+pub(super) fn parse_file(file: &str) -> Option<(i64, Uuid, &'static str)> {
+    let (offset, rest) = file.split_at_checked(OFFSET_LENGTH)?;
+    let (id, suffix) = rest.strip_prefix('-')?.split_at_checked(ID_LENGTH)?;
+    let suffix = [LOG, INDEXES, MANIFEST]
+        .into_iter()
+        .find(|known| *known == suffix)?;
+    let offset = Some(offset).filter(|digits| digits.bytes().all(|b| b.is_ascii_digit()));
+    Some((offset?.parse().ok()?, id.parse().ok()?, suffix))
 }
 
 pub(super) fn folder(partition: &TopicIdPartition) -> String {
@@ -72,7 +70,8 @@ pub(super) fn parse_topic(folder: &str) -> Option<(&str, Uuid)> {
 pub(super) fn parse_folder(folder: &str) -> Option<TopicIdPartition> {
     let (topic, number) = folder.split_once('/')?;
     let (topic, id) = parse_topic(topic)?;
-    TopicIdPartition::new(id, topic, number.parse().ok()?).ok()
+    let partition = TopicIdPartition::new(id, topic, number.parse().ok()?).ok()?;
+    (self::folder(&partition) == folder).then_some(partition)
 }
 
 /// Where Aiven's plugin noted that it put a segment, if not where its settings now say.
@@ -121,7 +120,14 @@ mod tests {
     #[test]
     fn ids_with_hyphens_are_read_by_length() {
         let key = "a-b--QyJ_ZYaSA6dEv8UbXmz-A/3/00000000000000005000--8lnE2ctSjaaaSwE1CVE-g.log";
-        let (name, suffix) = Name::parse(key).unwrap();
+        let (folder, file) = key.rsplit_once('/').unwrap();
+        let (start_offset, id, suffix) = parse_file(file).unwrap();
+        let partition = parse_folder(folder).unwrap();
+        let name = Name {
+            partition,
+            start_offset,
+            id,
+        };
         assert_eq!(
             (name.partition.to_string(), name.start_offset),
             ("a-b-3".into(), 5000)

@@ -1,17 +1,40 @@
 //! Finds out what a bucket holds.
 
-use std::collections::HashSet;
+use std::time::SystemTime;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::Bucket;
-use super::layout::{self, INDEXES, LOG, MANIFEST, Name};
-use super::manifests::CONCURRENT;
+use super::layout::{self, MANIFEST, Name};
+use super::manifests::BULK_READS;
+use super::{Bounds, Bucket};
+use crate::format::EpochHistory;
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition, TopicPartition};
 use crate::{Error, ErrorKind, Result};
 
-/// S3 lists this many keys for one request.
-const PAGE: usize = 1000;
+/// Topics whose partitions are listed at once.
+const TOPICS_AT_ONCE: usize = 32;
+
+/// A partition that keeps changing while it is read is listed this many times at most.
+const LISTINGS: usize = 4;
+
+/// What came of reading a manifest that was listed.
+#[derive(Debug)]
+pub(crate) enum Described {
+    Segment(RemoteLogSegmentMetadata),
+    /// It is damaged, or of an unknown version.
+    Unreadable(Error),
+    /// It was deleted since the listing.
+    Gone,
+}
+
+/// An object of a segment that has no manifest.
+#[derive(Debug, Clone)]
+pub(crate) struct Orphan {
+    pub(crate) key: String,
+    pub(crate) size: u64,
+    pub(crate) start_offset: i64,
+    pub(crate) modified: SystemTime,
+}
 
 /// All that a bucket holds of a partition.
 #[derive(Debug, Clone, Default)]
@@ -22,27 +45,56 @@ pub struct Inventory {
     /// An error for each manifest that is damaged or of an unknown version.
     pub unreadable: Vec<Error>,
     /// The key and size of each object that belongs to no manifest: what an upload or a delete in
-    /// progress has, or an interrupted one left.
+    /// progress has, what an interrupted one left, or another program's.
     pub orphans: Vec<(String, u64)>,
+    /// The segment of each of `unreadable`.
+    pub(crate) unreadable_names: Vec<Name>,
+    /// Those of `orphans` that are in the layout.
+    pub(crate) own_orphans: Vec<Orphan>,
+    pub(crate) bounds: Bounds,
+    /// The newest record's, unless that is damaged.
+    pub(crate) recorded_history: Option<EpochHistory>,
+    /// Why it could not be read.
+    pub(crate) record_problem: Option<Error>,
 }
 
 impl Bucket {
     /// The partitions in the bucket, or those of one topic name, in order.
     pub async fn partitions(&self, topic: Option<&str>) -> Result<Vec<TopicIdPartition>> {
-        let client = &self.0.client;
-        let mut topics = client.list_folders("").await?;
-        topics.retain(|folder| {
-            layout::parse_topic(folder).is_some_and(|(name, _)| topic.is_none_or(|t| t == name))
-        });
+        let (client, topics) = (&self.0.client, self.topic_folders(topic).await?);
         let folders = stream::iter(topics)
             .map(|topic| async move { client.list_folders(&format!("{topic}/")).await });
-        let folders = folders.buffer_unordered(CONCURRENT).try_concat().await?;
+        let folders = folders
+            .buffer_unordered(TOPICS_AT_ONCE)
+            .try_concat()
+            .await?;
         let mut found: Vec<_> = folders
             .iter()
             .filter_map(|f| layout::parse_folder(f))
             .collect();
         found.sort_unstable();
         Ok(found)
+    }
+
+    async fn topic_folders(&self, topic: Option<&str>) -> Result<Vec<String>> {
+        let start = topic.map(|topic| format!("{topic}-")).unwrap_or_default();
+        let mut folders = self.0.client.list_folders(&start).await?;
+        folders.retain(|folder| {
+            layout::parse_topic(folder).is_some_and(|(name, _)| topic.is_none_or(|t| t == name))
+        });
+        Ok(folders)
+    }
+
+    /// What the partition `name` must be if it exists, when its topic has just one id. That saves
+    /// [`find_partition`](Self::find_partition)'s second request.
+    pub(crate) async fn guess_partition(
+        &self,
+        name: &TopicPartition,
+    ) -> Result<Option<TopicIdPartition>> {
+        Ok(match &self.topic_folders(Some(name.topic())).await?[..] {
+            [only] => layout::parse_topic(only).map(|(_, id)| name.clone().with_id(id)),
+            _ => None,
+        })
     }
 
     /// The one partition with this name. If its topic was deleted and made again, the bucket can
@@ -54,7 +106,8 @@ impl Bucket {
             // A folder outlives its last file, and is then no rival.
             let mut with_segments = Vec::new();
             for partition in found {
-                if !self.names_from(&partition, 0).await?.is_empty() {
+                let first = self.keys(&partition, 0..i64::MAX).next().await?;
+                if !(first.segments.is_empty() && first.records.is_empty()) {
                     with_segments.push(partition);
                 }
             }
@@ -76,45 +129,69 @@ impl Bucket {
         }
     }
 
-    /// Lists a partition and reads the manifests that are not cached yet, many at a time.
+    /// Lists a partition and reads the manifests that are not cached yet, many at a time. If another
+    /// writer deletes one meanwhile, it lists again.
     pub async fn inventory(&self, partition: &TopicIdPartition) -> Result<Inventory> {
-        let objects = self
-            .0
-            .client
-            .list(&layout::folder(partition), None, None)
-            .await?;
-        let names = objects
-            .iter()
-            .filter_map(|object| manifest_name(&object.key));
-        let names: Vec<_> = names.collect();
-        let mut inventory = Inventory::default();
-
-        let owners: HashSet<_> = names.iter().collect();
-        let owned = |key: &str| {
-            Name::parse(key).is_some_and(|(name, suffix)| {
-                [LOG, INDEXES, MANIFEST].contains(&suffix) && owners.contains(&name)
-            })
-        };
-        let orphans = objects.into_iter().filter(|object| !owned(&object.key));
-        inventory.orphans = orphans.map(|object| (object.key, object.size)).collect();
-
-        let loads = stream::iter(names).map(|name| async move { self.describe(&name).await });
-        let mut loads = loads.buffer_unordered(CONCURRENT);
-        while let Some(outcome) = loads.next().await {
-            use ErrorKind::{Corrupt, LimitExceeded, NotFound, Unsupported};
-            match outcome {
-                Ok(segment) => inventory.segments.push(segment),
-                Err(error) => match error.kind() {
-                    // Deleted since the listing.
-                    NotFound => {}
-                    Corrupt | Unsupported | LimitExceeded => inventory.unreadable.push(error),
-                    _ => return Err(error),
-                },
+        for _ in 1..LISTINGS {
+            if let (inventory, false) = self.take_inventory(partition).await? {
+                return Ok(inventory);
             }
         }
+        Ok(self.take_inventory(partition).await?.0)
+    }
+
+    /// Also says whether an object was gone by the time that it was read.
+    async fn take_inventory(&self, partition: &TopicIdPartition) -> Result<(Inventory, bool)> {
+        let (mut inventory, mut names, mut records) =
+            (Inventory::default(), Vec::new(), Vec::new());
+        let mut listing = self.keys(partition, 0..i64::MAX);
+        while !listing.is_done() {
+            let page = listing.next().await?;
+            names.extend(page.names(partition));
+            records.extend(page.records);
+            let unowned = page
+                .orphans
+                .iter()
+                .map(|object| (object.key.clone(), object.size));
+            let foreign = page
+                .foreign
+                .into_iter()
+                .map(|object| (object.key, object.size));
+            inventory.orphans.extend(unowned.chain(foreign));
+            inventory.own_orphans.extend(page.orphans);
+        }
+
+        let describe =
+            |name| async { Ok::<_, Error>((self.describe_in_bulk(&name, true).await?, name)) };
+        let mut described = stream::iter(names)
+            .map(describe)
+            .buffer_unordered(BULK_READS);
+        let (mut unreadable, mut changed) = (Vec::new(), false);
+        while let Some((outcome, name)) = described.try_next().await? {
+            match outcome {
+                Described::Segment(segment) => inventory.segments.push(segment),
+                Described::Unreadable(error) => unreadable.push((name, error)),
+                Described::Gone => changed = true,
+            }
+        }
+        unreadable.sort_unstable_by_key(|(name, _)| (name.start_offset, name.id));
+        (inventory.unreadable_names, inventory.unreadable) = unreadable.into_iter().unzip();
         let order = |s: &RemoteLogSegmentMetadata| (s.start_offset(), s.end_offset(), s.id());
         inventory.segments.sort_unstable_by_key(order);
-        Ok(inventory)
+
+        inventory.bounds = records
+            .iter()
+            .copied()
+            .fold(Bounds::default(), Bounds::merge);
+        if let Some(newest) = records.into_iter().max_by_key(|record| record.head()) {
+            match self.recorded_history(partition, newest).await {
+                Ok(history) => inventory.recorded_history = Some(history),
+                Err(error) if error.kind() == ErrorKind::NotFound => changed = true,
+                Err(error) if error.is_bad_data() => inventory.record_problem = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok((inventory, changed))
     }
 
     /// The segments that start at `offset` or later, by their keys alone: all, or one page of them.
@@ -123,19 +200,20 @@ impl Bucket {
         partition: &TopicIdPartition,
         offset: i64,
     ) -> Result<Vec<Name>> {
-        let (folder, after) = (
-            layout::folder(partition),
-            layout::offset_key(partition, offset),
-        );
-        let objects = self
-            .0
-            .client
-            .list(&folder, Some(&after), Some(PAGE))
-            .await?;
-        Ok(objects
-            .iter()
-            .filter_map(|object| manifest_name(&object.key))
-            .collect())
+        let page = self.keys(partition, offset..i64::MAX).next().await?;
+        Ok(page.names(partition).collect())
+    }
+
+    /// Reads one of many manifests, which yield to those that a reader waits for. It fails only if
+    /// the store does.
+    pub(crate) async fn describe_in_bulk(&self, name: &Name, cache: bool) -> Result<Described> {
+        let path = self.0.client.path(&(name.stem() + MANIFEST))?;
+        match self.0.manifests.get_in_bulk(&path, name, cache).await {
+            Ok(manifest) => Ok(Described::Segment(manifest.segment.clone())),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Described::Gone),
+            Err(error) if error.is_bad_data() => Ok(Described::Unreadable(error)),
+            Err(error) => Err(error),
+        }
     }
 
     /// A segment's metadata, from its manifest.
@@ -143,8 +221,4 @@ impl Bucket {
         let path = self.0.client.path(&(name.stem() + MANIFEST))?;
         Ok(self.0.manifests.get(&path, name).await?.segment.clone())
     }
-}
-
-fn manifest_name(key: &str) -> Option<Name> {
-    Name::parse(key).and_then(|(name, suffix)| (suffix == MANIFEST).then_some(name))
 }

@@ -28,9 +28,13 @@ const CACHED: u64 = 65_536;
 /// A larger read's time is in its transfer, which a second request would only repeat.
 const HEDGED_BYTES: u64 = 1 << 20;
 
-/// Small reads in flight at once. Their time is all latency, so this sets how fast a catalog loads;
-/// and each is a connection, which goes back to the pool and grows buffers there.
-pub(super) const CONCURRENT: usize = 96;
+/// Small reads that readers may have in flight at once. Each is a connection, which goes back to the
+/// pool and grows buffers there.
+const CONCURRENT: usize = 96;
+
+/// Manifests that catalogs and inventories may load at once. They have permits of their own, so no
+/// reader queues behind them. Their time is all latency, so this sets how fast they load.
+pub(crate) const BULK_READS: usize = 96;
 
 /// A read takes one more of those turns for each this many bytes, so together they hold 24 MiB.
 const TURN_BYTES: u64 = 256 << 10;
@@ -43,6 +47,7 @@ const LOG_PER_INDEX_BYTE: u64 = 200;
 
 pub(super) struct Manifests {
     reads: Arc<SmallReads>,
+    bulk: SmallReads,
     /// By the manifest's path.
     cache: Cache<Path, Arc<Manifest>>,
     loads: Flights<Path, Arc<Manifest>>,
@@ -51,14 +56,16 @@ pub(super) struct Manifests {
 
 impl Manifests {
     pub(super) fn new(client: Client) -> Self {
-        let hedging = Mutex::default();
+        let hedging = Arc::<Mutex<Hedging>>::default();
+        let reads = |permits| SmallReads {
+            client: client.clone(),
+            hedging: hedging.clone(),
+            turns: Semaphore::new(permits),
+            done: AtomicU64::new(0),
+        };
         Self {
-            reads: Arc::new(SmallReads {
-                client,
-                hedging,
-                turns: Semaphore::new(CONCURRENT),
-                done: AtomicU64::new(0),
-            }),
+            reads: Arc::new(reads(CONCURRENT)),
+            bulk: reads(BULK_READS),
             cache: Cache::builder()
                 .max_capacity(CACHED)
                 .eviction_policy(EvictionPolicy::lru())
@@ -80,17 +87,26 @@ impl Manifests {
         self.board(path, name).flight().await
     }
 
+    /// As [`get`](Self::get), for one of many. It is added to the cache only if `cache` is set.
+    pub(super) async fn get_in_bulk(
+        &self,
+        path: &Path,
+        name: &Name,
+        cache: bool,
+    ) -> Result<Arc<Manifest>> {
+        if let Some(manifest) = self.cached(path) {
+            return Ok(manifest);
+        }
+        let manifest = self.bulk.manifest(path, name).await?;
+        if cache {
+            self.cache.insert(path.clone(), manifest.clone());
+        }
+        Ok(manifest)
+    }
+
     fn board(&self, path: &Path, name: &Name) -> Boarded<Arc<Manifest>> {
         let (reads, own_path, name) = (self.reads.clone(), path.clone(), name.clone());
-        let load = async move {
-            let bytes = reads.whole(&own_path, 0, limits::MANIFEST_BYTES).await?;
-            let manifest = Manifest::parse(&bytes).map_err(|error| error.context(&own_path))?;
-            if Name::of(&manifest.segment) != name {
-                let message = format!("{own_path}: the manifest is that of {}", manifest.segment);
-                return Err(Error::corrupt(message));
-            }
-            Ok(Arc::new(manifest))
-        };
+        let load = async move { reads.manifest(&own_path, &name).await };
         let (cache, key) = (self.cache.clone(), path.clone());
         self.loads.board(path.clone(), load, move |new| {
             cache.insert(key, new.clone())
@@ -134,13 +150,24 @@ impl Manifests {
 
 struct SmallReads {
     client: Client,
-    hedging: Mutex<Hedging>,
+    hedging: Arc<Mutex<Hedging>>,
     turns: Semaphore,
     /// Counts the reads that have succeeded.
     done: AtomicU64,
 }
 
 impl SmallReads {
+    async fn manifest(&self, path: &Path, name: &Name) -> Result<Arc<Manifest>> {
+        let bytes = self.whole(path, 0, limits::MANIFEST_BYTES).await?;
+        let mut manifest = Manifest::parse(&bytes).map_err(|error| error.context(path))?;
+        if Name::of(&manifest.segment) != *name {
+            let message = format!("{path}: the manifest is that of {}", manifest.segment);
+            return Err(Error::corrupt(message));
+        }
+        manifest.segment.share_partition(&name.partition);
+        Ok(Arc::new(manifest))
+    }
+
     async fn whole(&self, path: &Path, expected: u64, limit: u64) -> Result<Bytes> {
         Ok(self
             .run(expected, || self.client.get(path, limit))

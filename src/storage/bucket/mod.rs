@@ -4,10 +4,14 @@
 //! does. No byte is served before the manifest has said that the bytes are stored as they are; but
 //! on a cold manifest the request for the bytes goes out beside it.
 
+mod keys;
 mod layout;
 mod listing;
 mod manifest;
 mod manifests;
+mod record;
+mod sealed;
+mod summary;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,15 +19,21 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::FutureExt;
+use object_store::ObjectStore;
+use object_store::list::PaginatedListStore;
 use object_store::path::Path;
-use object_store::{ObjectStore, PutMode};
 use tokio::time::Instant;
 
+pub(crate) use self::keys::Keys;
 pub(crate) use self::layout::Name;
 use self::layout::{INDEXES, LOG, MANIFEST, Relocation};
 pub use self::listing::Inventory;
+pub(crate) use self::listing::{Described, Orphan};
 use self::manifest::Manifest;
+pub(crate) use self::manifests::BULK_READS;
 use self::manifests::Manifests;
+pub(crate) use self::record::Bounds;
+pub(crate) use self::summary::SummaryPart;
 use super::client::{Backend, BucketStats, Client, exact_path};
 use super::location::Location;
 use super::{
@@ -59,6 +69,19 @@ impl Bucket {
         Ok(Self::on(Client::new(Backend::new(store, name), options)?))
     }
 
+    /// As [`from_store`](Self::from_store), for a store that lists its keys in order and a page at a
+    /// time, as S3, Google Cloud Storage and Azure do. A large partition then opens without a whole
+    /// listing.
+    pub fn from_paginated_store<S>(store: Arc<S>, options: &StoreOptions) -> Result<Self>
+    where
+        S: ObjectStore + PaginatedListStore,
+    {
+        let mut backend = Backend::new(store.clone(), store.to_string());
+        backend.pages = Some(store);
+        backend.ordered = true;
+        Ok(Self::on(Client::new(backend, options)?))
+    }
+
     fn on(client: Client) -> Self {
         let manifests = Manifests::new(client.clone());
         Self(Arc::new(Inner { client, manifests }))
@@ -73,6 +96,19 @@ impl Bucket {
     /// before the runtime shuts down.
     pub async fn wait_for_aborts(&self) {
         self.0.client.wait_for_aborts().await;
+    }
+
+    /// Deletes a few objects by their keys.
+    pub(crate) async fn delete_keys(&self, keys: impl Iterator<Item = String>) -> Result<()> {
+        let paths: Result<Vec<_>> = keys.map(|key| self.0.client.path(&key)).collect();
+        self.0.client.delete(&paths?).await
+    }
+
+    /// Deletes a segment of which only the name is known.
+    pub(crate) async fn delete_named(&self, name: &Name) -> Result<()> {
+        let keys = |suffixes: &'static [&str]| suffixes.iter().map(|suffix| name.stem() + suffix);
+        self.delete_keys(keys(&[MANIFEST])).await?;
+        self.delete_keys(keys(&[LOG, INDEXES])).await
     }
 
     fn path(&self, meta: &RemoteLogSegmentMetadata, suffix: &str) -> Result<Path> {
@@ -111,7 +147,7 @@ impl RemoteStorageManager for Bucket {
     ) -> Result<Option<Bytes>> {
         let (client, log) = (&self.0.client, self.path(meta, LOG)?);
         if meta.plain_key().is_some() {
-            client.upload(&log, data.log(), meta.size()).await?;
+            client.upload(&log, data, meta.size()).await?;
             return Ok(None);
         }
         let mut indexes = Vec::new();
@@ -122,13 +158,12 @@ impl RemoteStorageManager for Bucket {
         let manifest = manifest.encode().map_err(|error| error.context(meta))?;
         drop(indexes);
 
-        client.upload(&log, data.log(), meta.size()).await?;
-        client
-            .put(&self.path(meta, INDEXES)?, joined, PutMode::Overwrite)
-            .await?;
-        client
-            .put(&self.path(meta, MANIFEST)?, manifest, PutMode::Overwrite)
-            .await?;
+        client.upload(&log, data, meta.size()).await?;
+        client.put(&self.path(meta, INDEXES)?, joined).await?;
+        if let Some(gate) = data.gate.clone() {
+            gate.await?;
+        }
+        client.put(&self.path(meta, MANIFEST)?, manifest).await?;
         self.forget(meta);
         Ok(None)
     }
@@ -249,9 +284,14 @@ impl fmt::Debug for Bucket {
 #[cfg(fuzzing)]
 pub(crate) fn fuzz(data: &[u8]) {
     Relocation::parse(data);
-    if let Some((name, suffix)) = Name::parse(&String::from_utf8_lossy(data)) {
-        assert_eq!(Name::parse(&(name.stem() + suffix)), Some((name, suffix)));
+    let text = String::from_utf8_lossy(data);
+    if let Some((start_offset, id, suffix)) = layout::parse_file(&text) {
+        assert_eq!(format!("{start_offset:020}-{id}{suffix}"), text);
     }
+    let _ = (Bounds::parse(&text), SummaryPart::parse(&text));
+    let sealed = [sealed::checksum(data).as_bytes(), b"\n", data].concat();
+    let _ = sealed::open::<record::Record>(&sealed);
+    let _ = sealed::open::<(String, Vec<summary::Row>)>(&sealed);
     if let Ok(manifest) = Manifest::parse(data) {
         let again = manifest.encode().and_then(|bytes| Manifest::parse(&bytes));
         assert_eq!(

@@ -14,8 +14,8 @@ use object_store::{GetOptions, GetResult, GetResultPayload};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio_util::io::ReaderStream;
 
-use super::Client;
 use super::retry::{Attempts, Operation, Pulse};
+use super::{Client, disk_error};
 use crate::storage::SegmentStream;
 use crate::{Error, ErrorKind, Result, limits};
 
@@ -69,7 +69,8 @@ impl Client {
         attempts: &mut Attempts<'_>,
         (pulse, furthest): (&mut Pulse, &mut usize),
     ) -> Result<Object> {
-        let request = self.store().get_opts(path, GetOptions::default());
+        let path = self.stored(path);
+        let request = self.store().get_opts(&path, GetOptions::default());
         let answer = attempts.send(Operation::Get, request).await?;
         let (size, e_tag) = (answer.meta.size, answer.meta.e_tag.clone());
         limits::check("the object", size, limit)?;
@@ -147,7 +148,8 @@ impl Download {
 
     async fn request(&mut self, attempts: &mut Attempts<'_>) -> Result<Body> {
         let options = GetOptions::new().with_range(Some(self.range.clone()));
-        let request = self.client.store().get_opts(&self.path, options);
+        let path = self.client.stored(&self.path);
+        let request = self.client.store().get_opts(&path, options);
         let answer = attempts.send(Operation::Get, request).await?;
         if answer.meta.size != self.size {
             let (found, expected) = (answer.meta.size, self.size);
@@ -178,11 +180,10 @@ fn body_of(answer: GetResult) -> Body {
                     capacity,
                 ))
             };
-            let failed = |error: std::io::Error| object_store::Error::Generic {
-                store: "LocalFileSystem",
-                source: error.into(),
-            };
-            stream::once(pieces).try_flatten().map_err(failed).boxed()
+            stream::once(pieces)
+                .try_flatten()
+                .map_err(disk_error)
+                .boxed()
         }
     };
     pieces

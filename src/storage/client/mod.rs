@@ -5,25 +5,32 @@
 
 mod classify;
 mod download;
+mod folder;
+pub(super) mod list;
 mod parts;
 mod retry;
 mod upload;
 
+use std::borrow::Cow;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt};
-use object_store::local::LocalFileSystem;
+use futures::StreamExt;
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use object_store::{ObjectStore, PutMode, PutResult};
 
 use self::classify::classify;
+pub(super) use self::folder::Folder;
+use self::list::Pages;
+pub(crate) use self::list::{Listed, Listing};
 use self::retry::{Operation, Retry};
 use self::upload::Uploads;
 use super::StoreOptions;
+use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
 /// An object store, and where in it our keys are.
@@ -33,8 +40,10 @@ pub(crate) struct Backend {
     /// The same store, if single parts of an upload can be retried on it.
     pub(super) parts: Option<Arc<dyn PartStore>>,
     /// The same store, if it is a folder.
-    pub(super) folder: Option<Arc<LocalFileSystem>>,
-    /// Whether it lists keys in order, which is what lets a listing stop early or resume.
+    pub(super) folder: Option<Arc<Folder>>,
+    /// The same store, if it lists in pages.
+    pub(super) pages: Option<Arc<dyn Pages>>,
+    /// Whether those pages are in order, which is what lets a listing stop early or resume.
     pub(super) ordered: bool,
     /// For messages.
     name: String,
@@ -50,6 +59,7 @@ impl Backend {
             store,
             parts: None,
             folder: None,
+            pages: None,
             ordered: false,
             name,
             prefix: String::new(),
@@ -72,7 +82,7 @@ struct Inner {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BucketStats {
-    /// Requests, with retries and hedges. A listing counts once, whatever its pages.
+    /// Requests, with retries and hedges. Each page of a listing is one.
     pub requests: u64,
     /// Requests that failed in a way that a retry may mend.
     pub failed_requests: u64,
@@ -80,13 +90,6 @@ pub struct BucketStats {
     pub bytes_downloaded: u64,
     /// Bytes of data, indexes and manifests stored.
     pub bytes_uploaded: u64,
-}
-
-/// An entry of a listing.
-#[derive(Debug)]
-pub(crate) struct Listed {
-    pub(crate) key: String,
-    pub(crate) size: u64,
 }
 
 impl Client {
@@ -166,8 +169,51 @@ impl Client {
         }
     }
 
-    /// Writes a small object. After a retry, a conditional write may be refused because of itself.
-    pub(crate) async fn put(&self, path: &Path, bytes: Bytes, mode: PutMode) -> Result<PutResult> {
+    /// Does a folder store's counterpart of one request.
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        operation: Operation,
+        path: &Path,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.0.retry.count(operation);
+        let outcome = blocking(move || work().map_err(|error| classify(&disk_error(error))));
+        outcome.await.map_err(|error| self.blame(path, error))
+    }
+
+    /// What the store calls the object at `path`.
+    fn stored<'a>(&self, path: &'a Path) -> Cow<'a, Path> {
+        let name = self.0.backend.folder.as_ref();
+        match name.map(|_| folder::file_name(path.as_ref())) {
+            Some(Cow::Owned(name)) => Path::parse(name).map_or(Cow::Borrowed(path), Cow::Owned),
+            _ => Cow::Borrowed(path),
+        }
+    }
+
+    /// Writes a small object, over any that is there.
+    pub(crate) async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
+        let Some(folder) = self.0.backend.folder.clone() else {
+            return self.put_if(path, bytes, PutMode::Overwrite).await.map(drop);
+        };
+        let (key, size) = (path.to_string(), bytes.len() as u64);
+        self.0.uploads.admit(size).await;
+        let write = move || {
+            let mut staged = folder.stage(&key)?;
+            staged.write(&bytes)?;
+            staged.commit()
+        };
+        self.on_disk(Operation::Put, path, write).await?;
+        self.0.retry.moved_up(size);
+        Ok(())
+    }
+
+    /// Writes a small object on a condition. After a retry, it may be refused because of itself.
+    pub(crate) async fn put_if(
+        &self,
+        path: &Path,
+        bytes: Bytes,
+        mode: PutMode,
+    ) -> Result<PutResult> {
         let size = bytes.len() as u64;
         let allowance = self.0.uploads.admit(size).await;
         let send = || {
@@ -176,24 +222,7 @@ impl Client {
         };
         let result = self.request(Operation::Put, path, allowance, send).await?;
         self.0.retry.moved_up(size);
-        self.remove_staged(path).await;
         Ok(result)
-    }
-
-    /// Removes what killed writers of `path` left in a folder. object_store stages a write in
-    /// `path#1`, or the next free number, and no listing shows those.
-    async fn remove_staged(&self, path: &Path) {
-        let folder = self.0.backend.folder.as_ref();
-        let Some(file) = folder.and_then(|folder| folder.path_to_filesystem(path).ok()) else {
-            return;
-        };
-        for number in 1_u32.. {
-            let mut staged = file.clone().into_os_string();
-            staged.push(format!("#{number}"));
-            if tokio::fs::remove_file(staged).await.is_err() {
-                break;
-            }
-        }
     }
 
     /// Deletes a few objects. Those that do not exist are no error.
@@ -201,11 +230,17 @@ impl Client {
         let Some(first) = paths.first() else {
             return Ok(());
         };
-        for path in paths {
-            self.remove_staged(path).await;
+        if let Some(folder) = self.0.backend.folder.clone() {
+            let key = first.to_string();
+            let sweep = move || {
+                folder.sweep_beside(&key);
+                Ok(())
+            };
+            blocking(sweep).await?;
         }
+        let paths: Vec<_> = paths.iter().map(|p| self.stored(p).into_owned()).collect();
         let send = || async {
-            let paths = futures::stream::iter(paths.to_vec()).map(Ok).boxed();
+            let paths = futures::stream::iter(paths.clone()).map(Ok).boxed();
             let mut outcomes = self.store().delete_stream(paths);
             while let Some(outcome) = outcomes.next().await {
                 match outcome {
@@ -220,67 +255,13 @@ impl Client {
         self.request(Operation::Delete, first, Duration::ZERO, send)
             .await
     }
+}
 
-    /// The names of the folders whose keys start with `start`, which need not end at a `/`.
-    pub(crate) async fn list_folders(&self, start: &str) -> Result<Vec<String>> {
-        let whole = format!("{}{start}", self.prefix());
-        let parent = exact_path(whole.rsplit_once('/').map_or("", |(parent, _)| parent))?;
-        // All pages come in one call, so there is no progress to see until the end.
-        let allowance = Duration::from_secs(10);
-        let send = || self.store().list_with_delimiter(Some(&parent));
-        let listing = self
-            .request(Operation::List, &parent, allowance, send)
-            .await?;
-        let folders = listing.common_prefixes.iter().map(Path::as_ref);
-        let folders = folders.filter(|folder| folder.starts_with(&whole));
-        Ok(folders.filter_map(|folder| self.relative(folder)).collect())
-    }
-
-    /// The objects in `folder` and below it, in order, from after the key `after`. With a `limit`,
-    /// a store that lists in order is left once it has given that many.
-    pub(crate) async fn list(
-        &self,
-        folder: &str,
-        after: Option<&str>,
-        limit: Option<usize>,
-    ) -> Result<Vec<Listed>> {
-        let folder = self.path(folder)?;
-        let mut after = after.map(|key| self.path(key)).transpose()?;
-        let ordered = self.0.backend.ordered;
-        let limit = limit.filter(|_| ordered).unwrap_or(usize::MAX);
-        let mut attempts = self.0.retry.begin(Duration::ZERO);
-        let mut found = Vec::new();
-        loop {
-            let mut entries = match &after {
-                Some(after) => self.store().list_with_offset(Some(&folder), after),
-                None => self.store().list(Some(&folder)),
-            };
-            let mut next = attempts.send(Operation::List, entries.try_next()).await;
-            while let Ok(Some(entry)) = next {
-                let (key, size) = (self.relative(entry.location.as_ref()), entry.size);
-                found.extend(key.map(|key| Listed { key, size }));
-                if ordered {
-                    after = Some(entry.location);
-                    attempts.progressed();
-                }
-                next = match found.len() < limit {
-                    true => attempts.receive(entries.try_next()).await,
-                    false => Ok(None),
-                };
-            }
-            let Err(error) = next else {
-                found.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-                return Ok(found);
-            };
-            attempts.back_off(self.blame(&folder, error)).await?;
-            if !ordered {
-                found.clear();
-            }
-        }
-    }
-
-    fn relative(&self, key: &str) -> Option<String> {
-        key.strip_prefix(self.prefix()).map(str::to_owned)
+/// A failure of a folder store, as object_store reports its own.
+fn disk_error(error: io::Error) -> object_store::Error {
+    object_store::Error::Generic {
+        store: "LocalFileSystem",
+        source: error.into(),
     }
 }
 

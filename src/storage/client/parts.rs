@@ -3,18 +3,17 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use bytes::{Bytes, BytesMut};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::storage::checked::PART;
+use crate::storage::{CheckedFile, LogSegmentData};
 use crate::task::{blocking, stopped};
-use crate::{Error, Result};
-
-/// Above S3's minimum of 5 MiB, and large enough that a part's transfer outweighs its first byte.
-pub(super) const PART: u64 = 8 << 20;
+use crate::{Error, ErrorKind, Result};
 
 /// S3's limit. Only plain objects can be large enough to need larger parts.
 const MAX_PARTS: u64 = 10_000;
@@ -59,6 +58,7 @@ impl PartMemory {
 pub(super) struct Source {
     file: Arc<Mutex<File>>,
     path: PathBuf,
+    checked: Option<CheckedFile>,
     pub(super) size: u64,
     permits: Arc<Semaphore>,
     spares: Arc<Spares>,
@@ -80,18 +80,19 @@ impl Drop for Part {
 }
 
 impl Source {
-    pub(super) async fn open(path: &Path, size: u64, memory: &PartMemory) -> Result<Self> {
-        let failed = |error| Error::io("read", path, error);
-        let file = tokio::fs::File::open(path).await.map_err(failed)?;
-        let length = file.metadata().await.map_err(failed)?.len();
-        if length < size {
-            let path = path.display();
-            let message = format!("{path} has {length} bytes, but its metadata says {size}");
-            return Err(Error::invalid(message));
-        }
+    pub(super) async fn open(
+        data: &LogSegmentData,
+        size: u64,
+        memory: &PartMemory,
+    ) -> Result<Self> {
+        let file = match &data.file {
+            Some(checked) => checked.file(),
+            None => Arc::new(Mutex::new(open_at_least(data.log(), size).await?)),
+        };
         Ok(Self {
-            file: Arc::new(Mutex::new(file.into_std().await)),
-            path: path.to_owned(),
+            file,
+            path: data.log().to_owned(),
+            checked: data.file.clone(),
             size,
             permits: memory.permits.clone(),
             spares: memory.spares(),
@@ -110,11 +111,16 @@ impl Source {
         let length = (range.end - range.start) as usize;
         let spare = spares.lock().pop().filter(|spare| spare.len() == length);
         let mut bytes = spare.unwrap_or_else(|| BytesMut::zeroed(length));
+        let checked = self.checked.clone();
         blocking(move || {
             let mut file = file.lock();
             let read = file.seek(SeekFrom::Start(range.start));
             let read = read.and_then(|_| file.read_exact(&mut bytes));
             read.map_err(|error| Error::io("read", &path, error))?;
+            if checked.is_some_and(|checked| !checked.has(range.start, &bytes)) {
+                let message = format!("{} was rewritten during its upload", path.display());
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
             Ok(Part {
                 bytes: bytes.freeze(),
                 spares,
@@ -123,4 +129,16 @@ impl Source {
         })
         .await
     }
+}
+
+async fn open_at_least(path: &std::path::Path, size: u64) -> Result<File> {
+    let failed = |error| Error::io("read", path, error);
+    let file = tokio::fs::File::open(path).await.map_err(failed)?;
+    let length = file.metadata().await.map_err(failed)?.len();
+    if length < size {
+        let path = path.display();
+        let message = format!("{path} has {length} bytes, but its metadata says {size}");
+        return Err(Error::invalid(message));
+    }
+    Ok(file.into_std().await)
 }

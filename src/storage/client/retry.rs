@@ -109,6 +109,11 @@ impl Retry {
         self.throttled.lock().map_or(0.0, faded)
     }
 
+    pub(super) fn count(&self, operation: Operation) {
+        self.counts.requests.fetch_add(1, Relaxed);
+        counter!(metrics::REQUESTS, "operation" => operation.label()).increment(1);
+    }
+
     fn moved_down(&self, bytes: u64) {
         self.counts.downloaded.fetch_add(bytes, Relaxed);
         counter!(metrics::STORE_BYTES, "direction" => "down").increment(bytes);
@@ -172,8 +177,7 @@ impl Attempts<'_> {
         operation: Operation,
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
-        self.retry.counts.requests.fetch_add(1, Relaxed);
-        counter!(metrics::REQUESTS, "operation" => operation.label()).increment(1);
+        self.retry.count(operation);
         let outcome = self.receive(request).await;
         self.retry
             .note_answer(outcome.as_ref().err().map(Error::kind));

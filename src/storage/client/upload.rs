@@ -4,20 +4,21 @@
 //! stores number their parts as they are sent, so there a failure starts the file again. An upload
 //! that fails or is dropped is aborted, because its parts would be billed until it is.
 
-use std::path::Path as FilePath;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
-use object_store::{MultipartId, MultipartUpload, ObjectStoreExt, PutMode};
+use object_store::{MultipartId, MultipartUpload, ObjectStoreExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::parts::{PART, PARTS_IN_FLIGHT, PartMemory, Source};
+use super::parts::{PARTS_IN_FLIGHT, PartMemory, Source};
 use super::retry::Operation;
-use super::{Client, PartStore};
+use super::{Client, Folder, PartStore};
+use crate::storage::LogSegmentData;
+use crate::storage::checked::PART;
 use crate::task::stopped;
 use crate::{Error, ErrorKind, Result};
 
@@ -68,15 +69,15 @@ impl Uploads {
 }
 
 impl Client {
-    /// Stores the first `size` bytes of `file`.
-    pub(crate) async fn upload(&self, path: &Path, file: &FilePath, size: u64) -> Result<()> {
-        let source = Source::open(file, size, &self.0.uploads.memory).await?;
+    /// Stores the first `size` bytes of the log file of `data`.
+    pub(crate) async fn upload(&self, path: &Path, data: &LogSegmentData, size: u64) -> Result<()> {
+        let source = Source::open(data, size, &self.0.uploads.memory).await?;
         if size <= PART {
             let part = source.read(0..size).await?;
-            return self
-                .put(path, part.bytes.clone(), PutMode::Overwrite)
-                .await
-                .map(drop);
+            return self.put(path, part.bytes.clone()).await;
+        }
+        if let Some(folder) = &self.0.backend.folder {
+            return self.copy_to_folder(folder.clone(), path, &source).await;
         }
         if let Some(store) = &self.0.backend.parts {
             return self.upload_retrying_parts(store, path, &source).await;
@@ -89,13 +90,35 @@ impl Client {
             }
             attempts.back_off(self.blame(path, error)).await?;
         }
-        self.remove_staged(path).await;
         Ok(())
     }
 
     /// Waits until every upload that failed or was dropped has been aborted.
     pub(crate) async fn wait_for_aborts(&self) {
         self.0.uploads.aborts.wait().await;
+    }
+
+    async fn copy_to_folder(
+        &self,
+        folder: Arc<Folder>,
+        path: &Path,
+        source: &Source,
+    ) -> Result<()> {
+        let key = path.to_string();
+        let stage = move || folder.stage(&key);
+        let mut staged = self.on_disk(Operation::Put, path, stage).await?;
+        for range in source.ranges() {
+            let part = source.read(range).await?;
+            let size = part.bytes.len() as u64;
+            self.0.uploads.admit(size).await;
+            let write = move || {
+                let part = part;
+                staged.write(&part.bytes).map(|()| staged)
+            };
+            staged = self.on_disk(Operation::Put, path, write).await?;
+            self.0.retry.moved_up(size);
+        }
+        self.on_disk(Operation::Put, path, || staged.commit()).await
     }
 
     async fn upload_retrying_parts(

@@ -1,6 +1,7 @@
 //! Sets up an S3 client as the AWS CLI would: profiles, environment, roles and all.
 
 mod credentials;
+mod listing;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use object_store::{ClientOptions, RetryConfig};
 use url::Url;
 
 use self::credentials::Credentials;
+use self::listing::{Connector, S3Pages};
 use super::StoreOptions;
 use super::client::Backend;
 use crate::{Error, Result};
@@ -78,6 +80,7 @@ pub(super) async fn connect(
         .with_bucket_name(bucket)
         .with_region(region)
         .with_client_options(client)
+        .with_http_connector(Connector)
         .with_retry(no_retries)
         .with_credentials(Arc::new(Credentials::new(provider)));
     let express = bucket.ends_with("--x-s3");
@@ -93,6 +96,7 @@ pub(super) async fn connect(
     })?;
     let store = Arc::new(store);
     let mut backend = Backend::new(store.clone(), name);
+    backend.pages = Some(Arc::new(S3Pages(store.clone())));
     backend.parts = Some(store);
     backend.ordered = !express;
     backend.prefix = prefix;

@@ -128,7 +128,7 @@ fn assert_stops_at(shell: &Shell, damage: i64, words: &[&str]) {
     let sound = batches(0..damage, ONE_EPOCH);
     let mut raw = shell.run("cat store orders-0 --format raw").exits(1);
     assert_eq!(raw.stdout, joined(&sound));
-    raw = raw.says("delete its .rsm-manifest");
+    raw = raw.says("segue upload --repair");
     for word in words {
         raw = raw.says(word);
     }
@@ -167,4 +167,54 @@ fn a_missing_middle_segment_is_not_stepped_over() {
     }
     let words = ["orders-0", "offsets 20 to 39 are missing", "--from 40"];
     assert_stops_at(&shell, 20, &words);
+}
+
+#[test]
+fn it_stops_before_a_time_and_takes_a_plain_date() {
+    let shell = Shell::with_orders();
+    let cat = |range| {
+        shell
+            .run(&format!("cat store orders-0 --format json {range}"))
+            .ok()
+            .offsets()
+    };
+    // The time of offset 30.
+    assert_eq!(
+        cat("--from 2023-11-14 --to 2023-11-14T22:13:50Z"),
+        Vec::from_iter(0..30)
+    );
+    assert_eq!(cat("--from 50 --to 2023-11-15"), Vec::from_iter(50..60));
+}
+
+#[test]
+fn a_committed_read_that_a_later_hole_leaves_undecided_fails() {
+    use crate::log::fixtures::Entry::{Commit, Data};
+    let shell = Shell::new();
+    let segments: [&[_]; 4] = [
+        &[Data(1), Commit(1)],
+        &[Data(2)],
+        &[Commit(2)],
+        &[Data(3), Commit(3)],
+    ];
+    shell.upload(crate::log::fixtures::written(&segments, crate::log::fixtures::ONE_EPOCH).path());
+    std::fs::remove_file(shell.object(3, ".rsm-manifest")).unwrap();
+    let cat = |to| {
+        shell.run(&format!(
+            "cat store orders-0 --read-committed --format json --to {to}"
+        ))
+    };
+    assert_eq!(cat(2).ok().offsets(), [0]);
+    assert_eq!(
+        cat(3).exits(1).says("offsets 3 to 3 are missing").offsets(),
+        [0]
+    );
+}
+
+#[test]
+fn a_large_record_is_written_as_a_small_one_is() {
+    let (shell, values) = (Shell::new(), [vec![0; 3 << 20], vec![0xff; 3 << 20]]);
+    shell.upload(super::shell::folder_of(values.iter().map(|value| Some(&value[..]))).path());
+    let records = shell.run("cat store orders-0 --format json").ok().records();
+    let read = records.into_iter().map(|record| record.value.unwrap());
+    assert!(read.eq(["00", "ff"].map(|byte| byte.repeat(3 << 20))));
 }

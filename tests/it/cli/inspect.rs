@@ -2,10 +2,11 @@
 
 use std::fs;
 
+use segue::format::Uuid;
 use serde_json::json;
 
 use super::shell::{Shell, contents, name_of};
-use crate::log::fixtures::{Folder, ONE_EPOCH, files};
+use crate::log::fixtures::{Folder, ONE_EPOCH, copy_folder, files};
 
 #[test]
 fn ls_describes_partitions_and_segments() {
@@ -67,9 +68,12 @@ fn verify_lists_an_orphan_and_passes() {
     let sound = shell.run("verify store").ok().prints(summary);
     assert_eq!(sound.text().lines().count(), 1);
 
-    fs::remove_file(shell.object(48, ".rsm-manifest")).unwrap();
+    let orphan = shell
+        .objects()
+        .join(format!("{:020}-{}.log", 54, Uuid::random()));
+    fs::write(&orphan, "an upload that was killed").unwrap();
     let run = shell.run("verify store epochs-0").ok().prints("orphan: ");
-    run.prints(name_of(&shell.object(48, ".log")));
+    run.prints(name_of(&orphan));
 }
 
 #[test]
@@ -83,7 +87,7 @@ fn verify_reports_every_problem_and_fails() {
     fs::remove_file(&lost).unwrap();
 
     let run = shell.run("verify store").exits(1).says("3 problems");
-    assert_eq!(run.stderr.matches("to repair").count(), 1);
+    assert_eq!(run.stderr.matches("--repair").count(), 1);
     run.prints("batch at offset 0 fails its CRC check")
         .prints("offsets 21 to 29 are missing")
         .prints(name_of(&lost));
@@ -91,33 +95,167 @@ fn verify_reports_every_problem_and_fails() {
 
 #[test]
 fn the_repair_that_is_advised_mends_a_damaged_segment_or_manifest() {
-    for suffix in [".log", ".rsm-manifest"] {
+    for (base, suffix) in [
+        (0, ".log"),
+        (20, ".log"),
+        (0, ".rsm-manifest"),
+        (40, ".rsm-manifest"),
+    ] {
         let shell = Shell::with_orders();
-        fs::write(shell.object(20, suffix), "{").unwrap();
+        fs::write(shell.object(base, suffix), "{").unwrap();
         for line in ["verify store", "cat store orders-0"] {
-            let run = shell.run(line).exits(1);
-            run.says("delete its .rsm-manifest").says("`segue upload`");
+            shell.run(line).exits(1).says("`segue upload --repair`");
         }
-        fs::remove_file(shell.object(20, ".rsm-manifest")).unwrap();
-        let source = Folder::orders(&[0, 20, 40, 60], ONE_EPOCH);
-        shell.upload(source.path()).says("uploaded 1 segment");
+        let source = Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH);
+        let repair = shell.run_on("upload {} store --repair", source.path());
+        repair.ok().says("uploaded 1 segment");
         shell.run("verify store").ok().prints("ok; read 3 segments");
     }
 }
 
 #[test]
-fn what_a_damaged_manifest_blocks_points_to_verify_and_the_repair() {
+fn a_damaged_manifest_blocks_only_what_depends_on_it() {
     let (shell, source) = (Shell::with_orders(), Folder::orders(&[0, 20], ONE_EPOCH));
-    fs::write(shell.object(20, ".rsm-manifest"), "{").unwrap();
-    for line in [
-        "cat store orders-0",
-        "upload {} store",
-        "retain store orders-0 --below 20",
-        "replicate store orders-0 --to replica --local {}",
-    ] {
+    let manifest = shell.object(20, ".rsm-manifest");
+    fs::write(&manifest, "").unwrap();
+    for line in ["cat store orders-0", "upload {} store"] {
         let run = shell.run_on(line, source.path()).exits(1);
-        run.says("`segue verify`").says("delete its .rsm-manifest");
+        run.says(name_of(&manifest)).says("`segue upload --repair`");
     }
+    for committed in ["", "--read-committed"] {
+        let cat = |range| {
+            shell.run(&format!(
+                "cat store orders-0 --format json {range} {committed}"
+            ))
+        };
+        assert_eq!(cat("--to 20").ok().offsets(), Vec::from_iter(0..20));
+        assert_eq!(cat("--from 40").ok().offsets(), Vec::from_iter(40..60));
+    }
+    shell.run("retain store orders-0 --below 40").ok();
+    shell.run("verify store").ok().prints("ok; read 1 segment");
+}
+
+#[test]
+fn verify_fails_if_it_finds_nothing_to_verify() {
+    let shell = Shell::with_orders();
+    shell
+        .run("verify store --key-prefix mistyped/")
+        .exits(1)
+        .says("has no partitions");
+    shell
+        .run("verify store --topic order")
+        .exits(1)
+        .says("it has orders-0");
+}
+
+#[test]
+fn verify_advises_nothing_about_segments_that_it_cannot_decode() {
+    let shell = Shell::with_orders();
+    for path in files(&shell.objects(), ".rsm-manifest") {
+        let manifest = fs::read_to_string(&path).unwrap();
+        fs::write(
+            path,
+            manifest.replace(r#""version":"1""#, r#""version":"9""#),
+        )
+        .unwrap();
+    }
+    let run = shell.run("verify store --json").exits(1);
+    assert!(
+        !run.stderr.contains("repair") && !run.stderr.contains("delete"),
+        "{}",
+        run.stderr
+    );
+    let problems = run.json()[0]["problems"].take();
+    let kinds = Vec::from_iter(
+        problems
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|p| p["kind"].clone()),
+    );
+    assert_eq!(kinds, ["Unsupported"; 3]);
+}
+
+#[test]
+fn verify_deletes_only_old_orphans_of_its_own_and_of_a_sound_partition() {
+    let shell = Shell::with_orders();
+    let orphan = shell
+        .objects()
+        .join(format!("{:020}-{}.log", 60, Uuid::random()));
+    let foreign = shell.objects().join("notes.txt");
+    for path in [&orphan, &foreign] {
+        fs::write(path, "left over").unwrap();
+    }
+    shell.run("verify store --delete-orphans 1h").ok();
+    assert!(orphan.exists());
+
+    let manifest = shell.object(20, ".rsm-manifest");
+    let bytes = fs::read(&manifest).unwrap();
+    fs::remove_file(&manifest).unwrap();
+    shell
+        .run("verify store --delete-orphans 0s")
+        .exits(1)
+        .says("orphans were kept");
+    fs::write(&manifest, bytes).unwrap();
+
+    let found = shell
+        .run("verify store --delete-orphans 0s --json")
+        .ok()
+        .json();
+    assert!(!orphan.exists() && foreign.exists());
+    assert_eq!(
+        (
+            &found[0]["deleted_orphans"][0]["bytes"],
+            &found[0]["records"]
+        ),
+        (&json!(9), &json!(60))
+    );
+    assert!(
+        found[0]["orphans"][0]["key"]
+            .as_str()
+            .unwrap()
+            .ends_with("notes.txt")
+    );
+}
+
+#[test]
+fn a_topic_selects_its_partitions_and_ls_totals_them() {
+    let shell = Shell::with_kafka("");
+    for name in ["orders-0", "orders-1"] {
+        let folder = Folder::new(name);
+        copy_folder(
+            Folder::orders(&[0, 20, 40], ONE_EPOCH).path(),
+            folder.path(),
+        );
+        shell.upload(folder.path());
+    }
+    assert_eq!(
+        shell
+            .run("ls store --topic orders --json")
+            .ok()
+            .column("partition"),
+        [0, 1]
+    );
+    shell
+        .run("ls store --topic orders")
+        .ok()
+        .prints("total: 2 partitions, 4 segments, ");
+    assert_eq!(
+        shell
+            .run("verify store --topic orders")
+            .ok()
+            .text()
+            .lines()
+            .count(),
+        2
+    );
+
+    shell
+        .run("retain store --topic orders --older-than 2023-11-15")
+        .ok();
+    let starts = shell.run("ls store --json").ok().column("start_offset");
+    assert_eq!(starts, [0, 0, 0, 0, 40, 40, 0]);
+    shell.run("retain store --below 5").exits(2);
 }
 
 #[test]

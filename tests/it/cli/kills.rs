@@ -13,7 +13,7 @@ use rand::{RngExt, SeedableRng};
 use rustix::process::Signal;
 use segue::format::BatchBuilder;
 
-use super::shell::{Running, Shell, log_bytes, log_size};
+use super::shell::{Running, Shell, log_bytes, log_size, name_of};
 use crate::log::fixtures::{CHECKPOINT, Epochs, Folder, checkpoint, files};
 
 const KILLS: usize = 20;
@@ -97,19 +97,17 @@ fn a_killed_upload_shows_only_whole_segments_and_a_rerun_leaves_nothing_over() {
             .flatten()
             .flat_map(|topic| fs::read_dir(topic.path().join("0")));
         let names = folders.flatten().flatten().map(|entry| entry.file_name());
-        // A file whose name has a `#` is one that is still being written.
         names
-            .filter(|name| !name.to_string_lossy().contains('#'))
+            .filter(|name| name.to_string_lossy().ends_with(".rsm-manifest"))
             .count()
     };
 
     let mut lengths = BTreeSet::new();
     for round in 0..KILLS {
-        let target = round * STRIDE * OBJECTS + rng.random_range(1..=STRIDE * OBJECTS);
+        let target = round * STRIDE + rng.random_range(1..=STRIDE);
         let line = "upload {} store --include-active --upload-rate 64KiB";
         let mut running = shell.start(line, source.path());
-        // `cat` fails until there is a whole segment.
-        running.until(|| stored() >= target.max(OBJECTS));
+        running.until(|| stored() >= target);
         kill(running);
 
         shell.run("verify store").ok();
@@ -124,7 +122,12 @@ fn a_killed_upload_shows_only_whole_segments_and_a_rerun_leaves_nothing_over() {
     assert!(visible == whole);
     let verified = shell.run("verify store").ok();
     assert!(!verified.text().contains("orphan"), "{}", verified.text());
-    assert_eq!(stored(), (SEGMENTS + 1) * OBJECTS);
-    let all = files(&shell.objects(), "");
-    assert_eq!(all.len(), stored(), "half-written files are left: {all:#?}");
+    assert_eq!(stored(), SEGMENTS + 1);
+    let mut all = files(&shell.objects(), "");
+    all.retain(|path| !name_of(path).ends_with(".record") && !name_of(path).contains("summary"));
+    assert_eq!(
+        all.len(),
+        stored() * OBJECTS,
+        "half-written files are left: {all:#?}"
+    );
 }

@@ -20,7 +20,8 @@ fn a_dry_run_lists_just_what_a_real_one_deletes() {
     let real = shell.run("retain store orders-0 --below 59").ok();
     assert_eq!(real.text(), dry.says("would delete 2 segments").text());
     assert_eq!(starts(&shell), [40]);
-    assert_eq!(files(&shell.objects(), "").len(), 3);
+    let objects = |suffix| files(&shell.objects(), suffix).len();
+    assert_eq!(objects("") - objects(".record"), 3);
     let below = shell.run("cat store orders-0 --from 39").exits(1);
     below.says("below the log start 40").says("--from earliest");
 }
@@ -37,16 +38,22 @@ fn a_segment_expires_only_when_its_newest_record_has() {
 }
 
 #[test]
-fn a_partition_that_was_emptied_is_said_to_have_no_segments() {
+fn a_partition_that_was_emptied_still_ends_where_it_did() {
     let shell = Shell::with_orders();
     shell.run("retain store orders-0 --below 60").ok();
-    for line in ["cat store orders-0", "verify store orders-0"] {
-        shell.run(line).exits(1).says("has no segments of orders-0");
-    }
+    let run = shell
+        .run("cat store orders-0")
+        .ok()
+        .says("is empty at offset 60");
+    assert_eq!(run.text(), "");
     shell
         .run("verify store")
         .ok()
-        .prints("orders-0: no segments");
+        .prints("orders-0: ok; read 0 segments");
+    assert_eq!(
+        shell.run("ls store --json").ok().column("next_offset"),
+        [60]
+    );
 }
 
 #[test]

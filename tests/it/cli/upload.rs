@@ -3,10 +3,13 @@
 use std::fs;
 use std::path::Path;
 
+use rustix::process::Signal;
+
 use super::shell::{Shell, contents, log_bytes};
 use crate::log::fixtures::Isolation::Committed;
 use crate::log::fixtures::{
     CHECKPOINT, Folder, ONE_EPOCH, batches, copy_folder, expected, files, joined, kafka_logs,
+    stored_batches,
 };
 
 const TXN: &str = "txn.orders-0";
@@ -151,4 +154,128 @@ fn a_topic_with_two_ids_is_read_only_once_one_is_chosen() {
         let run = shell.run_on("cat store orders-0 --format raw --topic-id {}", id);
         assert_eq!(run.ok().stdout, log_bytes(folder.path()));
     }
+}
+
+#[test]
+fn a_dry_run_lists_what_would_go_up_and_writes_nothing() {
+    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 40, 45], ONE_EPOCH));
+    let run = shell
+        .run_on("upload {} store --dry-run", source.path())
+        .ok();
+    run.prints("orders-0: upload offsets 20 to 39")
+        .says("would upload 2 segments");
+    assert!(!shell.path("store").exists());
+}
+
+#[test]
+fn a_partition_that_cannot_be_read_fails_the_run_and_holds_up_no_other() {
+    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+    let sibling = |name| source.path().with_file_name(name);
+    copy_folder(source.path(), &sibling("damaged-0"));
+    fs::write(sibling("damaged-0").join("partition.metadata"), "?").unwrap();
+    fs::create_dir(sibling("unused-0")).unwrap();
+    fs::write(sibling("unused-0").join(format!("{:020}.log", 0)), "").unwrap();
+
+    let run = shell
+        .run_on("upload {} store", source.path().parent().unwrap())
+        .exits(1);
+    let run = run
+        .says("partition.metadata")
+        .says("orders-0: uploaded 1 segment");
+    assert!(!run.stderr.contains("warning"), "{}", run.stderr);
+}
+
+#[test]
+fn the_longest_topic_name_fits_a_folder_store_and_a_mistyped_url_is_no_folder() {
+    let (shell, name) = (Shell::new(), format!("{}-0", "t".repeat(249)));
+    let source = Folder::new(&name);
+    copy_folder(
+        Folder::orders(&[0, 20, 40], ONE_EPOCH).path(),
+        source.path(),
+    );
+    shell.upload(source.path());
+    shell.run("verify store").ok().prints("ok; read 2 segments");
+    shell.run(&format!("retain store {name} --below 20")).ok();
+    shell
+        .run(&format!(
+            "replicate store {name} --to {name} --start-at earliest"
+        ))
+        .ok();
+    assert_eq!(
+        stored_batches(&shell.path(&name)),
+        batches(20..40, ONE_EPOCH)
+    );
+
+    shell
+        .run_on("upload {} s3:/b/x", source.path())
+        .exits(2)
+        .says("://");
+    assert!(!shell.path("s3:").exists());
+}
+
+#[test]
+fn following_tiers_segments_as_they_close_and_partitions_as_they_appear() {
+    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 25], ONE_EPOCH));
+    let ends = || shell.run("ls store --json").stdout;
+    let ends = || serde_json::from_slice::<Vec<serde_json::Value>>(&ends()).unwrap_or_default();
+    let ends = || Vec::from_iter(ends().iter().filter_map(|row| row["next_offset"].as_i64()));
+    let mut running = shell.start("upload {} store --follow", source.path().parent().unwrap());
+    running.until(|| ends() == [20]);
+
+    source.append(25, &[]);
+    let appeared = source.path().with_file_name("payments-0");
+    copy_folder(
+        Folder::orders(&[0, 7, 7], ONE_EPOCH).path(),
+        &appeared.with_extension("x-future"),
+    );
+    fs::rename(appeared.with_extension("x-future"), appeared).unwrap();
+    running.until(|| ends() == [25, 7]);
+
+    let run = running
+        .stop(Signal::INT)
+        .exits(130)
+        .says("payments-0: uploaded 1 segment");
+    assert!(!run.stderr.contains("warning"), "{}", run.stderr);
+}
+
+#[test]
+fn deleted_records_and_empty_partitions_go_from_folder_to_bucket_to_replica() {
+    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 40, 40], ONE_EPOCH));
+    let replicate = |to| {
+        shell
+            .run(&format!(
+                "replicate store orders-0 --start-at earliest --to {to}/orders-0"
+            ))
+            .ok()
+    };
+    shell.upload(source.path());
+    replicate("before");
+    source.delete_records(32);
+    source.append(40, &batches(40..60, ONE_EPOCH));
+    shell.upload(source.path()).says("below offset 32");
+
+    let offsets = shell.run("cat store orders-0 --format json").ok().offsets();
+    assert_eq!(offsets, Vec::from_iter(32..60));
+    for to in ["before", "after"] {
+        replicate(to);
+        let row = fs::read_to_string(shell.path(to).join("log-start-offset-checkpoint"));
+        assert_eq!(row.unwrap(), "0\n1\norders 0 32\n");
+    }
+    fs::remove_dir_all(shell.path("after/orders-0")).unwrap();
+
+    fs::remove_dir_all(shell.path("store")).unwrap();
+    shell.upload(Folder::orders(&[500, 500], &[(3, 500)]).path());
+    replicate("after");
+    let empty = shell.path("after/orders-0/00000000000000000500.log");
+    assert_eq!(fs::read(&empty).unwrap(), b"");
+    assert_eq!(
+        fs::read_to_string(shell.path("after/log-start-offset-checkpoint")).unwrap(),
+        "0\n0\n"
+    );
+    shell.upload(Folder::orders(&[500, 520], &[(3, 500)]).path());
+    replicate("after");
+    assert_eq!(
+        stored_batches(&shell.path("after/orders-0")),
+        batches(500..520, &[(3, 500)])
+    );
 }

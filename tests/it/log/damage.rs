@@ -181,11 +181,11 @@ async fn a_damaged_manifest_does_not_shorten_the_log() {
     let manifest = key(&segments[2], MANIFEST);
     put_object(&store.objects(), &manifest, "{").await;
 
-    assert_fails(
-        stack(&store).log("orders-0").await,
-        ErrorKind::Corrupt,
-        &manifest,
-    );
+    let log = stack(&store).log("orders-0").await.unwrap();
+    let (read, error) = until_error(&log, 0).await;
+    assert_eq!(read, batches(0..30, ONE_EPOCH));
+    assert_fails::<()>(Err(error), ErrorKind::Corrupt, &manifest);
+    assert_fails(log.read(40, 1).await, ErrorKind::Corrupt, &manifest);
     assert_one_problem(&store, ErrorKind::Corrupt, &manifest).await;
 }
 

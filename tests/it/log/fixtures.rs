@@ -263,9 +263,55 @@ impl Folder {
 
     /// Writes the log directory's `replication-offset-checkpoint`.
     pub fn set_high_watermark(&self, offset: i64) {
+        self.set_row("replication-offset-checkpoint", offset);
+    }
+
+    /// Writes the log directory's `log-start-offset-checkpoint`, as `DeleteRecords` does.
+    pub fn delete_records(&self, offset: i64) {
+        self.set_row("log-start-offset-checkpoint", offset);
+    }
+
+    fn set_row(&self, checkpoint: &str, offset: i64) {
         let name = self.path.file_name().unwrap().to_str().unwrap();
         let (topic, partition) = name.rsplit_once('-').unwrap();
-        let file = self.root.path().join("replication-offset-checkpoint");
+        let file = self.root.path().join(checkpoint);
         fs::write(file, format!("0\n1\n{topic} {partition} {offset}\n")).unwrap();
     }
+}
+
+/// The base offset of each.
+pub fn offsets(batches: &[Batch]) -> Vec<i64> {
+    batches.iter().map(Batch::base_offset).collect()
+}
+
+/// What is at one offset, with its producer if it has one.
+#[derive(Clone, Copy)]
+pub enum Entry {
+    Plain,
+    Data(i64),
+    Commit(i64),
+    Abort(i64),
+}
+
+/// A folder with these closed segments, from offset 0.
+pub fn written(segments: &[&[Entry]], epochs: Epochs<'_>) -> Folder {
+    use Entry::{Abort, Commit, Data, Plain};
+    let (folder, mut offset) = (Folder::orders(&[], epochs), 0);
+    for entries in segments {
+        let base = offset;
+        for entry in *entries {
+            let epoch = epochs.iter().rfind(|epoch| epoch.1 <= offset).unwrap().0;
+            let data = BatchBuilder::new(offset, epoch).record(0, None, Some(b"data"));
+            let batch = match *entry {
+                Plain => data.build(),
+                Data(producer) => data.transactional(producer).build(),
+                Commit(producer) => BatchBuilder::commit(offset, epoch, producer, 0),
+                Abort(producer) => BatchBuilder::abort(offset, epoch, producer, 0),
+            };
+            folder.append(base, &[batch.unwrap()]);
+            offset += 1;
+        }
+    }
+    folder.append(offset, &[]);
+    folder
 }

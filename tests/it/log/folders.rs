@@ -314,33 +314,3 @@ async fn a_damaged_epoch_does_not_become_the_buckets_newest() {
 
     assert_fails(upload(&store, &folder).await, ErrorKind::Corrupt, ".log");
 }
-
-#[tokio::test(start_paused = true)]
-async fn old_message_formats_are_refused_by_file_position_and_version() {
-    for magic in [0_u8, 1] {
-        let (store, folder) = (TestStore::default(), Folder::orders(&[0, 5, 10], ONE_EPOCH));
-        // An offset, a length, a CRC, the magic, and the rest of one message.
-        let message = [
-            &5_i64.to_be_bytes()[..],
-            &30_i32.to_be_bytes()[..],
-            &[9; 4],
-            &[magic],
-            &[0; 25],
-        ];
-        folder.append_bytes(0, &message.concat());
-
-        let words = format!(
-            "00000000000000000000.log: position {}",
-            batch(0..5, 0).size()
-        );
-        let error = assert_fails(
-            upload(&store, &folder).await,
-            ErrorKind::Unsupported,
-            &words,
-        );
-        assert!(
-            error.to_string().contains(&format!("version {magic}")),
-            "{error}"
-        );
-    }
-}

@@ -9,7 +9,7 @@ use segue::log::Retention::{self, BelowOffset, OlderThan};
 use super::fixtures::{Epochs, ONE_EPOCH, batches, timestamp};
 use super::harness::{FORKED, extent, open, open_uncached, put, put_all, spans, streamed};
 use crate::support::assert_fails;
-use crate::support::segments::{MANIFEST, keys, partition};
+use crate::support::segments::{MANIFEST, partition, segment_keys};
 use crate::support::store::{Fault, TestStore};
 
 /// Deletes the expired segments one by one, and returns the offsets of each. After every delete, the
@@ -113,7 +113,7 @@ async fn any_log_of_three_leaders_stays_whole() {
         ] {
             expire(&store, retention, &live, &what).await;
         }
-        assert!(keys(&store.objects()).await.is_empty(), "{what}");
+        assert!(segment_keys(&store.objects()).await.is_empty(), "{what}");
     }
 }
 
@@ -126,7 +126,10 @@ async fn listing_the_expired_segments_deletes_nothing() {
         .expired_segments(BelowOffset(200))
         .await
         .unwrap();
-    assert_eq!((expired.len(), keys(&store.objects()).await.len()), (2, 6));
+    assert_eq!(
+        (expired.len(), segment_keys(&store.objects()).await.len()),
+        (2, 6)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -148,7 +151,7 @@ async fn interrupted_retention_is_finished_by_a_second_call() {
         spans(&log.apply_retention(BelowOffset(200)).await.unwrap()),
         [(100, 200)]
     );
-    assert_eq!(keys(&store.objects()).await.len(), 3);
+    assert_eq!(segment_keys(&store.objects()).await.len(), 3);
     assert_eq!(streamed(&log, 200).await, batches(200..300, ONE_EPOCH));
 }
 

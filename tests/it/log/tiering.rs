@@ -12,7 +12,7 @@ use super::harness::{
     FORKED, extent, history, offset_index, open, spans, streamed, upload, upload_all,
 };
 use crate::support::assert_fails;
-use crate::support::segments::{MANIFEST, keys};
+use crate::support::segments::{MANIFEST, keys, segment_keys};
 use crate::support::store::{Fault, Operation, TestStore};
 
 #[tokio::test(start_paused = true)]
@@ -72,7 +72,7 @@ async fn an_interrupted_run_is_finished_with_no_duplicates_or_orphans() {
         spans(&upload(&store, &folder).await.unwrap().uploaded),
         [(100, 200)]
     );
-    assert_eq!(keys(&store.objects()).await.len(), 6);
+    assert_eq!(segment_keys(&store.objects()).await.len(), 6);
     assert_eq!(
         streamed(&open(&store).await, 0).await,
         batches(0..200, ONE_EPOCH)
@@ -292,7 +292,7 @@ async fn tiering_a_segment_file_again_is_harmless() {
         assert_eq!(again.unwrap().id(), first.id());
     }
 
-    assert_eq!(keys(&store.objects()).await.len(), 3);
+    assert_eq!(segment_keys(&store.objects()).await.len(), 3);
     assert_eq!(
         streamed(&open(&store).await, 0).await,
         batches(0..200, FORKED)

@@ -2,47 +2,14 @@
 
 use futures::TryStreamExt;
 use segue::ErrorKind;
-use segue::format::{Batch, BatchBuilder};
 use segue::log::{Aborted, Tiering};
 
-use super::fixtures::{Epochs, Folder, ONE_EPOCH, batch};
+use super::fixtures::Entry::{self, Abort, Commit, Data, Plain};
+use super::fixtures::{Folder, ONE_EPOCH, batch, offsets, written};
 use super::harness::{committed, history, open, open_uncached, put, remove, upload};
 use crate::support::assert_fails;
-use crate::support::segments::{INDEXES, delete_object, key, partition};
+use crate::support::segments::{INDEXES, MANIFEST, delete_object, key, partition};
 use crate::support::store::TestStore;
-
-/// What is at one offset, with its producer if it has one.
-#[derive(Clone, Copy)]
-enum Entry {
-    Plain,
-    Data(i64),
-    Commit(i64),
-    Abort(i64),
-}
-
-use Entry::{Abort, Commit, Data, Plain};
-
-/// A folder with these closed segments, from offset 0.
-fn written(segments: &[&[Entry]], epochs: Epochs<'_>) -> Folder {
-    let (folder, mut offset) = (Folder::orders(&[], epochs), 0);
-    for entries in segments {
-        let base = offset;
-        for entry in *entries {
-            let epoch = epochs.iter().rfind(|epoch| epoch.1 <= offset).unwrap().0;
-            let data = BatchBuilder::new(offset, epoch).record(0, None, Some(b"data"));
-            let batch = match *entry {
-                Plain => data.build(),
-                Data(producer) => data.transactional(producer).build(),
-                Commit(producer) => BatchBuilder::commit(offset, epoch, producer, 0),
-                Abort(producer) => BatchBuilder::abort(offset, epoch, producer, 0),
-            };
-            folder.append(base, &[batch.unwrap()]);
-            offset += 1;
-        }
-    }
-    folder.append(offset, &[]);
-    folder
-}
 
 async fn tiered(segments: &[&[Entry]]) -> TestStore {
     let store = TestStore::default();
@@ -55,10 +22,6 @@ fn listed(aborted: &Aborted) -> Vec<(i64, i64, i64)> {
     let all = aborted.transactions.iter();
     all.map(|abort| (abort.producer_id, abort.first_offset, abort.last_offset))
         .collect()
-}
-
-fn offsets(batches: &[Batch]) -> Vec<i64> {
-    batches.iter().map(Batch::base_offset).collect()
 }
 
 /// The requests of a committed fetch at offset 0, in a log of `count` segments with no aborts.
@@ -75,14 +38,17 @@ async fn requests_of_a_committed_fetch(count: i64) -> usize {
     .await
     .unwrap();
     let log = open_uncached(&store, &partition()).await;
-    let before = store.requests().len();
+    // Whether a manifest is still cached from the catalog's loading depends on their number.
+    let requests = || store.requests().len() - store.gets(MANIFEST).len();
+    let (before, manifests) = (requests(), store.gets(MANIFEST).len());
 
     let page = log.read(0, 1).await.unwrap();
     let aborted = log.aborted_transactions(0..page.next_offset).await.unwrap();
     assert!(aborted.complete && aborted.transactions.is_empty());
     let first = log.committed_batches(0).try_next().await.unwrap();
     assert_eq!(first, Some(batch(0..1, 0)));
-    store.requests().len() - before
+    assert!(store.gets(MANIFEST).len() <= manifests + 2);
+    requests() - before
 }
 
 #[tokio::test(start_paused = true)]

@@ -7,6 +7,7 @@
 //! [`SKIPPED`](crate::buffer::broker::SKIPPED), [`OVER_BUDGET`](steps::OVER_BUDGET),
 //! [`ENDLESS`](steps::ENDLESS) and [`LEFT_OVER`].
 
+mod catalog;
 mod faults;
 mod readers;
 mod replica;

@@ -4,6 +4,8 @@ mod conformance;
 #[cfg(feature = "s3")]
 mod credentials;
 mod limits;
+#[cfg(feature = "s3")]
+mod listings;
 mod manifest;
 #[cfg(feature = "s3")]
 mod network;

@@ -68,9 +68,12 @@ async fn what_killed_uploads_staged_in_a_folder_is_removed_by_a_repeat_and_by_a_
     for size in [KIB, TWO_PARTS] {
         let (folder, segment) = (TempDir::new().unwrap(), Layout::Kafka.segment(0, size));
         let options = StoreOptions::default();
-        let bucket = Bucket::open(folder.path().to_str().unwrap(), &options)
-            .await
-            .unwrap();
+        let open = async || {
+            Bucket::open(folder.path().to_str().unwrap(), &options)
+                .await
+                .unwrap()
+        };
+        let bucket = open().await;
         let staged = [(LOG, 1), (LOG, 2), (INDEXES, 1), (MANIFEST, 1)].map(|(suffix, number)| {
             folder
                 .path()
@@ -89,7 +92,11 @@ async fn what_killed_uploads_staged_in_a_folder_is_removed_by_a_repeat_and_by_a_
         read_all(&bucket, &segment).await.unwrap();
 
         stage();
-        bucket.delete_log_segment_data(&segment).await.unwrap();
+        open()
+            .await
+            .delete_log_segment_data(&segment)
+            .await
+            .unwrap();
         assert_eq!(staged.iter().find(|file| file.exists()), None);
     }
 }

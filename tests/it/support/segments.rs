@@ -24,6 +24,10 @@ pub type Segment = RemoteLogSegmentMetadata;
 pub const LOG: &str = ".log";
 pub const INDEXES: &str = ".indexes";
 pub const MANIFEST: &str = ".rsm-manifest";
+pub const RECORD: &str = ".record";
+
+/// In the key of each part of a summary.
+pub const SUMMARY: &str = "/0-summary";
 
 /// A size that is uploaded as one whole part and one short one.
 pub const TWO_PARTS: u64 = 8 * MIB + 4321;
@@ -197,6 +201,13 @@ pub async fn keys(store: &impl ObjectStore) -> Vec<String> {
         .map_ok(|object| object.location.to_string());
     let mut keys: Vec<_> = keys.try_collect().await.unwrap();
     keys.sort_unstable();
+    keys
+}
+
+/// The keys of its segments' objects, without summaries and partition records.
+pub async fn segment_keys(store: &impl ObjectStore) -> Vec<String> {
+    let mut keys = keys(store).await;
+    keys.retain(|key| !key.ends_with(RECORD) && !key.contains(SUMMARY));
     keys
 }
 

@@ -14,6 +14,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
+use object_store::list::{PaginatedListOptions, PaginatedListResult, PaginatedListStore};
 use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::{
@@ -93,6 +94,8 @@ struct State {
     rule: Option<Rule>,
     first_byte: Duration,
     pace: Option<(u64, Duration)>,
+    page_size: Option<usize>,
+    listing_pace: Option<(usize, Duration)>,
     in_flight: usize,
     most_in_flight: usize,
     open_uploads: usize,
@@ -111,13 +114,32 @@ impl TestStore {
         self
     }
 
+    /// Its buckets list in order, this many keys for a request, as on S3.
+    pub fn with_pages(self, keys: usize) -> Self {
+        self.state.lock().page_size = Some(keys);
+        self
+    }
+
+    /// A listing without pages pauses after each this many keys.
+    pub fn with_listing_pace(self, keys: usize, pause: Duration) -> Self {
+        self.state.lock().listing_pace = Some((keys, pause));
+        self
+    }
+
     /// A new bucket on this store, with the default options and nothing cached.
     pub fn bucket(&self) -> Bucket {
         self.bucket_with(&StoreOptions::default())
     }
 
     pub fn bucket_with(&self, options: &StoreOptions) -> Bucket {
-        Bucket::from_store(Arc::new(self.clone()), options).unwrap()
+        let (store, paged) = (
+            Arc::new(self.clone()),
+            self.state.lock().page_size.is_some(),
+        );
+        match paged {
+            true => Bucket::from_paginated_store(store, options).unwrap(),
+            false => Bucket::from_store(store, options).unwrap(),
+        }
     }
 
     /// The objects themselves. What is done to them here is instant, sound and unrecorded.
@@ -155,6 +177,16 @@ impl TestStore {
     /// Every request so far, in order of arrival.
     pub fn requests(&self) -> Vec<Request> {
         self.state.lock().requests.clone()
+    }
+
+    /// How many requests there have been of this kind.
+    pub fn count(&self, operation: Operation) -> usize {
+        let state = self.state.lock();
+        state
+            .requests
+            .iter()
+            .filter(|r| r.operation == operation)
+            .count()
     }
 
     /// The GETs of the keys that end in `suffix`.
@@ -387,7 +419,21 @@ impl ObjectStore for TestStore {
                 entries.truncate(at as usize);
                 entries.push(Err(failure(ErrorKind::Unavailable)));
             }
-            Ok::<_, Error>(stream::iter(entries))
+            let (keys, wait) = store
+                .state
+                .lock()
+                .listing_pace
+                .unwrap_or((1, Duration::ZERO));
+            let paced = move |(number, entry)| async move {
+                pause(if number % keys == 0 {
+                    wait
+                } else {
+                    Duration::ZERO
+                })
+                .await;
+                entry
+            };
+            Ok::<_, Error>(stream::iter(entries).enumerate().then(paced))
         };
         stream::once(listing).try_flatten().boxed()
     }
@@ -395,12 +441,51 @@ impl ObjectStore for TestStore {
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
         let key = prefix.cloned().unwrap_or_default();
         let _call = self.call(Operation::List, &key, None).await?;
+        let all = self.objects.list(prefix).count().await;
+        let (keys, wait) = self
+            .state
+            .lock()
+            .listing_pace
+            .unwrap_or((1, Duration::ZERO));
+        pause(wait * (all / keys) as u32).await;
         self.objects.list_with_delimiter(prefix).await
     }
 
     async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
         let call = self.call(Operation::Put, to, None).await?;
         call.reply(self.objects.copy_opts(from, to, options).await)
+    }
+}
+
+#[async_trait]
+impl PaginatedListStore for TestStore {
+    async fn list_paginated(
+        &self,
+        prefix: Option<&str>,
+        options: PaginatedListOptions,
+    ) -> Result<PaginatedListResult> {
+        let prefix = prefix.unwrap_or_default();
+        let parent = Path::parse(prefix.rsplit_once('/').map_or("", |(parent, _)| parent))?;
+        let _call = self.call(Operation::List, &parent, None).await?;
+        let after = options.page_token.or(options.offset).unwrap_or_default();
+        let wanted = |path: &Path| path.as_ref().starts_with(prefix) && *path.as_ref() > *after;
+        let mut result = self.objects.list_with_delimiter(Some(&parent)).await?;
+        result.common_prefixes.retain(wanted);
+        if options.delimiter.is_none() {
+            result.objects = self.objects.list(Some(&parent)).try_collect().await?;
+            result.common_prefixes.clear();
+        }
+        result
+            .objects
+            .retain(|object| options.delimiter.is_none() && wanted(&object.location));
+        let size = self.state.lock().page_size.unwrap_or(usize::MAX);
+        let more = result.objects.len() + result.common_prefixes.len() > size;
+        result.objects.truncate(size);
+        result.common_prefixes.truncate(size);
+        let last = result.objects.last().map(|object| &object.location);
+        let last = last.or(result.common_prefixes.last()).filter(|_| more);
+        let page_token = last.map(Path::to_string);
+        Ok(PaginatedListResult { result, page_token })
     }
 }
 

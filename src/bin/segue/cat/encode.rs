@@ -3,11 +3,13 @@
 
 use std::io::{self, Write};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::display::Base64Display;
+use base64::prelude::BASE64_STANDARD;
 use segue::format::Record;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use serde_json::ser::Formatter;
 
-use crate::text::{is_command, printable};
+use crate::text::{escaped, is_command};
 
 #[derive(Clone, Copy)]
 pub struct Encoder {
@@ -30,25 +32,36 @@ impl Encoder {
         }
     }
 
-    /// Appends the record's line to `out`.
-    pub fn encode(self, record: &Record, out: &mut Vec<u8>) -> io::Result<()> {
+    /// Writes the record's line, of which it holds no copy.
+    pub fn encode(self, record: &Record, out: &mut impl Write) -> io::Result<()> {
         let value = record.value.as_deref().unwrap_or_default();
         match (self.json, self.terminal) {
-            (false, false) => out.extend_from_slice(value),
-            (false, true) => out.extend_from_slice(printable(value).as_bytes()),
+            (false, false) => out.write_all(value)?,
+            (false, true) => write!(out, "{}", escaped(value))?,
             (true, false) => serde_json::to_writer(&mut *out, &Line::of(record))?,
-            // JSON lets most such characters stand in a string, but allows their escapes too.
             (true, true) => {
-                for character in serde_json::to_string(&Line::of(record))?.chars() {
-                    match is_command(character) {
-                        true => write!(out, "\\u{:04x}", u32::from(character))?,
-                        false => write!(out, "{character}")?,
-                    }
-                }
+                let mut json = serde_json::Serializer::with_formatter(&mut *out, ForTerminal);
+                Line::of(record).serialize(&mut json)?;
             }
         }
-        out.push(b'\n');
-        Ok(())
+        out.write_all(b"\n")
+    }
+}
+
+/// JSON lets most characters that command a terminal stand in a string, but allows their escapes too.
+struct ForTerminal;
+
+impl Formatter for ForTerminal {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        text.chars()
+            .try_for_each(|character| match is_command(character) {
+                true => write!(out, "\\u{:04x}", u32::from(character)),
+                false => write!(out, "{character}"),
+            })
     }
 }
 
@@ -71,7 +84,14 @@ struct Header<'a> {
 #[serde(untagged)]
 enum Data<'a> {
     Text(&'a str),
-    Binary { base64: String },
+    Binary {
+        #[serde(serialize_with = "in_base64")]
+        base64: &'a [u8],
+    },
+}
+
+fn in_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&Base64Display::new(bytes, &BASE64_STANDARD))
 }
 
 impl<'a> Line<'a> {
@@ -94,9 +114,7 @@ impl<'a> Data<'a> {
     fn of(bytes: &'a [u8]) -> Self {
         match str::from_utf8(bytes) {
             Ok(text) => Self::Text(text),
-            Err(_) => Self::Binary {
-                base64: BASE64_STANDARD.encode(bytes),
-            },
+            Err(_) => Self::Binary { base64: bytes },
         }
     }
 }

@@ -11,21 +11,22 @@ use std::ops::Range;
 use futures::{FutureExt, StreamExt};
 use indicatif::ProgressBar;
 use segue::format::{Batch, Record};
-use segue::log::RemoteLog;
+use segue::log::{LogSource, RemoteLog};
 use segue::{Error, ErrorKind};
 
 use self::encode::Encoder;
 use crate::console::{Console, Unit};
 use crate::failure::{Failure, Outcome, REPAIR};
 use crate::output::Output;
-use crate::store::{PartitionArgs, PrefetchFlags, StoreArgs};
-use crate::values::{self, Place};
+use crate::select::PartitionArgs;
+use crate::store::{PrefetchFlags, StoreArgs};
+use crate::values::Place;
 
 const EXAMPLES: &str = "\
 Examples:
   segue cat s3://archive/kafka orders-0
   segue cat s3://archive/kafka orders-0 --from 500 --count 10 --format json
-  segue cat ./store orders-0 --from 2025-01-31T12:00:00Z --read-committed
+  segue cat ./store orders-0 --from 2025-01-31T12:00:00Z --to 2025-02-01 --read-committed
   segue cat ./store orders-0 --format raw > orders-0.log";
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -47,15 +48,15 @@ pub struct Cat {
     #[command(flatten)]
     partition: PartitionArgs,
 
-    /// Where to start: earliest, an offset, or the first record at or after an RFC 3339 time
+    /// Where to start: earliest, an offset, or the first record at or after a date or time
     #[arg(long, value_name = "PLACE", default_value = "earliest", value_parser = Place::parse)]
     #[arg(allow_negative_numbers = true)]
     from: Place,
 
-    /// Stop before this offset
-    #[arg(long, value_name = "OFFSET", value_parser = values::offset())]
+    /// Stop before this offset, or before the first record at or after a date or time
+    #[arg(long, value_name = "OFFSET|TIME", value_parser = Place::parse)]
     #[arg(allow_negative_numbers = true)]
-    to: Option<i64>,
+    to: Option<Place>,
 
     /// Stop after this many records
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
@@ -79,12 +80,26 @@ impl Cat {
         self.check(terminal)?;
         let segue = self.prefetch.stack(self.store.open().await?)?;
         let log = self.partition.open(&segue).await?;
-        let (view, name) = (log.view().await?, log.partition());
-        if view.start >= view.high_watermark {
-            return Err(Failure::no_segments(segue.bucket(), name));
+        // The first records do not wait for a listing of the last.
+        let view = match self.from {
+            Place::Earliest => log.view_at(-1).await?,
+            Place::Offset(offset) => log.view_at(offset).await?,
+            Place::Latest | Place::Time(_) => log.view().await?,
+        };
+        let name = log.partition();
+        match (view.start, view.high_watermark) {
+            (_, 0) => return Err(Failure::no_segments(segue.bucket(), name)),
+            (start, end) if start == end => {
+                console.note(format_args!("{name} is empty at offset {end}"))
+            }
+            _ => {}
         }
         let from = self.from.resolve(&log, &view, "--from").await?;
-        let end = view.high_watermark.min(self.to.unwrap_or(i64::MAX));
+        let end = match self.to {
+            None | Some(Place::Latest) => i64::MAX,
+            Some(Place::Offset(offset)) => offset,
+            Some(place) => place.resolve(&log, &log.view().await?, "--to").await?,
+        };
         if matches!(self.from, Place::Time(_)) && from == view.high_watermark {
             console.note(format_args!("{name} has no record at or after that time"));
         }
@@ -93,6 +108,7 @@ impl Cat {
             true => ProgressBar::hidden(),
             false => console.bar(name, Unit::Offsets),
         };
+        bar.set_length(end.min(view.high_watermark).abs_diff(from));
         let mut transfer = Transfer {
             offsets: from..end,
             remaining: self.count,
@@ -109,7 +125,7 @@ impl Cat {
 
         if self.read_committed && !satisfied {
             let stable = log.last_stable_offset().await?;
-            if stable < end {
+            if stable < end.min(log.view().await?.high_watermark) {
                 console.warn(format_args!(
                     "{name}: stopped at an open transaction, which began at offset {stable} and \
                      has not ended in the tiered log; tier more, or read without --read-committed"
@@ -121,8 +137,11 @@ impl Cat {
 
     fn check(&self, terminal: bool) -> Outcome {
         let problem = match (self.from, self.to) {
-            (Place::Offset(from), Some(to)) if to < from => {
+            (Place::Offset(from), Some(Place::Offset(to))) if to < from => {
                 format!("--to {to} is below --from {from}")
+            }
+            (Place::Time(from), Some(Place::Time(to))) if to < from => {
+                "the time of --to is before that of --from".to_owned()
             }
             _ if terminal && self.format == Format::Raw => {
                 "--format raw is binary, and stdout is a terminal; redirect it to a file or a pipe"
@@ -150,7 +169,6 @@ impl Transfer {
             true => log.committed_batches(from),
             false => log.batches(from),
         };
-        bar.set_length(end.abs_diff(from));
         let mut next_offset = from;
         while next_offset < end && self.remaining != Some(0) {
             let next = match batches.next().now_or_never() {
@@ -178,6 +196,12 @@ impl Transfer {
 
     async fn write_records(&mut self, log: &RemoteLog, batch: &Batch, encoder: Encoder) -> Outcome {
         for record in self.take_records(log, batch)? {
+            if is_large(&record) {
+                self.output
+                    .stream(move |out| encoder.encode(&record, out))
+                    .await?;
+                continue;
+            }
             let encoded = encoder.encode(&record, self.output.buffer());
             encoded.map_err(|error| Failure::io("encode a record", &error))?;
             self.output.flush_if_full().await?;
@@ -216,9 +240,22 @@ impl Transfer {
     }
 }
 
+/// Whether a record's line, which can be six times its size, is too large to be held whole.
+fn is_large(record: &Record) -> bool {
+    let headers = record.headers.iter();
+    let headers = headers.map(|h| h.key.len() + h.value.as_ref().map_or(0, |value| value.len()));
+    let fields = [&record.key, &record.value].into_iter().flatten();
+    fields
+        .map(|field| field.len())
+        .chain(headers)
+        .sum::<usize>()
+        > 1 << 20
+}
+
 /// After a compacted or aborted stretch, the search for the next batch can run on past the end.
 fn is_hole_from(error: &Error, end: i64) -> bool {
-    error.kind() == ErrorKind::Missing && error.offsets().is_some_and(|hole| hole.start >= end)
+    let unreadable = matches!(error.kind(), ErrorKind::Missing | ErrorKind::Corrupt);
+    unreadable && error.offsets().is_some_and(|hole| hole.start >= end)
 }
 
 fn explain(error: Error) -> Failure {

@@ -49,7 +49,7 @@ impl StateStore for ObjectsStore {
                 version: None,
             })
         });
-        match self.0.put(&path, bytes.clone(), mode).await {
+        match self.0.put_if(&path, bytes.clone(), mode).await {
             Ok(written) => self.version(written.e_tag),
             // S3 answers 404 to a condition on a missing key.
             Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => {
@@ -66,7 +66,7 @@ impl StateStore for ObjectsStore {
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<String>> {
-        let objects = self.0.list(folder, None, None).await?;
+        let objects = self.0.list(folder, None).collect().await?;
         Ok(objects.into_iter().map(|object| object.key).collect())
     }
 }

@@ -3,34 +3,43 @@
 //! Partitions are independent, so several go at once and one's failure is not another's. Folders of
 //! the same partition, such as two replicas', take turns: each must see what the last one tiered.
 
+mod follow;
+mod job;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use futures::{StreamExt, stream};
-use segue::Segue;
-use segue::log::{PartitionFolder, Tiering, UploadReport};
+use futures::{StreamExt, TryStreamExt, stream};
+use segue::log::PartitionFolder;
+use segue::object_store::memory::InMemory;
 use segue::prefetch::PrefetchOptions;
-use segue::storage::{Bucket, RemoteLogSegmentMetadata, TopicIdPartition};
+use segue::storage::{Bucket, TopicIdPartition};
+use segue::{Error, ErrorKind, Segue};
 use url::Url;
 
+use self::follow::Follower;
+use self::job::JobFlags;
 use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::signal::Stop;
-use crate::store::{StoreFlags, objection_to_change, open_log};
-use crate::text::{count, size};
+use crate::store::StoreFlags;
+use crate::text::count;
 use crate::values;
 
-/// Partitions in progress at once. A large segment goes up in parallel parts anyway; this hides the
-/// round trips of small ones, and one partition's scan behind another's upload.
+/// Partitions in progress at once, each with up to eight files open. This hides one partition's scan
+/// behind another's upload, and bounds files, threads and memory however many have news.
 const CONCURRENT: usize = 4;
 
 const EXAMPLES: &str = "\
 Examples:
   segue upload /var/lib/kafka/orders-0 s3://archive/kafka
-  segue upload /var/lib/kafka s3://archive/kafka --upload-rate 50MiB
+  segue upload /var/lib/kafka s3://archive/kafka --follow --upload-rate 50MiB
   segue upload orders-0 orders-1 ./store --include-active
+  segue upload orders-0 ./store --repair --dry-run
 
-It never writes to a partition folder. What is tiered already is skipped, so it is safe to repeat.";
+It never writes to a partition folder. What is tiered already is compared and skipped, so it is safe
+to repeat.";
 
 const USAGE: &str = "segue upload [OPTIONS] <PARTITION_DIR>... <STORE>";
 
@@ -48,31 +57,38 @@ pub struct Upload {
     #[command(flatten)]
     flags: StoreFlags,
 
-    /// Upload the active segment too, as far as it has whole batches
-    #[arg(long)]
-    include_active: bool,
+    /// Keep on, tiering segments as they close and partitions as they appear, until Ctrl-C
+    #[arg(short, long, conflicts_with_all = ["include_active", "dry_run", "repair"])]
+    follow: bool,
+
+    #[command(flatten)]
+    job: JobFlags,
 
     /// The most bytes a second for all uploads together, such as 50MiB
     #[arg(long, value_name = "SIZE", value_parser = values::rate, help_heading = "Store")]
     upload_rate: Option<u64>,
-
-    /// Add to a partition even if a broker tiered it
-    #[arg(long)]
-    force: bool,
 }
 
 impl Upload {
     pub async fn run(self, console: &Console, stop: &Stop) -> Outcome {
         let (dirs, store) = self.dirs_and_store()?;
-        let (folders, unread) = stop.cancels(Self::discover(dirs, console)).await?;
+        let (folders, mut errors) = stop.cancels(async { Ok(discover(dirs).await) }).await?;
+        // A log directory that is followed may have no partition yet.
+        let waits = |error: &Error| self.follow && error.kind() == ErrorKind::InvalidInput;
+        let fatal = errors.pop_if(|error| folders.is_empty() && !waits(error));
+        errors
+            .iter()
+            .filter(|_| !self.follow)
+            .for_each(|error| console.error(error));
+        fatal.map_or(Ok(()), Err)?;
         let bucket = stop.cancels(self.open_store(store, &folders)).await?;
-        let uploads = self.upload_all(&bucket, &folders, console);
+        let uploads = self.upload_all(&bucket, dirs, &folders, console);
         let failed = stop.cancels(uploads).await;
         if stop.check().is_err() {
             console.note("stopping: aborting open uploads; run it again to finish the job");
         }
         bucket.wait_for_aborts().await;
-        match unread + failed? {
+        match errors.len() + failed? {
             0 => Ok(()),
             failed => Err(Failure::Failed(format!(
                 "{} could not be tiered in full; a second run skips what is done",
@@ -92,26 +108,6 @@ impl Upload {
         Err(Failure::Usage(format!("{problem}; usage: {USAGE}")))
     }
 
-    /// The folders by partition, and how many arguments could not be read.
-    async fn discover(dirs: &[PathBuf], console: &Console) -> Outcome<(Folders, usize)> {
-        let (mut folders, mut errors) = (Folders::new(), Vec::new());
-        for dir in dirs {
-            match PartitionFolder::discover(dir).await {
-                Ok(found) => found.into_iter().for_each(|folder| {
-                    let group = folders.entry(folder.partition().clone()).or_default();
-                    group.push(folder);
-                }),
-                Err(error) => errors.push(error),
-            }
-        }
-        let fatal = errors.pop_if(|_| folders.is_empty());
-        errors.iter().for_each(|error| console.error(error));
-        match fatal {
-            Some(error) => Err(error.into()),
-            None => Ok((folders, errors.len())),
-        }
-    }
-
     async fn open_store(&self, store: &str, folders: &Folders) -> Outcome<Bucket> {
         if let Some(path) = existing_part(store) {
             // `segue upload logs/*` with no STORE makes the last partition the store.
@@ -126,9 +122,15 @@ impl Upload {
                 )));
             }
         }
-        let options = self.flags.options().create(true);
+        let options = self.flags.options().create(!self.job.dry_run);
         let options = options.upload_rate(self.upload_rate.unwrap_or(0));
-        let bucket = Bucket::open(store, &options).await;
+        let bucket = match Bucket::open(store, &options).await {
+            // A dry run does not make the folder, which would be empty.
+            Err(error) if error.kind() == ErrorKind::StoreNotFound && self.job.dry_run => {
+                Bucket::from_store(Arc::new(InMemory::new()), &options)
+            }
+            bucket => bucket,
+        };
         bucket.map_err(Failure::of_arguments)
     }
 
@@ -136,12 +138,22 @@ impl Upload {
     async fn upload_all(
         &self,
         bucket: &Bucket,
+        dirs: &[PathBuf],
         folders: &Folders,
         console: &Console,
     ) -> Outcome<usize> {
         // Listing first also makes a store that is out of reach one error, not one a partition.
-        warn_of_other_ids(&bucket.partitions(None).await?, folders, console);
+        let partitions = Vec::from_iter(folders.keys());
+        let topics = partitions.chunk_by(|a, b| a.topic() == b.topic());
+        let checks = stream::iter(topics).map(|topic| warn_of_other_ids(bucket, topic, console));
+        checks.buffered(CONCURRENT).try_collect::<()>().await?;
+
         let segue = Segue::new(bucket.clone(), &PrefetchOptions::default())?;
+        if self.follow {
+            let topics = partitions.iter().map(|p| p.topic().to_owned()).collect();
+            let follower = Follower::new(&segue, self.job, console);
+            return follower.run(dirs, topics).await.map(|()| 0);
+        }
         let groups = stream::iter(folders.values());
         let groups = groups.map(|group| self.upload_in_turn(&segue, group, console));
         let failed: Vec<usize> = groups.buffer_unordered(CONCURRENT).collect().await;
@@ -156,35 +168,41 @@ impl Upload {
     ) -> usize {
         let mut failed = 0;
         for folder in folders {
-            match self.upload(segue, folder, console).await {
-                Ok(report) => describe(folder.partition(), &report, console),
-                Err(failure) => {
-                    failure.report(console);
-                    failed += 1;
-                }
+            if let Err(failure) = self.upload(segue, folder, console).await {
+                failure.report(console);
+                failed += 1;
             }
         }
         failed
     }
 
-    async fn upload(
-        &self,
-        segue: &Segue,
-        folder: &PartitionFolder,
-        console: &Console,
-    ) -> Outcome<UploadReport> {
-        let log = open_log(segue, folder.partition().clone()).await?;
-        if !self.force
-            && let Some(objection) = objection_to_change(&log).await?
-        {
-            return Err(Failure::Failed(objection));
+    async fn upload(&self, segue: &Segue, folder: &PartitionFolder, console: &Console) -> Outcome {
+        let partition = folder.partition();
+        let tiering = self.job.open(segue, partition, console).await?;
+        let report = job::upload(&tiering, folder, console).await?;
+        for warning in &report.warnings {
+            console.warn(format_args!("{partition}: {warning}"));
         }
-        let tiering = Tiering::new(&log)
-            .include_active(self.include_active)
-            .on_progress(console.byte_progress(folder.partition()));
-        let report = tiering.upload(folder).await;
-        Ok(report.map_err(|error| error.context(folder.partition()))?)
+        self.job.describe(partition, &report, console)
     }
+}
+
+/// The folders by partition, and an error for each that cannot be read.
+async fn discover(dirs: &[PathBuf]) -> (Folders, Vec<Error>) {
+    let (mut folders, mut errors) = (Folders::new(), Vec::new());
+    for dir in dirs {
+        let found = PartitionFolder::discover_each(dir).await;
+        for folder in found.unwrap_or_else(|error| vec![Err(error)]) {
+            match folder {
+                Ok(folder) => folders
+                    .entry(folder.partition().clone())
+                    .or_default()
+                    .push(folder),
+                Err(error) => errors.push(error),
+            }
+        }
+    }
+    (folders, errors)
 }
 
 /// The real path of a store's folder, as far as that exists. A bucket has none.
@@ -201,9 +219,17 @@ fn existing_part(store: &str) -> Option<PathBuf> {
     real.find_map(Result::ok)
 }
 
-fn warn_of_other_ids(stored: &[TopicIdPartition], folders: &Folders, console: &Console) {
-    for new in folders
-        .keys()
+/// `partitions` are all of one topic.
+async fn warn_of_other_ids(
+    bucket: &Bucket,
+    partitions: &[&TopicIdPartition],
+    console: &Console,
+) -> Outcome {
+    let stored = bucket
+        .partitions(partitions.first().map(|p| p.topic()))
+        .await?;
+    for new in partitions
+        .iter()
         .filter(|new| stored.binary_search(new).is_err())
     {
         if let Some(old) = stored.iter().find(|old| old.name() == new.name()) {
@@ -215,21 +241,5 @@ fn warn_of_other_ids(stored: &[TopicIdPartition], folders: &Folders, console: &C
             ));
         }
     }
-}
-
-fn describe(partition: &TopicIdPartition, report: &UploadReport, console: &Console) {
-    for warning in &report.warnings {
-        console.warn(format_args!("{partition}: {warning}"));
-    }
-    let bytes = report.uploaded.iter().map(RemoteLogSegmentMetadata::size);
-    let active = match report.active_left_out {
-        true => "; the active segment was left out (--include-active uploads it)",
-        false => "",
-    };
-    console.note(format_args!(
-        "{partition}: uploaded {} ({}), {} already tiered{active}",
-        count(report.uploaded.len(), "segment"),
-        size(bytes.sum()),
-        report.already_tiered
-    ));
+    Ok(())
 }

@@ -1,0 +1,172 @@
+//! `segue upload --follow`: tiers segments as they close, and partitions as they appear.
+//!
+//! A partition with nothing new costs a look at its folder and no request. One that fails is tried
+//! again, and holds up no other. What has been said of a partition is not said again while it lasts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use segue::Segue;
+use segue::log::{PartitionFolder, Tiering};
+use segue::storage::TopicIdPartition;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, MissedTickBehavior, interval};
+
+use super::job::{JobFlags, upload};
+use super::{CONCURRENT, discover, warn_of_other_ids};
+use crate::console::Console;
+use crate::failure::{Failure, Outcome};
+
+/// How often the folders are listed. A broker writes its high watermarks every five seconds.
+const POLL: Duration = Duration::from_secs(1);
+
+/// A failure is tried again after a pause that doubles from [`POLL`] up to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+pub struct Follower<'a> {
+    segue: &'a Segue,
+    flags: JobFlags,
+    console: &'a Console,
+    /// For the uploads, and for the looks at folders, each of which takes a thread.
+    uploads: Semaphore,
+    looks: Semaphore,
+}
+
+/// A partition between its uploads.
+#[derive(Default)]
+struct Followed {
+    tiering: Option<Tiering>,
+    /// After a failure: the last pause, and when it ends.
+    pause: Option<(Duration, Instant)>,
+    said: BTreeSet<String>,
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(segue: &'a Segue, flags: JobFlags, console: &'a Console) -> Self {
+        Self {
+            segue,
+            flags,
+            console,
+            uploads: Semaphore::new(CONCURRENT),
+            looks: Semaphore::new(CONCURRENT),
+        }
+    }
+
+    /// Runs until it is dropped. `topics` have been checked for other ids.
+    pub async fn run(&self, dirs: &[PathBuf], mut topics: BTreeSet<String>) -> Outcome {
+        // A partition that is at work has no entry.
+        let mut partitions = BTreeMap::<TopicIdPartition, Option<Followed>>::new();
+        let (mut jobs, mut said) = (FuturesUnordered::new(), BTreeSet::new());
+        let ticks = futures::stream::unfold(interval(POLL), |mut ticks| async {
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            ticks.tick().await;
+            Some((discover(dirs).await, ticks))
+        });
+        let mut discoveries = std::pin::pin!(ticks);
+        loop {
+            tokio::select! {
+                Some((partition, followed)) = jobs.next() => {
+                    partitions.insert(partition, Some(followed));
+                }
+                Some((folders, errors)) = discoveries.next() => {
+                    let errors = errors.iter().map(ToString::to_string).collect();
+                    say_once(&mut said, errors, |error| self.console.warn(error));
+                    partitions.retain(|partition, idle| idle.is_none() || folders.contains_key(partition));
+                    for (partition, folders) in folders {
+                        let entry = partitions.entry(partition.clone());
+                        if let Some(followed) = entry.or_insert_with(|| Some(Followed::default())).take() {
+                            let new_topic = topics.insert(partition.topic().to_owned());
+                            jobs.push(self.tend(partition, folders, followed, new_topic));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    async fn tend(
+        &self,
+        partition: TopicIdPartition,
+        folders: Vec<PartitionFolder>,
+        mut followed: Followed,
+        new_topic: bool,
+    ) -> (TopicIdPartition, Followed) {
+        if followed
+            .pause
+            .is_some_and(|(_, until)| Instant::now() < until)
+        {
+            return (partition, followed);
+        }
+        if new_topic {
+            // If the store is down, the upload says so.
+            let _ = warn_of_other_ids(self.segue.bucket(), &[&partition], self.console).await;
+        }
+        let mut messages = BTreeSet::new();
+        let outcome = self
+            .upload_news(&partition, &folders, &mut followed, &mut messages)
+            .await;
+        followed.pause = match &outcome {
+            Ok(false) => return (partition, followed),
+            Ok(true) => None,
+            Err(failure) => {
+                messages.insert(format!("{failure}; it will be tried again"));
+                let pause = followed
+                    .pause
+                    .map_or(POLL, |(last, _)| LONGEST_PAUSE.min(2 * last));
+                Some((pause, Instant::now() + pause))
+            }
+        };
+        say_once(&mut followed.said, messages, |message| {
+            self.console.warn(message)
+        });
+        (partition, followed)
+    }
+
+    /// Returns whether there was anything to do.
+    async fn upload_news(
+        &self,
+        partition: &TopicIdPartition,
+        folders: &[PartitionFolder],
+        followed: &mut Followed,
+        messages: &mut BTreeSet<String>,
+    ) -> Outcome<bool> {
+        let tiering = match &mut followed.tiering {
+            Some(tiering) => tiering,
+            none => {
+                let _permit = self.uploads.acquire().await;
+                none.insert(self.flags.open(self.segue, partition, self.console).await?)
+            }
+        };
+        let mut any = false;
+        for folder in folders {
+            let look = self.looks.acquire().await;
+            if !tiering.has_news(folder).await? {
+                continue;
+            }
+            drop(look);
+            let _permit = self.uploads.acquire().await;
+            let mut report = upload(tiering, folder, self.console).await?;
+            // A live folder always has an active segment, and often one that is not committed yet.
+            (report.active_left_out, report.uncommitted_from) = (false, None);
+            messages.extend(report.warnings.iter().map(|w| format!("{partition}: {w}")));
+            if !(report.uploaded.is_empty()
+                && report.replaced.is_empty()
+                && report.damaged.is_empty())
+            {
+                let described = self.flags.describe(partition, &report, self.console);
+                messages.extend(described.err().as_ref().map(Failure::to_string));
+            }
+            any = true;
+        }
+        Ok(any)
+    }
+}
+
+/// Says those of `now` that were not there `before`.
+fn say_once(before: &mut BTreeSet<String>, now: BTreeSet<String>, say: impl FnMut(&String)) {
+    now.difference(before).for_each(say);
+    *before = now;
+}

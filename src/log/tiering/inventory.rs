@@ -1,0 +1,261 @@
+//! All that a partition folder holds, as a plan needs it. All of this blocks.
+//!
+//! Nothing in a folder changes atomically with anything else. So the inventory is taken under a
+//! [`Glance`], and stands only if the files are as they were when it has been taken.
+
+use std::collections::HashMap;
+
+use super::outline::{Outline, Stamp};
+use crate::format::EpochHistory;
+use crate::log::PartitionFolder;
+use crate::log::folder::{Listing, segment_file};
+use crate::log::log_directory::Row;
+use crate::{Error, ErrorKind, Result};
+
+/// What a folder's names and small files say.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Glance {
+    pub(super) listing: Listing,
+    checkpoint: Option<EpochHistory>,
+    pub(super) high_watermark: Row,
+    start: i64,
+    /// How many files are closed and wholly below the high watermark.
+    pub(super) closed: usize,
+}
+
+impl Glance {
+    pub(super) fn take(folder: &PartitionFolder) -> Result<Self> {
+        // Before the files, so that all below it is in them.
+        let high_watermark = folder.high_watermark()?;
+        let listing = Listing::read(folder.path())?;
+        let limit = high_watermark.offset().unwrap_or(i64::MAX);
+        Ok(Self {
+            closed: listing
+                .bases
+                .partition_point(|base| *base <= limit)
+                .saturating_sub(1),
+            checkpoint: folder.checkpoint()?,
+            start: folder.checkpointed_start()?,
+            listing,
+            high_watermark,
+        })
+    }
+
+    /// Whether both have the same closed segments to offer.
+    pub(super) fn offers_the_same(&self, other: &Self) -> bool {
+        let offer = |glance: &Self| (glance.closed, glance.start);
+        offer(self) == offer(other)
+            && (&self.listing, &self.checkpoint) == (&other.listing, &other.checkpoint)
+    }
+
+    /// Those of the closed files. A file that is gone has none.
+    pub(super) fn stamps(&self, folder: &PartitionFolder) -> Vec<Option<Stamp>> {
+        let closed = self.listing.bases[..self.closed].iter();
+        closed
+            .map(|base| Stamp::of(&segment_file(folder.path(), *base, "log")).ok())
+            .collect()
+    }
+}
+
+/// The outlines of a folder's closed files, by base offset.
+pub(super) type Outlines = HashMap<i64, (Stamp, Outline)>;
+
+#[derive(Debug, Default)]
+pub(super) struct Inventory {
+    /// The files to tier, in order.
+    pub(super) files: Vec<Outline>,
+    /// The file after them, if it is only to be compared with the bucket.
+    pub(super) withheld: Option<Outline>,
+    /// The first file's base.
+    pub(super) start: i64,
+    pub(super) deleted_below: i64,
+    pub(super) history: EpochHistory,
+    /// Why `files` end early. Those before the damage are still tiered.
+    pub(super) damage: Option<Error>,
+    pub(super) active_left_out: bool,
+    pub(super) uncommitted_from: Option<i64>,
+    pub(super) warnings: Vec<String>,
+}
+
+/// What to take of a folder.
+pub(super) struct Scope<F> {
+    pub(super) include_active: bool,
+    /// Whether a checkpointed log start counts as a request to delete, if the caller has said.
+    pub(super) follow_deletes: Option<bool>,
+    /// Where the bucket's log starts.
+    pub(super) tiered_start: i64,
+    /// Where the bucket's log ends.
+    pub(super) tiered_end: i64,
+    /// Whether the bucket has all of these offsets.
+    pub(super) is_tiered: F,
+}
+
+impl Inventory {
+    /// Reads the files that `known` lacks, and leaves it with those that the folder has now.
+    pub(super) fn take(
+        folder: &PartitionFolder,
+        glance: &Glance,
+        scope: &Scope<impl Fn(&std::ops::Range<i64>) -> bool>,
+        known: &mut Outlines,
+    ) -> Result<Self> {
+        let (dir, listing) = (folder.path(), &glance.listing);
+        listing.check_start(dir)?;
+        let mut inventory = Self {
+            start: listing.bases.first().copied().unwrap_or(0),
+            ..Self::default()
+        };
+        inventory.take_start(folder, glance, scope)?;
+        known.retain(|base, _| listing.bases.binary_search(base).is_ok());
+        for index in 0..glance.closed {
+            match outline_closed(folder, listing, index, known) {
+                Ok(outline) => inventory.files.push(outline),
+                Err(error) if error.is_bad_data() && (scope.is_tiered)(&listing.offsets(index)) => {
+                    let warning =
+                        format!("{error}; the bucket has those offsets, and keeps its own");
+                    inventory.warnings.push(warning);
+                }
+                Err(error) => {
+                    inventory.damage = Some(error);
+                    break;
+                }
+            }
+        }
+        if inventory.damage.is_none() {
+            inventory.damage = inventory.take_open(folder, glance, scope).err();
+        }
+        inventory.settle_history(folder, glance)?;
+        folder.check_same_topic()?;
+        Ok(inventory)
+    }
+
+    fn take_start<F>(
+        &mut self,
+        folder: &PartitionFolder,
+        glance: &Glance,
+        scope: &Scope<F>,
+    ) -> Result<()> {
+        let start = glance.start;
+        let follows = match scope.follow_deletes {
+            Some(follows) => follows,
+            None if start <= scope.tiered_start => return Ok(()),
+            None => folder.was_deleted_on_request(&glance.listing, start)?,
+        };
+        if follows {
+            self.deleted_below = start;
+        } else if scope.follow_deletes.is_none() {
+            self.warnings.push(format!(
+                "the broker's log starts at offset {start}, which on a follower may be the work of the \
+                 leader's retention, so the bucket keeps what lies below; if those records were deleted \
+                 on request, apply retention below that offset"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Deals with the first file that is active, or reaches past the high watermark.
+    fn take_open<F>(
+        &mut self,
+        folder: &PartitionFolder,
+        glance: &Glance,
+        scope: &Scope<F>,
+    ) -> Result<()> {
+        let (dir, bases) = (folder.path(), &glance.listing.bases);
+        let (Some(&base), Some(&active)) = (bases.get(glance.closed), bases.last()) else {
+            return Ok(());
+        };
+        let limit = glance.high_watermark.offset().unwrap_or(i64::MAX);
+        let size = |base| std::fs::metadata(segment_file(dir, base, "log")).map_or(0, |m| m.len());
+        self.active_left_out = !scope.include_active && size(active) > 0;
+        let mut uncommitted = base < active;
+        if scope.include_active || base < scope.tiered_end {
+            let outline = Outline::of_open(&segment_file(dir, base, "log"), base, limit)?;
+            if scope.include_active && outline.torn > 0 {
+                let (name, torn, whole) = (outline.name(), outline.torn, outline.size);
+                self.warnings.push(format!(
+                    "{name}: the {torn} bytes from position {whole} are no whole batch, and are left out"
+                ));
+            }
+            uncommitted |= scope.include_active
+                && limit < i64::MAX
+                && outline.size + outline.torn < size(base);
+            match scope.include_active {
+                _ if outline.offsets.is_empty() => {}
+                true => self.files.push(outline),
+                false => self.withheld = Some(outline),
+            }
+        }
+        let from = self
+            .files
+            .last()
+            .map_or(base, |file| file.offsets.end.max(base));
+        self.uncommitted_from = uncommitted.then_some(from);
+        Ok(())
+    }
+
+    /// Every file that was read.
+    pub(super) fn outlines(&self) -> impl Iterator<Item = &Outline> {
+        self.files.iter().chain(&self.withheld)
+    }
+
+    /// Takes the checkpoint's history as far as the batches bear it out.
+    fn settle_history(&mut self, folder: &PartitionFolder, glance: &Glance) -> Result<()> {
+        let extend = |checkpoint: &EpochHistory| folder.extend_history(&glance.listing, checkpoint);
+        let extended = glance.checkpoint.as_ref().map(extend).transpose()?;
+        let problem = match extended {
+            Some(history) if self.outlines().all(|file| file.agrees_with(&history)) => {
+                let begins = glance.checkpoint.as_ref().and_then(EpochHistory::start);
+                if let Some(begins) = begins.filter(|at| *at > self.start.max(glance.start))
+                    && !self.files.is_empty()
+                {
+                    self.warnings.push(format!(
+                        "the leader epoch checkpoint begins at offset {begins}, later than the log; \
+                         the earlier epochs were taken from the batches"
+                    ));
+                }
+                self.history = history;
+                return Ok(());
+            }
+            Some(_) => "disagrees with the batches",
+            None if self.outlines().next().is_none() => return Ok(()),
+            None => "is missing or damaged",
+        };
+        self.history = folder.scan_history(&glance.listing, i64::MAX)?;
+        if self.history.is_empty() {
+            // Only files that compaction has emptied.
+            self.history = EpochHistory::new([(0, self.start)])?;
+        }
+        let warning = format!("the leader epoch checkpoint {problem}; its history was rebuilt");
+        self.warnings.push(warning);
+        Ok(())
+    }
+}
+
+fn outline_closed(
+    folder: &PartitionFolder,
+    listing: &Listing,
+    index: usize,
+    known: &mut Outlines,
+) -> Result<Outline> {
+    let (dir, offsets) = (folder.path(), listing.offsets(index));
+    let path = segment_file(dir, offsets.start, "log");
+    let stamp = Stamp::of(&path)?;
+    let outline = match known.get(&offsets.start) {
+        Some((seen, outline)) if (*seen, &outline.offsets) == (stamp, &offsets) => outline.clone(),
+        _ => Outline::of_closed(&path, offsets.clone())?,
+    };
+    listing.check_gap(dir, outline.end..offsets.end)?;
+    // Kafka deletes a segment's indexes with it, and the cleaner does too.
+    let left = segment_file(dir, outline.end, "index");
+    if outline.size > 0 && outline.end < offsets.end && left.exists() {
+        let (lost, last) = (left.with_extension("log"), offsets.end - 1);
+        let message = format!(
+            "{} is missing, though its index is there, and with it offsets {} to {last}; restore it, \
+             or remove the index if those records were compacted away",
+            lost.display(),
+            outline.end
+        );
+        return Err(Error::new(ErrorKind::Missing, message).with_offsets(outline.end..offsets.end));
+    }
+    known.insert(offsets.start, (stamp, outline.clone()));
+    Ok(outline)
+}

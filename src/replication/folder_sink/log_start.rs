@@ -1,0 +1,57 @@
+//! A folder's row in the `log-start-offset-checkpoint` beside it, which is the only way to tell a broker
+//! of a log start inside a segment. All of this blocks.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use super::files;
+use crate::format::{Offsets, encode_offsets, parse_offsets};
+use crate::log::folder::read_optional;
+use crate::log::log_directory::LOG_STARTS;
+use crate::replication::disk::{sync_dir, write_error};
+use crate::storage::TopicPartition;
+use crate::{Error, Result};
+
+/// The sinks of all partitions in a log directory share the checkpoint. A broker ignores both files.
+const LOCK: &str = "segue-log-start.lock";
+const DRAFT: &str = "segue-log-start.draft";
+
+/// Gives the folder `dir` this row, or none.
+pub(super) fn set(dir: &Path, name: &TopicPartition, start: Option<i64>) -> Result<()> {
+    let dir = std::path::absolute(dir).map_err(|error| Error::io("open", dir, error))?;
+    let named = dir
+        .file_name()
+        .is_some_and(|own| own == name.to_string().as_str());
+    let Some(parent) = dir.parent().filter(|_| named) else {
+        if let Some(start) = start {
+            let dir = dir.display();
+            tracing::warn!(
+                "{dir} is not named {name}, so it is in no log directory, and nothing there says that \
+                 the records below offset {start} are deleted"
+            );
+        }
+        return Ok(());
+    };
+    let (path, key) = (
+        parent.join(LOG_STARTS),
+        (name.topic().to_owned(), name.partition()),
+    );
+    let read = || -> Result<Offsets> {
+        let rows = parse_offsets(&read_optional(&path)?.unwrap_or_default());
+        rows.map_err(|error| error.context(path.display()))
+    };
+    if read()?.get(&key).copied() == start {
+        return Ok(());
+    }
+
+    let lock = File::create(parent.join(LOCK)).and_then(|lock| lock.lock().map(|()| lock));
+    let lock = lock.map_err(|error| write_error(&parent.join(LOCK), error))?;
+    let mut rows = read()?;
+    rows.remove(&key);
+    rows.extend(start.map(|start| (key, start)));
+    files::write(&parent.join(DRAFT), &encode_offsets(&rows))?;
+    fs::rename(parent.join(DRAFT), &path).map_err(|error| write_error(&path, error))?;
+    // Closing is not enough while a child that another thread is spawning shares the file.
+    let _ = lock.unlock();
+    sync_dir(parent)
+}

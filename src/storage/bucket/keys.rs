@@ -1,0 +1,144 @@
+//! What a partition's keys say, before any object is read.
+
+use std::ops::Range;
+
+use futures::{Stream, stream};
+
+use super::layout::{self, INDEXES, LOG, MANIFEST};
+use super::{Bounds, Bucket, Name, Orphan, SummaryPart};
+use crate::Result;
+use crate::format::Uuid;
+use crate::storage::TopicIdPartition;
+use crate::storage::client::{Listed, Listing};
+
+/// A segment whose manifest is listed.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ListedSegment {
+    pub(crate) start_offset: i64,
+    pub(crate) id: Uuid,
+    /// The size of its `.log`, if that and its `.indexes` are listed too.
+    pub(crate) size: Option<u64>,
+}
+
+/// One page of a partition's keys.
+#[derive(Debug, Default)]
+pub(crate) struct Keys {
+    /// Every segment that starts in this range is in the page.
+    pub(crate) starts: Range<i64>,
+    pub(crate) segments: Vec<ListedSegment>,
+    /// All come on the pages at the end.
+    pub(crate) records: Vec<Bounds>,
+    /// All come on the pages at the start.
+    pub(crate) summaries: Vec<SummaryPart>,
+    /// Objects of segments that have no manifest.
+    pub(super) orphans: Vec<Orphan>,
+    /// Objects that are no part of the layout.
+    pub(super) foreign: Vec<Listed>,
+    /// How many keys the store sent, if it had more.
+    pub(crate) page_size: Option<usize>,
+}
+
+impl Keys {
+    pub(super) fn names(&self, partition: &TopicIdPartition) -> impl Iterator<Item = Name> {
+        self.segments.iter().map(|segment| Name {
+            partition: partition.clone(),
+            start_offset: segment.start_offset,
+            id: segment.id,
+        })
+    }
+}
+
+/// A listing of a partition's keys.
+#[derive(Debug)]
+pub(crate) struct KeyListing {
+    listing: Listing,
+    folder: String,
+    /// What is left.
+    starts: Range<i64>,
+    /// The keys of the last page's last start offset, which may go on in the next.
+    held: Vec<Listed>,
+}
+
+impl Bucket {
+    /// Lists the segments that start in `starts`. A range from 0 takes in the summary, and one to
+    /// `i64::MAX` the records.
+    pub(crate) fn keys(&self, partition: &TopicIdPartition, starts: Range<i64>) -> KeyListing {
+        let folder = layout::folder(partition);
+        let after = (starts.start > 0).then(|| layout::offset_key(partition, starts.start));
+        KeyListing {
+            listing: self.0.client.list(&folder, after.as_deref()),
+            folder,
+            starts,
+            held: Vec::new(),
+        }
+    }
+
+    /// Whether a listing of a range costs only what it returns.
+    pub(crate) fn lists_ranges(&self) -> bool {
+        self.0.client.lists_ranges()
+    }
+}
+
+impl KeyListing {
+    pub(crate) fn is_done(&self) -> bool {
+        self.starts.is_empty()
+    }
+
+    /// The pages that are left.
+    pub(crate) fn pages(self) -> impl Stream<Item = Result<Keys>> + Send + 'static {
+        stream::try_unfold(self, |mut listing| async {
+            match listing.is_done() {
+                true => Ok(None),
+                false => Ok(Some((listing.next().await?, listing))),
+            }
+        })
+    }
+
+    pub(crate) async fn next(&mut self) -> Result<Keys> {
+        let page = self.listing.next().await?;
+        let more = !self.listing.is_done();
+        let mut keys = Keys {
+            page_size: more.then_some(page.len()),
+            ..Keys::default()
+        };
+        let mut objects = Vec::new();
+        for object in std::mem::take(&mut self.held).into_iter().chain(page) {
+            if let Some(name) = layout::parse_file(&object.key[self.folder.len() + 1..]) {
+                objects.push((name, object));
+            } else if let Some(bounds) = Bounds::parse(&object.key) {
+                keys.records.push(bounds);
+            } else if let Some(part) = SummaryPart::parse(&object.key) {
+                keys.summaries.push(part);
+            } else {
+                keys.foreign.push(object);
+            }
+        }
+        let last = objects.last().map(|((start, ..), _)| *start);
+        let end = match more {
+            true => last.unwrap_or(self.starts.start).min(self.starts.end),
+            false => self.starts.end,
+        };
+        let rest = objects.split_off(objects.partition_point(|((start, ..), _)| *start < end));
+        self.held = rest.into_iter().map(|(_, object)| object).collect();
+        keys.starts = std::mem::replace(&mut self.starts.start, end)..end;
+
+        for own in objects.chunk_by(|(a, _), (b, _)| (a.0, a.1) == (b.0, b.1)) {
+            let size_of = |suffix| Some(own.iter().find(|(name, _)| name.2 == suffix)?.1.size);
+            let (start_offset, id, _) = own[0].0;
+            match size_of(MANIFEST) {
+                Some(_) => keys.segments.push(ListedSegment {
+                    start_offset,
+                    id,
+                    size: size_of(INDEXES).and(size_of(LOG)),
+                }),
+                None => keys.orphans.extend(own.iter().map(|(_, object)| Orphan {
+                    key: object.key.clone(),
+                    size: object.size,
+                    start_offset,
+                    modified: object.modified,
+                })),
+            }
+        }
+        Ok(keys)
+    }
+}

@@ -1,0 +1,154 @@
+//! The partition record: what no manifest can say of a log.
+//!
+//! A record is never overwritten. A writer adds one, and readers take the greatest of each value, so
+//! nothing moves back even on a store without conditional writes. The offsets are in the key, which
+//! sorts after every segment's, so the listing that looks for new segments brings them too. Only the
+//! epoch history needs a request.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Bucket, layout, sealed};
+use crate::format::EpochHistory;
+use crate::storage::TopicIdPartition;
+use crate::{Error, Result, limits};
+
+const START: &str = "partition_";
+
+/// Where a log begins and how far it is known to reach.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Bounds {
+    /// The log start, or -1 if it is that of the first segment. Whatever lies below it is dead.
+    pub(crate) start: i64,
+    /// The offset below which records were deleted on purpose, and not by retention.
+    pub(crate) deleted_below: i64,
+    /// The latest epoch of the record's history, or -1.
+    pub(crate) epoch: i32,
+    /// The offset after the last that is tiered under that history.
+    pub(crate) next_offset: i64,
+}
+
+impl Default for Bounds {
+    /// Those of a partition with no record.
+    fn default() -> Self {
+        Self {
+            start: -1,
+            deleted_below: 0,
+            epoch: -1,
+            next_offset: 0,
+        }
+    }
+}
+
+impl Bounds {
+    /// Of two branches of a log, the live one has the greater head.
+    pub(crate) fn head(self) -> (i32, i64) {
+        (self.epoch, self.next_offset)
+    }
+
+    /// What both say together.
+    pub(crate) fn merge(self, other: Self) -> Self {
+        let (epoch, next_offset) = self.head().max(other.head());
+        Self {
+            start: self.start.max(other.start),
+            deleted_below: self.deleted_below.max(other.deleted_below),
+            epoch,
+            next_offset,
+        }
+    }
+
+    /// Whether `other` adds nothing to these.
+    pub(crate) fn covers(self, other: Self) -> bool {
+        self.merge(other) == self
+    }
+
+    /// The key's checksum covers the folder too, so a record that is copied elsewhere is none.
+    fn key(self, folder: &str) -> String {
+        let (start, deleted, next) = (self.start, self.deleted_below, self.next_offset);
+        let stem = format!("{folder}/{START}{start}_{deleted}_{}_{next}", self.epoch);
+        format!("{stem}_{}.record", sealed::checksum(stem.as_bytes()))
+    }
+
+    pub(super) fn parse(key: &str) -> Option<Self> {
+        let (folder, file) = key.rsplit_once('/')?;
+        let mut fields = file.strip_prefix(START)?.split('_');
+        let bounds = Self {
+            start: fields.next()?.parse().ok()?,
+            deleted_below: fields.next()?.parse().ok()?,
+            epoch: fields.next()?.parse().ok()?,
+            next_offset: fields.next()?.parse().ok()?,
+        };
+        (bounds.key(folder) == key).then_some(bounds)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Record {
+    bounds: Bounds,
+    leader_epochs: EpochHistory,
+}
+
+impl Bucket {
+    pub(crate) async fn put_record(
+        &self,
+        partition: &TopicIdPartition,
+        bounds: Bounds,
+        history: &EpochHistory,
+    ) -> Result<()> {
+        let client = &self.0.client;
+        let record = Record {
+            bounds,
+            leader_epochs: history.clone(),
+        };
+        let path = client.path(&bounds.key(&layout::folder(partition)))?;
+        client.put(&path, sealed::seal(&record)?).await
+    }
+
+    /// The epoch history in the record that has these bounds.
+    pub(crate) async fn recorded_history(
+        &self,
+        partition: &TopicIdPartition,
+        bounds: Bounds,
+    ) -> Result<EpochHistory> {
+        let client = &self.0.client;
+        let path = client.path(&bounds.key(&layout::folder(partition)))?;
+        let object = client.get(&path, limits::STATE_RECORD_BYTES).await?;
+        let record = sealed::open::<Record>(&object.bytes).and_then(|record| {
+            let latest = record.leader_epochs.latest_epoch().unwrap_or(-1);
+            match record.bounds == bounds && latest == bounds.epoch {
+                true => Ok(record.leader_epochs),
+                false => Err(Error::corrupt("it contradicts its key")),
+            }
+        });
+        record.map_err(|error| error.context(format_args!("the partition record {path}")))
+    }
+
+    pub(crate) async fn delete_records(
+        &self,
+        partition: &TopicIdPartition,
+        records: &[Bounds],
+    ) -> Result<()> {
+        let folder = layout::folder(partition);
+        let keys = records.iter().map(|bounds| bounds.key(&folder));
+        self.delete_keys(keys).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_that_was_changed_or_moved_is_no_record() {
+        let bounds = Bounds {
+            start: 100,
+            next_offset: 500,
+            ..Bounds::default()
+        };
+        let key = bounds.key("t/0");
+        assert_eq!(Bounds::parse(&key), Some(bounds));
+        assert_eq!(Bounds::parse(&key.replace("_100_", "_400_")), None);
+        assert_eq!(Bounds::parse(&key.replace("t/0", "t/1")), None);
+    }
+}

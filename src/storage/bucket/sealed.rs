@@ -1,0 +1,44 @@
+//! The envelope of the objects that segue adds to the layout: a line with a CRC-32C, then the JSON that
+//! it covers.
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind, Result};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    content: T,
+}
+
+/// Eight hexadecimal digits.
+pub(super) fn checksum(bytes: &[u8]) -> String {
+    format!("{:08x}", crc_fast::crc32_iscsi(bytes))
+}
+
+pub(super) fn seal(content: &impl Serialize) -> Result<Bytes> {
+    let version = VERSION;
+    let json = serde_json::to_string(&Versioned { version, content });
+    let json = json.map_err(|error| Error::invalid("cannot write JSON").with_source(error))?;
+    Ok(format!("{}\n{json}", checksum(json.as_bytes())).into())
+}
+
+pub(super) fn open<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let mut lines = bytes.splitn(2, |byte| *byte == b'\n');
+    let (stored, json) = (lines.next(), lines.next().unwrap_or_default());
+    if stored != Some(checksum(json).as_bytes()) {
+        return Err(Error::corrupt("it fails its checksum"));
+    }
+    // What has its checksum and cannot be read is a later version's.
+    match serde_json::from_slice::<Versioned<T>>(json) {
+        Ok(found) if found.version == VERSION => Ok(found.content),
+        _ => {
+            let message = format!("it is not of version {VERSION}; upgrade segue to read it");
+            Err(Error::new(ErrorKind::Unsupported, message))
+        }
+    }
+}
