@@ -97,8 +97,8 @@ struct Difference {
 struct Signs {
     /// Something has changed among them.
     relist: bool,
-    /// A manifest was deleted after it was listed, so the records may be newer than those listed.
-    vanished: bool,
+    /// A writer was at work during it: a listed manifest was gone, or a record is ahead of the segments.
+    overtaken: bool,
 }
 
 /// A listing that is under way, from a version of the state.
@@ -171,7 +171,7 @@ impl Mirror {
             self.list(bucket, std::iter::once(0..raised).collect())
                 .await?;
         }
-        if signs.vanished {
+        if signs.overtaken {
             self.list(bucket, self.ranges(bucket, Depth::Newest))
                 .await?;
         }
@@ -390,7 +390,7 @@ impl Mirror {
                         state.put(segment);
                     }
                     Described::Unreadable(error) => state.put_unreadable(key, error),
-                    Described::Gone => signs.vanished = true,
+                    Described::Gone => signs.overtaken = true,
                 }
             }
             for key in difference.gone.into_iter().filter(|key| !changed(*key)) {
@@ -402,7 +402,9 @@ impl Mirror {
                 .incomplete
                 .extend(incomplete.filter(|key| !changed(*key)));
             let head = state.bounds().head();
-            signs.relist |= head > recorded && Some(head) > state.index().head();
+            let ahead = head > recorded && Some(head) > state.index().head();
+            signs.relist |= ahead;
+            signs.overtaken |= ahead && state.len() > 0;
             signs
         })
     }

@@ -316,17 +316,27 @@ impl Committed {
                 return Ok(Some(batch));
             }
         }
-        // The newest segments may be lost. The log has not ended then, and nothing is known to be open.
+        Box::pin(self.check_end()).await.map(|()| None)
+    }
+
+    /// The log has not ended if its newest segments are lost.
+    async fn check_end(&mut self) -> Result<()> {
         let Search { log, view, .. } = &self.search;
-        let readable = Box::pin(log.readable_end(view)).await?;
-        if readable < view.high_watermark {
-            let shape = log.timeline.catalog.shape(i64::MAX).await?;
-            return Err(undecided(
-                self.end,
-                log.timeline.absence(&shape, view, readable),
-            ));
+        if log.readable_end(view).await? == view.high_watermark {
+            return Ok(());
         }
-        Ok(None)
+        log.timeline.catalog.refresh(Depth::Whole).await?;
+        let mut now = log.view().await?;
+        now.high_watermark = now.high_watermark.min(view.high_watermark).max(now.start);
+        let readable = log.readable_end(&now).await?;
+        if readable == now.high_watermark {
+            return Ok(());
+        }
+        let shape = log.timeline.catalog.shape(i64::MAX).await?;
+        Err(undecided(
+            self.end,
+            log.timeline.absence(&shape, &now, readable),
+        ))
     }
 
     async fn is_aborted(&mut self, batch: &Batch) -> Result<bool> {
