@@ -186,7 +186,11 @@ impl Mirror {
         let pages = u32::try_from(state.len() / per_page).unwrap_or(u32::MAX);
         let due = progress.relisted.elapsed() >= RELIST_AT_LEAST.max(RELIST_PER_PAGE * pages);
         let starts = || state.finished(&ALL).map(|segment| segment.start_offset());
+        // A dead branch can reach far beyond the live one, which goes on from its own last segment.
+        let head = state.index().head();
+        let head = head.and_then(|(epoch, end)| state.index().find(epoch, end - 1));
         let newest = starts().nth_back(per_page).unwrap_or(0);
+        let newest = head.map_or(newest, |head| newest.min(head.start_offset()));
         let oldest = starts().nth(per_page).unwrap_or(0);
         let mut borders = match depth {
             Depth::Newest if !due => vec![newest],

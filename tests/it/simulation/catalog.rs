@@ -371,13 +371,6 @@ impl World {
         let (live, cut) = (self.live(), self.cut.get());
         let (fresh, old) = (self.start().await.1, self.handle().await);
         // Before anything else, so that it rests on the summary.
-        let from = self
-            .borders
-            .borrow()
-            .iter()
-            .copied()
-            .rfind(|border| *border <= cut)
-            .unwrap();
         let read: Vec<_> = fresh.batches(cut).try_collect().await.unwrap();
         assert_eq!(read, live.read(cut, false), "a new process, from {cut}");
 
@@ -393,7 +386,8 @@ impl World {
             let Range { start, end } = extent(&log).await;
             assert!(
                 start <= cut && end == live.end,
-                "{who} has {start}..{end}, cut at {cut} after {from}"
+                "{who} has {start}..{end}, and the log is {cut}..{}",
+                live.end
             );
             let from = self.run.pick(start..=end);
             let read: Vec<_> = log.committed_batches(from).try_collect().await.unwrap();
