@@ -46,7 +46,7 @@ pub struct Bench {
     #[arg(value_parser = humantime::parse_duration)]
     pause: Duration,
 
-    /// Where to start: earliest, an offset, or the first record at or after an RFC 3339 time
+    /// Where to start: earliest, an offset, or the first record at or after a date or time
     #[arg(long, value_name = "PLACE", default_value = "earliest", value_parser = Place::parse)]
     #[arg(allow_negative_numbers = true)]
     from: Place,

@@ -216,7 +216,7 @@ struct Reset {
     #[command(flatten)]
     partition: PartitionArgs,
 
-    /// earliest, latest, an offset, or the first tiered record at or after an RFC 3339 time
+    /// earliest, latest, an offset, or the first tiered record at or after a date or time
     #[arg(long, value_name = "PLACE", value_parser = Place::parse)]
     #[arg(allow_negative_numbers = true)]
     to: Place,

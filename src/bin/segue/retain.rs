@@ -13,12 +13,15 @@ use crate::console::{Console, Unit};
 use crate::failure::{Failure, Outcome};
 use crate::output::print;
 use crate::select::Selection;
-use crate::store::{StoreArgs, objection_to_change, open_log};
+use crate::store::{StoreArgs, objection_to_change};
 use crate::text::{count, size, table, time};
 use crate::values;
 
 /// Partitions in progress at once. Each deletes many segments at a time.
 const CONCURRENT: usize = 4;
+
+const USAGE: &str = "segue retain [OPTIONS] <STORE> <TOPIC-PARTITION|--topic <NAME>> \
+                     <--below <OFFSET>|--older-than <AGE|TIME>>";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -30,6 +33,7 @@ Only whole segments are deleted. It does not wait for replication cursors.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, group(ArgGroup::new("rule").required(true)))]
+#[command(override_usage = USAGE)]
 #[command(mut_group("named", |group| group.required(true)))]
 pub struct Retain {
     #[command(flatten)]
@@ -112,7 +116,7 @@ impl Retain {
         retention: Retention,
         console: &Console,
     ) -> Outcome<(Vec<RemoteLogSegmentMetadata>, String)> {
-        let log = open_log(segue, name.clone()).await?;
+        let log = segue.log_by_id(name.clone()).await?;
         if !self.force
             && let Some(objection) = objection_to_change(&log).await?
         {
@@ -121,6 +125,7 @@ impl Retain {
                 false => return Err(Failure::Failed(objection)),
             }
         }
+        let before = log.view().await?.start;
         let bar = console.bar(name, Unit::Segments);
         let progress = |done, total| {
             bar.set_length(total);
@@ -135,6 +140,9 @@ impl Retain {
         let amount = format!("{} ({})", count(expired.len(), "segment"), size(bytes));
         let view = log.view().await?;
         let summary = match view.start {
+            start if expired.is_empty() && start > before => {
+                format!("no whole segment has expired; it now starts at {start}")
+            }
             _ if expired.is_empty() => "no whole segment has expired".to_owned(),
             _ if self.dry_run => format!("would delete {amount}; this dry run deleted nothing"),
             start if start < view.high_watermark => {

@@ -10,7 +10,6 @@ use segue::{ErrorKind, Segue};
 
 use crate::console::Console;
 use crate::failure::{Failure, Outcome};
-use crate::store::open_log;
 use crate::values;
 
 /// How many partitions an error names: about two lines of them.
@@ -113,7 +112,7 @@ impl PartitionArgs {
             }
         }
         let partition = self.id.find(segue.bucket(), &self.partition).await?;
-        open_log(segue, partition).await
+        Ok(segue.log_by_id(partition).await?)
     }
 
     /// The whole log, which is the tiered one joined to the folder `local` if there is one; and
@@ -146,7 +145,7 @@ impl PartitionArgs {
                 segue.bucket()
             ));
         }
-        let cold = open_log(segue, partition).await?;
+        let cold = segue.log_by_id(partition).await?;
         let whole = TieredLog::new(Arc::new(hot), cold.clone())?;
         Ok((Arc::new(whole), cold))
     }

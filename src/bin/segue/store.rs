@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use segue::Segue;
 use segue::log::RemoteLog;
 use segue::prefetch::{PrefetchMode, PrefetchOptions};
 use segue::replication::State;
-use segue::storage::{Bucket, StoreOptions, TopicIdPartition};
-use segue::{ErrorKind, Segue};
+use segue::storage::{Bucket, StoreOptions};
 
 use crate::failure::{Failure, Outcome};
 use crate::values;
@@ -149,14 +149,6 @@ impl StateFlags {
         let state = self.cluster.open(&self.state, options).await;
         state.map_err(Failure::of_arguments)
     }
-}
-
-pub async fn open_log(segue: &Segue, partition: TopicIdPartition) -> Outcome<RemoteLog> {
-    let log = segue.log_by_id(partition).await;
-    log.map_err(|error| match error.kind() {
-        ErrorKind::Corrupt => Failure::of_damage(error),
-        _ => error.into(),
-    })
 }
 
 /// Why a partition should not be changed, if a broker tiered it. The broker lists its segments in

@@ -12,7 +12,7 @@ use super::state::{Key, Shape, Unreadable};
 use super::{Depth, PartitionCatalog, SegmentCatalog};
 use crate::format::EpochHistory;
 use crate::storage::{Bounds, RemoteLogSegmentMetadata, SegmentState, TopicIdPartition};
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// How often the bucket is listed while a reader follows the log. Segments are tiered minutes apart.
 const POLL: Duration = Duration::from_secs(2);
@@ -191,6 +191,17 @@ impl Catalog {
         match self {
             Self::Own(own) => own.record(bounds, history).await,
             Self::Host(_) => Ok(()),
+        }
+    }
+
+    /// Returns an error for each damaged record that `history` cannot put right.
+    pub(in crate::log) async fn repair_records(
+        &self,
+        history: &EpochHistory,
+    ) -> Result<Vec<Error>> {
+        match self {
+            Self::Own(own) => own.repair_records(history).await,
+            Self::Host(_) => Ok(Vec::new()),
         }
     }
 

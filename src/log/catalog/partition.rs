@@ -195,6 +195,32 @@ impl PartitionCatalog {
         Ok(())
     }
 
+    /// Writes each damaged record again, with its epochs from `history`. Returns an error for each whose
+    /// latest epoch that lacks.
+    pub(super) async fn repair_records(&self, history: &EpochHistory) -> Result<Vec<Error>> {
+        let (Some(bucket), mut unrepaired) = (&self.mirror.bucket, Vec::new()) else {
+            return Ok(Vec::new());
+        };
+        for bounds in self.read(|state| state.records().to_vec()) {
+            match bucket
+                .recorded_history(&self.mirror.partition, bounds)
+                .await
+            {
+                Err(error) if error.kind() == ErrorKind::Corrupt => {
+                    let epochs = history.entries().iter().copied();
+                    let own = EpochHistory::new(epochs.filter(|entry| entry.0 <= bounds.epoch))?;
+                    match own.latest_epoch().unwrap_or(-1) == bounds.epoch {
+                        true => self.overwrite_record(bucket, bounds, &own).await?,
+                        false => unrepaired.push(error),
+                    }
+                }
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(unrepaired)
+    }
+
     async fn overwrite_record(
         &self,
         bucket: &Bucket,

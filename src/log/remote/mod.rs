@@ -105,17 +105,18 @@ impl RemoteLog {
     /// Has the catalog catch up with what others have tiered and deleted. On a bucket that is one
     /// listing of the newest keys, unless those show a change elsewhere.
     pub async fn refresh(&self) -> Result<()> {
-        self.catch_up(Depth::Newest).await
+        self.timeline.catalog.refresh(Depth::Newest).await?;
+        self.view_through(-1).await.map(drop)
     }
 
     /// Loads the catalog or, if another handle has, checks both its ends.
     pub(crate) async fn open(self) -> Result<Self> {
-        self.catch_up(Depth::Ends).await.map(|()| self)
-    }
-
-    async fn catch_up(&self, depth: Depth) -> Result<()> {
-        self.timeline.catalog.refresh(depth).await?;
-        self.view_through(-1).await.map(drop)
+        self.timeline.catalog.refresh(Depth::Ends).await?;
+        match self.view_through(-1).await {
+            // A damaged history fails the reads that need it. A host or a repair brings its own.
+            Err(error) if error.kind() != ErrorKind::Corrupt => Err(error),
+            _ => Ok(self),
+        }
     }
 
     /// The offsets that are tiered. Its high watermark is the offset after the last of them.

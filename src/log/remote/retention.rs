@@ -85,7 +85,13 @@ impl RemoteLog {
                 kept.chain(unreadable.clone()).min().unwrap_or(i64::MAX)
             }
         };
-        let everything = cut >= view.high_watermark;
+        let has_live = segments.iter().any(|segment| end_of(segment).is_some());
+        let everything = has_live && cut >= view.high_watermark;
+        // With no live segment to say where the cut is, a dead one goes by its own age.
+        let is_old = |segment: &RemoteLogSegmentMetadata| match retention {
+            Retention::OlderThan(time) if !has_live => age_counts_from(segment) < time,
+            _ => true,
+        };
         let kept = segments
             .iter()
             .filter(|s| end_of(s).is_some_and(|end| end > cut));
@@ -95,7 +101,8 @@ impl RemoteLog {
             Some(end) => end <= cut,
             None => {
                 everything
-                    || segment.start_offset() < cut.max(shape.bounds.start)
+                    || segment.start_offset() < shape.bounds.start
+                    || (segment.start_offset() < cut && is_old(segment))
                     || segment.state() == SegmentState::DeleteStarted
             }
         });
@@ -203,12 +210,10 @@ impl RemoteLog {
         // An unreadable segment is known to lie below the start only if a readable one begins there.
         let shape = catalog.shape(i64::MAX).await?;
         let first = catalog.list(start..start.saturating_add(1)).await?;
-        for segment in shape
-            .unreadable
-            .iter()
-            .filter(|s| s.start_offset < start && !first.is_empty())
-        {
-            catalog.delete_unreadable(segment).await?;
+        let mut below = shape.unreadable.clone();
+        below.retain(|segment| segment.start_offset < start && !first.is_empty());
+        for segment in below {
+            catalog.delete_unreadable(&segment).await?;
         }
         catalog.summarise().await;
         Ok(expired)

@@ -126,6 +126,9 @@ impl RemoteLog {
             .latest_snapshot(view)
             .await?
             .unwrap_or((view.start, ProducerState::default()));
+        if from >= view.high_watermark {
+            return Ok(producers);
+        }
         let mut walk = Walk::new(self.clone(), from).await?;
         while walk.offset() < view.high_watermark
             && let Some(batch) = walk

@@ -27,7 +27,11 @@ impl Branch {
         let older =
             !ours.is_empty() && folder.history.latest_epoch() < bucket.history.latest_epoch();
         let Some(&(common, _)) = ours.iter().rfind(shared) else {
-            if older && folder.outlines().any(|file| file.end > bucket.start) {
+            // A newer folder that would leave nothing of the tiered log alive is no branch of it.
+            let replaces_all = bucket.start < bucket.high_watermark
+                && ours.first().is_some_and(|first| first.1 <= bucket.start);
+            let reaches_in = folder.outlines().any(|file| file.end > bucket.start);
+            if (older && reaches_in) || (!older && replaces_all) {
                 return Err(unrelated(folder, bucket));
             }
             return Ok(Self {

@@ -25,6 +25,20 @@ pub(super) enum Content {
     Cleaned,
     /// The bucket lacks some that the file has.
     Uncleaned,
+    /// The bucket has none of the file's records, nor any other.
+    Absent,
+    /// Each has some that the other lacks.
+    Mixed,
+}
+
+impl Content {
+    pub(super) fn file_lacks_some(self) -> bool {
+        matches!(self, Self::Cleaned | Self::Mixed)
+    }
+
+    pub(super) fn bucket_lacks_some(self) -> bool {
+        matches!(self, Self::Uncleaned | Self::Absent | Self::Mixed)
+    }
 }
 
 /// What the comparison has met so far.
@@ -77,8 +91,10 @@ pub(super) async fn compare(
     }
     match (seen.only_in_file, seen.only_in_bucket) {
         (true, true) if !seen.in_both => Err(differs(overlap.first().map_or(0, |o| o.start))),
-        (_, true) => Ok(Content::Cleaned),
-        (true, false) => Ok(Content::Uncleaned),
+        (true, true) => Ok(Content::Mixed),
+        (false, true) => Ok(Content::Cleaned),
+        (true, false) if seen.in_both => Ok(Content::Uncleaned),
+        (true, false) => Ok(Content::Absent),
         (false, false) => Ok(Content::Same),
     }
 }

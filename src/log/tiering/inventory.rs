@@ -135,6 +135,17 @@ impl Inventory {
         scope: &Scope<F>,
     ) -> Result<()> {
         let start = glance.start;
+        if let Some(&active) = glance.listing.bases.last().filter(|base| **base < start) {
+            let path = segment_file(folder.path(), active, "log");
+            let end = Outline::of_open(&path, active, i64::MAX)?.end;
+            if end < start {
+                self.warnings.push(format!(
+                    "the checkpointed log start {start} lies beyond the folder's end at {end}, and \
+                     is ignored"
+                ));
+                return Ok(());
+            }
+        }
         let follows = match scope.follow_deletes {
             Some(follows) => follows,
             None if start <= scope.tiered_start => return Ok(()),
@@ -146,7 +157,7 @@ impl Inventory {
             self.warnings.push(format!(
                 "the broker's log starts at offset {start}, which on a follower may be the work of the \
                  leader's retention, so the bucket keeps what lies below; if those records were deleted \
-                 on request, apply retention below that offset"
+                 on request, say that deletes are to be followed"
             ));
         }
         Ok(())

@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use self::inventory::Glance;
 use self::outline::Stamp;
 use self::plan::Settings;
-use self::reconcile::Memory;
+use self::reconcile::{Memory, Watch};
 use super::folder::segment_file;
 use super::log_directory::Row;
 use super::{LogView, PartitionFolder, RemoteLog};
@@ -191,24 +191,13 @@ impl Tiering {
         let mut rounds = 0;
         let outcome = loop {
             let offer = self.offer(folder).await?;
-            let stamps = || {
-                let (glance, folder) = (offer.glance.clone(), folder.clone());
-                blocking(move || Ok(glance.stamps(&folder)))
-            };
-            let before = stamps().await?;
-            let is_stale = async || Ok(stamps().await? != before);
-            let round = self.reconcile(
-                folder,
-                &offer.glance,
-                &is_stale,
-                &mut known.memory,
-                &mut report,
-            );
+            let watch = Watch::begin(folder, &offer.glance).await?;
+            let round = self.reconcile(&watch, &mut known.memory, &mut report);
             rounds += 1;
             match Box::pin(round).await {
                 // Retention or the cleaner has been at the files, which explains any error about them.
                 Err(error)
-                    if rounds < ROUNDS && (error.is_missing_file() || is_stale().await?) => {}
+                    if rounds < ROUNDS && (error.is_missing_file() || watch.is_stale().await?) => {}
                 outcome => break outcome.map(|()| offer),
             }
         };

@@ -23,6 +23,9 @@ pub(super) struct Tiered {
     pub(super) damaged: Vec<Uuid>,
 }
 
+/// A tiered segment that is damaged, and how.
+pub(super) type Damage = (RemoteLogSegmentMetadata, Error);
+
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Settings {
     pub(super) broker_id: i32,
@@ -150,17 +153,45 @@ impl<'a> Sides<'a> {
 
     /// For each file that was read, the offsets at which the bucket has sound records to compare.
     pub(super) fn overlaps(&self) -> Vec<Vec<Range<i64>>> {
-        let sound = self.stretches(|segment| !self.bucket.damaged.contains(&segment.id()));
-        let overlap = |file| {
-            let wanted = self.wanted(file);
-            let cut = |s: &Range<i64>| s.start.max(wanted.start)..s.end.min(wanted.end);
-            sound
-                .iter()
-                .map(cut)
-                .filter(|cut| !cut.is_empty())
-                .collect()
+        self.overlaps_with(&self.stretches(|segment| !self.bucket.damaged.contains(&segment.id())))
+    }
+
+    /// For each file that was read, the offsets that it shares with each segment that is repaired.
+    pub(super) fn repaired_overlaps(&self) -> Vec<Vec<Range<i64>>> {
+        let repaired = self.bucket.segments.iter().filter(|s| self.repairs(s));
+        self.overlaps_with(&Vec::from_iter(repaired.map(|s| self.live(s))))
+    }
+
+    /// Records that the folder says to delete count too: that may be said of another log.
+    fn overlaps_with(&self, stretches: &[Range<i64>]) -> Vec<Vec<Range<i64>>> {
+        let overlap = |file: &Outline| {
+            let start = file.offsets.start.max(self.bucket.view.start);
+            let end = self.wanted(file).end;
+            let cut = |s: &Range<i64>| s.start.max(start)..s.end.min(end);
+            let cuts = stretches.iter().map(cut);
+            cuts.filter(|cut| !cut.is_empty()).collect()
         };
         self.folder.outlines().map(overlap).collect()
+    }
+
+    /// For a repair: the segments that were tiered while a file was missing from the folder. The bucket
+    /// has nothing of that file, all of every other, and the folder shows no compaction.
+    pub(super) fn tiered_without_a_file(&self, contents: &[Content]) -> Vec<Damage> {
+        let clear = |content: &Content| matches!(content, Content::Same | Content::Absent);
+        if !self.settings.repair || self.is_compacted() || !contents.iter().all(clear) {
+            return Vec::new();
+        }
+        let files = self.folder.files.iter().zip(contents);
+        let absent = Vec::from_iter(files.filter(|(_, content)| **content == Content::Absent));
+        let short = |segment: &RemoteLogSegmentMetadata| {
+            let live = self.live(segment);
+            let (file, _) = absent.iter().find(|(f, _)| intersect(&f.offsets, &live))?;
+            let message = format!("{segment} lacks the records of {}", file.name());
+            Some((segment.clone(), Error::new(ErrorKind::Missing, message)))
+        };
+        let segments = self.bucket.segments.iter();
+        let sound = segments.filter(|segment| !self.bucket.damaged.contains(&segment.id()));
+        sound.filter_map(short).collect()
     }
 
     /// `contents` says how each file compared with its overlap.
@@ -173,18 +204,26 @@ impl<'a> Sides<'a> {
         let cleaned_to = files
             .iter()
             .rposition(|file| self.lacks(file) && file.is_sparse());
-        let compacted = self.is_compacted(contents);
+        let is_cleaned =
+            |index: usize| contents[index].file_lacks_some() && Some(index) <= cleaned_to;
+        let compacted = self.is_compacted();
+        let is_due = |index: usize| {
+            let file = files.get(index);
+            file.is_some_and(|file| self.lacks(file) || (is_cleaned(index) && compacted))
+        };
+        // For the same reason, nothing is added before a part that only the bucket has cleaned.
+        let stays_cleaned = |index: &usize| contents[*index].bucket_lacks_some() && !is_due(*index);
+        let cleaned_in_bucket = (0..contents.len()).rfind(stays_cleaned);
         let mut own = Vec::new();
         for (index, (file, content)) in files.iter().zip(contents).enumerate() {
             if self.wanted(file).is_empty() {
                 continue;
             }
-            let (name, lacks) = (file.name(), self.lacks(file));
-            let cleaned = *content == Content::Cleaned && Some(index) <= cleaned_to;
-            if !compacted && file.is_sparse() && (lacks || *content == Content::Cleaned) {
+            let (name, lacks, upload) = (file.name(), self.lacks(file), is_due(index));
+            if !compacted && file.is_sparse() && (lacks || content.file_lacks_some()) {
                 let (end, last) = (file.end, file.offsets.end - 1);
                 let doubt = format!("{name} has no records from offset {end} to {last}");
-                if cleaned && lacks {
+                if (is_cleaned(index) && lacks) || self.repairs_more_than(file) {
                     return Err(missing_or_compacted(&doubt));
                 }
                 plan.warnings.push(match lacks {
@@ -194,16 +233,31 @@ impl<'a> Sides<'a> {
                     }
                 });
             }
-            let upload = lacks || (cleaned && compacted);
-            match content {
-                Content::Cleaned if upload => plan.warnings.push(format!(
+            if upload && Some(index) < cleaned_in_bucket && (lacks || content.bucket_lacks_some()) {
+                let risk = format!(
+                    "{name} may hold aborted or deleted records whose markers were compacted away \
+                     in the bucket"
+                );
+                let advice = "tier a folder that is compacted at least as far as the bucket";
+                if content.file_lacks_some() || self.repairs_within(&file.offsets).next().is_some()
+                {
+                    let message = format!("{risk}; nothing was changed; {advice}");
+                    return Err(Error::new(ErrorKind::Conflict, message));
+                }
+                plan.warnings
+                    .push(format!("{risk}, so it is left out; {advice}"));
+                continue;
+            }
+            if upload && content.file_lacks_some() {
+                plan.warnings.push(format!(
                     "{name} replaces tiered records that the broker has since compacted, since newer \
                      segments were compacted before they could be tiered"
-                )),
-                Content::Uncleaned if !upload => plan.warnings.push(format!(
-                    "{name} has records that were compacted away in the bucket's copy, which is kept"
-                )),
-                _ => {}
+                ));
+            } else if !upload && content.bucket_lacks_some() {
+                plan.warnings.push(format!(
+                    "{name} has records that the bucket's copy lacks, which is kept: it was \
+                     compacted; or, if it was tiered while this file was missing, repair it"
+                ));
             }
             plan.already_tiered += usize::from(!upload);
             let id = file.id(self.history());
@@ -226,18 +280,26 @@ impl<'a> Sides<'a> {
         Ok(plan)
     }
 
-    /// Whether anything shows that the cleaner has been here. A file that just ends early does not,
-    /// unless it ends inside a tiered segment: that is also what a missing file looks like.
-    fn is_compacted(&self, contents: &[Content]) -> bool {
-        let segments = &self.bucket.segments;
-        let ends_inside = |file: &Outline| !segments.iter().any(|s| s.start_offset() == file.end);
-        let mut files = self.folder.files.iter().zip(contents);
-        self.settings.compacted
-            || files.any(|(file, content)| {
-                file.has_gaps
-                    || file.size == 0
-                    || (*content == Content::Cleaned && ends_inside(file))
-            })
+    /// Whether anything shows that the cleaner has been here. A file that just ends early does not: that
+    /// is also what a missing file looks like.
+    fn is_compacted(&self) -> bool {
+        self.settings.compacted || self.folder.files.iter().any(|file| file.has_gaps)
+    }
+
+    /// The segments that are repaired, and have any of `offsets`.
+    fn repairs_within(
+        &self,
+        offsets: &Range<i64>,
+    ) -> impl Iterator<Item = &RemoteLogSegmentMetadata> {
+        let segments = self.bucket.segments.iter();
+        segments.filter(|segment| self.repairs(segment) && intersect(&segment.offsets(), offsets))
+    }
+
+    /// Whether `file` would stand in for a damaged segment that may have records after the file's last.
+    fn repairs_more_than(&self, file: &Outline) -> bool {
+        let tail = file.end..file.offsets.end;
+        let is_twin = |segment| self.twins(file).any(|twin| twin == segment);
+        !self.repairs_within(&tail).all(is_twin)
     }
 
     /// Gives each step the segments that it makes needless. `own` has, for each step, the offsets and
@@ -259,7 +321,7 @@ impl<'a> Sides<'a> {
             let last = own.partition_point(|(offsets, _)| offsets.end < live.end);
             let age = (segment.event_timestamp(), segment.id());
             let is_later = |(_, own): &(_, (i64, Uuid))| *own > age && own.1 != segment.id();
-            let stale = |step: &Step| contents[step.file] == Content::Cleaned;
+            let stale = |step: &Step| contents[step.file].file_lacks_some();
             // Otherwise it does no harm, and may be another writer's, or show what a dead branch had.
             let in_the_way = self.repairs(segment) || steps[first..=last].iter().any(stale);
             let redundant =
@@ -280,7 +342,8 @@ impl<'a> Sides<'a> {
             ));
         } else if folder.files.iter().any(|file| file.offsets.start < start) {
             warn(format!(
-                "the log starts at offset {start}; what lies below that is left out"
+                "the log starts at offset {start}; what lies below that is left out, and can only be \
+                 tiered under another prefix"
             ));
         }
         if let Some(fork) = self.branch.dead_from {
@@ -320,6 +383,10 @@ fn missing_or_compacted(doubt: &str) -> Error {
          nothing was changed; restore the file, or say that the topic is compacted"
     );
     Error::new(ErrorKind::Conflict, message)
+}
+
+fn intersect(one: &Range<i64>, other: &Range<i64>) -> bool {
+    one.start.max(other.start) < one.end.min(other.end)
 }
 
 /// Ranges in order, as unbroken stretches.

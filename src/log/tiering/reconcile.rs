@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::branch::Recording;
 use super::compare::{Content, compare};
 use super::inventory::{Glance, Inventory, Outlines, Scope};
-use super::outline::Outline;
-use super::plan::{Sides, Step, Tiered, contains};
+use super::outline::{Outline, Stamp};
+use super::plan::{Damage, Sides, Step, Tiered, contains};
 use super::run::Run;
 use super::{Tiering, UploadReport};
 use crate::log::catalog::Depth;
@@ -27,20 +27,42 @@ pub(super) struct Memory {
     compared: HashMap<(u64, u64), (Vec<Range<i64>>, Content)>,
 }
 
-/// A tiered segment that cannot be read, and why.
-type Damage = (RemoteLogSegmentMetadata, Error);
+/// A folder as a round found it.
+pub(super) struct Watch {
+    folder: PartitionFolder,
+    glance: Glance,
+    stamps: Vec<Option<Stamp>>,
+}
+
+impl Watch {
+    pub(super) async fn begin(folder: &PartitionFolder, glance: &Glance) -> Result<Self> {
+        let (folder, glance) = (folder.clone(), glance.clone());
+        let take = move || {
+            Ok(Self {
+                stamps: glance.stamps(&folder),
+                folder,
+                glance,
+            })
+        };
+        blocking(take).await
+    }
+
+    /// Whether a closed file has changed since.
+    pub(super) async fn is_stale(&self) -> Result<bool> {
+        Ok(Self::begin(&self.folder, &self.glance).await?.stamps != self.stamps)
+    }
+}
 
 impl Tiering {
-    /// Fails as [`NotReady`](ErrorKind::NotReady), and changes nothing, if `is_stale` says that the
-    /// folder has changed while it was read.
+    /// Fails as [`NotReady`](ErrorKind::NotReady), and changes nothing, if the folder has changed while
+    /// it was read.
     pub(super) async fn reconcile(
         &self,
-        folder: &PartitionFolder,
-        glance: &Glance,
-        is_stale: impl AsyncFn() -> Result<bool>,
+        watch: &Watch,
         memory: &mut Memory,
         report: &mut UploadReport,
     ) -> Result<()> {
+        let Watch { folder, glance, .. } = watch;
         let catalog = &self.log.timeline.catalog;
         catalog.refresh(Depth::Newest).await?;
         // Offsets are called lost only after a whole listing.
@@ -54,7 +76,7 @@ impl Tiering {
             catalog.refresh(Depth::Whole).await?;
         }
         let mut inventory = self.take_inventory(folder, glance, memory).await?;
-        if is_stale().await? {
+        if watch.is_stale().await? {
             let message = format!(
                 "{} keeps changing while it is read",
                 folder.path().display()
@@ -66,7 +88,10 @@ impl Tiering {
             let bucket = self.take_tiered(inventory.start, &damage).await?;
             let sides = Sides::new(&inventory, &bucket, self.settings)?;
             match self.compare_all(&sides, memory).await {
-                Ok(contents) => break (bucket, contents),
+                Ok(contents) => match sides.tiered_without_a_file(&contents) {
+                    short if short.is_empty() => break (bucket, contents),
+                    short => damage.extend(short),
+                },
                 // The comparison has met damage that no listing shows, or a change.
                 Err(error)
                     if is_problem(&error) && damage.iter().all(|d| d.1.kind() != error.kind()) =>
@@ -94,6 +119,10 @@ impl Tiering {
         self.apply(&sides, &plan.steps, report).await?;
         damage.retain(|(segment, _)| !sides.repairs(segment));
         report.damaged = damage.into_iter().map(|(_, error)| error).collect();
+        if self.settings.repair && !self.dry_run {
+            let unrepaired = catalog.repair_records(sides.history()).await?;
+            report.damaged.extend(unrepaired);
+        }
         self.settle_unreadable(&sides, report).await?;
         for error in report.damaged.clone() {
             report.warn(format!("the bucket is damaged: {error}"));
@@ -213,6 +242,15 @@ impl Tiering {
             memory.compared.insert(file.content(), (overlap, content));
             contents.push(content);
         }
+        // What is left of a damaged segment still shows whether the folder holds the same log.
+        for (file, overlap) in sides.folder.outlines().zip(sides.repaired_overlaps()) {
+            for offsets in overlap {
+                match compare(&log, file, &[offsets]).await {
+                    Err(error) if !is_problem(&error) => return Err(error),
+                    _ => {}
+                }
+            }
+        }
         Ok(contents)
     }
 
@@ -283,7 +321,8 @@ impl Tiering {
             true => Some(self.log.timeline.holes(&self.bucket_view().await?).await?),
             false => None,
         };
-        for segment in &catalog.shape(i64::MAX).await?.unreadable {
+        let unreadable = catalog.shape(i64::MAX).await?.unreadable.clone();
+        for segment in unreadable {
             let start = segment.start_offset;
             let in_folder = sides
                 .folder
@@ -296,9 +335,9 @@ impl Tiering {
                     .as_ref()
                     .is_some_and(|holes| holes.iter().all(|h| h.kind() == ErrorKind::Missing));
             match replaced {
-                true => catalog.delete_unreadable(segment).await?,
+                true => catalog.delete_unreadable(&segment).await?,
                 false if self.dry_run && in_folder => {}
-                false => report.damaged.push(segment.error.clone()),
+                false => report.damaged.push(segment.error),
             }
         }
         Ok(())

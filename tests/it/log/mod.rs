@@ -14,6 +14,7 @@ mod listed;
 mod local;
 mod reconcile;
 mod remote;
+mod repair;
 mod retention;
 mod summary;
 mod tiered;

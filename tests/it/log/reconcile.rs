@@ -15,17 +15,16 @@ use super::fixtures::{
     Epochs, Folder, ONE_EPOCH, batch, batches, joined, offsets, stored_batches, timestamp, written,
 };
 use super::harness::{
-    FORKED, LATENCY, committed, extent, history, open, paged, put, remove, spans, stack, streamed,
+    FORKED, LATENCY, committed, extent, history, open, paged, put, spans, stack, streamed,
     until_error, upload, upload_all,
 };
 use crate::support::segments::{
-    INDEXES, LOG, MANIFEST, delete_object, get_object, key, keys, partition, put_object,
-    segment_keys,
+    INDEXES, LOG, MANIFEST, get_object, key, keys, partition, put_object, segment_keys,
 };
 use crate::support::store::{Fault, Operation, TestStore};
 use crate::support::{assert_fails, ms, timed};
 
-async fn upload_with(
+pub async fn upload_with(
     store: &TestStore,
     folder: &Folder,
     set: impl FnOnce(Tiering) -> Tiering,
@@ -35,7 +34,7 @@ async fn upload_with(
         .await
 }
 
-async fn assert_sound(store: &TestStore) {
+pub async fn assert_sound(store: &TestStore) {
     let found = stack(store).verify(&partition(), |_, _| {}).await.unwrap();
     assert!(
         found.problems.is_empty() && found.orphans.is_empty(),
@@ -44,7 +43,7 @@ async fn assert_sound(store: &TestStore) {
 }
 
 #[track_caller]
-fn assert_warns(report: &UploadReport, words: &str) {
+pub fn assert_warns(report: &UploadReport, words: &str) {
     assert!(
         report.warnings.concat().contains(words),
         "no {words:?} in {:?}",
@@ -53,7 +52,7 @@ fn assert_warns(report: &UploadReport, words: &str) {
 }
 
 /// A batch of one record with this value.
-fn record(offset: i64, value: &str) -> Batch {
+pub fn record(offset: i64, value: &str) -> Batch {
     let builder =
         BatchBuilder::new(offset, 0).record(timestamp(offset), None, Some(value.as_bytes()));
     builder.build().unwrap()
@@ -490,72 +489,6 @@ async fn overlapping_uploads_to_a_folder_store_do_not_harm_each_other() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn damage_is_reported_where_a_listing_shows_it_and_repaired_on_request() {
-    let folder = Folder::orders(&[0, 20, 40, 60, 60], FORKED);
-    for (index, suffix, flipped) in [
-        (0, LOG, false),
-        (0, LOG, true),
-        (2, INDEXES, false),
-        (1, LOG, true),
-    ] {
-        let store = TestStore::default();
-        let object = key(
-            &upload(&store, &folder).await.unwrap().uploaded[index],
-            suffix,
-        );
-        let mut bytes = get_object(&store.objects(), &object).await.to_vec();
-        *bytes.last_mut().unwrap() ^= 1;
-        match flipped {
-            true => put_object(&store.objects(), &object, bytes).await,
-            false => delete_object(&store.objects(), &object).await,
-        }
-
-        let report = upload(&store, &folder).await.unwrap();
-        assert_eq!(
-            (report.damaged.len(), report.uploaded.len()),
-            (usize::from(!flipped), 0)
-        );
-
-        // Another replica's folder will do, whatever its borders.
-        let other = Folder::orders(&[0, 30, 60, 60], FORKED);
-        let source = if index == 1 { &other } else { &folder };
-        assert!(
-            upload_with(&store, source, |t| t.repair(true))
-                .await
-                .unwrap()
-                .damaged
-                .is_empty()
-        );
-        assert_eq!(
-            streamed(&open(&store).await, 0).await,
-            batches(0..60, FORKED)
-        );
-        assert_sound(&store).await;
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_lost_first_or_last_manifest_is_a_hole_that_an_upload_fills() {
-    let folder = Folder::orders(&[0, 20, 40, 40], ONE_EPOCH);
-    for (index, lost) in [(0, 0..20), (1, 20..40)] {
-        let store = TestStore::default();
-        remove(
-            &store,
-            &upload(&store, &folder).await.unwrap().uploaded[index],
-        )
-        .await;
-        let log = open(&store).await;
-        assert_eq!(
-            (extent(&log).await, until_error(&log, 0).await.1.offsets()),
-            (0..40, Some(lost))
-        );
-
-        assert_eq!(upload(&store, &folder).await.unwrap().uploaded.len(), 1);
-        assert_eq!(streamed(&log, 0).await, batches(0..40, ONE_EPOCH));
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_fork_is_known_though_nothing_was_tiered_after_it() {
     let store = TestStore::default();
     upload(&store, &Folder::orders(&[0, 200, 200], ONE_EPOCH))
@@ -805,4 +738,84 @@ async fn a_folder_has_news_only_when_a_segment_has_closed_and_is_committed() {
     folder.set_high_watermark(40);
     assert!(tiering.has_news(&opened).await.unwrap());
     assert_eq!(store.requests().len(), requests);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_began_again_at_a_higher_epoch_does_not_kill_the_tiered_log() {
+    let store = TestStore::default();
+    upload(&store, &Folder::orders(&[0, 100, 100], ONE_EPOCH))
+        .await
+        .unwrap();
+    let outcome = upload(&store, &Folder::orders(&[0, 10, 10], &[(4, 0)])).await;
+    assert_fails(outcome, ErrorKind::Conflict, "share none");
+    assert_eq!(extent(&open(&store).await).await, 0..100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_branch_with_no_live_segment_beside_it_goes_by_its_own_age() {
+    let store = TestStore::default();
+    put(&store, 0..100, ONE_EPOCH).await;
+    let log = open(&store).await;
+    log.set_history(history(&[(0, 0), (1, 0)]));
+    let expired = async |time| {
+        log.expired_segments(Retention::OlderThan(time))
+            .await
+            .unwrap()
+    };
+    assert_eq!(
+        (expired(0).await.len(), expired(i64::MAX).await.len()),
+        (0, 1)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_log_start_from_another_log_deletes_nothing() {
+    let (store, folder) = (
+        TestStore::default(),
+        Folder::orders(&[0, 20, 40, 40], ONE_EPOCH),
+    );
+    upload(&store, &folder).await.unwrap();
+    folder.delete_records(1000);
+    assert_warns(&upload(&store, &folder).await.unwrap(), "is ignored");
+
+    let other = Folder::orders(&[], ONE_EPOCH);
+    other.append(0, &Vec::from_iter((0..30).map(|at| record(at, "other"))));
+    other.append(30, &[]);
+    other.delete_records(30);
+    assert_fails(
+        upload(&store, &other).await,
+        ErrorKind::Conflict,
+        "other records",
+    );
+    assert_eq!(extent(&open(&store).await).await, 0..40);
+}
+
+#[tokio::test(start_paused = true)]
+async fn uploads_retention_and_verification_can_be_spawned() {
+    let (store, folder) = (
+        TestStore::default(),
+        Folder::orders(&[0, 20, 40], ONE_EPOCH),
+    );
+    let (segue, opened, file) = (stack(&store), folder.open().await, folder.file(20, "log"));
+    let all = async move {
+        let log = segue.log_by_id(partition()).await?;
+        let tiering = Tiering::new(&log);
+        tiering.upload(&opened).await?;
+        tiering.has_news(&opened).await?;
+        tiering
+            .upload_segment(file, 20..=39, &history(ONE_EPOCH))
+            .await?;
+        log.apply_retention(Retention::BelowOffset(20)).await?;
+        log.delete_segment(&log.segments().await?[0]).await?;
+        segue.bucket().inventory(&partition()).await?;
+        segue.verify(&partition(), |_, _| {}).await
+    };
+    assert!(
+        tokio::spawn(all)
+            .await
+            .unwrap()
+            .unwrap()
+            .problems
+            .is_empty()
+    );
 }

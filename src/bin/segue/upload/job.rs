@@ -7,7 +7,7 @@ use segue::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::console::Console;
 use crate::failure::{Failure, Outcome, REPAIR};
 use crate::output::print;
-use crate::store::{objection_to_change, open_log};
+use crate::store::objection_to_change;
 use crate::text::{count, size};
 
 #[derive(clap::Args, Clone, Copy)]
@@ -31,6 +31,7 @@ pub struct JobFlags {
     /// Whether the broker's log-start-offset-checkpoint moves the bucket's log start. By default it
     /// does only if DeleteRecords, and not a leader's retention, must have written it
     #[arg(long, value_name = "yes|no", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(hide_possible_values = true)]
     follow_deletes: Option<bool>,
 
     /// Add to a partition even if a broker tiered it
@@ -46,7 +47,7 @@ impl JobFlags {
         partition: &TopicIdPartition,
         console: &Console,
     ) -> Outcome<Tiering> {
-        let log = open_log(segue, partition.clone()).await?;
+        let log = segue.log_by_id(partition.clone()).await?;
         if !self.force
             && let Some(objection) = objection_to_change(&log).await?
         {
