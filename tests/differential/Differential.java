@@ -149,6 +149,13 @@ public final class Differential {
     long reached = whole ? end : ours.isEmpty() ? from : ours.lastKey() + 1;
     // Kafka is read second, so it can only have lost records meanwhile.
     NavigableMap<Long, Read> theirs = consume(topic, from, reached, committed);
+    // The store may have been filled from the other replica, whose cleaner has come further. Whether
+    // a cleaner could have removed each record that segue lacks is checked against what was written.
+    int inKafka = theirs.size();
+    if (topic.equals(Workload.COMPACTED)) {
+      theirs.keySet().retainAll(ours.keySet());
+    }
+    count("records cleaned on the other replica only", inKafka - theirs.size());
     theirs.forEach((offset, read) -> same(topic, offset, read, ours.get(offset)));
     count("records compared", theirs.size());
     checkAgainstWritten(topic, from, reached, committed, ours);

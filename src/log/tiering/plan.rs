@@ -340,7 +340,9 @@ impl<'a> Sides<'a> {
                 "the broker has deleted the records below offset {}, so the log now starts there",
                 self.deleted_below()
             ));
-        } else if folder.files.iter().any(|file| file.offsets.start < start) {
+        } else if start > self.deleted_below()
+            && folder.files.iter().any(|file| file.offsets.start < start)
+        {
             warn(format!(
                 "the log starts at offset {start}; what lies below that is left out, and can only be \
                  tiered under another prefix"

@@ -119,18 +119,15 @@ impl Cat {
             },
             output: Output::open()?,
         };
-        let outcome = transfer.run(&log, self.read_committed, bar).await;
-        let satisfied = transfer.remaining == Some(0) || transfer.offsets.is_empty();
-        transfer.output.finish().await.and(outcome)?;
-
-        if self.read_committed && !satisfied {
-            let stable = log.last_stable_offset().await?;
-            if stable < end.min(log.view().await?.high_watermark) {
-                console.warn(format_args!(
-                    "{name}: stopped at an open transaction, which began at offset {stable} and \
-                     has not ended in the tiered log; tier more, or read without --read-committed"
-                ));
-            }
+        let outcome = match self.read_committed {
+            true => transfer.run_committed(&log, &bar).await,
+            false => transfer.run(&log, false, &bar).await.map(|()| None),
+        };
+        if let Some(stable) = transfer.output.finish().await.and(outcome)? {
+            console.warn(format_args!(
+                "{name}: stopped at an open transaction, which began at offset {stable} and has not \
+                 ended in the tiered log; tier more, or read without --read-committed"
+            ));
         }
         Ok(())
     }
@@ -154,6 +151,7 @@ impl Cat {
 }
 
 struct Transfer {
+    /// Those that are still wanted.
     offsets: Range<i64>,
     /// How many more records are wanted, if there is a limit.
     remaining: Option<u64>,
@@ -163,14 +161,30 @@ struct Transfer {
 }
 
 impl Transfer {
-    async fn run(&mut self, log: &RemoteLog, committed: bool, bar: ProgressBar) -> Outcome {
+    /// Returns where the transaction began that stopped it, if one did.
+    async fn run_committed(&mut self, log: &RemoteLog, bar: &ProgressBar) -> Outcome<Option<i64>> {
+        let mut known = self.offsets.start;
+        loop {
+            self.run(log, true, bar).await?;
+            if self.remaining == Some(0) || self.offsets.is_empty() {
+                return Ok(None);
+            }
+            // The transaction may have ended in a segment that was tiered meanwhile.
+            let (end, stable) = (log.view().await?.high_watermark, log.last_stable_offset().await?);
+            if stable <= known.max(self.offsets.start) {
+                return Ok((stable < end.min(self.offsets.end)).then_some(stable));
+            }
+            known = stable;
+        }
+    }
+
+    async fn run(&mut self, log: &RemoteLog, committed: bool, bar: &ProgressBar) -> Outcome {
         let (from, end) = (self.offsets.start, self.offsets.end);
         let mut batches = match committed {
             true => log.committed_batches(from),
             false => log.batches(from),
         };
-        let mut next_offset = from;
-        while next_offset < end && self.remaining != Some(0) {
+        while self.offsets.start < end && self.remaining != Some(0) {
             let next = match batches.next().now_or_never() {
                 Some(next) => next,
                 // What has been read is not held back while the store is waited for.
@@ -188,8 +202,8 @@ impl Transfer {
                 Some(encoder) => self.write_records(log, &batch, encoder).await?,
                 None => self.write_batch(log, &batch).await?,
             }
-            next_offset = batch.next_offset();
-            bar.set_position(next_offset.abs_diff(from));
+            bar.inc(batch.next_offset().abs_diff(self.offsets.start));
+            self.offsets.start = batch.next_offset();
         }
         Ok(())
     }
