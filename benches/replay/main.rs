@@ -9,9 +9,11 @@ mod command;
 mod crowd;
 mod latency;
 mod peers;
+mod rounds;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]
 mod support;
+mod sweep;
 mod throughput;
 mod upload;
 
@@ -29,9 +31,11 @@ use crate::support::{MIB, Result, mib};
 
 type Workload = fn(&Options, &mut Targets) -> Result<()>;
 
-const WORKLOADS: [(&str, Workload); 14] = [
+const WORKLOADS: [(&str, Workload); 17] = [
     ("flat", throughput::flat),
     ("link", throughput::link),
+    ("rounds", rounds::rounds),
+    ("sweep", sweep::sweep),
     ("paced", latency::paced),
     ("thousand", crowd::thousand),
     ("near", crowd::near),
@@ -39,6 +43,7 @@ const WORKLOADS: [(&str, Workload); 14] = [
     ("seek", latency::seek),
     ("stalled", crowd::stalled),
     ("cpu", throughput::cpu),
+    ("tls", throughput::tls),
     ("upload", upload::upload),
     ("profiles", throughput::profiles),
     ("catalog", catalog::catalog),
@@ -62,7 +67,9 @@ const FEW_SEEDS: u64 = 3;
 #[derive(Debug, Serialize, Deserialize)]
 enum Job {
     FlatOut(throughput::FlatOut),
-    Batches(Log),
+    /// With its budget.
+    Batches(Log, u64),
+    Rounds(rounds::Rounds),
     Paced(Paced),
     Random(latency::Random),
     FirstRecord(latency::FirstRecord),
@@ -76,7 +83,8 @@ impl Job {
     async fn measure(self) -> Result<Run> {
         match self {
             Self::FlatOut(job) => job.measure().await,
-            Self::Batches(log) => throughput::read_batches(log).await,
+            Self::Batches(log, budget) => throughput::read_batches(log, budget).await,
+            Self::Rounds(job) => job.measure().await,
             Self::Paced(job) => job.measure().await,
             Self::Random(job) => job.measure().await,
             Self::FirstRecord(job) => job.measure().await,

@@ -150,8 +150,8 @@ async fn prefetched(log: Log, memory: u64) -> Result<Pieces> {
 }
 
 /// Reads a log as checked batches, with its catalog loaded before the clock starts.
-pub async fn read_batches(log: Log) -> Result<Run> {
-    let segue = child::open(PrefetchOptions::default().memory(TIGHT_BUDGET)).await?;
+pub async fn read_batches(log: Log, budget: u64) -> Result<Run> {
+    let segue = child::open(PrefetchOptions::default().memory(budget)).await?;
     let remote = segue.log_by_id(log.id()?).await?;
     let meter = Meter::start()?;
     let mut batches = remote.batches(0);
@@ -256,19 +256,19 @@ fn terms(seeds: u64) -> String {
 /// segue beside its peers under the S3 model, at three sizes of segment.
 pub fn flat(options: &Options, targets: &mut Targets) -> Result<()> {
     report::section("flat", terms(options.seeds));
-    for (size, lead) in [(MIB, 1.2), (16 * MIB, 1.2), (128 * MIB, 1.1)] {
+    for size in [MIB, 16 * MIB, 128 * MIB] {
         let log = Log::linked(segments(options, size), size);
         let label = format!("{} segments of {} MiB", log.segments, mib(size));
         let standing = contest(&label, log, &Model::s3(), options.seeds)?;
         targets.at_least(
             format!("{label}: segue / pipeline"),
             standing.over_pipeline,
-            lead,
+            1.3,
         );
         targets.at_least(
             format!("{label}: segue / hedged"),
             standing.over_hedged,
-            0.95,
+            1.1,
         );
         check_memory(targets, label, &standing.segue, TIGHT_BUDGET);
     }
@@ -346,10 +346,36 @@ pub fn cpu(options: &Options, targets: &mut Targets) -> Result<()> {
     header("Reader");
     let pipeline = stage.runs(&model, options.seeds, &Job::FlatOut(job.by(peer, None)))?;
     row(peer, &pipeline);
-    let segue = stage.runs(&model, options.seeds, &Job::Batches(log))?;
+    let segue = stage.runs(&model, options.seeds, &Job::Batches(log, TIGHT_BUDGET))?;
     row("segue, `RemoteLog::batches`", &segue);
     let cost = segue.median(cpu_per_gib) / pipeline.median(cpu_per_gib);
     targets.at_most("CPU a GiB, segue / pipeline", cost, 1.25);
     check_memory(targets, "segue", &segue, TIGHT_BUDGET);
+    Ok(())
+}
+
+/// The same over TLS, against the least that any reader can spend; and the bill on large segments.
+pub fn tls(options: &Options, targets: &mut Targets) -> Result<()> {
+    let about = format!(
+        "Segments of 128 MiB over TLS, at 50 MiB/s a connection. segue has the default budget, and \
+         checks each CRC. The streaming GET only counts bytes, and stops after {SLOW_PEER_TIME:?}."
+    );
+    report::section("tls", about);
+    let log = Log::real(2 * segments(options, 128 * MIB), 128 * MIB);
+    let (stage, model) = (Stage::new([log])?.with_tls(), Model::slow_connections());
+    let job = FlatOut {
+        check_content: false,
+        ..FlatOut::new(log, DEFAULT_BUDGET)
+    };
+    header("Reader");
+    let job = Job::FlatOut(job.by(Contender::Streaming, Some(SLOW_PEER_TIME)));
+    let streaming = stage.runs(&model, options.seeds, &job)?;
+    row(Contender::Streaming, &streaming);
+    let segue = stage.runs(&model, options.seeds, &Job::Batches(log, DEFAULT_BUDGET))?;
+    row("segue, `RemoteLog::batches`", &segue);
+    let cost = segue.median(cpu_per_gib) / streaming.median(cpu_per_gib);
+    targets.at_most("CPU a GiB, segue / streaming GET", cost, 1.1);
+    targets.at_most("Data GETs a GiB", segue.median(gets_per_gib), 100.0);
+    check_memory(targets, "segue", &segue, DEFAULT_BUDGET);
     Ok(())
 }

@@ -83,7 +83,7 @@ pub fn endpoint() -> Result<String> {
     );
     let endpoint = env::var("AWS_ENDPOINT_URL")?;
     assert!(
-        endpoint.starts_with("http://127.0.0.1:"),
+        url::Url::parse(&endpoint)?.host_str() == Some("127.0.0.1"),
         "{endpoint} is not on loopback"
     );
     Ok(endpoint)

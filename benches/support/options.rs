@@ -12,7 +12,7 @@ const USAGE: &str = "usage: cargo bench --bench NAME -- [FILTER]... [OPTION]...
   --seeds N    seeds of the S3 model for each measurement (default 5)
   --quick      one seed and less data
   --borders N  cross_segment, replay paced: borders to cross over all seeds
-  --plot FILE  cross_segment: draw the wait of each fetch as SVG
+  --plot FILE  cross_segment, replay sweep: draw the result as SVG
   --minutes N  soak: run, and for this long";
 
 /// The fewest whose median shrugs off two unlucky runs.

@@ -17,10 +17,10 @@ use super::run::{Run, Runs, Spread};
 use super::{KIB, MIB, Result};
 
 /// What a consumer takes in one fetch: Kafka's default `max.partition.fetch.bytes`.
-const FETCH: u64 = MIB;
+pub const FETCH: u64 = MIB;
 
 /// A fetch starts at an index entry, which is up to a batch and an index interval too early.
-const STEP_BACK: RangeInclusive<u64> = (4 * KIB)..=(20 * KIB);
+pub const STEP_BACK: RangeInclusive<u64> = (4 * KIB)..=(20 * KIB);
 
 /// A consumer that could keep up with two of S3's connections.
 pub const PAUSE: Duration = Duration::from_millis(5);
@@ -66,7 +66,7 @@ impl Source {
     }
 
     /// Reads what Kafka reads before a segment's first byte, one index after another.
-    async fn fetch_indexes(&self, segue: &Segue, segment: u64) -> Result<()> {
+    pub async fn fetch_indexes(&self, segue: &Segue, segment: u64) -> Result<()> {
         let meta = &self.segments[segment as usize];
         for index in [
             IndexType::Offset,

@@ -1,11 +1,13 @@
 //! The parent's side: a bucket, its server, and the children that are measured against it.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use serde::Serialize;
 use tempfile::TempDir;
@@ -14,7 +16,7 @@ use super::Result;
 use super::child::{MARK, Message};
 use super::log::Log;
 use super::run::{Run, Runs};
-use super::s3::{ChildServer, Model};
+use super::s3::{AUTHORITY, ChildServer, Model};
 
 pub const BUCKET: &str = "bench";
 pub const REGION: &str = "us-east-1";
@@ -27,6 +29,7 @@ pub const CREDENTIAL: &str = "dummy";
 pub struct Stage {
     pub server: ChildServer,
     root: TempDir,
+    tls: bool,
 }
 
 impl Stage {
@@ -42,7 +45,16 @@ impl Stage {
             log.write(&root.path().join(BUCKET), root.path())?;
         }
         let server = ChildServer::spawn(root.path(), Model::s3())?;
-        Ok(Self { server, root })
+        Ok(Self {
+            server,
+            root,
+            tls: false,
+        })
+    }
+
+    /// Has its clients use TLS.
+    pub fn with_tls(self) -> Self {
+        Self { tls: true, ..self }
     }
 
     /// The file that holds an object.
@@ -58,17 +70,20 @@ impl Stage {
                 command.env_remove(name);
             }
         }
-        command
-            .env("AWS_ENDPOINT_URL", self.server.endpoint())
-            .envs([
-                ("AWS_ACCESS_KEY_ID", CREDENTIAL),
-                ("AWS_SECRET_ACCESS_KEY", CREDENTIAL),
-                ("AWS_REGION", REGION),
-                ("AWS_EC2_METADATA_DISABLED", "true"),
-                ("AWS_CONFIG_FILE", "/dev/null"),
-                ("AWS_SHARED_CREDENTIALS_FILE", "/dev/null"),
-                ("NO_PROXY", "127.0.0.1"),
-            ]);
+        let mut endpoint = self.server.endpoint();
+        if self.tls {
+            endpoint = endpoint.replacen("http", "https", 1);
+            command.env("SSL_CERT_FILE", self.root.path().join(AUTHORITY));
+        }
+        command.env("AWS_ENDPOINT_URL", endpoint).envs([
+            ("AWS_ACCESS_KEY_ID", CREDENTIAL),
+            ("AWS_SECRET_ACCESS_KEY", CREDENTIAL),
+            ("AWS_REGION", REGION),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+            ("AWS_CONFIG_FILE", "/dev/null"),
+            ("AWS_SHARED_CREDENTIALS_FILE", "/dev/null"),
+            ("NO_PROXY", "127.0.0.1"),
+        ]);
         command
     }
 
@@ -104,4 +119,29 @@ impl Stage {
     pub fn runs(&self, model: &Model, seeds: u64, job: &impl Serialize) -> Result<Runs> {
         Runs::over(seeds, |seed| self.run(model.clone().with_seed(seed), job))
     }
+}
+
+/// Measures each of `cases`, each on a link of `link` MiB/s, as many at once as two cores carry with ease.
+pub fn side_by_side<T: Sync>(
+    link: u32,
+    cases: &[T],
+    measure: impl Fn(&T) -> Result<Run> + Sync,
+) -> Result<Vec<Run>> {
+    const EASY_MIB_PER_S: u32 = 400;
+    let (queue, done) = (
+        Mutex::new(cases.iter().enumerate()),
+        Mutex::new(BTreeMap::new()),
+    );
+    let next = || queue.lock().next();
+    std::thread::scope(|scope| {
+        for _ in 0..(EASY_MIB_PER_S / link).max(1) {
+            scope.spawn(|| {
+                while let Some((index, case)) = next() {
+                    let run = measure(case);
+                    done.lock().insert(index, run);
+                }
+            });
+        }
+    });
+    done.into_inner().into_values().collect()
 }

@@ -57,9 +57,7 @@ impl Codec {
             Self::Gzip => |input, output| output.drain(flate2::bufread::MultiGzDecoder::new(input)),
             Self::Snappy => snappy,
             Self::Lz4 => |input, output| output.drain(lz4_flex::frame::FrameDecoder::new(input)),
-            Self::Zstd => |input, output| {
-                output.drain(ruzstd::decoding::StreamingDecoder::new(input).map_err(damaged)?)
-            },
+            Self::Zstd => zstandard,
         };
         let mut input = &stored[..];
         let mut output = Output {
@@ -71,6 +69,18 @@ impl Codec {
         }
         Ok(output.bytes.into())
     }
+}
+
+/// Decodes all of `input`.
+#[cfg(feature = "zstd")]
+fn zstandard(input: &mut &[u8], output: &mut Output) -> Result<()> {
+    output.drain(zstd::Decoder::with_buffer(input).map_err(damaged)?)
+}
+
+/// Decodes the first frame of `input`.
+#[cfg(not(feature = "zstd"))]
+fn zstandard(input: &mut &[u8], output: &mut Output) -> Result<()> {
+    output.drain(ruzstd::decoding::StreamingDecoder::new(input).map_err(damaged)?)
 }
 
 /// Decodes all of `input`, framed or raw.

@@ -95,7 +95,7 @@ impl Call<'_> {
     pub(super) fn run(
         &self,
         operation: Operation,
-        body: &mut Incoming<'_, '_>,
+        body: &mut Incoming<'_>,
     ) -> Result<Response, Refusal> {
         let Shared {
             store,
@@ -158,7 +158,7 @@ impl Call<'_> {
             .header("Last-Modified", &modified.to_string()))
     }
 
-    fn put(&self, path: &Path, body: &mut Incoming<'_, '_>) -> Result<Response, Refusal> {
+    fn put(&self, path: &Path, body: &mut Incoming<'_>) -> Result<Response, Refusal> {
         if self.discard_uploads {
             return Ok(Response::stored(NO_VERSION));
         }
@@ -172,7 +172,7 @@ impl Call<'_> {
         )?))
     }
 
-    fn bulk_delete(&self, bucket: &Path, body: &mut Incoming<'_, '_>) -> Result<Response, Refusal> {
+    fn bulk_delete(&self, bucket: &Path, body: &mut Incoming<'_>) -> Result<Response, Refusal> {
         let keys = xml::texts(&self.document(body)?, "Key");
         self.shared
             .count(|stats| stats.largest_delete = stats.largest_delete.max(keys.len() as u64));
@@ -187,7 +187,7 @@ impl Call<'_> {
         Ok(Response::xml("DeleteResult", &deleted))
     }
 
-    fn put_part(&self, body: &mut Incoming<'_, '_>) -> Result<Response, Refusal> {
+    fn put_part(&self, body: &mut Incoming<'_>) -> Result<Response, Refusal> {
         let Shared { store, uploads, .. } = self.shared;
         let id = self.upload_id();
         let number = part_number(self.request.query("partNumber").unwrap_or_default())?;
@@ -204,11 +204,7 @@ impl Call<'_> {
         Ok(Response::stored(NO_VERSION))
     }
 
-    fn complete_upload(
-        &self,
-        path: &Path,
-        body: &mut Incoming<'_, '_>,
-    ) -> Result<Response, Refusal> {
+    fn complete_upload(&self, path: &Path, body: &mut Incoming<'_>) -> Result<Response, Refusal> {
         let Shared { store, uploads, .. } = self.shared;
         let numbers = xml::texts(&self.document(body)?, "PartNumber")
             .iter()
@@ -234,7 +230,7 @@ impl Call<'_> {
         self.request.query("uploadId").unwrap_or_default()
     }
 
-    fn document(&self, body: &mut Incoming<'_, '_>) -> Result<String, Refusal> {
+    fn document(&self, body: &mut Incoming<'_>) -> Result<String, Refusal> {
         if self.request.body_len > MAX_DOCUMENT {
             return Err(Refusal::MalformedXml);
         }
@@ -247,7 +243,7 @@ impl Call<'_> {
     }
 }
 
-fn save(body: &mut Incoming<'_, '_>, spool: &Spool, mut position: u64) -> io::Result<()> {
+fn save(body: &mut Incoming<'_>, spool: &Spool, mut position: u64) -> io::Result<()> {
     body.for_each(|slice| {
         spool.file.write_all_at(slice, position)?;
         position += slice.len() as u64;

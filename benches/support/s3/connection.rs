@@ -15,8 +15,9 @@ use socket2::SockRef;
 use super::api::{Call, Operation};
 use super::faults::{BodyFault, RequestFault};
 use super::http::{Body, Refusal, Request, Response};
-use super::pace::{Pacer, SLICE, sleep_until};
+use super::pace::{Pacer, sleep_until};
 use super::server::Shared;
+use super::wire::Wire;
 
 /// A trickle is never silent for long enough to look dead, yet moves only 80 bytes a second.
 const TRICKLE_PAUSE: Duration = Duration::from_millis(50);
@@ -24,27 +25,38 @@ const TRICKLE_PAUSE: Duration = Duration::from_millis(50);
 const TRICKLE_BYTES: usize = 4;
 
 pub(super) struct Connection<'a> {
-    pub shared: &'a Shared,
-    pub socket: &'a TcpStream,
+    shared: &'a Shared,
+    socket: &'a TcpStream,
+    wire: Wire<'a>,
 }
 
-impl Connection<'_> {
+impl<'a> Connection<'a> {
     /// Serves requests until either side ends the connection.
-    pub(super) fn serve(&self, accepted: Instant) -> io::Result<()> {
-        self.socket.set_nodelay(true)?;
-        self.check_outage()?;
-        let usable = accepted + self.shared.model().connect_time();
-        let mut reader = BufReader::new(self.socket);
+    pub(super) fn serve(
+        shared: &'a Shared,
+        socket: &'a TcpStream,
+        accepted: Instant,
+    ) -> io::Result<()> {
+        socket.set_nodelay(true)?;
+        let mut connection = Self {
+            shared,
+            socket,
+            wire: Wire::Clear(socket),
+        };
+        connection.check_outage()?;
+        connection.wire = Wire::accept(socket, &shared.identity)?;
+        let usable = accepted + shared.model().connect_time();
+        let mut reader = BufReader::new(&connection.wire);
         loop {
             let request = Request::read(&mut reader)?;
-            self.exchange(&request, &mut reader, Instant::now().max(usable))?;
+            connection.exchange(&request, &mut reader, Instant::now().max(usable))?;
         }
     }
 
     fn exchange(
         &self,
         request: &Request,
-        reader: &mut BufReader<&TcpStream>,
+        reader: &mut dyn Read,
         arrived: Instant,
     ) -> io::Result<()> {
         let shared = self.shared;
@@ -85,8 +97,7 @@ impl Connection<'_> {
         let due = body.received + first_byte;
         sleep_until(due);
         self.check_open()?;
-        let mut socket = self.socket;
-        socket.write_all(response.head().as_bytes())?;
+        (&self.wire).write_all(response.head().as_bytes())?;
         if request.method == "HEAD" {
             return Ok(());
         }
@@ -111,7 +122,7 @@ impl Connection<'_> {
             None
         };
         let sound = fault.map_or(len, |(_, after)| after);
-        for (at, count) in slices(0..sound, SLICE) {
+        for (at, count) in slices(0..sound, pacer.slice) {
             pacer.pace(count, || self.send(body, at, count, is_data))?;
         }
         match fault {
@@ -160,13 +171,11 @@ impl Connection<'_> {
 
     /// Writes between one byte and `most`.
     fn write(&self, body: &Body, at: u64, most: NonZeroUsize) -> io::Result<usize> {
-        let mut socket = self.socket;
         let written = match body {
-            Body::Text(text) => socket.write(&text.as_bytes()[at as usize..][..most.get()])?,
-            // `io::copy` would pass a file through a buffer on its way to a socket.
-            Body::Object { file, start, .. } => {
-                SockRef::from(socket).sendfile(file, (start + at) as usize, Some(most))?
+            Body::Text(text) => {
+                (&self.wire).write(&text.as_bytes()[at as usize..][..most.get()])?
             }
+            Body::Object { file, start, .. } => self.wire.send_file(file, start + at, most)?,
         };
         if written == 0 {
             return Err(ErrorKind::WriteZero.into());
@@ -202,23 +211,23 @@ impl Connection<'_> {
 }
 
 /// The body of a request, which arrives at the model's pace.
-pub(super) struct Incoming<'a, 'socket> {
+pub(super) struct Incoming<'a> {
     shared: &'a Shared,
-    reader: &'a mut BufReader<&'socket TcpStream>,
+    reader: &'a mut dyn Read,
     pacer: Pacer<'a>,
     left: u64,
     /// When the request's latest byte arrived.
     received: Instant,
 }
 
-impl Incoming<'_, '_> {
+impl Incoming<'_> {
     /// Hands what is left of the body to `sink`, a slice at a time.
     pub(super) fn for_each(
         &mut self,
         mut sink: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut buffer = Vec::new();
-        for (_, count) in slices(0..self.left, SLICE) {
+        for (_, count) in slices(0..self.left, self.pacer.slice) {
             buffer.resize(count, 0_u8);
             self.pacer
                 .pace(count, || self.reader.read_exact(&mut buffer))?;

@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Faults, Model, Server, Stats};
 
+/// The file in the root folder to which a server writes [`Server::authority`].
+pub const AUTHORITY: &str = "authority.pem";
+
 /// Holds the root folder in a child, and so marks it as one.
 const ROOT_VARIABLE: &str = "SEGUE_S3_MODEL_ROOT";
 
@@ -41,6 +44,7 @@ impl Command {
 /// Serves `root` under the control of standard input, until that closes.
 pub fn serve(root: &Path, model: Model) -> io::Result<()> {
     let server = Server::start(root, model)?;
+    std::fs::write(root.join(AUTHORITY), server.authority())?;
     let mut out = io::stdout();
     writeln!(out, "{}", server.endpoint())?;
     for line in io::stdin().lines() {

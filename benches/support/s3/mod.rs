@@ -21,11 +21,12 @@ mod pace;
 mod server;
 mod stats;
 mod store;
+mod wire;
 mod xml;
 
 #[allow(unused_imports, reason = "each program that includes this uses a part")]
 pub use self::{
-    control::{ChildServer, serve, serve_if_child},
+    control::{AUTHORITY, ChildServer, serve, serve_if_child},
     faults::Faults,
     model::Model,
     server::Server,

@@ -30,6 +30,8 @@ pub struct Model {
     pub connection_mib_per_s: Option<f64>,
     /// The rate of all bodies together; `None` is unlimited.
     pub link_mib_per_s: Option<f64>,
+    /// What one connection moves before the next has the link.
+    pub slice_kib: usize,
     /// Count and pace uploads but store nothing, so that the disk is not what gets measured.
     pub discard_uploads: bool,
 }
@@ -48,6 +50,8 @@ impl Model {
             connect_ms: 10.0,
             connection_mib_per_s: Some(90.0),
             link_mib_per_s: Some(600.0),
+            // 1.4 ms at S3's rate: fine against a first byte, yet under 5,000 wake-ups a second.
+            slice_kib: 128,
             discard_uploads: false,
         }
     }
@@ -72,6 +76,14 @@ impl Model {
             slow_mean_ms: s3.slow_mean_ms * scale,
             straggler_ms: (s3.straggler_ms.0 * scale, s3.straggler_ms.1 * scale),
             ..s3
+        }
+    }
+
+    /// [`Model::s3`] as many find it: 50 MiB/s a connection.
+    pub fn slow_connections() -> Self {
+        Self {
+            connection_mib_per_s: Some(50.0),
+            ..Self::s3()
         }
     }
 

@@ -12,9 +12,6 @@ use parking_lot::Mutex;
 
 use super::Model;
 
-/// 1.4 ms at S3's rate: fine against a first byte, yet under 5,000 wake-ups a second on a full link.
-pub(super) const SLICE: usize = 128 * 1024;
-
 pub(super) fn sleep_until(deadline: Instant) {
     thread::sleep(deadline.saturating_duration_since(Instant::now()));
 }
@@ -36,12 +33,12 @@ impl Link {
     }
 
     /// Books `len` bytes and returns when they will have crossed.
-    fn book(&mut self, len: usize, rate: Option<f64>, now: Instant) -> Instant {
+    fn book(&mut self, len: usize, slice: usize, rate: Option<f64>, now: Instant) -> Instant {
         self.waiting += 1;
         // An idle link saves up one slice and no more.
-        let earliest = now.checked_sub(time_for(SLICE, rate)).unwrap_or(now);
+        let earliest = now.checked_sub(time_for(slice, rate)).unwrap_or(now);
         self.free_at = self.free_at.max(earliest) + time_for(len, rate);
-        if len < SLICE {
+        if len < slice {
             // On a real link a manifest takes its share at once, and does not wait for a whole
             // slice of every download. Those that book later still pay for its bytes.
             self.free_at.min(now + time_for(len * self.waiting, rate))
@@ -54,6 +51,7 @@ impl Link {
 /// Paces one body.
 pub(super) struct Pacer<'a> {
     link: &'a Mutex<Link>,
+    pub(super) slice: usize,
     link_rate: Option<f64>,
     connection_rate: Option<f64>,
     /// When the last slice was due.
@@ -64,6 +62,7 @@ impl<'a> Pacer<'a> {
     pub(super) fn new(link: &'a Mutex<Link>, model: &Model, start: Instant) -> Self {
         Self {
             link,
+            slice: model.slice_kib.max(1) << 10,
             link_rate: model.link_mib_per_s,
             connection_rate: model.connection_mib_per_s,
             due: start,
@@ -74,7 +73,7 @@ impl<'a> Pacer<'a> {
     pub(super) fn pace<T>(&mut self, len: usize, transfer: impl FnOnce() -> T) -> T {
         let alone = time_for(len, self.connection_rate);
         let now = Instant::now();
-        let crossed = self.link.lock().book(len, self.link_rate, now);
+        let crossed = self.link.lock().book(len, self.slice, self.link_rate, now);
         self.due += alone;
         // Time lost to a full link or a slow peer is gone: it earns no burst later.
         if crossed > now + alone {

@@ -19,6 +19,7 @@ use super::list::Listings;
 use super::multipart::Uploads;
 use super::pace::Link;
 use super::store::Store;
+use super::wire::Identity;
 use super::{Faults, Model, Stats};
 
 /// Thousands of readers may connect at once, and a dropped SYN costs one of them a second.
@@ -44,6 +45,7 @@ impl Server {
         let listener = TcpListener::from(socket);
         let address = listener.local_addr()?;
         let shared = Arc::new(Shared {
+            identity: Identity::generate().map_err(io::Error::other)?,
             store: Store::new(root),
             uploads: Mutex::default(),
             listings: Listings::default(),
@@ -71,6 +73,11 @@ impl Server {
     /// The URL to give a client: `http://127.0.0.1:PORT`.
     pub fn endpoint(&self) -> String {
         format!("http://{}", self.address)
+    }
+
+    /// As PEM, the authority that a client must trust if it puts `https` in the endpoint.
+    pub fn authority(&self) -> &str {
+        &self.shared.identity.authority
     }
 
     /// The counts so far.
@@ -119,6 +126,7 @@ impl Drop for Server {
 }
 
 pub(super) struct Shared {
+    pub identity: Identity,
     pub store: Store,
     pub uploads: Mutex<Uploads>,
     pub listings: Listings,
@@ -185,11 +193,7 @@ fn spawn(shared: &Arc<Shared>, socket: TcpStream, id: u64) -> io::Result<()> {
         let shared = Arc::clone(shared);
         move || {
             // Clients hang up at any point, and faults end connections on purpose.
-            let _ = Connection {
-                shared: &shared,
-                socket: &socket,
-            }
-            .serve(accepted);
+            let _ = Connection::serve(&shared, &socket, accepted);
             shared.sockets.lock().remove(&id);
         }
     };

@@ -170,7 +170,10 @@ impl Transfer {
                 return Ok(None);
             }
             // The transaction may have ended in a segment that was tiered meanwhile.
-            let (end, stable) = (log.view().await?.high_watermark, log.last_stable_offset().await?);
+            let (end, stable) = (
+                log.view().await?.high_watermark,
+                log.last_stable_offset().await?,
+            );
             if stable <= known.max(self.offsets.start) {
                 return Ok((stable < end.min(self.offsets.end)).then_some(stable));
             }
