@@ -31,9 +31,6 @@ use crate::{
     Error, ErrorKind, RemoteLogSegmentMetadata, RemoteStorageManager, Result, SegmentStream, Segue,
 };
 
-/// The runtime only moves bytes, and a few threads fill any link. The rest are the host's.
-const MAX_THREADS: usize = 4;
-
 /// How often a call that waits asks whether it is interrupted.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -69,15 +66,8 @@ impl BlockingStorage {
     /// Starts the runtime and runs `setup` on it, for settings other than the defaults.
     pub fn build(setup: impl Future<Output = Result<Segue>>) -> Result<Self> {
         refuse_async()?;
-        let threads = std::thread::available_parallelism()
-            .map_or(1, usize::from)
-            .min(MAX_THREADS);
         let mut runtime = Builder::new_multi_thread();
-        let runtime = runtime
-            .worker_threads(threads)
-            .thread_name("segue")
-            .enable_all()
-            .build();
+        let runtime = runtime.thread_name("segue").enable_all().build();
         let runtime = runtime.map_err(|error| {
             Error::new(ErrorKind::Internal, "cannot start segue's threads").with_source(error)
         })?;

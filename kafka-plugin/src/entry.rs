@@ -9,7 +9,7 @@ use jni::{EnvUnowned, JavaVM, jni_sig, jni_str};
 
 use crate::failure::guard;
 use crate::settings::Settings;
-use crate::{arguments, handles, logs, recorder, trim};
+use crate::{arguments, handles, logs, recorder};
 
 /// Whether the Java thread that made the current call is interrupted. The flag stays set.
 fn interrupted() -> bool {
@@ -38,7 +38,7 @@ extern "system" fn Java_segue_kafka_Native_start<'l>(mut env: EnvUnowned<'l>, _:
         logs::install();
         recorder::install();
         handles::describe();
-        Ok(trim::start()?)
+        Ok(())
     });
 }
 
@@ -111,7 +111,6 @@ extern "system" fn Java_segue_kafka_Native_fetch<'l>(
             .then(|| arguments::unsigned("end position", end))
             .transpose()?;
         let reader = handles::storage(storage)?.fetch_log_segment(&segment, None, start, end)?;
-        trim::note_activity();
         Ok(handles::add_stream(storage, reader))
     })
 }

@@ -13,4 +13,3 @@ mod handles;
 mod logs;
 mod recorder;
 mod settings;
-mod trim;

@@ -8,19 +8,31 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use parking_lot::Mutex;
 
 use super::planner::ChunkId;
+use super::pool::Pool;
 
 /// Weights are 32 bits wide, so they count in this many bytes.
 pub(super) const UNIT: u64 = 1 << 10;
 
+pub(super) struct Piece {
+    pub(super) position: u64,
+    pub(super) bytes: Bytes,
+    /// Whether it is the last of one of the pool's blocks.
+    pub(super) ends_block: bool,
+}
+
 pub(super) struct ChunkCache {
-    /// In order, each with the position at which it starts.
-    pieces: HashMap<ChunkId, Vec<(u64, Bytes)>>,
+    /// In order.
+    pieces: HashMap<ChunkId, Vec<Piece>>,
+    /// The budget, and the bytes of all pieces. The pool may keep the difference.
+    budget: u64,
+    stored: u64,
+    pool: Pool,
     /// The weight of each unpinned chunk. The key `None` stands for all else in the budget.
     order: Cache<Option<ChunkId>, u32>,
     evicted: Arc<Mutex<Vec<ChunkId>>>,
@@ -41,25 +53,32 @@ impl ChunkCache {
         let pieces = HashMap::new();
         Self {
             pieces,
+            budget,
+            stored: 0,
+            pool: Pool::default(),
             order,
             evicted,
         }
     }
 
-    pub(super) fn append(&mut self, chunk: ChunkId, position: u64, piece: Bytes) {
-        self.pieces
-            .entry(chunk)
-            .or_default()
-            .push((position, piece));
+    /// A buffer for the start of the `bytes` that a download still expects.
+    pub(super) fn buffer(&mut self, bytes: u64) -> BytesMut {
+        self.pool.take(bytes)
+    }
+
+    pub(super) fn append(&mut self, chunk: ChunkId, piece: Piece) {
+        self.stored += piece.bytes.len() as u64;
+        self.pieces.entry(chunk).or_default().push(piece);
+        self.pool.shrink_to(self.budget.saturating_sub(self.stored));
     }
 
     /// The start of `range`, as far as one piece has it.
     pub(super) fn read(&self, chunk: ChunkId, range: Range<u64>) -> Option<Bytes> {
         let pieces = self.pieces.get(&chunk)?;
         let index = pieces
-            .partition_point(|(start, _)| *start <= range.start)
+            .partition_point(|piece| piece.position <= range.start)
             .checked_sub(1)?;
-        let (start, piece) = &pieces[index];
+        let (start, piece) = (pieces[index].position, &pieces[index].bytes);
         let (from, to) = (
             range.start - start,
             (range.end - start).min(piece.len() as u64),
@@ -77,7 +96,12 @@ impl ChunkCache {
 
     pub(super) fn free(&mut self, chunk: ChunkId) {
         self.pin(chunk);
-        self.pieces.remove(&chunk);
+        for piece in self.pieces.remove(&chunk).unwrap_or_default() {
+            self.stored -= piece.bytes.len() as u64;
+            if piece.ends_block {
+                self.pool.give_back(piece.bytes);
+            }
+        }
     }
 
     /// Evicts chunks until the rest fit in the budget beside `reserved` bytes, and names them.

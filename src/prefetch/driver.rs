@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes, BytesMut};
+use futures::FutureExt;
 use futures::future::{AbortHandle, Abortable, BoxFuture};
-use futures::{FutureExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -18,17 +18,15 @@ use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
 use super::PrefetchStats;
-use super::cache::ChunkCache;
+use super::cache::{ChunkCache, Piece};
+use super::download::{Receiver, drain};
 use super::indexes::Indexes;
 use super::planner::{Action, Fetch, Next, Place, Planner, ReaderId, RequestId, Time};
+use super::pool::Pool;
 use crate::metrics::{self, GaugeShare};
 use crate::storage::{RemoteLogSegmentMetadata, RemoteStorageManager, Successor, Successors};
 use crate::task::{Tasks, catch_panic};
 use crate::{Error, ErrorKind, Result};
-
-/// Arrivals are stored in pieces of at most this size, so that a piece that a caller keeps holds
-/// little else alive.
-const MAX_PIECE: usize = 256 << 10;
 
 /// What the HTTP client's read buffer grows to on a busy connection.
 const CONNECTION_BUFFER: u64 = 400 << 10;
@@ -306,7 +304,7 @@ async fn resolve(
     Ok(())
 }
 
-/// One request. It drains its body as fast as that comes, whatever its readers do.
+/// One request.
 struct Download {
     driver: Weak<Driver>,
     request: RequestId,
@@ -319,7 +317,7 @@ impl Download {
         segment: RemoteLogSegmentMetadata,
         range: Range<u64>,
     ) {
-        let outcome = catch_panic(self.drain(&*storage, &segment, range)).await;
+        let outcome = catch_panic(self.fetch(&*storage, &segment, range)).await;
         if let Some(driver) = self.driver.upgrade() {
             driver.step(|state| {
                 state.requests.remove(&self.request);
@@ -331,46 +329,44 @@ impl Download {
         }
     }
 
-    async fn drain(
+    async fn fetch(
         &self,
         storage: &dyn RemoteStorageManager,
         segment: &RemoteLogSegmentMetadata,
-        mut range: Range<u64>,
+        range: Range<u64>,
     ) -> Result<()> {
-        let wrong_length = |how| {
-            let message = format!("{segment}: the storage sent {how} bytes than were asked for");
-            Error::new(ErrorKind::Unavailable, message)
-        };
-        let mut body = storage
+        let body = storage
             .fetch_range(segment, range.start, Some(range.end - 1))
             .await?;
         if let Some(driver) = self.driver.upgrade() {
             driver.tell(|planner| planner.held_back(self.request, body.held_back));
         }
-        while !range.is_empty() {
-            let arrival = body
-                .try_next()
-                .await?
-                .ok_or_else(|| wrong_length("fewer"))?;
-            if arrival.len() as u64 > range.end - range.start {
-                return Err(wrong_length("more"));
-            }
-            let Some(driver) = self.driver.upgrade() else {
-                break;
-            };
-            // Copied, because an arrival is a slice of the connection's much larger buffer.
-            for piece in arrival.chunks(MAX_PIECE).map(Bytes::copy_from_slice) {
-                let (position, length) = (range.start, piece.len() as u64);
-                range.start += length;
-                driver.step(|state| {
-                    if let Some(new) = state.planner.arrived(self.request, length) {
-                        let piece = piece.slice((new - position) as usize..);
-                        state.cache.append(self.request.chunk, new, piece);
-                    }
-                });
-            }
+        drain(body, segment, range, self).await
+    }
+}
+
+impl Receiver for Download {
+    fn buffer(&self, bytes: u64) -> BytesMut {
+        match self.driver.upgrade() {
+            Some(driver) => driver.state.lock().cache.buffer(bytes),
+            None => Pool::default().take(bytes),
         }
-        Ok(())
+    }
+
+    fn receive(&self, mut piece: Piece) {
+        let Some(driver) = self.driver.upgrade() else {
+            return;
+        };
+        driver.step(|state| {
+            if let Some(new) = state
+                .planner
+                .arrived(self.request, piece.bytes.len() as u64)
+            {
+                piece.bytes.advance((new - piece.position) as usize);
+                piece.position = new;
+                state.cache.append(self.request.chunk, piece);
+            }
+        });
     }
 }
 

@@ -7,10 +7,12 @@
 //! downloads in flight, one download serves all who want it, and one byte budget covers it all.
 
 mod cache;
+mod download;
 mod driver;
 mod indexes;
 mod options;
 mod planner;
+mod pool;
 mod stream;
 
 use std::fmt;

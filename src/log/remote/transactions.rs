@@ -122,6 +122,23 @@ impl RemoteLog {
     }
 
     async fn producers_at_end(&self, view: &LogView) -> Result<ProducerState> {
+        let mut view = view.clone();
+        loop {
+            match self.replay_producers(&view).await {
+                // Retention has overtaken the scan.
+                Err(error)
+                    if error.kind() == ErrorKind::BelowStart
+                        && let Some(gone) =
+                            error.offsets().filter(|gone| gone.end > view.start) =>
+                {
+                    view.start = gone.end;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn replay_producers(&self, view: &LogView) -> Result<ProducerState> {
         let (from, mut producers) = self
             .latest_snapshot(view)
             .await?

@@ -70,6 +70,8 @@ pub(super) struct Chunks {
     downloading: BTreeSet<ChunkId>,
     pinned: u64,
     cached: u64,
+    /// Bytes that chunks still lack.
+    in_flight: u64,
     serial: u64,
     totals: PrefetchStats,
 }
@@ -89,6 +91,15 @@ impl Chunks {
 
     pub(super) fn cached(&self) -> u64 {
         self.cached
+    }
+
+    pub(super) fn in_flight(&self) -> u64 {
+        self.in_flight
+    }
+
+    #[cfg(test)]
+    pub(super) fn iter(&self) -> impl Iterator<Item = (ChunkId, &Chunk)> {
+        self.by_start.values().map(|id| (*id, &self.by_id[id]))
     }
 
     pub(super) fn totals(&self) -> PrefetchStats {
@@ -133,6 +144,7 @@ impl Chunks {
         self.by_start.insert((segment.key(), range.start), id);
         self.downloading.insert(id);
         self.pinned += cost(&range);
+        self.in_flight += range.end - range.start;
         let chunk = Chunk {
             segment,
             filled: range.start,
@@ -176,6 +188,7 @@ impl Chunks {
         let Some(chunk) = self.by_id.get(&id) else {
             return;
         };
+        self.in_flight -= bytes;
         if chunk.prefetched {
             self.totals.bytes_prefetched += bytes;
             counter!(metrics::PREFETCHED_BYTES).increment(bytes);
@@ -246,6 +259,7 @@ impl Chunks {
             .remove(&(chunk.segment.key(), chunk.range.start));
         self.downloading.remove(&id);
         self.cached -= chunk.cost();
+        self.in_flight -= chunk.range.end - chunk.filled;
         if chunk.prefetched && chunk.used < chunk.filled {
             self.totals.bytes_wasted += chunk.filled - chunk.used;
             counter!(metrics::WASTED_BYTES).increment(chunk.filled - chunk.used);

@@ -127,12 +127,10 @@ impl Network {
         }
     }
 
-    /// Whether a hedge could only take bandwidth from other requests, or add to the store's load.
+    /// Whether bodies have slowed down, so that a second one could only take bandwidth from others.
     fn is_saturated(&self) -> bool {
         let paces = self.pace.quantile(0.5).zip(self.best_pace);
-        let link_full =
-            paces.is_some_and(|(usual, best)| !best.is_zero() && usual > best * FULL_LINK);
-        link_full || self.throttling >= THROTTLED
+        paces.is_some_and(|(usual, best)| !best.is_zero() && usual > best * FULL_LINK)
     }
 
     /// Whether a request for a chunk that ends at `end` is worth racing.
@@ -198,7 +196,8 @@ impl Planner {
             .network
             .hedging
             .late()
-            .filter(|_| !self.network.is_saturated());
+            .filter(|_| self.network.throttling < THROTTLED);
+        let full = self.link.is_full() || self.network.is_saturated();
         for id in self.chunks.downloading().clone() {
             let Some(chunk) = self.chunks.get(id) else {
                 continue;
@@ -209,7 +208,12 @@ impl Planner {
             };
             let (end, heard) = (chunk.range.end, request.last_arrival);
             let behind = late.is_some_and(|late| {
-                self.network.is_behind(request, end, late, self.now)
+                // On a full link every body is slow, but a request with no answer takes none of it.
+                let behind = match full {
+                    true => request.first.is_none() && self.now - heard >= late * 2,
+                    false => self.network.is_behind(request, end, late, self.now),
+                };
+                behind
                     && self.is_needed(chunk, late * 2)
                     && !self.warming.contains(&chunk.segment.key())
             });

@@ -8,15 +8,17 @@
 
 mod chunks;
 mod hedge;
+mod link;
 mod reader;
 mod readers;
+mod reclaim;
 mod route;
 mod schedule;
 #[cfg(test)]
 mod tests;
 mod window;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Weak;
 use std::time::Duration;
@@ -24,6 +26,8 @@ use std::time::Duration;
 use self::chunks::Chunks;
 pub(super) use self::chunks::{ChunkId, RequestId};
 use self::hedge::Network;
+use self::link::Link;
+use self::reader::Need;
 pub(super) use self::readers::ReaderId;
 use self::readers::Readers;
 use super::PrefetchStats;
@@ -116,10 +120,11 @@ pub(super) struct Planner {
     chunks: Chunks,
     readers: Readers,
     network: Network,
+    link: Link,
     /// Readers that wait for a chunk that has not been started, in the order they asked.
     demand: VecDeque<ReaderId>,
-    /// Readers whose windows may have room, served a chunk at a time in turn.
-    hungry: VecDeque<ReaderId>,
+    /// Readers whose windows may have room, served a chunk at a time, the most urgent first.
+    wanting: BTreeSet<(Need, ReaderId)>,
     /// Segments whose indexes the host has lately asked for.
     indexed: HashMap<SegmentKey, Time>,
     /// Segments whose manifests are on their way.
@@ -140,8 +145,9 @@ impl Planner {
             chunks: Chunks::default(),
             readers: Readers::default(),
             network: Network::default(),
+            link: Link::default(),
             demand: VecDeque::new(),
-            hungry: VecDeque::new(),
+            wanting: BTreeSet::new(),
             indexed: HashMap::new(),
             warming: HashSet::new(),
             now: Time::ZERO,
@@ -154,6 +160,8 @@ impl Planner {
 
     /// Sets the time and the store's throttled share, for the events that follow.
     pub(super) fn observe(&mut self, now: Time, throttling: f64) {
+        self.link
+            .pass(now.saturating_sub(self.now), self.chunks.in_flight());
         self.now = self.now.max(now);
         self.network.throttling = throttling;
     }
@@ -244,7 +252,8 @@ impl Planner {
     /// A stream ended or was dropped. Its reader stays, in case the next fetch continues it.
     pub(super) fn close(&mut self, id: ReaderId) {
         self.readers.close(id, self.now);
-        self.schedule();
+        self.shed(id);
+        self.top_up(id);
     }
 
     /// `bytes` more came for a request. Returns the position from which they are new, if any are.
@@ -257,13 +266,18 @@ impl Planner {
         let holders = chunk.holders.clone();
         self.actions.extend(cancelled.map(Action::Cancel));
         self.chunks.arrived(request.chunk, grew);
+        let was_limited = self.chunks.in_flight() + grew >= self.link.limit();
+        self.link.arrived(bytes);
         for (id, _) in holders {
+            if complete {
+                self.shed(id);
+            }
             let reader = self.readers.get(id);
             if reader.is_some_and(|r| r.waiting_since.is_some() && !r.is_starved(&self.chunks)) {
                 self.wake(id);
             }
         }
-        if complete || cancelled.is_some() {
+        if complete || cancelled.is_some() || was_limited {
             self.schedule();
         }
         (grew > 0).then_some(filled)
@@ -401,6 +415,8 @@ impl Planner {
 
     fn retire(&mut self, id: ReaderId) {
         self.release_from(id, route::Spot::default());
-        self.readers.remove(id);
+        if let Some(need) = self.readers.remove(id).and_then(|reader| reader.queued) {
+            self.wanting.remove(&(need, id));
+        }
     }
 }

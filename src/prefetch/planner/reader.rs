@@ -2,15 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use super::chunks::{ChunkId, Chunks};
+use super::chunks::{Chunk, ChunkId, Chunks};
 use super::route::{Leg, Route, Spot};
-use super::window::{RAMP_LIMIT, Window};
+use super::window::{MAX_BURST, RAMP_LIMIT, USUAL_REQUEST, Window};
 use super::{Fetch, Time};
 use crate::Error;
 
 /// Pieces start this small and grow with what the stream has taken, so that what a caller is given
 /// says how much it really wanted.
 const PIECE: std::ops::RangeInclusive<u64> = (64 << 10)..=(256 << 10);
+
+/// How urgent a reader's next chunk is; the least comes first. It is the ordinary requests that the
+/// reader has ahead, and then when it last fetched, since a consumer takes its partitions in rotation.
+pub(super) type Need = (u64, Time);
 
 pub(super) struct Reader {
     pub(super) route: Route,
@@ -34,6 +38,12 @@ pub(super) struct Reader {
     barrier: Option<Spot>,
     /// How far before its position fetches have lately begun. That much stays pinned behind it.
     pub(super) step_back: u64,
+    /// As `step_back`, without the fetches that only repeat one.
+    overlap: u64,
+    /// What it takes from a stream, if it reads in short fetches.
+    pub(super) fetch_bytes: Option<u64>,
+    /// When its latest stream was opened.
+    opened: Time,
     /// Set from when it finds no bytes until it takes some.
     pub(super) waiting_since: Option<Time>,
     pub(super) failure: Option<Error>,
@@ -43,10 +53,10 @@ pub(super) struct Reader {
     pub(super) idle: bool,
     /// Whether it is in the queue of demands.
     pub(super) demanding: bool,
-    /// Whether it is in the queue of windows with room.
-    pub(super) hungry: bool,
+    /// Its place in the queue of windows with room.
+    pub(super) queued: Option<Need>,
     /// Whether it holds all that there is to prefetch, and so wants no more of the budget.
-    pub(super) sated: bool,
+    pub(super) window_full: bool,
 }
 
 impl Reader {
@@ -73,38 +83,75 @@ impl Reader {
             held_bytes: 0,
             barrier: None,
             step_back: 0,
+            overlap: 0,
+            fetch_bytes: None,
+            opened: now,
             waiting_since: None,
             failure: None,
             last_active: now,
             pause: Time::ZERO,
             idle: false,
             demanding: false,
-            hungry: false,
-            sated: false,
+            queued: None,
+            window_full: false,
         }
     }
 
     /// Takes up a fetch that continues this reader, in its segment or at the start of the next.
-    pub(super) fn resume(&mut self, fetch: &Fetch<'_>, crosses: bool) {
-        let start = fetch.range.start;
-        self.window.continued(self.position - self.began);
+    pub(super) fn resume(&mut self, fetch: &Fetch<'_>, crosses: bool, now: Time) {
+        let (start, taken) = (fetch.range.start, self.position - self.began);
+        self.window.continued(taken);
         if crosses {
             self.route.cross();
         } else {
-            let recent = self.step_back - self.step_back / 4;
-            self.step_back = recent.max(self.position.saturating_sub(start));
+            let back = self.position.saturating_sub(start);
+            self.step_back = back.max(self.step_back - self.step_back / 4);
+            if back < taken / 2 {
+                self.overlap = back.max(self.overlap - self.overlap / 16);
+            }
+            let longest = taken.max(self.fetch_bytes.map_or(0, |bytes| bytes - bytes / 64));
+            self.fetch_bytes = Some(longest).filter(|bytes| (1..=MAX_BURST).contains(bytes));
         }
         // A hint may say less of where the segment is than the fetch itself does.
         self.route.describe(fetch.segment);
         // A fetch that only repeats one that was given up is no sign of more to come.
         let moved_on = crosses || start > self.began || !fetch.bounded;
         self.horizon = self.horizon.filter(|_| !moved_on).map(|_| fetch.range.end);
-        self.exploring = false;
+        (self.exploring, self.opened) = (false, now);
         (self.position, self.began, self.end) = (start, start, Some(fetch.range.end));
     }
 
     pub(super) fn spot(&self) -> Spot {
         self.route.spot(self.position)
+    }
+
+    /// Where it will read next: for a parked reader, a little before where it stopped.
+    fn next_spot(&self) -> Spot {
+        let steps_back = self.end.is_none() && self.position < self.route.current().wanted.end;
+        let back = if steps_back { self.overlap } else { 0 };
+        self.route.spot(self.position.saturating_sub(back))
+    }
+
+    /// The bytes that it holds and has yet to read, whether they have arrived or not.
+    pub(super) fn ahead(&self, chunks: &Chunks) -> u64 {
+        let next = self.next_spot();
+        let passed = |(start, id): (&Spot, &ChunkId)| {
+            let cost = chunks.get(*id).map_or(0, Chunk::cost);
+            match start.leg == next.leg {
+                true => cost.min(next.position - start.position),
+                false => cost,
+            }
+        };
+        self.held_bytes - self.held.range(..next).map(passed).sum::<u64>()
+    }
+
+    pub(super) fn need(&self, chunks: &Chunks) -> Need {
+        (self.ahead(chunks) / USUAL_REQUEST, self.opened)
+    }
+
+    /// What it has taken from the stream that is open.
+    pub(super) fn taken(&self) -> u64 {
+        self.end.map_or(0, |_| self.position - self.began)
     }
 
     /// The held chunk that covers the reader's position.
@@ -119,7 +166,13 @@ impl Reader {
     /// The chunk that has the reader's next bytes, and the position up to which it may take them.
     pub(super) fn available(&self, chunks: &Chunks) -> Option<(ChunkId, u64)> {
         let id = self.current(chunks)?;
-        let piece = (self.position - self.began).clamp(*PIECE.start(), *PIECE.end());
+        let taken = self.taken();
+        // Near the usual end of its fetch they are small again, since the rest of the last is dropped.
+        let piece = match self.fetch_bytes.filter(|usual| taken < *usual) {
+            Some(usual) => taken.min((usual - taken) / 2),
+            None => taken,
+        };
+        let piece = piece.clamp(*PIECE.start(), *PIECE.end());
         let end = chunks
             .get(id)?
             .filled
@@ -162,7 +215,7 @@ impl Reader {
 
     /// Where the window goes on, if anywhere: the spot, its leg, and the end of what is wanted there.
     pub(super) fn next_to_prefetch(&self, across: bool) -> Option<(Spot, &Leg, u64)> {
-        let from = self.frontier.max(self.spot());
+        let from = self.frontier.max(self.next_spot());
         let (spot, leg) = self
             .route
             .first_wanted(from, across && self.horizon.is_none())?;
@@ -173,7 +226,7 @@ impl Reader {
 
     /// The bytes of the budget that it could use.
     pub(super) fn appetite(&self) -> u64 {
-        match self.sated {
+        match self.window_full {
             true => self.held_bytes.min(self.window.bytes()),
             false => self.window.bytes(),
         }

@@ -19,10 +19,12 @@ const MAX_STEP_BACK: u64 = 4 << 20;
 /// How far ahead a fetch may start: a few batches that the caller skips.
 const MAX_STEP_FORWARD: u64 = 16 << 10;
 
-/// A reader is idle, and its window gives way to any other reader's, once it has paused for four
-/// times as long as it usually does, within these bounds.
+/// A reader is idle, and its window gives way to others', once it has paused for this many times as
+/// long as it usually does or as the store keeps readers waiting: it may be waiting for another of its
+/// consumer's partitions.
+const IDLE_PAUSES: u32 = 4;
 const MIN_IDLE: Duration = Duration::from_millis(250);
-const MAX_IDLE: Duration = Duration::from_secs(2);
+pub(super) const MAX_IDLE: Duration = Duration::from_secs(30);
 
 /// After this long, a parked reader is not coming back.
 const EXPIRY: Duration = Duration::from_secs(60);
@@ -43,8 +45,13 @@ pub(super) struct Readers {
     /// With the places at which each is parked.
     by_id: BTreeMap<ReaderId, (Reader, Vec<Parking>)>,
     parked: BTreeSet<Parking>,
-    /// Idle readers that may still hold chunks.
-    idle: BTreeSet<ReaderId>,
+    /// Idle readers that may still hold chunks, by when they were last active.
+    idle: BTreeSet<(Time, ReaderId)>,
+    /// About the longest that a reader has lately waited for a download.
+    wait: Time,
+    streams: u64,
+    /// Those that were not idle when the budget was last shared.
+    active: u64,
     /// The most that any one reader may hold.
     share: u64,
     changes_since_shared: usize,
@@ -58,6 +65,9 @@ impl Default for Readers {
             by_id: BTreeMap::new(),
             parked: BTreeSet::new(),
             idle: BTreeSet::new(),
+            wait: Time::ZERO,
+            streams: 0,
+            active: 0,
             share: 0,
             changes_since_shared: 0,
             guess: FIRST_GUESS,
@@ -91,12 +101,22 @@ impl Readers {
         self.share
     }
 
+    /// How many have a stream open.
+    pub(super) fn streams(&self) -> u64 {
+        self.streams
+    }
+
+    pub(super) fn active(&self) -> u64 {
+        self.active
+    }
+
     /// Finds the reader that `fetch` continues, or makes one.
     pub(super) fn open(&mut self, fetch: &Fetch<'_>, now: Time) -> Result<(ReaderId, Place)> {
         if let Some((id, place)) = self.recognise(fetch.segment.key(), fetch.range.start) {
             if let Some(reader) = self.get_mut(id) {
-                reader.resume(fetch, place == Place::Border);
+                reader.resume(fetch, place == Place::Border, now);
             }
+            self.streams += 1;
             self.reindex(id);
             self.touch(id, now);
             return Ok((id, place));
@@ -106,6 +126,7 @@ impl Readers {
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
         self.serial += 1;
+        self.streams += 1;
         let id = ReaderId(self.serial);
         self.by_id
             .insert(id, (Reader::new(fetch, self.guess, now), Vec::new()));
@@ -154,6 +175,7 @@ impl Readers {
                 self.guess = (self.guess * 3 + wanted) / 4;
             }
         }
+        self.streams -= u64::from(reader.end.is_some());
         (reader.end, reader.waiting_since, reader.failure) = (None, None, None);
         self.reindex(id);
         self.touch(id, now);
@@ -183,44 +205,54 @@ impl Readers {
             if reader.waiting_since.is_none() {
                 reader.pause = (now - reader.last_active).max(reader.pause - reader.pause / 64);
             }
-            reader.last_active = now;
             if std::mem::take(&mut reader.idle) {
-                self.idle.remove(&id);
+                self.idle.remove(&(reader.last_active, id));
             }
+            reader.last_active = now;
         }
     }
 
-    pub(super) fn remove(&mut self, id: ReaderId) {
-        for place in self.by_id.remove(&id).iter().flat_map(|(_, places)| places) {
+    pub(super) fn remove(&mut self, id: ReaderId) -> Option<Reader> {
+        let (reader, places) = self.by_id.remove(&id)?;
+        for place in &places {
             self.parked.remove(place);
         }
-        self.idle.remove(&id);
+        self.idle.remove(&(reader.last_active, id));
+        self.streams -= u64::from(reader.end.is_some());
+        Some(reader)
     }
 
-    /// An idle reader that holds a chunk.
-    pub(super) fn idle_holder(&mut self) -> Option<ReaderId> {
+    /// Of the idle readers that hold a chunk, the one that was active longest ago, and when.
+    pub(super) fn idle_holder(&mut self) -> Option<(Time, ReaderId)> {
         loop {
-            let id = *self.idle.first()?;
+            let (active, id) = *self.idle.first()?;
             if self.get(id).is_some_and(|reader| !reader.held.is_empty()) {
-                return Some(id);
+                return Some((active, id));
             }
-            self.idle.remove(&id);
+            self.idle.pop_first();
         }
     }
 
     /// Marks the readers that have gone idle, and returns those that have expired.
     pub(super) fn sweep(&mut self, now: Time, chunks: &Chunks) -> Vec<ReaderId> {
+        // One that waits for memory does not count: it may be waiting for others to go idle.
+        let downloading = self.iter().filter(|(_, r)| r.current(chunks).is_some());
+        let waits = downloading.filter_map(|(_, reader)| Some(now - reader.waiting_since?));
+        self.wait = waits.fold(self.wait - self.wait / 4, Time::max);
         let mut expired = Vec::new();
         for (id, (reader, _)) in &mut self.by_id {
             let quiet = now - reader.last_active;
+            let usual = reader
+                .fetch_bytes
+                .map_or(reader.pause, |_| reader.pause.max(self.wait));
             if reader.end.is_none() && quiet >= EXPIRY {
                 expired.push(*id);
             } else if !reader.idle
-                && quiet >= (reader.pause * 4).clamp(MIN_IDLE, MAX_IDLE)
+                && quiet >= (usual * IDLE_PAUSES).clamp(MIN_IDLE, MAX_IDLE)
                 && !reader.is_starved(chunks)
             {
                 reader.idle = true;
-                self.idle.insert(*id);
+                self.idle.insert((reader.last_active, *id));
             }
         }
         expired
@@ -256,6 +288,7 @@ impl Readers {
         let active = self.iter().filter(|(_, reader)| !reader.idle);
         let mut appetites: Vec<_> = active.map(|(_, reader)| reader.appetite()).collect();
         appetites.sort_unstable();
+        self.active = appetites.len() as u64;
         // Where readers come and go, a little stays free, so that a new one need not cancel a download.
         let mut left = limit - if appetites.len() > 1 { limit / 128 } else { 0 };
         self.share = left;

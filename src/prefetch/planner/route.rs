@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{Action, Fetch, ReaderId, Time};
 use crate::storage::{RemoteLogSegmentMetadata, SegmentKey, Successor, Successors};
 
-/// Twice the cap on downloads, so that even the tiniest segments can keep them all busy.
+/// Twice the downloads of the default budget, so that even the tiniest segments keep them all busy.
 const MAX_LEGS: usize = 256;
 
 /// At the end of the log, how long until it is worth asking again whether it has grown.

@@ -1,18 +1,25 @@
-//! Gives out memory and connections: demand first and in order, then windows in turn.
+//! Gives out memory, connections and the link: demand first and in order, then windows by need.
 
 use std::ops::Range;
 
 use super::chunks::{ChunkId, Found, cost};
+use super::reader::Reader;
 use super::route::Spot;
-use super::window::request_size;
+use super::window::{MIN_REQUEST, USUAL_REQUEST, far_request, request_size};
 use super::{Planner, ReaderId};
 use crate::storage::RemoteLogSegmentMetadata;
 
-/// How many chunks may download at once. Each connection can hold 400 KiB of buffers outside the
-/// budget, so a small budget gets fewer; but always enough to spend it on requests of 1 MiB.
+/// How many chunks may download at once. Each connection can hold 400 KiB of buffers, which should be a
+/// small part of the budget; but a small budget still gets enough to spend it on requests of 1 MiB.
 pub(super) fn max_downloads(budget: u64) -> usize {
-    (budget / (768 << 10)).clamp(32, 128) as usize
+    32 + (budget / (8 << 20) * 3) as usize
 }
+
+/// A window needs room for the fetch that is read, the next one, and a chunk that spans the two.
+const FETCHES_IN_A_WINDOW: u64 = 3;
+
+/// A smaller share is not worth its requests, unless it is much of the budget.
+const MIN_SHARE: u64 = 128 << 10;
 
 /// Windows shrink as the store's throttled share rises, and at this share they are gone.
 const THROTTLED_OUT: f64 = 0.3;
@@ -26,7 +33,7 @@ enum Step {
     Done,
     /// It needs none.
     Needless,
-    /// There is no memory or no connection for it now.
+    /// There is no memory, no connection or no room on the link for it now.
     Blocked,
 }
 
@@ -72,11 +79,21 @@ impl Planner {
                     .route
                     .look_ahead(id, reach, self.across, self.now, &mut self.actions);
             }
-            if !std::mem::replace(&mut reader.hungry, true) {
-                self.hungry.push_back(id);
-            }
         }
+        self.enqueue(id, true);
         self.schedule();
+    }
+
+    /// Puts a reader at its place in the queue of windows with room, or takes it out.
+    fn enqueue(&mut self, id: ReaderId, wants_more: bool) {
+        let Some(reader) = self.readers.get_mut(id) else {
+            return;
+        };
+        let need = wants_more.then(|| reader.need(&self.chunks));
+        if let Some(old) = std::mem::replace(&mut reader.queued, need) {
+            self.wanting.remove(&(old, id));
+        }
+        self.wanting.extend(need.map(|need| (need, id)));
     }
 
     /// Starts all that can be started.
@@ -93,23 +110,38 @@ impl Planner {
                 }
             }
         }
-        while let Some(id) = self.hungry.pop_front() {
+        while let Some(&(_, id)) = self.wanting.first() {
             match self.extend(id) {
-                Step::Done => self.hungry.push_back(id),
-                Step::Blocked => return self.hungry.push_front(id),
-                Step::Needless => self
-                    .readers
-                    .get_mut(id)
-                    .into_iter()
-                    .for_each(|r| r.hungry = false),
+                Step::Blocked => return,
+                step => self.enqueue(id, step == Step::Done),
             }
         }
     }
 
-    /// The bytes that a reader may hold by prefetching.
+    /// If there are too many readers for each to have a window: the bytes of this one's next fetch.
+    ///
+    /// Part of a fetch would save it no round trip. So the readers that come next get a whole one each,
+    /// in one request, and the others none.
+    pub(super) fn single_fetch(&self, reader: &Reader) -> Option<u64> {
+        let bytes = reader.fetch_bytes.filter(|_| self.readers.active() > 1)?;
+        (self.readers.share() < FETCHES_IN_A_WINDOW * bytes).then_some(bytes + bytes / 32)
+    }
+
+    /// The most that one request may ask for, so that several share the link, and all readers can.
+    fn largest_request(&self) -> u64 {
+        USUAL_REQUEST.max(self.link.limit() / (self.readers.active() + 3))
+    }
+
+    /// The bytes that a reader may have by prefetching.
     fn allowance(&self, id: ReaderId) -> u64 {
-        let reader = self.readers.get(id).filter(|reader| !reader.idle);
-        let bytes = reader.map_or(0, |reader| reader.window.bytes().min(self.readers.share()));
+        let Some(reader) = self.readers.get(id).filter(|reader| !reader.idle) else {
+            return 0;
+        };
+        let bytes = match (self.single_fetch(reader), self.readers.share()) {
+            (Some(fetch), _) => fetch,
+            (None, share) if share < MIN_SHARE.min(self.limit / 8) => 0,
+            (None, share) => reader.window.bytes().min(share),
+        };
         match self.network.throttling {
             0.0 => bytes,
             share => (bytes as f64 * (1.0 - share / THROTTLED_OUT)) as u64,
@@ -123,14 +155,25 @@ impl Planner {
         else {
             return Step::Needless;
         };
-        let mut share = self.readers.share();
+        // Parked readers have a share, but no stream of theirs needs it now.
+        let mut share = self
+            .readers
+            .share()
+            .max(self.limit / self.readers.streams().max(1));
         if self.demand.len() > 1 {
-            // While readers queue for connections, each must get all that it can from its turn: its
+            // While readers queue for connections, each must get all that it can from one: its
             // whole share in one request, or what memory is free for each connection.
             let free = (self.limit - self.chunks.pinned()) / self.max_downloads as u64;
             share = 2 * share.max(free);
         }
-        let size = request_size(reader.window.bytes(), share);
+        let size = match self.single_fetch(reader) {
+            // The rest of its fetch. If it takes more than usual, its requests double.
+            Some(fetch) => {
+                let rest = fetch.abs_diff(reader.taken()).max(fetch / 8);
+                rest.min(share / 2).max(MIN_REQUEST)
+            }
+            None => request_size(reader.window.bytes(), share).min(self.largest_request()),
+        };
         let (spot, segment) = (reader.spot(), &reader.route.current().segment);
         let end = reader.horizon.unwrap_or(segment.size());
         let target = self.target(segment, spot.position..end, size);
@@ -143,22 +186,40 @@ impl Planner {
         let Some(reader) = self.readers.get_mut(id) else {
             return Step::Needless;
         };
-        reader.sated = reader.next_to_prefetch(self.across).is_none();
+        reader.window_full = reader.next_to_prefetch(self.across).is_none();
         let Some(reader) = self.readers.get(id) else {
             return Step::Needless;
         };
         let Some((spot, leg, end)) = reader.next_to_prefetch(self.across) else {
             return Step::Needless;
         };
-        let size = request_size(reader.window.bytes(), self.readers.share());
+        let (ahead, single) = (
+            reader.ahead(&self.chunks),
+            self.single_fetch(reader).is_some(),
+        );
+        let size = match single {
+            true => allowance.saturating_sub(reader.taken() + ahead),
+            false => request_size(reader.window.bytes(), self.readers.share())
+                .max(far_request(ahead))
+                .min(self.largest_request()),
+        };
+        if single
+            && (size <= allowance / 16 || size > self.limit / (2 * self.readers.streams() + 2))
+        {
+            return Step::Needless;
+        }
         let target = self.target(&leg.segment, spot.position..end, size);
         let range = self.range_of(&target);
         let held = reader.held.contains_key(&Spot {
             position: range.start,
             ..spot
         });
-        if !held && reader.held_bytes + cost(&range) > allowance {
+        if !held && !single && reader.held_bytes + cost(&range) > allowance {
             return Step::Needless;
+        }
+        // The other half of the budget is for demand, and for fetches that were too late and come again.
+        if !held && single && !self.make_room(cost(&range) + self.limit / 2, false) {
+            return Step::Blocked;
         }
         let step = if held {
             Step::Done
@@ -211,7 +272,9 @@ impl Planner {
             Target::New(segment, _) => {
                 // An eighth of the connections are kept for demand.
                 let most = self.max_downloads - if demand { 0 } else { self.max_downloads / 8 };
-                if self.chunks.downloading().len() >= most || !self.make_room(cost(&range), demand)
+                if self.chunks.downloading().len() >= most
+                    || (!demand && self.chunks.in_flight() >= self.link.limit())
+                    || !self.make_room(cost(&range), demand)
                 {
                     return Step::Blocked;
                 }
@@ -231,91 +294,5 @@ impl Planner {
         }
         self.chunks.hold(chunk, (id, spot), &mut self.actions);
         Step::Done
-    }
-
-    /// Unpins until `bytes` more fit. Idle readers give way to anyone. To a demand, so does the far
-    /// end of the largest window, and last the chunk that a parked reader stopped in. The chunk that
-    /// an active stream is on never does, so every stream gets on.
-    pub(super) fn make_room(&mut self, bytes: u64, demand: bool) -> bool {
-        while self.chunks.pinned() + bytes > self.limit {
-            let victim = match self.readers.idle_holder() {
-                Some(id) => self
-                    .readers
-                    .get(id)
-                    .and_then(|r| Some((id, *r.held.keys().next_back()?))),
-                None if demand => self.least_needed(),
-                None => None,
-            };
-            let Some((id, spot)) = victim else {
-                return false;
-            };
-            self.release(id, spot);
-        }
-        true
-    }
-
-    fn least_needed(&self) -> Option<(ReaderId, Spot)> {
-        let candidates = self.readers.iter().filter_map(|(id, reader)| {
-            let current = reader.current(&self.chunks);
-            let spare = reader
-                .held
-                .iter()
-                .rfind(|(_, chunk)| Some(**chunk) != current);
-            let parked = reader
-                .held
-                .first_key_value()
-                .filter(|_| reader.end.is_none());
-            let (spot, _) = spare.or(parked)?;
-            Some(((spare.is_some(), reader.held_bytes), id, *spot))
-        });
-        candidates.max().map(|(_, id, spot)| (id, spot))
-    }
-
-    /// Takes one chunk from a reader. If it is ahead of the reader, it will be planned again.
-    pub(super) fn release(&mut self, id: ReaderId, spot: Spot) {
-        let Some(reader) = self.readers.get_mut(id) else {
-            return;
-        };
-        if let Some(chunk) = reader.held.remove(&spot) {
-            reader.held_bytes -= self.chunks.get(chunk).map_or(0, |chunk| chunk.cost());
-            let end = self.chunks.get(chunk).map_or(0, |chunk| chunk.range.end);
-            if (Spot {
-                position: end,
-                ..spot
-            }) > reader.spot()
-            {
-                reader.frontier = reader.frontier.min(spot);
-            }
-            self.chunks.release(chunk, (id, spot), &mut self.actions);
-        }
-    }
-
-    /// Takes from a reader all that it holds from `spot` on.
-    pub(super) fn release_from(&mut self, id: ReaderId, spot: Spot) {
-        let Some(reader) = self.readers.get_mut(id) else {
-            return;
-        };
-        reader.replan_from(spot);
-        let spots: Vec<_> = reader.held.range(spot..).map(|(spot, _)| *spot).collect();
-        spots.into_iter().for_each(|spot| self.release(id, spot));
-    }
-
-    /// Takes from a reader the chunks that it has passed. Returns whether there were any.
-    pub(super) fn release_passed(&mut self, id: ReaderId) -> bool {
-        let mut any = false;
-        while let Some(reader) = self.readers.get(id)
-            && let Some((&spot, &chunk)) = reader.held.first_key_value()
-            && let Some(chunk) = self.chunks.get(chunk)
-            // For a reader that is over its share, the cache must do for a step back.
-            && let kept = if reader.held_bytes <= self.readers.share() { reader.step_back } else { 0 }
-            && (Spot {
-                position: chunk.range.end.saturating_add(kept),
-                ..spot
-            }) <= reader.spot()
-        {
-            self.release(id, spot);
-            any = true;
-        }
-        any
     }
 }

@@ -19,7 +19,7 @@ const MIN_SETTLED: u64 = 2 << 20;
 const SAMPLE: Duration = Duration::from_millis(250);
 
 /// A stream that takes more than this is a long read, and not a fetch that will come again at once.
-const MAX_BURST: u64 = 16 << 20;
+pub(super) const MAX_BURST: u64 = 16 << 20;
 
 pub(super) struct Window {
     bytes: u64,
@@ -107,7 +107,7 @@ impl Window {
         }
         // A starved reader's rate is one window for each latency, so this doubles its window until
         // the reader or the link is the limit.
-        let latency = network.latency(request_size(self.bytes, limit));
+        let latency = network.latency(request_size(self.bytes, limit).max(far_request(self.bytes)));
         let needed = (2.0 * sample.bytes as f64 * latency.div_duration_f64(elapsed)) as u64;
         let needed = needed.max(2 * self.burst).max(MIN_SETTLED);
         let kept = match sample.starved {
@@ -125,21 +125,30 @@ impl Window {
 }
 
 /// Below this, a request's price and its headers outweigh the memory that it saves.
-const MIN_REQUEST: u64 = 32 << 10;
+pub(super) const MIN_REQUEST: u64 = 32 << 10;
 
 /// On S3 its transfer takes about half as long as its first byte: the size to use unless there is a
 /// reason for another.
-const USUAL_REQUEST: u64 = 1 << 20;
+pub(super) const USUAL_REQUEST: u64 = 1 << 20;
+
+/// The largest that a reader may have to wait for.
+const MAX_NEAR_REQUEST: u64 = 4 << 20;
 
 /// Larger requests save little money, and hold memory for longer than they use it.
-const MAX_REQUEST: u64 = 4 << 20;
+const MAX_REQUEST: u64 = 16 << 20;
 
 /// The size of a request for a reader with this window, who may hold `share` bytes.
 ///
 /// With memory to spare, a window is eight requests, because few large ones are cheap. Where memory
 /// is the limit it is up to 32, because a request holds all its bytes from start to end.
 pub(super) fn request_size(window: u64, share: u64) -> u64 {
-    let wished = (window / 8).clamp(window.min(USUAL_REQUEST), MAX_REQUEST);
+    let wished = (window / 8).clamp(window.min(USUAL_REQUEST), MAX_NEAR_REQUEST);
     let afforded = (share / 32).max(USUAL_REQUEST.min(share / 2));
     wished.min(afforded).max(MIN_REQUEST)
+}
+
+/// How large a request may be that starts `ahead` bytes before its reader. One connection must finish it
+/// while the reader gets through those, and a reader that fills a link is as fast as about six.
+pub(super) fn far_request(ahead: u64) -> u64 {
+    (ahead.saturating_sub(RAMP_LIMIT) / 6).min(MAX_REQUEST)
 }

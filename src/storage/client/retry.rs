@@ -1,5 +1,6 @@
 //! The one retry policy: how long to wait for an answer, when to ask again and when to give up.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -22,6 +23,10 @@ const BODY_PATIENCE: Duration = Duration::from_millis(500);
 
 /// A body must bring this much within its patience. One that only trickles counts as stalled.
 const MIN_PROGRESS: u64 = 4 << 10;
+
+/// A full link serves its connections in bursts. One is only waiting for its own until the link has
+/// moved this much for each of them.
+const BURST: u64 = 1 << 20;
 
 /// The first pause before a retry is about one request long, and they double from there.
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -73,6 +78,8 @@ pub(super) struct Counts {
 pub(super) struct Retry {
     deadline: Duration,
     reached: AtomicBool,
+    /// Has a reference for each body that is being waited for.
+    bodies: Arc<()>,
     /// The throttled share when it was last updated; `None` while it is zero.
     throttled: Mutex<Option<(f64, Instant)>>,
     /// Seeded alike in every client, so that a simulation replays. Requests draw from it in the
@@ -86,6 +93,7 @@ impl Retry {
         Self {
             deadline: deadline.min(FOREVER),
             reached: AtomicBool::new(false),
+            bodies: Arc::default(),
             throttled: Mutex::new(None),
             jitter: Mutex::new(SmallRng::seed_from_u64(0)),
             counts: Counts::default(),
@@ -212,8 +220,7 @@ impl Attempts<'_> {
         piece: impl Future<Output = object_store::Result<Option<Bytes>>>,
     ) -> Result<Option<Bytes>> {
         let (began, patience) = (Instant::now(), pulse.patience.saturating_sub(pulse.waited));
-        let outcome = timeout(patience.min(self.time_left()), piece).await;
-        let Ok(piece) = outcome else {
+        let Some(piece) = self.unless_stalled(patience, piece).await else {
             *pulse = Pulse {
                 patience: (pulse.patience * 2).min(self.retry.deadline),
                 ..Pulse::default()
@@ -233,6 +240,25 @@ impl Attempts<'_> {
             };
         }
         Ok(piece)
+    }
+
+    /// Waits for `time`, and again for as long as a full link explains the silence.
+    async fn unless_stalled<T>(&self, time: Duration, piece: impl Future<Output = T>) -> Option<T> {
+        let (bodies, mut piece) = (self.retry.bodies.clone(), std::pin::pin!(piece));
+        let downloaded = || self.retry.counts.downloaded.load(Relaxed);
+        let (before, mut seen, mut time) = (downloaded(), 0, time);
+        loop {
+            if let Ok(piece) = timeout(time.min(self.time_left()), &mut piece).await {
+                return Some(piece);
+            }
+            let others = Arc::strong_count(&bodies).saturating_sub(2) as u64;
+            let moved = downloaded() - before;
+            if moved < seen + MIN_PROGRESS || moved >= others * BURST || self.time_left().is_zero()
+            {
+                return None;
+            }
+            (seen, time) = (moved, BODY_PATIENCE);
+        }
     }
 
     /// Restarts the deadline.

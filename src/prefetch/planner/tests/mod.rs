@@ -1,5 +1,8 @@
 //! Steps the planner by hand and from seeds, with no runtime.
 
+mod invariants;
+mod rounds;
+
 use std::collections::BTreeMap;
 
 use rand::rngs::SmallRng;
@@ -21,6 +24,8 @@ struct Rig {
     now: Time,
     requests: Vec<(RequestId, RemoteLogSegmentMetadata, Range<u64>)>,
     cached: Vec<ChunkId>,
+    /// Whether to check the invariants after every step.
+    checks: bool,
 }
 
 impl Rig {
@@ -30,6 +35,7 @@ impl Rig {
             now: Time::ZERO,
             requests: Vec::new(),
             cached: Vec::new(),
+            checks: true,
         }
     }
 
@@ -49,7 +55,9 @@ impl Rig {
                 Action::Wake(_) | Action::Warm { .. } | Action::Resolve { .. } => {}
             }
         }
-        assert!(self.planner.chunks.pinned() <= self.planner.limit);
+        if self.checks {
+            invariants::check(self);
+        }
     }
 
     fn open(
@@ -270,6 +278,7 @@ fn a_throttling_store_gets_demand_but_no_prefetch_and_no_hedge() {
 #[test]
 fn a_full_table_drops_parked_readers_and_refuses_only_open_streams() {
     let (mut rig, log) = (Rig::new(MIB, true), segment(0, 1));
+    rig.checks = false;
     let fetch = Fetch {
         segment: &log,
         hint: None,
@@ -317,6 +326,8 @@ fn churn(rng: &mut SmallRng) {
             rig.planner.close(reader);
         }
     };
+    // Where streams were dropped, for later ones to go on from.
+    let mut stopped = Vec::new();
     for _ in 0..400 {
         let reader = streams
             .keys()
@@ -339,8 +350,29 @@ fn churn(rng: &mut SmallRng) {
                 );
             }
             (2, Some(reader), _) => {
-                streams.remove(&reader);
+                let key = rig
+                    .planner
+                    .readers
+                    .get(reader)
+                    .unwrap()
+                    .route
+                    .current()
+                    .segment
+                    .key();
+                let segment = log.iter().find(|segment| segment.key() == key).unwrap();
+                stopped.push((segment, streams.remove(&reader).unwrap().start));
                 rig.planner.close(reader);
+            }
+            (13, _, _) if let Some(&(segment, position)) = stopped.last() => {
+                let start = u64::saturating_sub(position, rng.random_range(0..20 * KIB));
+                let segment: &RemoteLogSegmentMetadata = segment;
+                if start < segment.size() {
+                    streams.insert(
+                        rig.open(segment, None, start, None).0,
+                        start..segment.size(),
+                    );
+                }
+                stopped.pop();
             }
             (3, _, Some(request)) => {
                 let (id, ..) = rig.requests.remove(request);

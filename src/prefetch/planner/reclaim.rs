@@ -1,0 +1,125 @@
+//! Takes memory back from readers: what they have passed, and then what is furthest from being used.
+
+use std::time::Duration;
+
+use super::readers::MAX_IDLE;
+use super::route::Spot;
+use super::{Planner, ReaderId};
+
+/// A stream that has been quiet for this long gives up its chunk to one that waits, whatever its rhythm.
+const STALLED: Duration = Duration::from_secs(2);
+
+impl Planner {
+    /// Unpins until `bytes` more fit, and returns whether they do.
+    ///
+    /// Idle readers give way first; but on a full link not to a prefetch, which would only replace bytes
+    /// that have crossed it. To a demand, so does the far end of the longest window, and last the chunk
+    /// that a reader stopped in. The chunk that an active stream is on never does, so every stream gets on.
+    pub(super) fn make_room(&mut self, bytes: u64, demand: bool) -> bool {
+        while self.chunks.pinned() + bytes > self.limit {
+            let idle = self.readers.idle_holder().filter(|(active, _)| {
+                demand || !self.link.is_full() || self.now - *active >= MAX_IDLE
+            });
+            let last_of = |id| Some((id, *self.readers.get(id)?.held.keys().next_back()?));
+            let victim = match idle {
+                Some((_, id)) => last_of(id),
+                None if demand => self.least_needed(),
+                None => None,
+            };
+            let Some((id, spot)) = victim else {
+                return false;
+            };
+            self.release(id, spot);
+        }
+        true
+    }
+
+    fn least_needed(&self) -> Option<(ReaderId, Spot)> {
+        let candidates = self.readers.iter().filter_map(|(id, reader)| {
+            let current = reader.current(&self.chunks);
+            let spare = reader
+                .held
+                .iter()
+                .rfind(|(_, chunk)| Some(**chunk) != current);
+            let stalled =
+                self.now - reader.last_active >= STALLED && reader.waiting_since.is_none();
+            let stopped_in = reader
+                .held
+                .first_key_value()
+                .filter(|_| reader.end.is_none() || stalled);
+            let (spot, _) = spare.or(stopped_in)?;
+            Some(((spare.is_some(), reader.need(&self.chunks)), id, *spot))
+        });
+        candidates.max().map(|(_, id, spot)| (id, spot))
+    }
+
+    /// Where memory is short, leaves to the cache the chunks of which a parked reader has read nearly all.
+    pub(super) fn shed(&mut self, id: ReaderId) {
+        let parked = self.readers.get(id).filter(|reader| reader.end.is_none());
+        let Some(reader) = parked.filter(|reader| self.single_fetch(reader).is_some()) else {
+            return;
+        };
+        let spent = reader
+            .held
+            .range(..reader.spot())
+            .filter_map(|(spot, chunk)| {
+                let chunk = self
+                    .chunks
+                    .get(*chunk)
+                    .filter(|chunk| chunk.is_complete())?;
+                (chunk.range.end.saturating_sub(reader.position) <= chunk.cost() / 4)
+                    .then_some(*spot)
+            });
+        for spot in spent.collect::<Vec<_>>() {
+            self.release(id, spot);
+        }
+    }
+
+    /// Takes one chunk from a reader. If it is ahead of the reader, it will be planned again.
+    pub(super) fn release(&mut self, id: ReaderId, spot: Spot) {
+        let Some(reader) = self.readers.get_mut(id) else {
+            return;
+        };
+        if let Some(chunk) = reader.held.remove(&spot) {
+            reader.held_bytes -= self.chunks.get(chunk).map_or(0, |chunk| chunk.cost());
+            let end = self.chunks.get(chunk).map_or(0, |chunk| chunk.range.end);
+            if (Spot {
+                position: end,
+                ..spot
+            }) > reader.spot()
+            {
+                reader.frontier = reader.frontier.min(spot);
+            }
+            self.chunks.release(chunk, (id, spot), &mut self.actions);
+        }
+    }
+
+    /// Takes from a reader all that it holds from `spot` on.
+    pub(super) fn release_from(&mut self, id: ReaderId, spot: Spot) {
+        let Some(reader) = self.readers.get_mut(id) else {
+            return;
+        };
+        reader.replan_from(spot);
+        let spots: Vec<_> = reader.held.range(spot..).map(|(spot, _)| *spot).collect();
+        spots.into_iter().for_each(|spot| self.release(id, spot));
+    }
+
+    /// Takes from a reader the chunks that it has passed. Returns whether there were any.
+    pub(super) fn release_passed(&mut self, id: ReaderId) -> bool {
+        let mut any = false;
+        while let Some(reader) = self.readers.get(id)
+            && let Some((&spot, &chunk)) = reader.held.first_key_value()
+            && let Some(chunk) = self.chunks.get(chunk)
+            // For a reader that is over its share, the cache must do for a step back.
+            && let kept = if reader.held_bytes <= self.readers.share() { reader.step_back } else { 0 }
+            && (Spot {
+                position: chunk.range.end.saturating_add(kept),
+                ..spot
+            }) <= reader.spot()
+        {
+            self.release(id, spot);
+            any = true;
+        }
+        any
+    }
+}

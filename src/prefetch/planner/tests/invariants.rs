@@ -1,0 +1,67 @@
+//! What holds of a planner between any two events.
+
+use super::*;
+
+pub(super) fn check(rig: &Rig) {
+    let (planner, chunks) = (&rig.planner, &rig.planner.chunks);
+    let (mut pinned, mut cached, mut in_flight, mut requests, mut holds) = (0, 0, 0, 0, 0);
+    let mut previous = None;
+    for (id, chunk) in chunks.iter() {
+        let key = chunk.segment.key();
+        assert!(previous <= Some((key, chunk.range.start)), "chunks overlap");
+        previous = Some((key, chunk.range.end));
+        assert!((chunk.range.start..=chunk.range.end).contains(&chunk.filled));
+        assert_eq!(chunk.is_complete(), chunk.requests.is_empty());
+        assert_eq!(chunk.is_complete(), !chunks.downloading().contains(&id));
+        assert_eq!(chunk.holders.is_empty(), rig.cached.contains(&id));
+        assert!(
+            chunk.is_complete() || !chunk.holders.is_empty(),
+            "a download has no reader"
+        );
+        for (reader, spot) in &chunk.holders {
+            assert_eq!(
+                planner.readers.get(*reader).unwrap().held.get(spot),
+                Some(&id)
+            );
+        }
+        match chunk.holders.is_empty() {
+            true => cached += chunk.cost(),
+            false => pinned += chunk.cost(),
+        }
+        in_flight += chunk.range.end - chunk.filled;
+        (requests, holds) = (requests + chunk.requests.len(), holds + chunk.holders.len());
+    }
+    assert_eq!(
+        (pinned, cached, in_flight, requests),
+        (
+            chunks.pinned(),
+            chunks.cached(),
+            chunks.in_flight(),
+            rig.requests.len()
+        )
+    );
+    assert!(pinned <= planner.limit, "over the budget");
+    assert!(chunks.downloading().len() <= planner.max_downloads);
+
+    let (mut streams, mut queued) = (0, 0);
+    for (id, reader) in planner.readers.iter() {
+        let costs = reader
+            .held
+            .values()
+            .map(|id| chunks.get(*id).unwrap().cost());
+        assert_eq!(reader.held_bytes, costs.sum::<u64>());
+        assert_eq!(reader.demanding, planner.demand.contains(&id));
+        assert!(
+            reader
+                .queued
+                .is_none_or(|need| planner.wanting.contains(&(need, id)))
+        );
+        holds -= reader.held.len();
+        streams += u64::from(reader.end.is_some());
+        queued += reader.queued.iter().count();
+    }
+    assert_eq!(
+        (holds, streams, queued),
+        (0, planner.readers.streams(), planner.wanting.len())
+    );
+}

@@ -1,0 +1,192 @@
+//! One Kafka consumer on many partitions and a shared link, in simulated time.
+//!
+//! A round takes 1 MiB of each partition, on ten threads. It ends when all have answered or after 500 ms,
+//! and a fetch that was too late is made again.
+
+use super::*;
+
+const THREADS: usize = 10;
+const DEADLINE: Duration = Duration::from_millis(500);
+const STEP: Duration = Duration::from_millis(10);
+const SEGMENT: u64 = 16 * MIB;
+const STEP_BACK: u64 = 12 * KIB;
+
+/// In MiB/s.
+const CONNECTION: u64 = 90;
+
+struct Partition {
+    number: u64,
+    position: u64,
+    answered: Time,
+}
+
+/// A fetch on one of the threads.
+struct Running {
+    reader: ReaderId,
+    partition: u64,
+    goal: u64,
+    round: Time,
+}
+
+#[derive(Debug, Default)]
+struct Outcome {
+    delivered: u64,
+    downloaded: u64,
+    requests: u64,
+    unserved: Duration,
+}
+
+struct World {
+    rig: Rig,
+    rng: SmallRng,
+    first_bytes: HashMap<RequestId, Time>,
+    outcome: Outcome,
+}
+
+impl World {
+    /// One step of a link of `link` MiB/s, which the requests that have been answered share evenly.
+    fn transfer(&mut self, link: u64) {
+        self.rig.pass(STEP);
+        let (now, mut flowing) = (self.rig.now, Vec::new());
+        for (id, ..) in &self.rig.requests {
+            let delay = || now + Duration::from_millis(self.rng.random_range(10..45));
+            flowing
+                .extend((*self.first_bytes.entry(*id).or_insert_with(delay) <= now).then_some(*id));
+        }
+        let mut room = link * MIB * STEP.as_millis() as u64 / 1000;
+        for (served, id) in flowing.iter().enumerate() {
+            let Some(index) = self
+                .rig
+                .requests
+                .iter()
+                .position(|request| request.0 == *id)
+            else {
+                continue;
+            };
+            let range = &self.rig.requests[index].2;
+            let bytes = (room / (flowing.len() - served) as u64)
+                .min(CONNECTION * MIB * STEP.as_millis() as u64 / 1000)
+                .min(range.end - range.start);
+            (room, self.outcome.downloaded) = (room - bytes, self.outcome.downloaded + bytes);
+            self.rig.deliver(index, bytes);
+        }
+        while self.rig.planner.stats().bytes_held > self.rig.planner.limit {
+            self.rig.planner.evicted(self.rig.cached[0]);
+            self.rig.settle();
+        }
+    }
+
+    fn begin(&mut self, partition: &Partition, round: Time) -> Running {
+        let (number, start) = (partition.position / SEGMENT, partition.position % SEGMENT);
+        let [this, next] = [0, 1].map(|n| segment(partition.number << 32 | (number + n), SEGMENT));
+        let (reader, _) = self
+            .rig
+            .open(&this, Some(&next), start.saturating_sub(STEP_BACK), None);
+        Running {
+            reader,
+            partition: partition.number,
+            goal: start + MIB,
+            round,
+        }
+    }
+
+    /// Takes what there is, and says whether the fetch is done.
+    fn advance(&mut self, fetch: &Running) -> bool {
+        while let Some(piece) = self.rig.poll(fetch.reader).unwrap() {
+            if piece.end >= fetch.goal {
+                self.rig.planner.close(fetch.reader);
+                self.rig.settle();
+                return true;
+            }
+        }
+        false
+    }
+}
+
+fn consume(count: u64, budget: u64, link: u64, seconds: u64, checks: bool) -> Outcome {
+    let mut world = World {
+        rig: Rig {
+            checks,
+            ..Rig::new(budget * MIB, true)
+        },
+        rng: SmallRng::seed_from_u64(count ^ budget ^ link),
+        first_bytes: HashMap::new(),
+        outcome: Outcome::default(),
+    };
+    let new = |number| Partition {
+        number,
+        position: 0,
+        answered: Time::ZERO,
+    };
+    let (mut partitions, mut running) = (Vec::from_iter((0..count).map(new)), Vec::new());
+    while world.rig.now.as_secs() < seconds {
+        let (round, mut begun, mut served) = (world.rig.now, 0, Vec::new());
+        while served.len() < partitions.len() && world.rig.now < round + DEADLINE {
+            world.transfer(link);
+            for _ in 0..2 {
+                while running.len() < THREADS && begun < partitions.len() {
+                    running.push(world.begin(&partitions[begun], round));
+                    begun += 1;
+                }
+                let done = running.extract_if(.., |fetch| world.advance(fetch));
+                served.extend(
+                    done.filter(|fetch| fetch.round == round)
+                        .map(|fetch| fetch.partition),
+                );
+            }
+        }
+        let (now, outcome) = (world.rig.now, &mut world.outcome);
+        for partition in &mut partitions {
+            if partition.position >= 2 * MIB {
+                outcome.unserved = outcome.unserved.max(now - partition.answered);
+            }
+            if served.contains(&partition.number) {
+                (partition.position, partition.answered) = (partition.position + MIB, now);
+                outcome.delivered += MIB;
+            }
+        }
+        partitions.sort_by_key(|partition| partition.answered);
+    }
+    Outcome {
+        requests: world.rig.planner.stats().requests,
+        ..world.outcome
+    }
+}
+
+#[test]
+fn no_link_budget_or_number_of_partitions_collapses_a_consumer() {
+    let mut failed = Vec::new();
+    for (link, seconds) in [(25, 30), (100, 8)] {
+        for (count, budget) in [(8, 32), (32, 32), (32, 256), (128, 32)] {
+            let outcome = consume(count, budget, link, seconds, false);
+            let fair_round = Duration::from_secs_f64(count as f64 / link as f64);
+            let share = outcome.delivered as f64 / (link * MIB * seconds) as f64;
+            let amplification = outcome.downloaded as f64 / outcome.delivered as f64;
+            let per_mib = outcome.requests as f64 / (outcome.downloaded / MIB) as f64;
+            // Where the end of a fetch cannot be kept until the next, it is downloaded twice.
+            let (least, most) = if budget >= 3 * count {
+                (0.9, 1.05)
+            } else {
+                (0.75, 1.25)
+            };
+            let line = format!(
+                "{count} partitions, {budget} MiB, {link} MiB/s: {share:.2} of the link, \
+                 {amplification:.2} of the bytes, {per_mib:.2} requests a MiB, unserved {:.1?}",
+                outcome.unserved
+            );
+            println!("{line}");
+            let fair = outcome.unserved <= (3 * fair_round).max(2 * DEADLINE);
+            if share < least || amplification > most || per_mib > 1.3 || !fair {
+                failed.push(line);
+            }
+        }
+    }
+    assert!(failed.is_empty(), "{failed:#?}");
+}
+
+#[test]
+fn rounds_keep_the_invariants_with_and_without_room_for_windows() {
+    for (count, budget) in [(6, 64), (24, 16)] {
+        assert!(consume(count, budget, 50, 4, true).delivered > 100 * MIB);
+    }
+}
