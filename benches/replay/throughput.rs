@@ -237,6 +237,10 @@ fn contest(title: &str, log: Log, model: &Model, seeds: u64) -> Result<Standing>
     let pipeline = enter(pipeline, None)?.median(Run::rate);
     let hedged = enter(hedged, None)?.median(Run::rate);
     let segue = enter(Contender::Segue, None)?;
+    // Whether it is memory that holds segue back.
+    let roomier = FlatOut::new(log, TIGHT_BUDGET + TIGHT_BUDGET / 4);
+    let runs = stage.runs(model, seeds.min(FEW_SEEDS), &Job::FlatOut(roomier))?;
+    row(format!("segue with {} MiB", mib(roomier.memory)), &runs);
     let rate = segue.median(Run::rate);
     Ok(Standing {
         segue,

@@ -19,6 +19,9 @@ use super::pool::Pool;
 /// Weights are 32 bits wide, so they count in this many bytes.
 pub(super) const UNIT: u64 = 1 << 10;
 
+/// The pool may keep this much of what chunks leave free, even if connections could use it.
+const MIN_POOL: u64 = 16 << 20;
+
 pub(super) struct Piece {
     pub(super) position: u64,
     pub(super) bytes: Bytes,
@@ -66,10 +69,13 @@ impl ChunkCache {
         self.pool.take(bytes)
     }
 
-    pub(super) fn append(&mut self, chunk: ChunkId, piece: Piece) {
+    /// `buffers` is the part of the budget that is left to the connections.
+    pub(super) fn append(&mut self, chunk: ChunkId, piece: Piece, buffers: u64) {
         self.stored += piece.bytes.len() as u64;
         self.pieces.entry(chunk).or_default().push(piece);
-        self.pool.shrink_to(self.budget.saturating_sub(self.stored));
+        let free = self.budget.saturating_sub(self.stored);
+        self.pool
+            .shrink_to(free.min(MIN_POOL).max(free.saturating_sub(buffers)));
     }
 
     /// The start of `range`, as far as one piece has it.

@@ -225,7 +225,7 @@ impl Driver {
     /// connections, which are not ours to count exactly, and stay when a connection goes idle.
     fn trim_cache(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
         state.connections = state.connections.max(state.requests.len() as u64);
-        let buffers = (state.connections * CONNECTION_BUFFER).min(self.budget / 4);
+        let buffers = self.buffers(state);
         loop {
             let stats = state.planner.stats();
             let reserved = (stats.bytes_pinned + state.index_bytes + buffers).min(self.budget);
@@ -241,6 +241,10 @@ impl Driver {
                 .for_each(|chunk| state.planner.evicted(chunk));
             self.act(state, deferred);
         }
+    }
+
+    fn buffers(&self, state: &State) -> u64 {
+        (state.connections * CONNECTION_BUFFER).min(self.budget / 4)
     }
 
     fn set_timer(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
@@ -364,7 +368,8 @@ impl Receiver for Download {
             {
                 piece.bytes.advance((new - piece.position) as usize);
                 piece.position = new;
-                state.cache.append(self.request.chunk, piece);
+                let buffers = driver.buffers(state);
+                state.cache.append(self.request.chunk, piece, buffers);
             }
         });
     }
