@@ -52,6 +52,7 @@
 //! |---|---|
 //! | Set the deadline, the upload rate or S3's endpoint | [`storage::StoreOptions`] |
 //! | Set the memory budget, or prefetch over storage of your own | [`prefetch`] |
+//! | Tier all of your broker's partitions | [`broker::Tiers`] |
 //! | Tier a Kafka folder or a segment file; apply retention | [`log::Tiering`], [`log::Retention`] |
 //! | Join your hot log to the cold tier | [`log::LogSource`], [`log::TieredLog`] |
 //! | Serve many replicas from one read of the log | [`replication::ReadBuffer`] |
@@ -65,10 +66,11 @@
 //!
 //! # Features
 //!
-//! `s3` adds `s3://` stores, and `cli` the `segue` command. Both are on by default; with neither,
-//! the crate builds no C code.
+//! `s3` adds `s3://` stores, `zstd` a faster decoder, and `cli` the `segue` command. All are on by
+//! default; with none, the crate builds no C code.
 
 pub mod blocking;
+pub mod broker;
 mod error;
 mod flight;
 pub mod format;
@@ -101,5 +103,6 @@ pub use {bytes, futures, object_store, serde, tokio};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/broker.md")]
 #[doc = include_str!("../docs/configuration.md")]
 struct Manual;

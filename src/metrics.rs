@@ -46,6 +46,12 @@ catalog! {
     BUFFER_MISS_LAG = describe_histogram("segue_buffer_miss_lag_offsets", Count);
     /// Bytes that read buffers hold.
     BUFFER_BYTES = describe_gauge("segue_buffer_bytes", Bytes);
+    /// Bytes that replicators hold against replication budgets.
+    REPLICATION_BYTES = describe_gauge("segue_replication_bytes", Bytes);
+    /// Offsets from running replicators' saved cursors to their sources' high watermarks, in all.
+    REPLICATION_LAG = describe_gauge("segue_replication_lag_offsets", Count);
+    /// Closed segments of a broker that are not known to be tiered.
+    TIERING_LAG = describe_gauge("segue_tiering_lag_segments", Count);
 }
 
 /// One owner's part of a gauge that many add to. It is taken back on drop.

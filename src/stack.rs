@@ -8,7 +8,9 @@ use bytes::Bytes;
 use object_store::ObjectStore;
 
 use crate::Result;
-use crate::log::{LogSource, OpenCatalogs, RemoteLog, Verification, delete_orphans, verify};
+use crate::log::{
+    LogSource, OpenCatalogs, RemoteLog, Retention, Verification, delete_orphans, verify,
+};
 use crate::prefetch::{PrefetchOptions, Prefetcher};
 use crate::storage::{
     Bucket, IndexType, Inventory, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager,
@@ -75,10 +77,25 @@ impl Segue {
 
     /// As [`log`](Self::log), for a known topic id. A partition with no segments is an empty log.
     pub async fn log_by_id(&self, partition: TopicIdPartition) -> Result<RemoteLog> {
+        self.unloaded_log(partition).open().await
+    }
+
+    /// A log whose catalog is loaded when it is first needed.
+    pub(crate) fn unloaded_log(&self, partition: TopicIdPartition) -> RemoteLog {
         let catalog = self.catalogs.get(&self.bucket, &partition);
         RemoteLog::on_own(self.storage(), catalog, partition)
-            .open()
-            .await
+    }
+
+    /// Deletes all that segue has stored of a partition.
+    pub(crate) async fn delete_partition(&self, partition: &TopicIdPartition) -> Result<()> {
+        // Readers that are still at it then meet the log start, and not a hole.
+        let log = self.unloaded_log(partition.clone());
+        match log.apply_retention(Retention::BelowOffset(i64::MAX)).await {
+            Err(error) if !error.is_bad_data() => return Err(error),
+            _ => self.bucket.delete_partition(partition).await?,
+        }
+        self.catalogs.forget(partition);
+        Ok(())
     }
 
     /// The log as an [inventory](Bucket::inventory) of `partition` found it. It never lists the bucket,

@@ -4,6 +4,7 @@
 //! a table says otherwise; peak memory is the highest of any seed. segue is given no setting but
 //! its memory budget.
 
+mod broker;
 mod catalog;
 mod command;
 mod crowd;
@@ -31,7 +32,7 @@ use crate::support::{MIB, Result, mib};
 
 type Workload = fn(&Options, &mut Targets) -> Result<()>;
 
-const WORKLOADS: [(&str, Workload); 17] = [
+const WORKLOADS: [(&str, Workload); 18] = [
     ("flat", throughput::flat),
     ("link", throughput::link),
     ("rounds", rounds::rounds),
@@ -47,6 +48,7 @@ const WORKLOADS: [(&str, Workload); 17] = [
     ("upload", upload::upload),
     ("profiles", throughput::profiles),
     ("catalog", catalog::catalog),
+    ("broker", broker::broker),
     ("small", command::small),
     ("faults", command::faults),
 ];
@@ -74,6 +76,7 @@ enum Job {
     Random(latency::Random),
     FirstRecord(latency::FirstRecord),
     Catalog(catalog::Catalog),
+    Broker(broker::Broker),
     Crowd(crowd::Crowd),
     Stalled(crowd::Stalled),
     Upload(upload::Upload),
@@ -89,6 +92,7 @@ impl Job {
             Self::Random(job) => job.measure().await,
             Self::FirstRecord(job) => job.measure().await,
             Self::Catalog(job) => job.measure().await,
+            Self::Broker(job) => job.measure().await,
             Self::Crowd(job) => job.measure().await,
             Self::Stalled(job) => job.measure().await,
             Self::Upload(job) => job.measure().await,

@@ -8,6 +8,7 @@ import java.nio.file.Path;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Collections;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
@@ -17,8 +18,10 @@ import java.util.stream.Collectors;
 import java.util.stream.Stream;
 import org.apache.kafka.clients.consumer.Consumer;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
+import org.apache.kafka.clients.consumer.ConsumerRecords;
 import org.apache.kafka.clients.producer.Producer;
 import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.TopicPartition;
 
 /**
  * Times Kafka's consumer as it catches up from the remote tier. The arguments are the S3 model's
@@ -39,6 +42,11 @@ public final class Bench {
   private static final int WARM_UP_MIB = 256;
 
   private static final int REPLAYS = 5;
+
+  private static final int PARTITIONS = 32;
+
+  /** The model's link, in MiB/s. */
+  private static final double LINK = 600;
 
   /** An eighth of the plugin's memory, and under 1% of what is read after the first replay. */
   private static final int FLAT_MIB = 32;
@@ -96,12 +104,18 @@ public final class Bench {
       System.out.printf("| %d | %.0f | %.0f |%n", replay * LOG_MIB / 1024, mib, rate);
     }
 
+    System.out.printf("%n| Partitions | From disk, MiB/s | From the bucket, MiB/s |%n|---|--:|--:|%n");
+    double one = compareWithDisk(1, seed);
+    double many = compareWithDisk(PARTITIONS, seed);
+
     double shorter = quantile(within.borderMs(), 0.5) / quantile(across.borderMs(), 0.5);
     double faster = across.mibPerSecond() / within.mibPerSecond();
     double growth = Collections.max(resident) - resident.get(0);
     System.out.printf("%n| Target | Measured | Required | Verdict |%n|---|--:|--:|--:|%n");
     target("Median border wait, within / across", shorter, "at least 5", shorter >= 5);
     target("Throughput, across / within", faster, "at least 1.5", faster >= 1.5);
+    target("1 partition: % of the disk's or the link's rate", one, "at least 80", one >= 80);
+    target(PARTITIONS + " partitions: % of that rate", many, "at least 80", many >= 80);
     target(
         "Resident MiB gained after the first GiB",
         growth,
@@ -126,8 +140,8 @@ public final class Bench {
         .orFail();
   }
 
-  private Log fill(String name, int mib) throws Exception {
-    Topic topic = new Topic(broker, name, Topic.TIERED, SEGMENT_BYTES);
+  private Topic write(String name, Map<String, String> settings, int mib) throws Exception {
+    Topic topic = new Topic(broker, name, settings, SEGMENT_BYTES);
     byte[] value = new byte[RECORD_BYTES];
     new Random(0).nextBytes(value);
     try (Producer<byte[], byte[]> producer = topic.producer(Map.of("batch.size", "65536"))) {
@@ -135,6 +149,72 @@ public final class Bench {
         producer.send(new ProducerRecord<>(name, value));
       }
     }
+    return topic;
+  }
+
+  /**
+   * Reads the same closed segments from the broker's disk, and again once they are only in the bucket.
+   * Returns the second rate as a percentage of the first, or of the link if that is less.
+   */
+  private double compareWithDisk(int partitions, String seed) throws Exception {
+    Map<Topic, Long> ends = new HashMap<>();
+    for (int number = 0; number < partitions; number++) {
+      Topic topic = write(partitions + "-" + number, Map.of(), LOG_MIB / partitions);
+      List<Path> files = Host.files(topic.folder(), ".log");
+      ends.put(topic, Host.baseOffset(files.get(files.size() - 1)));
+    }
+    double disk = medianRate(ends);
+    setModel("instant", seed);
+    for (Topic topic : ends.keySet()) {
+      topic.set("remote.storage.enable", "true");
+      topic.set("local.retention.bytes", "1");
+    }
+    for (Topic topic : ends.keySet()) {
+      topic.awaitTiered();
+    }
+    setModel("s3", seed);
+    double bucket = medianRate(ends);
+    System.out.printf("| %d | %.0f | %.0f |%n", partitions, disk, bucket);
+    return 100 * bucket / Math.min(disk, LINK);
+  }
+
+  private static double medianRate(Map<Topic, Long> ends) throws Exception {
+    return quantile(List.of(rate(ends), rate(ends), rate(ends)), 0.5);
+  }
+
+  /** One consumer's MiB/s, from its first records until each partition has reached its end. */
+  private static double rate(Map<Topic, Long> ends) throws Exception {
+    Map<TopicPartition, Long> left = new HashMap<>();
+    ends.forEach((topic, end) -> left.put(topic.partition, end));
+    Topic any = ends.keySet().iterator().next();
+    long bytes = 0;
+    long first = 0;
+    long last = System.nanoTime();
+    try (Consumer<byte[], byte[]> consumer = any.consumer(READ_UNCOMMITTED, 0)) {
+      consumer.assign(List.copyOf(left.keySet()));
+      left.keySet().forEach(partition -> consumer.seek(partition, 0));
+      while (!left.isEmpty()) {
+        ConsumerRecords<byte[], byte[]> records = consumer.poll(Duration.ofSeconds(1));
+        if (records.isEmpty()) {
+          Check.inTime(last, "records");
+          continue;
+        }
+        last = System.nanoTime();
+        bytes += first == 0 ? 0 : (long) records.count() * RECORD_BYTES;
+        first = first == 0 ? last : first;
+        for (TopicPartition partition : records.partitions()) {
+          if (consumer.position(partition) >= left.get(partition)) {
+            consumer.pause(List.of(partition));
+            left.remove(partition);
+          }
+        }
+      }
+    }
+    return 1e9 * bytes / MIB / (last - first);
+  }
+
+  private Log fill(String name, int mib) throws Exception {
+    Topic topic = write(name, Topic.TIERED, mib);
     long end = topic.awaitTiered();
     Check.that(end * RECORD_BYTES >= (long) mib * MIB - SEGMENT_BYTES, "records were lost");
     try (Stream<Path> files = Files.walk(bucket)) {
@@ -152,9 +232,9 @@ public final class Bench {
     broker.stop();
     broker.emptyIndexCache();
     start(mode);
-    setModel(seed);
+    setModel("s3", seed);
     read(warmUp);
-    setModel(seed);
+    setModel("s3", seed);
     Pass pass = read(log);
     Check.equal(log.starts().size() - 1, pass.borderMs().size());
     System.out.printf(
@@ -168,8 +248,8 @@ public final class Bench {
     return pass;
   }
 
-  private void setModel(String seed) throws IOException {
-    commands.write("model s3 " + seed + "\n");
+  private void setModel(String name, String seed) throws IOException {
+    commands.write("model " + name + " " + seed + "\n");
     commands.flush();
     Check.contains(String.valueOf(answers.readLine()), "\"requests\"");
   }

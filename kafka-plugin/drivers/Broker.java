@@ -18,6 +18,7 @@ final class Broker {
       remote.log.storage.system.enable=true
       remote.log.storage.manager.class.name=segue.kafka.SegueRemoteStorageManager
       remote.log.metadata.manager.listener.name=PLAINTEXT
+      socket.send.buffer.bytes=-1
       remote.log.manager.task.interval.ms=200
       log.initial.task.delay.ms=100
       log.retention.check.interval.ms=200

@@ -183,6 +183,30 @@ impl Batch {
         Ok(Self(bytes, Some(unstated)))
     }
 
+    /// A copy with the base offset and leader epoch that a leader gives a producer's batch.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if either is negative, or for a message of
+    /// magic 0 or 1.
+    pub fn assigned(&self, base_offset: i64, epoch: i32) -> Result<Self> {
+        let span = i64::from(self.last_offset_delta()) + 1;
+        if self.is_legacy()
+            || epoch < 0
+            || base_offset < 0
+            || base_offset.checked_add(span).is_none()
+        {
+            return Err(Error::invalid(format!(
+                "cannot put a batch at offset {base_offset} of epoch {epoch}: it must have magic 2, \
+                 and neither may be negative"
+            )));
+        }
+        let mut bytes = self.0.to_vec();
+        bytes[at::BASE_OFFSET..at::LENGTH].copy_from_slice(&base_offset.to_be_bytes());
+        bytes[at::EPOCH..at::MAGIC].copy_from_slice(&epoch.to_be_bytes());
+        Ok(Self(bytes.into(), None))
+    }
+
     /// Whether it is a message of magic 0 or 1.
     pub(crate) fn is_legacy(&self) -> bool {
         self.1.is_some()

@@ -52,6 +52,34 @@ impl EpochHistory {
         Ok(Self(entries))
     }
 
+    /// This history after a leader has begun `epoch` at `start`. Epochs that started later are dropped,
+    /// since the log was cut back to there. If `epoch` is the latest already, nothing changes.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `epoch` is older than the latest.
+    pub fn with_epoch(&self, epoch: i32, start: i64) -> Result<Self> {
+        match self.latest_epoch() {
+            Some(latest) if latest == epoch => Ok(self.clone()),
+            Some(latest) if latest > epoch => Err(Error::invalid(format!(
+                "epoch {epoch} cannot begin after epoch {latest}"
+            ))),
+            _ => Self::new(
+                self.truncated(start)
+                    .0
+                    .iter()
+                    .copied()
+                    .chain([(epoch, start)]),
+            ),
+        }
+    }
+
+    /// This history after its log was cut back to end at `offset`.
+    #[must_use]
+    pub fn truncated(&self, offset: i64) -> Self {
+        self.through(offset, -1)
+    }
+
     /// The `(epoch, start offset)` pairs, oldest first.
     pub fn entries(&self) -> &[(i32, i64)] {
         &self.0

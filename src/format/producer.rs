@@ -122,6 +122,17 @@ impl ProducerState {
             .retain(|_, p| p.open_since.is_some() || p.timestamp >= oldest);
     }
 
+    /// Forgets a producer, unless it has a transaction open.
+    pub(crate) fn forget_if_idle(&mut self, id: i64) {
+        if self
+            .producers
+            .get(&id)
+            .is_some_and(|p| p.open_since.is_none())
+        {
+            self.producers.remove(&id);
+        }
+    }
+
     /// Writes a `.snapshot` to go with a segment of `size` bytes. So that it stays under half of that,
     /// it may lack the producers that have been idle longest, whose retries a broker would then not
     /// recognise. It has every open transaction.

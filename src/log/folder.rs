@@ -5,6 +5,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
+
 use super::splitter::{Split, Splitter};
 use crate::format::{Batch, BatchHeader};
 use crate::{Error, ErrorKind, Result, limits};
@@ -122,7 +124,8 @@ impl Listing {
 /// Reads the batches of a log file, as large as it was when it was opened.
 pub(crate) struct SegmentFile {
     path: PathBuf,
-    file: File,
+    /// `None` if the bytes were in memory, and are all in the splitter.
+    file: Option<File>,
     size: u64,
     splitter: Splitter,
 }
@@ -140,13 +143,37 @@ impl SegmentFile {
         file.seek(SeekFrom::Start(position)).map_err(failed)?;
         Ok(Self {
             path: path.to_owned(),
-            file,
+            file: Some(file),
             size,
             splitter: Splitter::new(position.min(size)..size, offsets),
         })
     }
 
-    pub(super) fn into_file(self) -> File {
+    /// As [`open_at`](Self::open_at), for a log in memory. `name` stands for its path.
+    pub(super) fn in_memory(
+        name: &Path,
+        bytes: &Bytes,
+        position: u64,
+        offsets: Range<i64>,
+    ) -> Self {
+        let size = bytes.len() as u64;
+        let mut splitter = Splitter::new(position.min(size)..size, offsets);
+        splitter.push(bytes.slice(position.min(size) as usize..));
+        Self {
+            path: name.to_owned(),
+            file: None,
+            size,
+            splitter,
+        }
+    }
+
+    fn file(&mut self) -> io::Result<&mut File> {
+        self.file
+            .as_mut()
+            .ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+    }
+
+    pub(super) fn into_file(self) -> Option<File> {
         self.file
     }
 
@@ -172,7 +199,7 @@ impl SegmentFile {
                 Split::End | Split::TooLarge => return Ok(None),
                 Split::Hungry => {
                     let mut piece = vec![0; self.splitter.unread().min(PIECE) as usize];
-                    let read = self.file.read_exact(&mut piece);
+                    let read = self.file().and_then(|file| file.read_exact(&mut piece));
                     read.map_err(|error| Error::io("read", &self.path, error))?;
                     self.splitter.push(piece.into());
                 }
@@ -197,8 +224,9 @@ impl SegmentFile {
     /// Whether the next batch is one that was being written when the writer stopped.
     fn ends_torn(&mut self) -> io::Result<bool> {
         let (mut tail, length) = (Vec::new(), (self.size - self.position()).min(TAIL));
-        self.file.seek(SeekFrom::Start(self.position()))?;
-        (&mut self.file).take(length).read_to_end(&mut tail)?;
+        let (position, file) = (self.position(), self.file()?);
+        file.seek(SeekFrom::Start(position))?;
+        file.take(length).read_to_end(&mut tail)?;
         // Kafka can preallocate a segment, so zeros at the end are nothing.
         let written = tail
             .iter()

@@ -42,6 +42,10 @@ impl Scanner {
 
     /// The next batch, if it has at most `room` bytes. Never [`Split::Hungry`].
     pub(super) async fn next(&mut self, room: u64) -> Result<Split> {
+        if self.segment.is_opaque() {
+            let message = "it is in a broker's own format, and has no record batches";
+            return Err(Error::new(ErrorKind::Unsupported, message).context(&self.segment));
+        }
         loop {
             let position = self.splitter.position();
             match self

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::bookmarks::Bookmark;
+use super::opaque;
 use super::scanner::Scanner;
 use super::splitter::Split;
 use super::{LogView, RemoteLog};
@@ -203,15 +204,17 @@ impl Verification {
         let bytes = storage
             .fetch_with_successors(segment, None, successors, 0, None)
             .await;
+        let bytes = bytes.map_err(|error| error.context(segment))?;
+        if segment.is_opaque() {
+            opaque::check(segment, bytes, progress).await?;
+            self.bytes += segment.size();
+            return Ok(());
+        }
         let start = Bookmark {
             offset: segment.start_offset(),
             position: 0,
         };
-        let mut scanner = Scanner::new(
-            segment.clone(),
-            start,
-            bytes.map_err(|e| e.context(segment))?,
-        );
+        let mut scanner = Scanner::new(segment.clone(), start, bytes);
         while let Split::Batch(batch) = scanner.next(u64::MAX).await? {
             self.records += batch
                 .records()

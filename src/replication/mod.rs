@@ -5,6 +5,7 @@
 //! acknowledged position in a [`Cursor`]. Each part also works alone.
 
 mod acks;
+mod budget;
 mod buffer;
 mod disk;
 mod folder_sink;
@@ -12,6 +13,7 @@ mod replicator;
 mod state;
 
 pub use acks::{AckLimits, AckTracker, Acknowledger, Admission, BatchKey};
+pub use budget::{BudgetStats, ReplicationBudget};
 pub use buffer::{Delivery, ReadBuffer, Truncation};
 pub use folder_sink::FolderSink;
 pub use replicator::{

@@ -58,6 +58,7 @@ impl fmt::Display for IndexType {
 #[must_use]
 pub struct LogSegmentData {
     log: PathBuf,
+    memory: Option<Bytes>,
     indexes: BTreeMap<IndexType, Source>,
     /// The same file, open and with its checksums.
     pub(super) file: Option<CheckedFile>,
@@ -75,16 +76,25 @@ impl LogSegmentData {
     pub fn new(log: impl Into<PathBuf>) -> Self {
         Self {
             log: log.into(),
+            memory: None,
             indexes: BTreeMap::new(),
             file: None,
             gate: None,
         }
     }
 
+    /// The segment is the start of `log`, which is in memory.
+    pub fn from_bytes(log: impl Into<Bytes>) -> Self {
+        Self {
+            memory: Some(log.into()),
+            ..Self::new("")
+        }
+    }
+
     /// Has a [`Bucket`](super::Bucket) send only the bytes of `file` as they were checked, and hold the
     /// manifest back until `gate` opens.
-    pub(crate) fn checked(mut self, file: CheckedFile, gate: Option<Gate>) -> Self {
-        (self.file, self.gate) = (Some(file), gate);
+    pub(crate) fn checked(mut self, file: Option<CheckedFile>, gate: Option<Gate>) -> Self {
+        (self.file, self.gate) = (file, gate);
         self
     }
 
@@ -100,9 +110,14 @@ impl LogSegmentData {
         self
     }
 
-    /// The log file.
+    /// The log file. The path is empty if the log is [in memory](Self::log_bytes).
     pub fn log(&self) -> &Path {
         &self.log
+    }
+
+    /// The log, if it is in memory.
+    pub fn log_bytes(&self) -> Option<&Bytes> {
+        self.memory.as_ref()
     }
 
     /// Reads an index, if it was given.

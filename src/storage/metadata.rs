@@ -67,6 +67,7 @@ struct Fields {
     /// Boxed, since it is rare and a catalog holds these fields for every segment.
     custom_metadata: Option<Box<Bytes>>,
     transaction_index_empty: bool,
+    opaque: bool,
     state: SegmentState,
 }
 
@@ -96,6 +97,7 @@ impl RemoteLogSegmentMetadata {
             leader_epochs,
             custom_metadata: None,
             transaction_index_empty: false,
+            opaque: false,
             state: SegmentState::CopyFinished,
         })
     }
@@ -172,6 +174,11 @@ impl RemoteLogSegmentMetadata {
     /// Whether the segment is known to index no aborted transaction.
     pub fn is_transaction_index_empty(&self) -> bool {
         self.0.transaction_index_empty
+    }
+
+    /// Whether its bytes are in a broker's own format, and not record batches.
+    pub(crate) fn is_opaque(&self) -> bool {
+        self.0.opaque
     }
 
     /// Where the segment is in its life.
@@ -259,6 +266,11 @@ impl MetadataBuilder {
     /// Says that the segment indexes no abort, which saves searches a request.
     pub fn transaction_index_empty(mut self, empty: bool) -> Self {
         self.0.transaction_index_empty = empty;
+        self
+    }
+
+    pub(crate) fn opaque(mut self, opaque: bool) -> Self {
+        self.0.opaque = opaque;
         self
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Those that need LocalStack or MinIO are ignored here, and `localstack/test` runs them.
 
+mod broker;
 mod buffer;
 #[cfg(all(feature = "cli", unix))]
 mod cli;

@@ -116,13 +116,21 @@ pub struct ClusterFlag {
     #[arg(long, value_name = "NAME", default_value = "default")]
     #[arg(value_parser = values::name)]
     cluster: String,
+
+    /// The namespace that the topics belong to, if its cursors and topic policies are kept apart
+    #[arg(long, value_name = "LABEL")]
+    in_namespace: Option<String>,
 }
 
 impl ClusterFlag {
     pub async fn open(&self, state: &str, options: &StoreOptions) -> segue::Result<State> {
-        State::open(state, options)
+        let state = State::open(state, options)
             .await?
-            .with_cluster(&self.cluster)
+            .with_cluster(&self.cluster)?;
+        match &self.in_namespace {
+            Some(namespace) => state.with_namespace(namespace),
+            None => Ok(state),
+        }
     }
 }
 

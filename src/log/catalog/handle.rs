@@ -8,6 +8,7 @@ use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
+use super::mirror::Checked;
 use super::state::{Key, Shape, Unreadable};
 use super::{Depth, PartitionCatalog, SegmentCatalog};
 use crate::format::EpochHistory;
@@ -54,6 +55,12 @@ impl Catalog {
     /// Whether the log's bounds can be [recorded](Self::record). Otherwise they are the host's.
     pub(in crate::log) fn keeps_records(&self) -> bool {
         self.of_bucket().is_some()
+    }
+
+    /// Whether a question would have to load it first.
+    pub(in crate::log) fn is_unloaded(&self) -> bool {
+        self.of_bucket()
+            .is_some_and(|own| own.mirror.checked() == Checked::Nothing)
     }
 
     /// A shape that is right for reads at `through` and below.

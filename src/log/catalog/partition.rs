@@ -31,6 +31,8 @@ pub struct PartitionCatalog {
     /// The history of the newest record, by its head.
     history: Mutex<Option<((i32, i64), EpochHistory)>>,
     summarising: tokio::sync::Mutex<()>,
+    /// Whether the first question loads it. Otherwise that is refused until it has been refreshed.
+    loads_itself: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -49,7 +51,12 @@ struct Queue {
 
 impl PartitionCatalog {
     pub(super) fn new(partition: TopicIdPartition, bucket: Option<Bucket>) -> Arc<Self> {
+        Self::build(partition, bucket, false)
+    }
+
+    fn build(partition: TopicIdPartition, bucket: Option<Bucket>, loads_itself: bool) -> Arc<Self> {
         Arc::new(Self {
+            loads_itself,
             mirror: Arc::new(Mirror::new(partition, bucket)),
             refreshes: Flights::default(),
             queues: Arc::default(),
@@ -99,6 +106,9 @@ impl PartitionCatalog {
 
     /// Waits until all that decides a read at `offset` has been compared with a listing.
     pub(super) async fn checked_through(&self, offset: i64) -> Result<()> {
+        if self.loads_itself && self.mirror.checked() == Checked::Nothing {
+            self.refresh(Depth::Ends).await?;
+        }
         match self.mirror.checked() {
             Checked::All => Ok(()),
             Checked::Nothing => {
@@ -308,6 +318,11 @@ impl std::fmt::Debug for PartitionCatalog {
 pub(crate) struct OpenCatalogs(Mutex<HashMap<TopicIdPartition, Weak<PartitionCatalog>>>);
 
 impl OpenCatalogs {
+    /// Has later handles start from nothing. A catalog never lowers its start, even for a deleted log.
+    pub(crate) fn forget(&self, partition: &TopicIdPartition) {
+        self.0.lock().remove(partition);
+    }
+
     pub(crate) fn get(
         &self,
         bucket: &Bucket,
@@ -320,7 +335,7 @@ impl OpenCatalogs {
         if open.len() == open.capacity() {
             open.retain(|_, catalog| catalog.strong_count() > 0);
         }
-        let catalog = PartitionCatalog::new(partition.clone(), Some(bucket.clone()));
+        let catalog = PartitionCatalog::build(partition.clone(), Some(bucket.clone()), true);
         open.insert(partition.clone(), Arc::downgrade(&catalog));
         catalog
     }

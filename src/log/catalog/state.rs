@@ -45,6 +45,8 @@ pub(in crate::log) struct Unreadable {
 pub(in crate::log) struct Shape {
     pub(in crate::log) extent: Extent,
     pub(in crate::log) bounds: Bounds,
+    /// The oldest epoch under which the start is recorded.
+    pub(in crate::log) start_epoch: i32,
     /// By start offset.
     pub(in crate::log) unreadable: Vec<Unreadable>,
 }
@@ -128,7 +130,9 @@ impl State {
             error: error.clone(),
         };
         let shape = self.shape.get_or_insert_with(|| {
+            let starting = self.records.iter().filter(|r| r.start == self.bounds.start);
             Arc::new(Shape {
+                start_epoch: starting.map(|r| r.epoch).min().unwrap_or(i32::MAX),
                 extent: self.index.extent(),
                 bounds: self.bounds,
                 unreadable: self.unreadable.iter().map(unreadable).collect(),

@@ -1,5 +1,6 @@
 //! The tiered part of a partition, read by offset and time.
 
+mod fetch;
 mod retention;
 mod time;
 pub(super) mod timeline;
@@ -14,7 +15,9 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio_util::sync::DropGuard;
 
+pub use self::fetch::Fetched;
 pub use self::retention::Retention;
+pub(super) use self::time::first_at;
 use self::timeline::{Span, Timeline};
 pub use self::transactions::Aborted;
 use self::transactions::StableOffset;

@@ -6,14 +6,17 @@
 //! branches go first and the head last, because the head's history is what keeps them dead; and live
 //! segments go by their ends, so that the start only ever rises and no hole opens.
 
+use std::ops::Range;
+
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::RemoteLog;
 use super::timeline::live_end;
-use crate::Result;
+use crate::format::EpochHistory;
 use crate::log::LogView;
 use crate::log::catalog::Depth;
 use crate::storage::{Bounds, RemoteLogSegmentMetadata, SegmentState};
+use crate::{Error, ErrorKind, Result};
 
 /// Segments that are deleted at once. S3 allows a prefix 3,500 deletes a second, and this makes 1,500.
 const DELETES_AT_ONCE: usize = 16;
@@ -184,9 +187,80 @@ impl RemoteLog {
     pub async fn apply_retention_with(
         &self,
         retention: Retention,
+        progress: impl FnMut(u64, u64) + Send,
+    ) -> Result<Vec<RemoteLogSegmentMetadata>> {
+        self.expire(self.fresh_expiry(retention).await?, progress)
+            .await
+    }
+
+    /// Gives up the offsets below `cut`, unless a later leader than that of `history` has been here.
+    pub(crate) async fn retain_as_leader(&self, history: &EpochHistory, cut: i64) -> Result<()> {
+        self.timeline.catalog.refresh(Depth::Whole).await?;
+        let log = self.under(history);
+        let expiry = log.expiry(Retention::BelowOffset(cut)).await?;
+        self.check_leader(history).await?;
+        log.expire(expiry, |_, _| {}).await.map(drop)
+    }
+
+    /// Fails as [`Diverged`](ErrorKind::Diverged) if the catalog knows a later epoch than `history`.
+    pub(crate) async fn check_leader(&self, history: &EpochHistory) -> Result<()> {
+        let shape = self.timeline.catalog.shape(i64::MAX).await?;
+        let stored = shape
+            .extent
+            .stretches()
+            .last()
+            .map_or(-1, |(epoch, _)| *epoch);
+        let (ours, theirs) = (
+            history.latest_epoch().unwrap_or(-1),
+            stored.max(shape.bounds.epoch),
+        );
+        if ours >= theirs {
+            return Ok(());
+        }
+        let message =
+            format!("the leader of epoch {ours} is deposed: the bucket has epoch {theirs}");
+        Err(Error::new(ErrorKind::Diverged, message))
+    }
+
+    /// The live segments under `history`, oldest first: where each begins and ends in the log, the bytes
+    /// that it adds,
+    /// and the time that its age counts from. They stop at one whose manifest cannot be read.
+    pub(crate) async fn ages(&self, history: &EpochHistory) -> Result<Vec<(Range<i64>, u64, i64)>> {
+        let (view, shape) = (
+            self.under(history).view().await?,
+            self.timeline.catalog.shape(i64::MAX).await?,
+        );
+        let unreadable = shape.unreadable.iter().map(|segment| segment.start_offset);
+        let limit = unreadable
+            .filter(|start| *start >= view.start)
+            .min()
+            .unwrap_or(i64::MAX);
+        let mut reached = view.start;
+        let age = |segment: RemoteLogSegmentMetadata| {
+            let start = segment.start_offset().max(view.start);
+            let live = start..live_end(&segment, history, start);
+            let counts =
+                segment.state() == SegmentState::CopyFinished && start < limit && !live.is_empty();
+            let live = Some(live).filter(|_| counts)?;
+            // What is dead, or is in an earlier segment too, is no part of the log's size.
+            let own = (live.end - live.start.max(reached)).max(0);
+            reached = reached.max(live.end);
+            let share = own as f64 / (segment.offsets().end - segment.start_offset()) as f64;
+            Some((
+                live,
+                (segment.size() as f64 * share) as u64,
+                age_counts_from(&segment),
+            ))
+        };
+        Ok(self.segments().await?.into_iter().filter_map(age).collect())
+    }
+
+    async fn expire(
+        &self,
+        expiry: Expiry,
         mut progress: impl FnMut(u64, u64) + Send,
     ) -> Result<Vec<RemoteLogSegmentMetadata>> {
-        let (catalog, expiry) = (&self.timeline.catalog, self.fresh_expiry(retention).await?);
+        let catalog = &self.timeline.catalog;
         let (expired, start) = (expiry.segments, expiry.start);
         if !expired.is_empty() || start > expiry.view.start {
             self.raise_start(&expiry.view, start).await?;

@@ -106,7 +106,8 @@ impl RemoteLog {
     }
 }
 
-fn first_at(batch: &Batch, from: i64, timestamp: i64) -> Result<Option<i64>> {
+/// The first record of `batch`, from offset `from` on, that has `timestamp` or a later one.
+pub(in crate::log) fn first_at(batch: &Batch, from: i64, timestamp: i64) -> Result<Option<i64>> {
     if batch.newest_timestamp() < timestamp {
         return Ok(None);
     }

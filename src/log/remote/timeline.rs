@@ -283,7 +283,7 @@ fn view_of(shape: &Shape, history: EpochHistory, ended: i64) -> LogView {
     let ends = live.last().map(|stretch| stretch.end).into_iter();
     let ends = ends
         .chain(recorded)
-        .chain(unreadable.last().map(|start| start + 1));
+        .chain(unreadable.max().map(|start| start + 1));
     let end = ends.fold(start, i64::max);
     LogView::new(start..end, history)
         .with_local_start(end)
@@ -310,7 +310,7 @@ pub(in crate::log) async fn wanted_bytes(
     span: Span,
 ) -> Result<Successor> {
     let Span { segment, offsets } = span;
-    if offsets == segment.offsets() {
+    if offsets == segment.offsets() || segment.is_opaque() {
         return Ok(Successor::new(segment));
     }
     let (index, base) = (

@@ -1,6 +1,7 @@
 //! Compares a file's records with those that are tiered at the same offsets.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -138,7 +139,10 @@ fn within(
 ) -> BoxStream<'static, Result<Batch>> {
     let Range { start, end } = *offsets;
     let next = move |(mut batches, reached): (BoxStream<'static, Result<Batch>>, i64)| async move {
-        while reached < end {
+        if reached >= end {
+            return Ok(None);
+        }
+        loop {
             match batches.try_next().await {
                 Ok(Some(batch)) if batch.next_offset() <= start => {}
                 Ok(Some(batch)) if batch.base_offset() < end => {
@@ -148,20 +152,23 @@ fn within(
                 Err(error) if error.offsets().is_none_or(|about| about.start < end) => {
                     return Err(error);
                 }
-                _ => break,
+                _ => return Ok(None),
             }
         }
-        Ok(None)
     };
     stream::try_unfold((batches, start), next).fuse().boxed()
 }
 
 fn batches_of(outline: &Outline) -> BoxStream<'static, Result<Batch>> {
-    let (path, base, size) = (outline.path.clone(), outline.offsets.start, outline.size);
+    let (base, size, outline) = (
+        outline.offsets.start,
+        outline.size,
+        Arc::new(outline.clone()),
+    );
     let pages = stream::try_unfold(None, move |file: Option<SegmentFile>| {
-        let path = path.clone();
+        let outline = outline.clone();
         blocking(move || {
-            let mut file = file.map_or_else(|| SegmentFile::open(&path, base), Ok)?;
+            let mut file = file.map_or_else(|| outline.open(0, base..i64::MAX), Ok)?;
             let (mut page, end) = (Vec::new(), size.min(file.position() + PAGE as u64));
             while file.position() < end
                 && let Some(batch) = file.next_batch()?

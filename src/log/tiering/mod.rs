@@ -6,8 +6,10 @@
 //! padded, missing or wrong, are never needed.
 
 mod branch;
+mod closed;
 mod compare;
 mod inventory;
+mod leader;
 mod outline;
 mod plan;
 mod reconcile;
@@ -23,10 +25,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub use self::closed::ClosedSegment;
 use self::inventory::Glance;
 use self::outline::Stamp;
 use self::plan::Settings;
 use self::reconcile::{Memory, Watch};
+pub(crate) use self::segment::now;
 use super::folder::segment_file;
 use super::log_directory::Row;
 use super::{LogView, PartitionFolder, RemoteLog};

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 
 use crate::format::{Batch, EpochHistory, Uuid};
@@ -29,6 +30,8 @@ impl Stamp {
 #[derive(Debug, Clone)]
 pub(super) struct Outline {
     pub(super) path: PathBuf,
+    /// The segment itself, if it is in no file. The path is then only a name.
+    pub(super) memory: Option<Bytes>,
     /// The offsets that it answers for.
     pub(super) offsets: Range<i64>,
     /// The bytes of its batches in those offsets.
@@ -54,6 +57,7 @@ impl Outliner {
     pub(super) fn new(path: &Path, offsets: Range<i64>) -> Self {
         let outline = Outline {
             path: path.to_owned(),
+            memory: None,
             end: offsets.start,
             offsets,
             size: 0,
@@ -91,8 +95,18 @@ impl Outliner {
 impl Outline {
     /// Reads a closed file through, and so checks it.
     pub(super) fn of_closed(path: &Path, offsets: Range<i64>) -> Result<Self> {
-        let mut file = SegmentFile::open_at(path, 0, offsets.clone())?;
-        let mut outliner = Outliner::new(path, offsets);
+        Self::of_whole(path, None, offsets)
+    }
+
+    /// As [`of_closed`](Self::of_closed), for a segment that may be in memory.
+    pub(super) fn of_whole(
+        path: &Path,
+        memory: Option<Bytes>,
+        offsets: Range<i64>,
+    ) -> Result<Self> {
+        let mut outliner = Outliner::new(path, offsets.clone());
+        outliner.0.memory = memory;
+        let mut file = outliner.0.open(0, offsets)?;
         while let Some(batch) = file.next_batch()? {
             outliner.append(&batch);
         }
@@ -117,6 +131,14 @@ impl Outline {
         Ok(outline)
     }
 
+    /// Reads it from `position`, where its batches must lie within `offsets`.
+    pub(super) fn open(&self, position: u64, offsets: Range<i64>) -> Result<SegmentFile> {
+        match &self.memory {
+            Some(bytes) => Ok(SegmentFile::in_memory(&self.path, bytes, position, offsets)),
+            None => SegmentFile::open_at(&self.path, position, offsets),
+        }
+    }
+
     pub(super) fn name(&self) -> String {
         format!("{:020}.log", self.offsets.start)
     }
@@ -135,7 +157,7 @@ impl Outline {
 
     /// The id that version 0.1 gave the segment: a digest of its last batch.
     pub(super) fn id_by_last_batch(&self, history: &EpochHistory) -> Result<Uuid> {
-        let mut file = SegmentFile::open_at(&self.path, self.last_position, self.offsets.clone())?;
+        let mut file = self.open(self.last_position, self.offsets.clone())?;
         let last = file.next_batch()?.filter(|_| self.size > 0);
         let last = last.as_ref().map_or(&[][..], |batch| batch.bytes());
         Ok(Uuid::from_name(

@@ -23,9 +23,12 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Default)]
 pub(super) struct Memory {
     outlines: Outlines,
-    /// By a file's content: the overlap that it was compared over, and the result.
-    compared: HashMap<(u64, u64), (Vec<Range<i64>>, Content)>,
+    /// By a file's content.
+    compared: HashMap<(u64, u64), Comparison>,
 }
+
+/// The overlap that a file was compared over, and the result.
+type Comparison = (Vec<Range<i64>>, Content);
 
 /// A folder as a round found it.
 pub(super) struct Watch {

@@ -12,7 +12,8 @@ use crate::storage::{CheckedFile, PartChecksums};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Scanned {
-    pub(super) file: CheckedFile,
+    /// `None` for a segment in memory.
+    pub(super) file: Option<CheckedFile>,
     pub(super) indexer: SegmentIndexer,
     pub(super) aborted: Vec<AbortedTransaction>,
     /// At the segment's end.
@@ -31,7 +32,7 @@ impl Scanned {
         history: &EpochHistory,
     ) -> Result<Self> {
         let (path, offsets) = (&outline.path, outline.offsets.clone());
-        let mut file = SegmentFile::open(path, offsets.start)?;
+        let mut file = outline.open(0, offsets.start..i64::MAX)?;
         let (mut indexer, mut again) = (
             SegmentIndexer::new(offsets.start),
             Outliner::new(path, offsets),
@@ -60,7 +61,9 @@ impl Scanned {
         }
         producers.expire(indexer.max_timestamp());
         Ok(Self {
-            file: CheckedFile::new(file.into_file(), checksums),
+            file: file
+                .into_file()
+                .map(|file| CheckedFile::new(file, checksums)),
             aborted: indexer.aborted().to_vec(),
             snapshot: producers.encode_for_segment(outline.size),
             indexer,

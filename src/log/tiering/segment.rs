@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::Tiering;
-use super::branch::Recording;
+use super::branch::{Recording, conflict};
 use super::compare::compare;
 use super::outline::Outline;
 use super::plan::contains;
 use super::scan::{Scanned, changed};
+use super::{ClosedSegment, Tiering};
 use crate::format::{EpochHistory, encode_transaction_index};
 use crate::log::catalog::Depth;
 use crate::log::remote::timeline::live_stretches;
@@ -38,8 +38,17 @@ impl Tiering {
         offsets: RangeInclusive<i64>,
         history: &EpochHistory,
     ) -> Result<RemoteLogSegmentMetadata> {
-        let outline = self.outline_of(file.as_ref(), offsets, history).await?;
-        let (log, offsets) = (self.log.under(history), outline.offsets.clone());
+        self.upload_closed(&ClosedSegment::file(file.as_ref(), offsets), history)
+            .await
+    }
+
+    pub(crate) async fn upload_closed(
+        &self,
+        closed: &ClosedSegment,
+        history: &EpochHistory,
+    ) -> Result<RemoteLogSegmentMetadata> {
+        let (log, offsets) = (self.log.under(history), closed.offsets());
+        let content = self.read_closed(closed, history).await?;
         let (timeline, catalog) = (&log.timeline, &log.timeline.catalog);
         catalog.refresh(Depth::Newest).await?;
         // That nothing is tiered just below would mean that no transaction is open there.
@@ -53,31 +62,33 @@ impl Tiering {
         if offsets.end <= start {
             let message = format!(
                 "{}: the log starts at offset {start}",
-                outline.path.display()
+                closed.name().display()
             );
             return Err(Error::new(ErrorKind::BelowStart, message).with_offsets(offsets));
         }
 
         let wanted = offsets.start.max(shape.bounds.start)..offsets.end;
         let tiered = timeline.find(history, wanted.start).await?;
-        if tiered
-            .as_ref()
-            .is_none_or(|span| span.segment.id() != outline.id(history))
-        {
-            let cut = live
-                .iter()
-                .map(|s| s.start.max(wanted.start)..s.end.min(wanted.end));
-            compare(
-                &log,
-                &outline,
-                &Vec::from_iter(cut.filter(|cut| !cut.is_empty())),
-            )
-            .await?;
+        let described = match &content {
+            Content::Batches(outline) => self.describe(outline, history, &[]),
+            Content::Opaque(segment, _) => segment.clone(),
+        };
+        let new = described.clone().build()?;
+        let other = tiered.as_ref().map(|span| &span.segment);
+        match &content {
+            _ if other.is_some_and(|other| other.id() == new.id()) => {}
+            Content::Batches(outline) => {
+                let cut = live
+                    .iter()
+                    .map(|s| s.start.max(wanted.start)..s.end.min(wanted.end));
+                let overlap = Vec::from_iter(cut.filter(|cut| !cut.is_empty()));
+                compare(&log, outline, &overlap).await?;
+            }
+            Content::Opaque(..) => compare_opaque(&new, other)?,
         }
         let tiered = tiered.filter(|_| contains(&live, &wanted));
         if self.dry_run {
-            let new = || self.describe(&outline, history, &[]).build();
-            return tiered.map_or_else(new, |span| Ok(span.segment));
+            return Ok(tiered.map_or(new, |span| span.segment));
         }
 
         // A deposed leader may still add its segment, but has nothing to say of the log.
@@ -90,15 +101,23 @@ impl Tiering {
         if current && recording.overruling_epoch().is_some() {
             self.record(&recording, Bounds::default()).await?;
         }
-        let segment = match tiered {
-            Some(span) => span.segment,
-            None => {
+        let segment = match (tiered, content) {
+            (Some(span), _) => span.segment,
+            (None, Content::Batches(outline)) => {
                 let producers = log.producers_before(offsets.start).await?;
                 let (own, own_history) = (outline.clone(), history.clone());
                 let scanned =
                     blocking(move || Scanned::read(&own, producers, &own_history)).await?;
-                let segment = self.describe(&outline, history, &[]);
-                self.copy(segment, &outline, scanned, history, None).await?
+                self.copy(described, &outline, scanned, history, None)
+                    .await?
+            }
+            (None, Content::Opaque(_, data)) => {
+                let started = self.begin_copy(&described).await?;
+                let custom = timeline
+                    .storage
+                    .copy_log_segment_data(&started, &data)
+                    .await?;
+                self.finish_copy(described.custom_metadata(custom)).await?
             }
         };
         if current {
@@ -112,30 +131,38 @@ impl Tiering {
         Ok(segment)
     }
 
-    async fn outline_of(
-        &self,
-        file: &Path,
-        offsets: RangeInclusive<i64>,
-        history: &EpochHistory,
-    ) -> Result<Outline> {
-        let (first, last) = offsets.into_inner();
-        let refuse = |message: String| Err(Error::invalid(message).context(file.display()));
-        if last < first || history.epoch_at(first).is_none() {
+    /// Reads a segment through, and so checks it.
+    async fn read_closed(&self, closed: &ClosedSegment, history: &EpochHistory) -> Result<Content> {
+        let (offsets, name) = (closed.offsets(), closed.name());
+        let (first, last) = (offsets.start, offsets.end - 1);
+        let refuse = |message: String| Err(Error::invalid(message).context(name.display()));
+        if offsets.is_empty() || history.epoch_at(first).is_none() {
             return refuse(format!(
                 "the history has no epoch for offsets {first} to {last}"
             ));
         }
-        let path = file.to_owned();
-        let read = move || Outline::of_closed(&path, first..last.saturating_add(1));
-        let outline = blocking(read).await?;
-        if outline.end <= last && !self.settings.compacted {
+        if closed.is_opaque() {
+            let (closed, partition, history) = (
+                closed.clone(),
+                self.log.partition().clone(),
+                history.clone(),
+            );
+            let (segment, data) = blocking(move || closed.read_opaque(partition, &history)).await?;
+            let segment = segment
+                .broker_id(self.settings.broker_id)
+                .event_timestamp(now());
+            return Ok(Content::Opaque(segment, Box::new(data)));
+        }
+        let (path, memory) = (name.clone(), closed.memory().cloned());
+        let outline = blocking(move || Outline::of_whole(&path, memory, offsets)).await?;
+        if outline.end <= last && !self.settings.compacted && !closed.is_compacted() {
             return refuse(format!(
                 "its batches end before offset {}, and it is said to reach {last}; if compaction \
-                 removed the rest, say so with Tiering::compacted",
+                 removed the rest, say that it is compacted",
                 outline.end
             ));
         }
-        Ok(outline)
+        Ok(Content::Batches(outline))
     }
 
     pub(super) async fn record(&self, recording: &Recording<'_>, bounds: Bounds) -> Result<()> {
@@ -151,8 +178,6 @@ impl Tiering {
         tiered: &[RemoteLogSegmentMetadata],
     ) -> MetadataBuilder {
         let (id, offsets) = (file.id(history), file.offsets.clone());
-        let now = SystemTime::now().duration_since(UNIX_EPOCH);
-        let now = now.unwrap_or_default().as_millis() as i64;
         let before = &tiered[..tiered.partition_point(|s| s.start_offset() < offsets.end)];
         let overlapped = before.iter().filter(|s| s.end_offset() >= offsets.start);
         // A repair in place leaves the manifest as it was, and so the summary true.
@@ -160,7 +185,7 @@ impl Tiering {
             Some(same) => same.event_timestamp(),
             None => overlapped
                 .map(|s| s.event_timestamp().saturating_add(1))
-                .fold(now, i64::max),
+                .fold(now(), i64::max),
         };
         let (partition, epochs) = (self.log.partition().clone(), history.slice(offsets.clone()));
         let span = offsets.start..=offsets.end - 1;
@@ -180,28 +205,34 @@ impl Tiering {
         gate: Option<Gate>,
     ) -> Result<RemoteLogSegmentMetadata> {
         let (log, indexer) = (&self.log, scanned.indexer);
-        let (catalog, storage) = (&log.timeline.catalog, &log.timeline.storage);
         let segment = segment
             .max_timestamp(indexer.max_timestamp())
             .transaction_index_empty(scanned.aborted.is_empty());
         let epochs = history.slice(0..outline.offsets.end);
-        let mut data = LogSegmentData::new(&outline.path)
-            .checked(scanned.file.clone(), gate.clone())
-            .with_index(IndexType::Offset, indexer.offset_index())
-            .with_index(IndexType::Timestamp, indexer.time_index())
-            .with_index(IndexType::ProducerSnapshot, scanned.snapshot)
-            .with_index(IndexType::LeaderEpoch, epochs.encode());
+        let in_file = || LogSegmentData::new(&outline.path);
+        let mut data = (outline
+            .memory
+            .clone()
+            .map_or_else(in_file, LogSegmentData::from_bytes))
+        .checked(scanned.file.clone(), gate.clone())
+        .with_index(IndexType::Offset, indexer.offset_index())
+        .with_index(IndexType::Timestamp, indexer.time_index())
+        .with_index(IndexType::ProducerSnapshot, scanned.snapshot)
+        .with_index(IndexType::LeaderEpoch, epochs.encode());
         drop(indexer);
         if !scanned.aborted.is_empty() {
             let index = encode_transaction_index(&scanned.aborted);
             data = data.with_index(IndexType::Transaction, index);
         }
 
-        let started = segment.clone().state(SegmentState::CopyStarted).build()?;
-        catalog.enter(&started, SegmentState::CopyStarted).await?;
-        let custom = storage.copy_log_segment_data(&started, &data).await?;
+        let started = self.begin_copy(&segment).await?;
+        let custom = log
+            .timeline
+            .storage
+            .copy_log_segment_data(&started, &data)
+            .await?;
         // A host's own storage has read the file by its name, which may have been another's by then.
-        if !scanned.file.was_read() {
+        if scanned.file.is_some_and(|file| !file.was_read()) {
             let (path, offsets) = (outline.path.clone(), outline.offsets.clone());
             let now = blocking(move || Outline::of_open(&path, offsets.start, offsets.end)).await;
             if !now.map_or_else(
@@ -215,8 +246,54 @@ impl Tiering {
         futures::future::OptionFuture::from(gate)
             .await
             .transpose()?;
-        let finished = segment.custom_metadata(custom).build()?;
-        catalog.enter(&finished, SegmentState::CopyFinished).await?;
+        self.finish_copy(segment.custom_metadata(custom)).await
+    }
+
+    async fn begin_copy(&self, segment: &MetadataBuilder) -> Result<RemoteLogSegmentMetadata> {
+        let started = segment.clone().state(SegmentState::CopyStarted).build()?;
+        self.log
+            .timeline
+            .catalog
+            .enter(&started, SegmentState::CopyStarted)
+            .await?;
+        Ok(started)
+    }
+
+    async fn finish_copy(&self, segment: MetadataBuilder) -> Result<RemoteLogSegmentMetadata> {
+        let finished = segment.build()?;
+        self.log
+            .timeline
+            .catalog
+            .enter(&finished, SegmentState::CopyFinished)
+            .await?;
         Ok(finished)
     }
+}
+
+/// What is known of a closed segment once it has been read.
+enum Content {
+    Batches(Outline),
+    Opaque(MetadataBuilder, Box<LogSegmentData>),
+}
+
+/// Opaque segments can be compared only if they have the same borders. `other` has another id.
+fn compare_opaque(
+    segment: &RemoteLogSegmentMetadata,
+    other: Option<&RemoteLogSegmentMetadata>,
+) -> Result<()> {
+    let is_twin = |other: &&RemoteLogSegmentMetadata| {
+        (other.offsets(), other.leader_epochs()) == (segment.offsets(), segment.leader_epochs())
+    };
+    match other.filter(|other| is_twin(other) || !other.is_opaque()) {
+        Some(other) => Err(conflict(format_args!(
+            "{other} has other bytes at these offsets"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// In milliseconds since the Unix epoch.
+pub(crate) fn now() -> i64 {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH);
+    since.unwrap_or_default().as_millis() as i64
 }

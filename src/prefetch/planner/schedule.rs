@@ -72,13 +72,12 @@ impl Planner {
     /// Looks further along a reader's route, and puts its window in line to be filled.
     pub(super) fn top_up(&mut self, id: ReaderId) {
         let allowance = self.allowance(id);
-        if let Some(reader) = self.readers.get_mut(id) {
-            if reader.horizon.is_none() && allowance > 0 {
-                let reach = (reader.position, WARM_WINDOWS * allowance);
-                reader
-                    .route
-                    .look_ahead(id, reach, self.across, self.now, &mut self.actions);
-            }
+        let reader = self.readers.get_mut(id);
+        if let Some(reader) = reader.filter(|reader| reader.horizon.is_none() && allowance > 0) {
+            let reach = (reader.position, WARM_WINDOWS * allowance);
+            reader
+                .route
+                .look_ahead(id, reach, self.across, self.now, &mut self.actions);
         }
         self.enqueue(id, true);
         self.schedule();

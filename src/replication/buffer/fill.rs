@@ -10,6 +10,7 @@ use super::pages::is_well_formed;
 use crate::format::Batch;
 use crate::log::source::check_epoch;
 use crate::log::{LogView, Page};
+use crate::replication::ReplicationBudget;
 use crate::{Error, ErrorKind, Result, metrics};
 
 /// A source that filters may give this many pages in a row that vouch for nothing before it is given
@@ -70,6 +71,7 @@ impl Core {
             check_epoch(batch, &view.history).map_err(|error| error.context(partition))?;
         }
         self.keep(generation, &view, offset, &mut page, well_formed);
+        self.budget.iter().for_each(ReplicationBudget::trim);
         Ok(Some(Arc::new((page, view))))
     }
 
@@ -94,6 +96,9 @@ impl Core {
             "hot"
         };
         counter!(metrics::BUFFER_MISSES, "tier" => tier).increment(1);
+        self.budget
+            .iter()
+            .for_each(|budget| budget.count(|stats| stats.misses += 1));
         if let Some(range) = range.filter(|range| offset < range.start) {
             histogram!(metrics::BUFFER_MISS_LAG).record((range.start - offset) as f64);
         } else if well_formed && page.next_offset > offset {

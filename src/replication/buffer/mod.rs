@@ -12,15 +12,17 @@ mod tests;
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ::metrics::counter;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use self::fill::Filled;
 use self::pages::{Pages, take};
+use super::budget::{Evict, ReplicationBudget};
 use crate::flight::{Boarded, Flights};
 use crate::format::{Batch, Position};
 use crate::log::{LogSource, LogView, Page};
@@ -30,11 +32,14 @@ use crate::{Error, ErrorKind, Result, metrics};
 const EAGER_LOOKS: u32 = 8;
 const LOOK_PAUSE: Duration = Duration::from_millis(1);
 
+/// How often a source is polled whose `changed` keeps returning at once.
+const POLL: Duration = Duration::from_millis(50);
+
 /// Shares the pages of one partition's log among its readers. It is cheap to clone.
 ///
 /// A page that starts where coverage ends extends it, one further on restarts it, and eviction
 /// shrinks it from the front. A read below coverage goes to the source and disturbs nothing. The
-/// buffer is off until it is given a [capacity](Self::set_capacity).
+/// buffer is off until it is given a [capacity](Self::set_capacity) or a [budget](Self::with_budget).
 #[derive(Clone)]
 pub struct ReadBuffer {
     core: Arc<Core>,
@@ -44,11 +49,27 @@ pub struct ReadBuffer {
 
 struct Core {
     source: Arc<dyn LogSource>,
+    budget: Option<ReplicationBudget>,
     state: Mutex<State>,
     /// Signals that the view has changed or a truncation has ended.
     changes: watch::Sender<()>,
     /// Held by the one waiter that watches the source for all, with the view that it began from.
     watcher: tokio::sync::Mutex<Option<LogView>>,
+}
+
+impl Core {
+    fn count_hit(&self) {
+        counter!(metrics::BUFFER_HITS).increment(1);
+        self.budget
+            .iter()
+            .for_each(|budget| budget.count(|stats| stats.hits += 1));
+    }
+}
+
+impl Evict for Core {
+    fn evict_page(&self) {
+        self.state.lock().pages.evict_page();
+    }
 }
 
 #[derive(Default)]
@@ -81,16 +102,37 @@ pub struct Delivery {
 impl ReadBuffer {
     /// A buffer over `source`, which is often a [`TieredLog`](crate::log::TieredLog).
     pub fn new(source: Arc<dyn LogSource>) -> Self {
-        let core = Core {
-            source,
-            state: Mutex::default(),
-            changes: watch::Sender::new(()),
-            watcher: tokio::sync::Mutex::default(),
+        Self::build(source, None)
+    }
+
+    /// A buffer that is on, and shares `budget` with others. So do the replicators that read through it.
+    pub fn with_budget(source: Arc<dyn LogSource>, budget: &ReplicationBudget) -> Self {
+        Self::build(source, Some(budget))
+    }
+
+    fn build(source: Arc<dyn LogSource>, budget: Option<&ReplicationBudget>) -> Self {
+        let core = |core: &Weak<Core>| {
+            let pages =
+                budget.map_or_else(Pages::default, |budget| Pages::within(budget, core.clone()));
+            Core {
+                source,
+                budget: budget.cloned(),
+                state: Mutex::new(State {
+                    pages,
+                    ..State::default()
+                }),
+                changes: watch::Sender::new(()),
+                watcher: tokio::sync::Mutex::default(),
+            }
         };
         Self {
-            core: Arc::new(core),
+            core: Arc::new_cyclic(core),
             fills: Arc::default(),
         }
+    }
+
+    pub(super) fn budget(&self) -> Option<&ReplicationBudget> {
+        self.core.budget.as_ref()
     }
 
     /// The log that it reads.
@@ -179,7 +221,7 @@ impl ReadBuffer {
             self.core.state.lock().pages.clear();
             return None;
         }
-        counter!(metrics::BUFFER_HITS).increment(1);
+        self.core.count_hit();
         Some(page)
     }
 
@@ -217,7 +259,7 @@ impl ReadBuffer {
             return Ok(None);
         }
         if joined {
-            counter!(metrics::BUFFER_HITS).increment(1);
+            self.core.count_hit();
         }
         Ok(Some(take(
             page.batches.iter(),
@@ -248,8 +290,18 @@ impl ReadBuffer {
                 let mut watched = watcher.lock().await;
                 // A new view is announced first: another waiter may have queued with an older one.
                 if watched.replace(view.clone()).as_ref() == Some(&view) {
+                    let mut idle = 0;
                     while source.view_at(position.offset).await? == view {
+                        let began = Instant::now();
                         source.changed(&view).await?;
+                        idle = if began.elapsed() < LOOK_PAUSE {
+                            idle + 1
+                        } else {
+                            0
+                        };
+                        if idle > EAGER_LOOKS {
+                            tokio::time::sleep(POLL).await;
+                        }
                     }
                 }
                 changes.send_replace(());

@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Weak;
 
 use crate::format::{Batch, EpochHistory};
 use crate::log::{LogView, Page};
 use crate::metrics::{self, GaugeShare};
+use crate::replication::budget::{Evict, ReplicationBudget, Ticket};
 
 /// What a batch takes beyond its bytes: two slots in a queue that doubles, the count of its
 /// sharers, and the allocator's headers.
@@ -19,6 +21,23 @@ pub(super) struct Pages {
     bytes: u64,
     capacity: u64,
     gauge: GaugeShare,
+    shared: Option<Share>,
+}
+
+/// A buffer's part in a budget.
+struct Share {
+    budget: ReplicationBudget,
+    buffer: Weak<dyn Evict>,
+    /// What the budget has been told that the buffer holds.
+    bytes: u64,
+    /// Where each page ends, oldest first.
+    pages: VecDeque<(i64, Ticket)>,
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.budget.count(|stats| stats.buffered -= self.bytes);
+    }
 }
 
 impl Default for Pages {
@@ -30,11 +49,62 @@ impl Default for Pages {
             bytes: 0,
             capacity: 0,
             gauge: GaugeShare::new(metrics::BUFFER_BYTES),
+            shared: None,
         }
     }
 }
 
 impl Pages {
+    /// Pages with no capacity of their own, which `budget` evicts through `buffer`.
+    pub(super) fn within(budget: &ReplicationBudget, buffer: Weak<dyn Evict>) -> Self {
+        let shared = Share {
+            budget: budget.clone(),
+            buffer,
+            bytes: 0,
+            pages: VecDeque::new(),
+        };
+        Self {
+            capacity: u64::MAX,
+            shared: Some(shared),
+            ..Self::default()
+        }
+    }
+
+    /// Drops the oldest page.
+    pub(super) fn evict_page(&mut self) {
+        let oldest = self
+            .shared
+            .as_mut()
+            .and_then(|shared| shared.pages.pop_front());
+        if let Some((end, _)) = oldest {
+            self.evict(end);
+            self.range.start = self.range.start.max(end).min(self.range.end);
+        }
+    }
+
+    /// Tells the gauge and the budget what it holds now.
+    fn report(&mut self) {
+        self.gauge.set(self.bytes);
+        let Some(shared) = &mut self.shared else {
+            return;
+        };
+        let old = std::mem::replace(&mut shared.bytes, self.bytes);
+        shared
+            .budget
+            .count(|stats| stats.buffered = stats.buffered - old + self.bytes);
+        let first = self.batches.front().map_or(i64::MAX, Batch::base_offset);
+        while shared
+            .pages
+            .pop_front_if(|(end, _)| *end <= first)
+            .is_some()
+        {}
+        // A partition that has gone quiet must not keep the room that it had when it was busy.
+        if self.batches.len() < self.batches.capacity() / 4 {
+            self.batches.shrink_to(2 * self.batches.len());
+            shared.pages.shrink_to_fit();
+        }
+    }
+
     pub(super) fn is_on(&self) -> bool {
         self.capacity > 0
     }
@@ -70,7 +140,10 @@ impl Pages {
             self.range.end = self.range.end.min(batch.base_offset());
             self.bytes -= cost(&batch);
         }
-        self.gauge.set(self.bytes);
+        for (end, _) in self.shared.iter_mut().flat_map(|shared| &mut shared.pages) {
+            *end = offset.min(*end);
+        }
+        self.report();
     }
 
     /// The covered batches from `offset` on that `view` has too, or `None` if that is not covered.
@@ -109,6 +182,10 @@ impl Pages {
             self.batches.push_back(batch.clone());
         }
         self.range.end = page.next_offset;
+        if let Some(shared) = &mut self.shared {
+            let ticket = shared.budget.enter(shared.buffer.clone());
+            shared.pages.push_back((page.next_offset, ticket));
+        }
         self.evict(view.start);
     }
 
@@ -139,7 +216,7 @@ impl Pages {
             self.bytes -= cost(batch);
             self.batches.pop_front();
         }
-        self.gauge.set(self.bytes);
+        self.report();
     }
 
     #[cfg(test)]

@@ -111,12 +111,17 @@ impl Folder {
     /// are already here, or follow one that is not.
     pub(super) fn append(&mut self, group: &[Shipment]) -> Result<i64> {
         let (mut end, mut history) = (self.durable, None);
+        let mut batches = Vec::new();
         for shipment in group {
             if shipment.from <= end && end < shipment.batch.next_offset() {
-                self.write(&shipment.batch)?;
+                batches.push(&shipment.batch);
                 (end, history) = (shipment.batch.next_offset(), Some(&shipment.history));
             }
         }
+        let epoch = batches.iter().map(|batch| batch.epoch()).max();
+        batches
+            .into_iter()
+            .try_for_each(|batch| self.write(batch, epoch))?;
         if let (Some(history), Some(active)) = (history, &mut self.contents.active) {
             active.sync()?;
             self.write_epochs(history)?;
@@ -159,7 +164,8 @@ impl Folder {
         self.mark.write(&self.dir)
     }
 
-    fn write(&mut self, batch: &Batch) -> Result<()> {
+    /// `epoch` is the highest of its group, so that the mark is written once for all of that.
+    fn write(&mut self, batch: &Batch, epoch: Option<i32>) -> Result<()> {
         let (dir, base) = (&self.dir, batch.base_offset());
         let Contents {
             start,
@@ -177,7 +183,7 @@ impl Folder {
             std::fs::remove_file(&path).map_err(|error| Error::io("delete", &path, error))?;
             sync_dir(dir)?;
         }
-        self.mark.allow(dir, batch)?;
+        self.mark.allow(dir, epoch)?;
         if let Some(active) = active.as_mut() {
             if active.has_room_for(batch, self.segment_bytes) {
                 return active.append(batch, producers);

@@ -10,7 +10,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::files;
-use crate::format::{Batch, Uuid};
+use crate::format::Uuid;
 use crate::log::folder::read_optional;
 use crate::replication::SavedCursor;
 use crate::{Error, ErrorKind, Result};
@@ -105,9 +105,9 @@ impl Mark {
         }
     }
 
-    /// Durably widens the bounds to take in `batch`, which must not be written before this returns.
-    pub(super) fn allow(&mut self, dir: &Path, batch: &Batch) -> Result<()> {
-        let epoch = self.epoch.max(Some(batch.epoch()));
+    /// Durably widens the bounds to take in batches of `epoch`, which must not be written before this returns.
+    pub(super) fn allow(&mut self, dir: &Path, epoch: Option<i32>) -> Result<()> {
+        let epoch = self.epoch.max(epoch);
         if self.ended.is_none() && self.epoch == epoch {
             return Ok(());
         }

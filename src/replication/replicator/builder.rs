@@ -19,6 +19,9 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 /// Kafka's own request time-out: an acknowledgement that takes longer is most likely lost.
 const ACK_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Long enough for a healthy sink and store, and short enough for any supervisor.
+const STOP_TIMEOUT: Duration = Duration::from_secs(4);
+
 /// How a replicator's cursor began.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -72,11 +75,14 @@ impl ReplicatorBuilder {
                 limits: AckLimits::default(),
                 save_interval: SAVE_INTERVAL,
                 ack_timeout: ACK_TIMEOUT,
+                stop_timeout: STOP_TIMEOUT,
             },
         }
     }
 
     /// The namespace whose start policy applies to this topic. By default it has none.
+    ///
+    /// It does not scope the cursor. For that, give a state [in a namespace](State::with_namespace).
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
         self.namespace = Some(namespace.into());
         self
@@ -123,6 +129,13 @@ impl ReplicatorBuilder {
     /// time includes that of the [`send`](super::Sink::send) call.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.settings.ack_timeout = timeout;
+        self
+    }
+
+    /// How long a [stop](Replicator::run_until) waits for the sink and the cursor's store. The default
+    /// is four seconds. What was not saved by then is delivered again by the next run.
+    pub fn stop_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.stop_timeout = timeout;
         self
     }
 

@@ -11,13 +11,13 @@
 
 mod builder;
 mod fork;
+mod lag;
 mod pump;
 mod reader;
 mod saver;
 mod sink;
 
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -89,6 +89,7 @@ struct Settings {
     limits: AckLimits,
     save_interval: Duration,
     ack_timeout: Duration,
+    stop_timeout: Duration,
 }
 
 /// What the pump and the saver both use.
@@ -200,7 +201,8 @@ impl Replicator {
     }
 
     /// As [`run`](Self::run), but also ends when `stop` completes: it lets the calls in flight
-    /// return, flushes the sink and saves the cursor.
+    /// return, flushes the sink and saves the cursor. After the
+    /// [time-out](ReplicatorBuilder::stop_timeout) it drops whatever is still in flight.
     ///
     /// Dropping the future instead loses nothing, but the next run repeats what was not yet saved.
     pub async fn run_until(
@@ -208,21 +210,26 @@ impl Replicator {
         sink: &dyn Sink,
         stop: impl Future<Output = ()>,
     ) -> Result<Progress> {
-        let halt = CancellationToken::new();
-        let mut run = pin!(self.run_to_end(sink, &halt));
+        let (halt, limit) = (CancellationToken::new(), self.shared.settings.stop_timeout);
+        let (reader, progress) = (self.shared.reader.clone(), self.shared.progress.clone());
+        let mut run = Box::pin(self.run_to_end(sink, &halt));
         tokio::select! {
             biased;
             () = stop => halt.cancel(),
             outcome = &mut run => return outcome,
+            never = lag::report(&reader, &progress) => match never {},
         }
-        run.await
+        tokio::time::timeout(limit, run).await.unwrap_or_else(|_| {
+            warn!(partition = %reader.partition(), "the replicator was stopped with calls in flight");
+            Ok(progress.borrow().clone())
+        })
     }
 
     async fn run_to_end(mut self, sink: &dyn Sink, halt: &CancellationToken) -> Result<Progress> {
         let mut outcome = self.replicate(sink, halt).await;
         if self.started {
             outcome = first_error(outcome, sink.flush().await);
-            outcome = first_error(outcome, self.saver(sink).save_if_moved().await);
+            outcome = first_error(outcome, Box::pin(self.saver(sink).finish()).await);
         }
         outcome.map(|()| self.shared.progress.borrow().clone())
     }
@@ -259,7 +266,7 @@ impl Replicator {
             return Ok(Ending::Done);
         };
         let view = view?;
-        self.align(sink, &view).await?;
+        Box::pin(self.align(sink, &view)).await?;
         self.shared.deleted_below.lock().0 = view.deleted_below;
         self.saver(sink).pass_on_deletion().await?;
 
@@ -294,6 +301,8 @@ impl Replicator {
         };
         let verdict = reading.judge(view, self.shared.settings.on_fork)?;
         if !self.started {
+            // Another owner may have claimed the cursor since it was opened, and filled the sink.
+            self.cursor.check_owner().await?;
             // Before any rewind too, so that a sink which refuses the cursor leaves it unmoved.
             sink.start(self.cursor.saved()).await?;
             self.started = true;
@@ -322,7 +331,7 @@ impl Replicator {
         self.shared.adopt(view);
         self.shared.seek(position);
         // Even an unmoved cursor is saved: an owner that has been fenced must not cut the sink.
-        self.saver(sink).save().await?;
+        self.saver(sink).save(false).await?;
 
         let Some(discard) = self.discard.clone() else {
             return sink.start(self.cursor.saved()).await;

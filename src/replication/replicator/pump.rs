@@ -17,10 +17,11 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::reader::Backoff;
+use super::reader::{Backoff, Leased};
 use super::{Receipt, Shared, Shipment, Sink};
 use crate::format::{Batch, Position};
-use crate::replication::{Admission, BatchKey, Delivery};
+use crate::replication::budget::Lease;
+use crate::replication::{Admission, BatchKey};
 use crate::{ErrorKind, Result};
 
 /// Why a pump stopped, if not for an error.
@@ -34,11 +35,13 @@ pub(super) enum Ending {
 pub(super) struct Pump<'a> {
     shared: &'a Shared,
     sink: &'a dyn Sink,
-    read: Fuse<BoxFuture<'a, Result<Option<Delivery>>>>,
+    read: Fuse<BoxFuture<'a, Result<Option<Leased>>>>,
     /// What is left of the last page.
     backlog: VecDeque<Batch>,
     /// Where the last page ends, until all of it has been handed over.
     page_end: Option<Position>,
+    /// The budget for each page that is not acknowledged, and where that ends.
+    leases: VecDeque<(i64, Lease)>,
     caught_up: bool,
     /// The next [`Shipment::from`].
     from: i64,
@@ -69,6 +72,7 @@ impl<'a> Pump<'a> {
             read: Fuse::terminated(),
             backlog: VecDeque::new(),
             page_end: None,
+            leases: VecDeque::new(),
             caught_up: false,
             from: start.offset,
             sent: VecDeque::new(),
@@ -103,7 +107,7 @@ impl<'a> Pump<'a> {
             if !going {
                 // A read that is never polled again would keep locks that the buffer's readers share.
                 self.read = Fuse::terminated();
-            } else if !self.caught_up && self.page_end.is_none() && self.read.is_terminated() {
+            } else if self.wants_page() && self.read.is_terminated() {
                 self.read = shared.reader.page(shared.delivered()).boxed().fuse();
             }
             let stalled = self.calls.is_empty() && !self.sent.is_empty();
@@ -120,6 +124,18 @@ impl<'a> Pump<'a> {
                 () = sleep(patience), if stalled => self.redeliver(),
             }
         }
+    }
+
+    fn wants_page(&mut self) -> bool {
+        let acknowledged = self.shared.acks.position().offset;
+        while self
+            .leases
+            .pop_front_if(|(end, _)| *end <= acknowledged)
+            .is_some()
+        {}
+        let budget = self.shared.reader.buffer.budget();
+        let affordable = self.leases.is_empty() || budget.is_some_and(|budget| budget.has_plenty());
+        !self.caught_up && self.page_end.is_none() && affordable
     }
 
     fn until_overdue(&self) -> Duration {
@@ -142,12 +158,17 @@ impl<'a> Pump<'a> {
         self.sent.drain(..passed);
         if self.sent.is_empty() {
             self.retry_after = None;
+            // A partition that has gone quiet must not keep the room that it had when it was busy.
+            self.sent.shrink_to(0);
+            self.backlog.shrink_to(0);
         }
     }
 
-    fn arrived(&mut self, page: Result<Option<Delivery>>) {
+    fn arrived(&mut self, page: Result<Option<Leased>>) {
         match page {
-            Ok(Some(page)) => {
+            Ok(Some((page, lease))) => {
+                self.leases
+                    .extend(lease.map(|lease| (page.next.offset, lease)));
                 self.shared.adopt(&page.view);
                 self.backlog = page.batches.into();
                 self.page_end = Some(page.next);

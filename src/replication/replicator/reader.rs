@@ -6,12 +6,19 @@ use tracing::warn;
 
 use crate::format::Position;
 use crate::log::LogView;
+use crate::replication::budget::Lease;
 use crate::replication::{Delivery, ReadBuffer};
 use crate::storage::TopicIdPartition;
 use crate::{Error, ErrorKind, Result};
 
 /// What a Kafka follower asks of a partition at a time.
-const PAGE_BYTES: usize = 1 << 20;
+const PAGE_BYTES: u64 = 1 << 20;
+
+/// What it takes to track a batch until it is acknowledged, beyond its bytes.
+const SHIPMENT_BYTES: u64 = 512;
+
+/// A page, and its part of the budget if there is one.
+pub(super) type Leased = (Delivery, Option<Lease>);
 
 /// Short enough that one hiccup goes unnoticed.
 const FIRST_DELAY: Duration = Duration::from_millis(100);
@@ -63,21 +70,42 @@ impl Reader {
     }
 
     /// What comes after `position`, or `None` if the reader is caught up and does not follow.
-    pub(super) async fn page(&self, position: Position) -> Result<Option<Delivery>> {
+    pub(super) async fn page(&self, position: Position) -> Result<Option<Leased>> {
         let mut backoff = Backoff::default();
         loop {
             // A source and a sink that are always ready would otherwise keep the thread.
             tokio::task::yield_now().await;
-            let waited = match self.buffer.read(position, PAGE_BYTES).await {
-                Ok(page) if page.next.offset > position.offset => return Ok(Some(page)),
-                Ok(_) if !self.follow => return Ok(None),
-                Ok(_) => self.buffer.wait(position).await,
+            let waited = match Box::pin(self.read(position)).await {
+                Ok(Some(page)) => return Ok(Some(page)),
+                Ok(None) if !self.follow => return Ok(None),
+                Ok(None) => self.buffer.wait(position).await,
                 Err(error) => Err(error),
             };
             if let Err(error) = waited {
                 self.ride_out(error, position, &mut backoff).await?;
             }
         }
+    }
+
+    async fn read(&self, position: Position) -> Result<Option<Leased>> {
+        let mut lease = self.buffer.budget().map(|budget| budget.lease(PAGE_BYTES));
+        let max_bytes = lease.as_ref().map_or(PAGE_BYTES, Lease::bytes);
+        let mut page = self.buffer.read(position, max_bytes as usize).await?;
+        if let Some(lease) = &mut lease {
+            // Small batches cost more to track than to hold, so fewer may fit than were read.
+            let (mut bytes, mut kept) = (0, 0);
+            for batch in &page.batches {
+                let cost = batch.size() as u64 + SHIPMENT_BYTES;
+                if kept > 0 && bytes + cost > max_bytes {
+                    page.next = page.view.history.position_at(batch.base_offset());
+                    break;
+                }
+                (bytes, kept) = (bytes + cost, kept + 1);
+            }
+            page.batches.truncate(kept);
+            lease.settle(bytes);
+        }
+        Ok((page.next.offset > position.offset).then_some((page, lease)))
     }
 
     /// Waits until it is worth trying again after `error`, or returns it if it never will be.

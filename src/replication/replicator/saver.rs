@@ -26,7 +26,7 @@ impl Saver<'_> {
                 continue;
             }
             let mut pause = shared.settings.save_interval;
-            match self.save().await {
+            match Box::pin(self.save(true)).await {
                 Ok(()) => backoff = Backoff::default(),
                 Err(error) if error.is_retryable() => {
                     let partition = shared.reader.partition();
@@ -40,17 +40,21 @@ impl Saver<'_> {
         Ok(())
     }
 
-    pub(super) async fn save_if_moved(&mut self) -> Result<()> {
-        if self.has_moved() {
-            self.save().await?;
+    /// Leaves the acknowledged position in the cursor's own record.
+    pub(super) async fn finish(&mut self) -> Result<()> {
+        if self.has_moved() || self.cursor.is_in_group() {
+            self.save(false).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn save(&mut self) -> Result<()> {
+    pub(super) async fn save(&mut self, together: bool) -> Result<()> {
         let (position, history) = (self.shared.acks.position(), self.shared.history());
         self.sink.checkpoint(position).await?;
-        self.cursor.save(position, &history).await?;
+        match together {
+            true => self.cursor.save_together(position, &history).await?,
+            false => self.cursor.save(position, &history).await?,
+        }
         let progress = &self.shared.progress;
         progress.send_modify(|progress| progress.saved = position);
         self.pass_on_deletion().await

@@ -26,7 +26,8 @@ use crate::replication::{AckTracker, Acknowledger, BatchKey, SavedCursor};
 ///   [`Shipment::from`] with its own end, and refuses such a batch with a retryable error.
 ///
 /// Any other failure ends the run, once what was acknowledged is saved. The replicator puts no time
-/// limit on a call, and drops one only if the run itself is dropped.
+/// limit on a call, and drops one only if the run itself is dropped, or a stop
+/// [times out](super::ReplicatorBuilder::stop_timeout).
 #[async_trait]
 pub trait Sink: Send + Sync {
     /// Delivery starts, or starts again, at the cursor's position.

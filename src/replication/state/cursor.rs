@@ -1,8 +1,7 @@
 //! Cursors: how far a reader has come, kept by one owner at a time.
 //!
 //! Ownership is a random id in the record. Claiming, resetting or removing a cursor replaces it, so
-//! the old owner's next compare-and-swap fails; no lease or clock is involved. A refused owner looks
-//! before it gives up, since what is in its way may be a save of its own that it never saw end.
+//! the old owner's next compare-and-swap fails; no lease or clock is involved.
 //!
 //! Removal overwrites the record with an empty one, and does not delete it. Some stores (MinIO)
 //! accept a conditional write to a missing key, which would let the old owner bring the cursor back.
@@ -10,8 +9,10 @@
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use super::record::{Records, Value, is_present};
-use super::{State, key};
+use super::State;
+use super::group::{self, Entry};
+use super::owner::Cursor;
+use super::record::{ATTEMPTS, Value, Written, contended, decode, is_present};
 use crate::format::{EpochHistory, Position, Uuid};
 use crate::storage::{TopicIdPartition, TopicPartition};
 use crate::{Error, ErrorKind, Result};
@@ -41,28 +42,24 @@ pub struct SavedCursor {
     pub id: Uuid,
 }
 
-/// The right to move a cursor, until someone else claims, resets or removes it.
-///
-/// Dropping it leaves the cursor as it was last saved.
-#[derive(Debug)]
-pub struct Cursor {
-    records: Records,
-    key: String,
-    owner: Uuid,
-    /// Of the last write that is known to have succeeded. A later one may have too.
-    version: String,
-    saved: SavedCursor,
+/// A cursor's record. Its key names the partition and the cursor.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Stored {
+    pub(super) topic_id: Uuid,
+    pub(super) id: Uuid,
+    pub(super) owner: Uuid,
+    pub(super) origin: i64,
+    pub(super) position: Position,
+    pub(super) epochs: EpochHistory,
+    /// The group whose entry for the owner overrules the origin and the position.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) group: Option<Uuid>,
 }
 
-/// A cursor's record. Its key names the partition and the cursor.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Stored {
-    topic_id: Uuid,
-    id: Uuid,
-    owner: Uuid,
-    origin: i64,
-    position: Position,
-    epochs: EpochHistory,
+impl Written for Stored {
+    fn is_in_group(&self) -> bool {
+        self.group.is_some()
+    }
 }
 
 impl Value for Stored {
@@ -80,7 +77,17 @@ impl Stored {
             origin: position.offset,
             position,
             epochs: epochs_below(position, history)?,
+            group: None,
         })
+    }
+
+    fn at(self, entry: Entry) -> Self {
+        Self {
+            origin: entry.origin,
+            position: entry.position,
+            group: None,
+            ..self
+        }
     }
 
     /// Refuses a cursor from another life of the topic, whose offsets mean nothing in this one.
@@ -96,7 +103,7 @@ impl Stored {
         Err(conflict(partition, name, &problem))
     }
 
-    fn into_saved(self, partition: &TopicPartition, name: &str) -> SavedCursor {
+    pub(super) fn into_saved(self, partition: &TopicPartition, name: &str) -> SavedCursor {
         SavedCursor {
             partition: partition.clone().with_id(self.topic_id),
             name: name.to_owned(),
@@ -120,8 +127,8 @@ impl State {
         partition: &TopicIdPartition,
         name: &str,
     ) -> Result<Option<SavedCursor>> {
-        let key = key::cursor(&self.cluster, partition.name(), name)?;
-        let Some(stored) = self.records.read::<Stored>(&key).await? else {
+        let key = self.key_of(partition, name).await?;
+        let Some(stored) = self.read_cursor(&key).await? else {
             return Ok(None);
         };
         let stored = stored.check(partition, name)?;
@@ -182,8 +189,8 @@ impl State {
         position: Position,
         history: &EpochHistory,
     ) -> Result<()> {
-        let key = key::cursor(&self.cluster, partition.name(), name)?;
-        let reset = self.records.update::<Stored, _>(&key, |found| {
+        let key = self.key_of(partition, name).await?;
+        let reset = self.replace(&key, |found| {
             is_present(found)?;
             Stored::new(partition.topic_id(), position, history).map(Some)
         });
@@ -194,10 +201,8 @@ impl State {
     ///
     /// A small record stays in its place, so that its owner cannot bring it back.
     pub async fn remove_cursor(&self, partition: &TopicPartition, name: &str) -> Result<bool> {
-        let key = key::cursor(&self.cluster, partition, name)?;
-        let removed = self
-            .records
-            .update::<Stored, ()>(&key, |found| Ok(is_present(found)?.then_some(())));
+        let key = self.scope.cursor(partition, name)?;
+        let removed = self.replace(&key, |found| Ok(is_present(found)?.then_some(())));
         Ok(removed.await?.is_some())
     }
 
@@ -208,7 +213,7 @@ impl State {
     ///
     /// [`Corrupt`](ErrorKind::Corrupt), naming the cursor, if one is damaged.
     pub async fn cursors(&self, partition: Option<&TopicPartition>) -> Result<Vec<SavedCursor>> {
-        let folder = key::cursors(&self.cluster, partition);
+        let folder = self.scope.cursors(partition);
         let keys = self.records.store.list(&folder).await?;
         let reads = stream::iter(keys).map(|key| self.listed_cursor(key));
         let found: Vec<_> = reads.buffer_unordered(CONCURRENT).try_collect().await?;
@@ -228,17 +233,22 @@ impl State {
         &self,
         partition: &TopicIdPartition,
     ) -> Result<Option<SavedCursor>> {
-        let cursors = self.cursors(Some(partition.name())).await?.into_iter();
-        let current = cursors.filter(|cursor| cursor.partition == *partition);
+        let mut cursors = self.cursors(Some(partition.name())).await?;
+        if let Some(outer) = self.scope.outer() {
+            cursors.extend(self.within(outer).cursors(Some(partition.name())).await?);
+        }
+        let current = cursors
+            .into_iter()
+            .filter(|cursor| cursor.partition == *partition);
         Ok(current.min_by_key(|cursor| cursor.position.offset))
     }
 
     /// `None` for a removed cursor, and for a stray file such as an editor's backup.
     async fn listed_cursor(&self, key: String) -> Result<Option<SavedCursor>> {
-        let Some((partition, name)) = key::parse_cursor(&self.cluster, &key) else {
+        let Some((partition, name)) = self.scope.parse_cursor(&key) else {
             return Ok(None);
         };
-        let stored = self.records.read::<Stored>(&key).await?;
+        let stored = self.read_cursor(&key).await?;
         Ok(stored.map(|stored| stored.into_saved(&partition, &name)))
     }
 
@@ -249,71 +259,82 @@ impl State {
         name: &str,
         decide: impl Fn(Option<Stored>) -> Result<Option<Stored>>,
     ) -> Result<Option<Cursor>> {
-        let key = key::cursor(&self.cluster, partition.name(), name)?;
-        let written = self
-            .records
-            .update::<Stored, Stored>(&key, move |found| decide(found?))
-            .await?;
-        Ok(written.map(|(stored, version)| Cursor {
-            records: self.records.clone(),
-            key,
-            owner: stored.owner,
-            version,
-            saved: stored.into_saved(partition.name(), name),
+        let key = self.key_of(partition, name).await?;
+        let written = self.replace(&key, move |found| decide(found?)).await?;
+        Ok(written.map(|(stored, version)| {
+            let owner = (stored.owner, version);
+            Cursor::new(self, key, owner, stored.into_saved(partition.name(), name))
         }))
     }
-}
 
-impl Cursor {
-    /// The cursor as of its claim, or of the last [`save`](Self::save) that returned `Ok`.
-    pub fn saved(&self) -> &SavedCursor {
-        &self.saved
-    }
-
-    /// Durably moves the cursor to `position`, forward or back, and keeps the part of `history`
-    /// that is below it.
-    ///
-    /// A save that fails or is dropped may still take effect, but never after a later one. Either
-    /// way the cursor can be saved again.
-    ///
-    /// # Errors
-    ///
-    /// [`Conflict`](ErrorKind::Conflict), now and from then on, once the cursor has been claimed,
-    /// reset or removed.
-    pub async fn save(&mut self, position: Position, history: &EpochHistory) -> Result<()> {
-        let stored = Stored {
-            topic_id: self.saved.partition.topic_id(),
-            id: self.saved.id,
-            owner: self.owner,
-            origin: self.saved.origin.min(position.offset),
-            position,
-            epochs: epochs_below(position, history)?,
+    /// In a namespace, a cursor that this very topic has outside it is used where it lies.
+    async fn key_of(&self, partition: &TopicIdPartition, name: &str) -> Result<String> {
+        let key = self.scope.cursor(partition.name(), name)?;
+        let Some(outer) = self.scope.outer() else {
+            return Ok(key);
         };
-        let expected = Some(self.version.as_str());
-        let swapped = self.records.swap(&self.key, &stored, expected).await?;
-        self.version = match swapped {
-            Some(version) => version,
-            None => self.save_if_owner(&stored).await?,
-        };
-        (self.saved.position, self.saved.origin) = (position, stored.origin);
-        self.saved.history = stored.epochs;
-        Ok(())
-    }
-
-    async fn save_if_owner(&self, stored: &Stored) -> Result<String> {
-        let written = self.records.update::<Stored, _>(&self.key, |found| {
-            let ours = found?.is_some_and(|found| found.owner == self.owner);
-            Ok(ours.then_some(stored))
-        });
-        let problem = "was claimed, reset or removed by someone else; this owner must stop";
-        match written.await? {
-            Some((_, version)) => Ok(version),
-            None => Err(conflict(&self.saved.partition, &self.saved.name, problem)),
+        if self.records.store.get(&key).await?.is_some() {
+            return Ok(key);
         }
+        let outer = outer.cursor(partition.name(), name)?;
+        let found = self.records.read::<Stored>(&outer).await?;
+        let is_ours = found.is_some_and(|found| found.topic_id == partition.topic_id());
+        Ok(if is_ours { outer } else { key })
+    }
+
+    async fn read_cursor(&self, key: &str) -> Result<Option<Stored>> {
+        let Some(stored) = self.records.read::<Stored>(key).await? else {
+            return Ok(None);
+        };
+        Ok(Some(match stored.group {
+            Some(id) => {
+                let entry = group::read(&self.records, id, stored.owner).await?;
+                stored.at(entry)
+            }
+            None => stored,
+        }))
+    }
+
+    /// As `Records::update`. If `decide` wants to write, the owner is first fenced in its group, and
+    /// `decide` is asked again with the position that it had reached.
+    async fn replace<U: Written>(
+        &self,
+        key: &str,
+        decide: impl Fn(Result<Option<Stored>>) -> Result<Option<U>>,
+    ) -> Result<Option<(U, String)>> {
+        let records = &self.records;
+        for _ in 0..ATTEMPTS {
+            let found = records.store.get(key).await?;
+            let old = found
+                .as_ref()
+                .map_or(Ok(None), |old| decode::<Stored>(key, &old.bytes));
+            let mut new = decide(old.clone())?;
+            match old {
+                _ if new.is_none() => {}
+                Ok(Some(
+                    old @ Stored {
+                        group: Some(id), ..
+                    },
+                )) => {
+                    let entry = self.groups.fence(records, id, old.owner).await;
+                    new = decide(entry.map(|entry| Some(old.at(entry))))?;
+                }
+                Err(_) => self.groups.fence_all(records, key).await?,
+                Ok(_) => {}
+            }
+            let Some(new) = new else {
+                return Ok(None);
+            };
+            let expected = found.as_ref().map(|old| old.version.as_str());
+            if let Some(version) = records.swap(key, &new, expected).await? {
+                return Ok(Some((new, version)));
+            }
+        }
+        Err(contended(key))
     }
 }
 
-fn epochs_below(position: Position, history: &EpochHistory) -> Result<EpochHistory> {
+pub(super) fn epochs_below(position: Position, history: &EpochHistory) -> Result<EpochHistory> {
     if position.offset < 0 || position.epoch.is_some_and(i32::is_negative) {
         return Err(Error::invalid(format!(
             "a cursor cannot be at {position}: offsets and epochs are never negative"
@@ -322,7 +343,7 @@ fn epochs_below(position: Position, history: &EpochHistory) -> Result<EpochHisto
     Ok(history.slice(0..position.offset))
 }
 
-fn conflict(partition: &TopicIdPartition, name: &str, problem: &str) -> Error {
+pub(super) fn conflict(partition: &TopicIdPartition, name: &str, problem: &str) -> Error {
     let message = format!("{partition}: the cursor {name} {problem}");
     Error::new(ErrorKind::Conflict, message)
 }

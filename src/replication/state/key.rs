@@ -1,15 +1,20 @@
 //! Where each record lives. These keys are a stored format.
 //!
 //! ```text
-//! segue-state/clusters/<cluster>/cursors/<topic>/<partition>/<name>.json
+//! segue-state/clusters/<cluster>/[<scope>/]cursors/<topic>/<partition>/<name>.json
 //! segue-state/clusters/<cluster>/start-at/broker.json
 //! segue-state/clusters/<cluster>/start-at/namespaces/<label>.<id>.json
-//! segue-state/clusters/<cluster>/start-at/topics/<topic>.json
-//! segue-state/global/start-at/topics/<topic>.json
+//! segue-state/clusters/<cluster>/[<scope>/]start-at/topics/<topic>.json
+//! segue-state/global/[<scope>/]start-at/topics/<topic>.json
+//! segue-state/groups/<id>.json
 //! ```
+//!
+//! A scope is `namespaces/<label>.<id>`.
 //!
 //! Every name has a part of the path to itself, so the longest still fits a 255-byte file name. A
 //! cursor's key leaves out the topic id: a topic that was made again must meet its old cursors.
+
+use std::sync::Arc;
 
 use super::PolicyScope;
 use crate::format::Uuid;
@@ -26,39 +31,91 @@ const SUFFIX: &str = ".json";
 /// How much of a namespace its key shows: enough to recognise it, with room left for its id.
 const NAMESPACE_SHOWN: usize = 100;
 
-/// The folder of a cluster's cursors, or of those on one partition.
-pub(super) fn cursors(cluster: &str, partition: Option<&TopicPartition>) -> String {
-    let all = format!("{ROOT}/clusters/{cluster}/cursors");
-    match partition {
-        Some(partition) => format!("{all}/{}/{}", partition.topic(), partition.partition()),
-        None => all,
+/// Whose records: a cluster's, and perhaps those of one of its namespaces.
+#[derive(Debug, Clone)]
+pub(super) struct Scope {
+    pub(super) cluster: Arc<str>,
+    /// The label, and the part of a key that stands for it.
+    namespace: Option<Arc<(String, String)>>,
+}
+
+impl Scope {
+    pub(super) fn of_cluster(cluster: &str) -> Self {
+        Self {
+            cluster: cluster.into(),
+            namespace: None,
+        }
+    }
+
+    pub(super) fn with_namespace(&self, label: &str) -> Result<Self> {
+        let part = format!("/namespaces/{}", escape(label)?);
+        Ok(Self {
+            namespace: Some(Arc::new((label.to_owned(), part))),
+            ..self.clone()
+        })
+    }
+
+    pub(super) fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref().map(|(label, _)| label.as_str())
+    }
+
+    /// The same cluster outside any namespace, if this is in one.
+    pub(super) fn outer(&self) -> Option<Self> {
+        self.namespace
+            .as_ref()
+            .map(|_| Self::of_cluster(&self.cluster))
+    }
+
+    fn part(&self) -> &str {
+        self.namespace.as_deref().map_or("", |(_, part)| part)
+    }
+
+    /// The folder of its cursors, or of those on one partition.
+    pub(super) fn cursors(&self, partition: Option<&TopicPartition>) -> String {
+        let all = format!("{ROOT}/clusters/{}{}/cursors", self.cluster, self.part());
+        match partition {
+            Some(partition) => format!("{all}/{}/{}", partition.topic(), partition.partition()),
+            None => all,
+        }
+    }
+
+    pub(super) fn cursor(&self, partition: &TopicPartition, name: &str) -> Result<String> {
+        check_name("cursor", name)?;
+        Ok(format!("{}/{name}{SUFFIX}", self.cursors(Some(partition))))
+    }
+
+    /// The partition and name of the cursor at `key`, if a cursor can have that key.
+    pub(super) fn parse_cursor(&self, key: &str) -> Option<(TopicPartition, String)> {
+        let mut parts = key.strip_suffix(SUFFIX)?.rsplit('/');
+        let (name, number, topic) = (parts.next()?, parts.next()?, parts.next()?);
+        let partition = TopicPartition::new(topic, number.parse().ok()?).ok()?;
+        (self.cursor(&partition, name).ok()? == key).then(|| (partition, name.to_owned()))
+    }
+
+    pub(super) fn policy(&self, scope: &PolicyScope) -> Result<String> {
+        let topic = |name: &str| check_name("topic", name).map(|()| format!("topics/{name}"));
+        let (local, part) = (format!("clusters/{}", self.cluster), self.part());
+        let (owner, subject) = match scope {
+            PolicyScope::Broker => (local, "broker".to_owned()),
+            PolicyScope::Namespace(label) => (local, format!("namespaces/{}", escape(label)?)),
+            PolicyScope::Topic(name) => (local + part, topic(name)?),
+            PolicyScope::GlobalTopic(name) => (format!("global{part}"), topic(name)?),
+        };
+        Ok(format!("{ROOT}/{owner}/start-at/{subject}{SUFFIX}"))
     }
 }
 
-pub(super) fn cursor(cluster: &str, partition: &TopicPartition, name: &str) -> Result<String> {
-    check_name("cursor", name)?;
-    let folder = cursors(cluster, Some(partition));
-    Ok(format!("{folder}/{name}{SUFFIX}"))
+pub(super) fn groups() -> String {
+    format!("{ROOT}/groups")
 }
 
-/// The partition and name of the cursor at `key`, if a cursor can have that key.
-pub(super) fn parse_cursor(cluster: &str, key: &str) -> Option<(TopicPartition, String)> {
-    let mut parts = key.strip_suffix(SUFFIX)?.rsplit('/');
-    let (name, number, topic) = (parts.next()?, parts.next()?, parts.next()?);
-    let partition = TopicPartition::new(topic, number.parse().ok()?).ok()?;
-    (cursor(cluster, &partition, name).ok()? == key).then(|| (partition, name.to_owned()))
+pub(super) fn group(id: Uuid) -> String {
+    format!("{}/{id}{SUFFIX}", groups())
 }
 
-pub(super) fn policy(cluster: &str, scope: &PolicyScope) -> Result<String> {
-    let topic = |name: &str| check_name("topic", name).map(|()| format!("topics/{name}"));
-    let local = || format!("clusters/{cluster}");
-    let (owner, subject) = match scope {
-        PolicyScope::Broker => (local(), "broker".to_owned()),
-        PolicyScope::Namespace(label) => (local(), format!("namespaces/{}", escape(label)?)),
-        PolicyScope::Topic(name) => (local(), topic(name)?),
-        PolicyScope::GlobalTopic(name) => ("global".to_owned(), topic(name)?),
-    };
-    Ok(format!("{ROOT}/{owner}/start-at/{subject}{SUFFIX}"))
+pub(super) fn parse_group(key: &str) -> Option<Uuid> {
+    let id = key.strip_suffix(SUFFIX)?.rsplit('/').next()?.parse().ok()?;
+    (group(id) == key).then_some(id)
 }
 
 /// A file name for any label. What is shown is for people; the id is what tells labels apart.

@@ -6,7 +6,9 @@
 //! be mistaken for "not set".
 
 mod cursor;
+mod group;
 mod key;
+mod owner;
 mod policy;
 mod record;
 mod store;
@@ -15,6 +17,8 @@ use std::sync::Arc;
 
 use object_store::ObjectStore;
 
+use self::group::Groups;
+use self::key::Scope;
 use self::record::Records;
 use self::store::{FolderStore, MemoryStore, ObjectsStore};
 use crate::Result;
@@ -23,8 +27,9 @@ use crate::storage::client::{Backend, Client};
 use crate::storage::location::Location;
 use crate::storage::partition::check_name;
 
-pub use self::cursor::{Cursor, SavedCursor};
+pub use self::cursor::SavedCursor;
 pub(super) use self::key::ROOT;
+pub use self::owner::Cursor;
 pub use self::policy::{PolicyScope, StartAt};
 pub use self::store::{StateStore, StateValue};
 
@@ -54,10 +59,20 @@ const DEFAULT_CLUSTER: &str = "default";
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct State {
     records: Records,
-    cluster: Arc<str>,
+    groups: Arc<Groups>,
+    scope: Scope,
+}
+
+impl std::fmt::Debug for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("State")
+            .field("cluster", &self.scope.cluster)
+            .field("namespace", &self.scope.namespace())
+            .finish_non_exhaustive()
+    }
 }
 
 impl State {
@@ -85,7 +100,8 @@ impl State {
     pub fn new(store: Arc<dyn StateStore>) -> Self {
         Self {
             records: Records::new(store),
-            cluster: DEFAULT_CLUSTER.into(),
+            groups: Arc::default(),
+            scope: Scope::of_cluster(DEFAULT_CLUSTER),
         }
     }
 
@@ -100,10 +116,25 @@ impl State {
     /// the rules for a topic.
     pub fn with_cluster(&self, cluster: &str) -> Result<Self> {
         check_name("cluster", cluster)?;
-        Ok(Self {
-            records: self.records.clone(),
-            cluster: cluster.into(),
-        })
+        let mut state = self.clone();
+        state.scope.cluster = cluster.into();
+        Ok(state)
+    }
+
+    /// The same cluster as `namespace` sees it: its topics have cursors and topic policies of their own.
+    /// A namespace has any label of 1 to 1,024 bytes, such as `tenant/ns`.
+    ///
+    /// What was stored outside any namespace keeps its meaning. Such a cursor is still used by the topic
+    /// whose id it has, and such a topic policy applies where the namespace has none.
+    pub fn with_namespace(&self, namespace: &str) -> Result<Self> {
+        Ok(self.within(self.scope.with_namespace(namespace)?))
+    }
+
+    fn within(&self, scope: Scope) -> Self {
+        Self {
+            scope,
+            ..self.clone()
+        }
     }
 }
 
@@ -112,6 +143,7 @@ impl State {
 pub(crate) fn fuzz(data: &[u8]) {
     for bytes in [data, &record::seal(data)[..]] {
         let _ = record::decode::<cursor::Stored>("key", bytes);
+        let _ = record::decode::<group::Stored>("key", bytes);
         let _ = record::decode::<policy::Stored>("key", bytes);
     }
 }

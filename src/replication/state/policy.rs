@@ -8,8 +8,8 @@ use std::str::FromStr;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::record::{Value, is_present};
-use super::{State, key};
+use super::State;
+use super::record::{Value, Written, is_present};
 use crate::{Error, Result};
 
 /// Where a new cursor starts. It is parsed from `earliest` or `latest`, in any letter case.
@@ -83,6 +83,8 @@ pub(super) struct Stored {
     start_at: StartAt,
 }
 
+impl Written for Stored {}
+
 impl Value for Stored {
     const REMEDY: &'static str =
         "set the policy again, or remove it (`segue start-at set`, `segue start-at remove`)";
@@ -91,7 +93,7 @@ impl Value for Stored {
 impl State {
     /// Sets the policy of `scope`, even over a damaged one. Cursors that exist do not move.
     pub async fn set_start_policy(&self, scope: &PolicyScope, start_at: StartAt) -> Result<()> {
-        let key = key::policy(&self.cluster, scope)?;
+        let key = self.scope.policy(scope)?;
         let set = self.records.update::<Stored, _>(&key, |found| {
             is_present(found)?;
             Ok(Some(Stored { start_at }))
@@ -101,14 +103,14 @@ impl State {
 
     /// The policy that is set on `scope` itself.
     pub async fn start_policy(&self, scope: &PolicyScope) -> Result<Option<StartAt>> {
-        let key = key::policy(&self.cluster, scope)?;
+        let key = self.scope.policy(scope)?;
         let stored = self.records.read::<Stored>(&key).await?;
         Ok(stored.map(|stored| stored.start_at))
     }
 
     /// Removes the policy of `scope`, even a damaged one, and says whether there was one.
     pub async fn remove_start_policy(&self, scope: &PolicyScope) -> Result<bool> {
-        let key = key::policy(&self.cluster, scope)?;
+        let key = self.scope.policy(scope)?;
         let present = is_present(self.records.read::<Stored>(&key).await)?;
         if present {
             self.records.store.delete(&key).await?;
@@ -119,7 +121,8 @@ impl State {
     /// Where a new cursor on `topic` in `namespace` starts, and the scope that decided it.
     ///
     /// The first that is set wins: the topic's policy in this cluster, its global one, the
-    /// namespace's, the broker's. With none, it is [`StartAt::Latest`] and no scope.
+    /// namespace's, the broker's. With none, it is [`StartAt::Latest`] and no scope. In a
+    /// [namespace](Self::with_namespace), the topic's policies there come before those outside it.
     ///
     /// # Errors
     ///
@@ -129,16 +132,26 @@ impl State {
         namespace: Option<&str>,
         topic: Option<&str>,
     ) -> Result<(StartAt, Option<PolicyScope>)> {
-        let levels = [
-            topic.map(str::to_owned).map(PolicyScope::Topic),
-            topic.map(str::to_owned).map(PolicyScope::GlobalTopic),
-            namespace.map(str::to_owned).map(PolicyScope::Namespace),
-            Some(PolicyScope::Broker),
-        ];
-        let scopes: Vec<_> = levels.into_iter().flatten().collect();
-        let reads = join_all(scopes.iter().map(|scope| self.start_policy(scope)));
-        let policies = reads.await;
-        for (scope, policy) in scopes.into_iter().zip(policies) {
+        let outer = self.scope.outer().map(|scope| self.within(scope));
+        let mut levels = Vec::new();
+        for (state, topic) in [self]
+            .into_iter()
+            .chain(&outer)
+            .filter_map(|state| Some((state, topic?)))
+        {
+            let scopes = [PolicyScope::Topic, PolicyScope::GlobalTopic];
+            levels.extend(scopes.map(|scope| (state, scope(topic.to_owned()))));
+        }
+        let namespace = namespace.or(self.scope.namespace());
+        levels.extend(namespace.map(|label| (self, PolicyScope::Namespace(label.to_owned()))));
+        levels.push((self, PolicyScope::Broker));
+        let reads = Vec::from_iter(
+            levels
+                .iter()
+                .map(|(state, scope)| state.start_policy(scope)),
+        );
+        let policies = join_all(reads).await;
+        for ((_, scope), policy) in levels.into_iter().zip(policies) {
             if let Some(start_at) = policy? {
                 return Ok((start_at, Some(scope)));
             }

@@ -21,20 +21,32 @@ use super::StateStore;
 use crate::format::Uuid;
 use crate::{Error, ErrorKind, Result, limits};
 
-/// The format that this release writes, and the newest that it reads.
+/// The format of every record but one kind.
 const VERSION: u32 = 1;
+
+/// That of a cursor whose position is in a group. A release that knows no groups must refuse it.
+const IN_GROUP: u32 = 2;
 
 /// The length of what [`checksum`] writes.
 const CHECKSUM_BYTES: usize = r#"{"crc32c":"00000000","#.len();
 
 /// How often an update starts over. Each loss is another writer's win, so this many can race.
-const ATTEMPTS: usize = 64;
+pub(super) const ATTEMPTS: usize = 64;
 
 /// What a record can hold.
 pub(super) trait Value: DeserializeOwned {
     /// What to do about a damaged one.
     const REMEDY: &'static str;
 }
+
+/// What can be written to a record.
+pub(super) trait Written: Serialize {
+    fn is_in_group(&self) -> bool {
+        false
+    }
+}
+
+impl Written for () {}
 
 #[derive(Deserialize)]
 struct Header {
@@ -77,7 +89,7 @@ impl Records {
     pub(super) async fn swap(
         &self,
         key: &str,
-        value: &impl Serialize,
+        value: &impl Written,
         expected: Option<&str>,
     ) -> Result<Option<String>> {
         let bytes = encode(key, value)?;
@@ -90,7 +102,7 @@ impl Records {
 
     /// Shows `decide` the value at `key`, or why it is unreadable, and atomically writes what it
     /// answers, if anything. Returns what was written, with its version.
-    pub(super) async fn update<T: Value, U: Serialize>(
+    pub(super) async fn update<T: Value, U: Written>(
         &self,
         key: &str,
         decide: impl Fn(Result<Option<T>>) -> Result<Option<U>>,
@@ -106,9 +118,13 @@ impl Records {
                 return Ok(Some((new, version)));
             }
         }
-        let message = format!("{key}: others wrote first {ATTEMPTS} times in a row; try again");
-        Err(Error::new(ErrorKind::Unavailable, message))
+        Err(contended(key))
     }
+}
+
+pub(super) fn contended(key: &str) -> Error {
+    let message = format!("{key}: others wrote first {ATTEMPTS} times in a row; try again");
+    Error::new(ErrorKind::Unavailable, message)
 }
 
 /// Whether there is a value, for those who are about to replace it. A damaged one counts. One of a
@@ -121,9 +137,13 @@ pub(super) fn is_present<T>(found: Result<Option<T>>) -> Result<bool> {
     }
 }
 
-fn encode(key: &str, value: &impl Serialize) -> Result<Bytes> {
+fn encode(key: &str, value: &impl Written) -> Result<Bytes> {
     let record = Record {
-        version: VERSION,
+        version: if value.is_in_group() {
+            IN_GROUP
+        } else {
+            VERSION
+        },
         key: key.to_owned(),
         write: Uuid::random(),
         value,
@@ -148,9 +168,9 @@ pub(super) fn decode<T: Value>(key: &str, bytes: &[u8]) -> Result<Option<T>> {
         return Err(damaged("its checksum does not match"));
     }
     let Header { version } = serde_json::from_slice(bytes).map_err(malformed)?;
-    if version != VERSION {
+    if ![VERSION, IN_GROUP].contains(&version) {
         let message = format!(
-            "{key} has format version {version}, and this release reads only version {VERSION}; \
+            "{key} has format version {version}, and this release reads only up to {IN_GROUP}; \
              upgrade segue"
         );
         return Err(Error::new(ErrorKind::Unsupported, message));
@@ -174,6 +194,10 @@ fn checksum(covered: &[u8]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    impl Written for &str {}
+    impl Written for i32 {}
+    impl Written for String {}
 
     impl Value for String {
         const REMEDY: &'static str = "write it again";

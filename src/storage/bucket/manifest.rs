@@ -1,5 +1,5 @@
-//! A segment's manifest, in the JSON of Aiven's plugin. Its reader refuses unknown fields, so no
-//! other is written.
+//! A segment's manifest, in the JSON of Aiven's plugin. Its reader refuses unknown fields, except
+//! inside `remoteLogSegmentMetadata`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -113,6 +113,7 @@ impl Manifest {
                 broker_id: segment.broker_id(),
                 event_timestamp_ms: segment.event_timestamp(),
                 segment_leader_epochs: segment.leader_epochs().entries().iter().copied().collect(),
+                opaque: segment.is_opaque(),
             },
         };
         let bytes = serde_json::to_vec(&json)
@@ -226,6 +227,8 @@ struct Segment {
     broker_id: i32,
     event_timestamp_ms: i64,
     segment_leader_epochs: BTreeMap<i32, i64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    opaque: bool,
 }
 
 impl Segment {
@@ -243,6 +246,7 @@ impl Segment {
             .broker_id(self.broker_id)
             .event_timestamp(self.event_timestamp_ms)
             .transaction_index_empty(no_aborts)
+            .opaque(self.opaque)
             .build()
     }
 }

@@ -38,7 +38,7 @@ use super::client::{Backend, BucketStats, Client, exact_path};
 use super::location::Location;
 use super::{
     IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentStream,
-    StoreOptions,
+    StoreOptions, TopicIdPartition,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -111,6 +111,35 @@ impl Bucket {
         self.delete_keys(keys(&[LOG, INDEXES])).await
     }
 
+    /// Deletes all that segue has stored of a partition: manifests first and records last, so that
+    /// what an interruption leaves is never served. Other programs' objects stay.
+    pub(crate) async fn delete_partition(&self, partition: &TopicIdPartition) -> Result<()> {
+        /// Within every store's limit for one request.
+        const KEYS: usize = 250;
+        let listed = self.0.client.list(&layout::folder(partition), None);
+        let stage = |key: String| {
+            let file = layout::parse_file(key.rsplit('/').next()?);
+            let stage = match file.map(|(_, _, suffix)| suffix) {
+                Some(suffix) => u8::from(suffix != MANIFEST),
+                None if SummaryPart::parse(&key).is_some() => 1,
+                None => Bounds::parse(&key).map(|_| 2)?,
+            };
+            Some((stage, key))
+        };
+        let listed = listed.collect().await?.into_iter();
+        let mut keys = Vec::from_iter(listed.filter_map(|object| stage(object.key)));
+        keys.sort_unstable();
+        let stages = keys
+            .chunk_by(|a, b| a.0 == b.0)
+            .flat_map(|stage| stage.chunks(KEYS));
+        let requests =
+            Vec::from_iter(stages.map(|keys| Vec::from_iter(keys.iter().map(|k| k.1.clone()))));
+        for keys in requests {
+            self.delete_keys(keys.into_iter()).await?;
+        }
+        Ok(())
+    }
+
     fn path(&self, meta: &RemoteLogSegmentMetadata, suffix: &str) -> Result<Path> {
         if let Some(key) = meta.plain_key() {
             return self.0.client.path(key);
@@ -146,13 +175,18 @@ impl RemoteStorageManager for Bucket {
         data: &LogSegmentData,
     ) -> Result<Option<Bytes>> {
         let (client, log) = (&self.0.client, self.path(meta, LOG)?);
-        if meta.plain_key().is_some() {
-            client.upload(&log, data, meta.size()).await?;
-            return Ok(None);
-        }
         let mut indexes = Vec::new();
         for index in IndexType::ALL {
             indexes.push(data.read_index(*index).await?);
+        }
+        if meta.plain_key().is_some() {
+            if indexes.iter().flatten().any(|index| !index.is_empty()) {
+                let message =
+                    "a plain object has no place for indexes: store each as an object too";
+                return Err(Error::invalid(message).context(meta));
+            }
+            client.upload(&log, data, meta.size()).await?;
+            return Ok(None);
         }
         let (manifest, joined) = Manifest::join(meta, &indexes).map_err(|e| e.context(meta))?;
         let manifest = manifest.encode().map_err(|error| error.context(meta))?;

@@ -11,8 +11,8 @@ use crate::{Result, limits};
 const START: &str = "0-summary_";
 
 /// A segment's id, first and last offset, size, greatest timestamp, broker, time of upload, whether it
-/// has no aborts, and its epochs.
-pub(super) type Row = (Uuid, i64, i64, u64, i64, i32, i64, bool, EpochHistory);
+/// has no aborts, its epochs, and whether it is opaque.
+pub(super) type Row = (Uuid, i64, i64, u64, i64, i32, i64, bool, EpochHistory, bool);
 
 /// One object of a summary, as its key describes it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,15 +94,17 @@ fn row(segment: &RemoteLogSegmentMetadata) -> Row {
         segment.event_timestamp(),
         segment.is_transaction_index_empty(),
         segment.leader_epochs().clone(),
+        segment.is_opaque(),
     )
 }
 
 fn segment(partition: &TopicIdPartition, row: Row) -> Result<RemoteLogSegmentMetadata> {
-    let (id, start, end, size, newest, broker, tiered, no_aborts, epochs) = row;
+    let (id, start, end, size, newest, broker, tiered, no_aborts, epochs, opaque) = row;
     RemoteLogSegmentMetadata::builder(partition.clone(), id, start..=end, size, epochs)
         .max_timestamp(newest)
         .broker_id(broker)
         .event_timestamp(tiered)
         .transaction_index_empty(no_aborts)
+        .opaque(opaque)
         .build()
 }

@@ -54,9 +54,14 @@ impl PartMemory {
     }
 }
 
-/// The start of a file. It is opened once, so that a rename or a delete cannot change it midway.
+enum Origin {
+    File(Arc<Mutex<File>>),
+    Memory(Bytes),
+}
+
+/// The start of a log. A file is opened once, so that a rename or a delete cannot change it midway.
 pub(super) struct Source {
-    file: Arc<Mutex<File>>,
+    origin: Origin,
     path: PathBuf,
     checked: Option<CheckedFile>,
     pub(super) size: u64,
@@ -85,12 +90,22 @@ impl Source {
         size: u64,
         memory: &PartMemory,
     ) -> Result<Self> {
-        let file = match &data.file {
-            Some(checked) => checked.file(),
-            None => Arc::new(Mutex::new(open_at_least(data.log(), size).await?)),
+        let origin = match (data.log_bytes(), &data.file) {
+            (Some(bytes), _) if (bytes.len() as u64) < size => {
+                let message = format!(
+                    "the log has {} bytes, but its metadata says {size}",
+                    bytes.len()
+                );
+                return Err(Error::invalid(message));
+            }
+            (Some(bytes), _) => Origin::Memory(bytes.clone()),
+            (None, Some(checked)) => Origin::File(checked.file()),
+            (None, None) => {
+                Origin::File(Arc::new(Mutex::new(open_at_least(data.log(), size).await?)))
+            }
         };
         Ok(Self {
-            file,
+            origin,
             path: data.log().to_owned(),
             checked: data.file.clone(),
             size,
@@ -107,7 +122,17 @@ impl Source {
     pub(super) async fn read(&self, range: Range<u64>) -> Result<Part> {
         let permit = self.permits.clone().acquire_owned().await;
         let permit = permit.map_err(|_| stopped())?;
-        let (file, path, spares) = (self.file.clone(), self.path.clone(), self.spares.clone());
+        let (path, spares) = (self.path.clone(), self.spares.clone());
+        let file = match &self.origin {
+            Origin::File(file) => file.clone(),
+            Origin::Memory(bytes) => {
+                return Ok(Part {
+                    bytes: bytes.slice(range.start as usize..range.end as usize),
+                    spares,
+                    _permit: permit,
+                });
+            }
+        };
         let length = (range.end - range.start) as usize;
         let spare = spares.lock().pop().filter(|spare| spare.len() == length);
         let mut bytes = spare.unwrap_or_else(|| BytesMut::zeroed(length));

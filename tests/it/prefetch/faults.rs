@@ -289,3 +289,26 @@ async fn under_throttling_prefetch_backs_off_and_demand_goes_on() {
         "prefetch has not come back"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn bodies_that_take_turns_on_a_full_link_are_not_taken_for_stalled() {
+    // Each is silent for longer than a lone body may be, while the others move.
+    let store = TestStore::default().with_pace(256 << 10, ms(900));
+    let (bucket, segment) = (store.bucket(), store.add(Layout::Plain, 0, MIB).await);
+    let (bucket, segment) = (&bucket, &segment);
+    let read = |number: u64| async move {
+        sleep(ms(45 * number)).await;
+        bucket
+            .fetch_range(segment, 0, None)
+            .await
+            .unwrap()
+            .into_bytes()
+            .await
+            .unwrap();
+    };
+
+    join_all((0..40).map(read)).await;
+
+    // The first few begin before anything has moved.
+    assert!(bucket.stats().failed_requests < 12, "{:?}", bucket.stats());
+}

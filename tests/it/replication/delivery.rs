@@ -180,7 +180,7 @@ async fn a_run_that_is_stopping_does_not_hold_up_the_buffers_other_readers() {
     let (rig, sink) = (Rig::new(10), Recorder::durable().with_latency(secs(60)));
     let buffer = ReadBuffer::new(rig.log.clone());
     let builder = Replicator::builder(buffer.clone(), rig.state.clone(), CURSOR);
-    let builder = builder.start_at(StartAt::Earliest);
+    let builder = builder.start_at(StartAt::Earliest).stop_timeout(secs(100));
     let stopping = follow(builder, &sink, async |_| sleep(secs(1)).await);
     let waiting = async {
         sleep(secs(2)).await;

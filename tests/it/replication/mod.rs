@@ -4,7 +4,8 @@ mod delivery;
 mod folder;
 mod forks;
 pub mod memory_log;
-mod recorder;
+mod owners;
+pub mod recorder;
 mod starts;
 mod takeover;
 

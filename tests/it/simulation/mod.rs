@@ -9,6 +9,7 @@
 
 mod catalog;
 mod faults;
+mod leaders;
 mod readers;
 mod replica;
 mod world;

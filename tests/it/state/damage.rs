@@ -69,13 +69,13 @@ pub(super) async fn a_damaged_policy_is_never_passed_over(place: &Place) {
 
 pub(super) async fn a_newer_format_is_unsupported_and_left_alone(place: &Place) {
     let (state, orders) = (place.open().await, orders());
-    let rest = r#""version":2,"of":"another shape"}"#;
+    let rest = r#""version":3,"of":"another shape"}"#;
     let crc = crc_fast::crc32_iscsi(rest.as_bytes());
     let record = format!(r#"{{"crc32c":"{crc:08x}",{rest}"#);
     place.write(MIRROR_KEY, &record).await;
 
     let message = fails(state.cursor(&orders, "mirror").await, Unsupported);
-    assert!(message.contains("version 2"), "{message}");
+    assert!(message.contains("version 3"), "{message}");
     assert!(message.contains("upgrade segue"), "{message}");
     fails(state.slowest_cursor(&orders).await, Unsupported);
     fails(reset(&state, "mirror", 0).await, Unsupported);

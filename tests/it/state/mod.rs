@@ -4,9 +4,11 @@ mod cursors;
 mod damage;
 mod faults;
 mod folder;
+mod namespaces;
 mod place;
 mod policies;
 mod released;
+mod together;
 
 use segue::format::{EpochHistory, Position, Uuid};
 use segue::replication::{Cursor, State};

@@ -131,11 +131,14 @@ pub fn log_file(segment: &Segment) -> NamedTempFile {
     file
 }
 
-/// Uploads a segment with all five indexes.
+/// Uploads a segment, with all five indexes unless it is a plain object.
 pub async fn copy(storage: &dyn RemoteStorageManager, segment: &Segment) -> Result<()> {
     let file = log_file(segment);
     let mut data = LogSegmentData::new(file.path());
-    for index in IndexType::ALL {
+    for index in IndexType::ALL
+        .iter()
+        .filter(|_| segment.plain_key().is_none())
+    {
         data = data.with_index(*index, index_content(segment, *index));
     }
     storage

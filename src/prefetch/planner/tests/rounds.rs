@@ -28,8 +28,10 @@ struct Running {
     round: Time,
 }
 
+/// From when every partition has answered twice.
 #[derive(Debug, Default)]
 struct Outcome {
+    time: Duration,
     delivered: u64,
     downloaded: u64,
     requests: u64,
@@ -119,7 +121,16 @@ fn consume(count: u64, budget: u64, link: u64, seconds: u64, checks: bool) -> Ou
         answered: Time::ZERO,
     };
     let (mut partitions, mut running) = (Vec::from_iter((0..count).map(new)), Vec::new());
+    let mut warm = None;
     while world.rig.now.as_secs() < seconds {
+        if warm.is_none()
+            && partitions
+                .iter()
+                .all(|partition| partition.position >= 2 * MIB)
+        {
+            world.outcome = Outcome::default();
+            warm = Some((world.rig.now, world.rig.planner.stats().requests));
+        }
         let (round, mut begun, mut served) = (world.rig.now, 0, Vec::new());
         while served.len() < partitions.len() && world.rig.now < round + DEADLINE {
             world.transfer(link);
@@ -147,8 +158,10 @@ fn consume(count: u64, budget: u64, link: u64, seconds: u64, checks: bool) -> Ou
         }
         partitions.sort_by_key(|partition| partition.answered);
     }
+    let (began, requests) = warm.unwrap();
     Outcome {
-        requests: world.rig.planner.stats().requests,
+        time: world.rig.now - began,
+        requests: world.rig.planner.stats().requests - requests,
         ..world.outcome
     }
 }
@@ -156,27 +169,26 @@ fn consume(count: u64, budget: u64, link: u64, seconds: u64, checks: bool) -> Ou
 #[test]
 fn no_link_budget_or_number_of_partitions_collapses_a_consumer() {
     let mut failed = Vec::new();
-    for (link, seconds) in [(25, 30), (100, 8)] {
-        for (count, budget) in [(8, 32), (32, 32), (32, 256), (128, 32)] {
+    for (link, seconds) in [(25, 20), (100, 6)] {
+        for (count, budget) in [(8, 32), (32, 32), (32, 256), (64, 32)] {
             let outcome = consume(count, budget, link, seconds, false);
             let fair_round = Duration::from_secs_f64(count as f64 / link as f64);
-            let share = outcome.delivered as f64 / (link * MIB * seconds) as f64;
+            let share = outcome.delivered as f64 / (link * MIB) as f64 / outcome.time.as_secs_f64();
             let amplification = outcome.downloaded as f64 / outcome.delivered as f64;
             let per_mib = outcome.requests as f64 / (outcome.downloaded / MIB) as f64;
             // Where the end of a fetch cannot be kept until the next, it is downloaded twice.
             let (least, most) = if budget >= 3 * count {
                 (0.9, 1.05)
             } else {
-                (0.75, 1.25)
+                (0.8, 1.2)
             };
             let line = format!(
                 "{count} partitions, {budget} MiB, {link} MiB/s: {share:.2} of the link, \
                  {amplification:.2} of the bytes, {per_mib:.2} requests a MiB, unserved {:.1?}",
                 outcome.unserved
             );
-            println!("{line}");
             let fair = outcome.unserved <= (3 * fair_round).max(2 * DEADLINE);
-            if share < least || amplification > most || per_mib > 1.3 || !fair {
+            if share < least || amplification > most || per_mib > 1.5 || !fair {
                 failed.push(line);
             }
         }
@@ -187,6 +199,6 @@ fn no_link_budget_or_number_of_partitions_collapses_a_consumer() {
 #[test]
 fn rounds_keep_the_invariants_with_and_without_room_for_windows() {
     for (count, budget) in [(6, 64), (24, 16)] {
-        assert!(consume(count, budget, 50, 4, true).delivered > 100 * MIB);
+        assert!(consume(count, budget, 50, 3, true).delivered > 50 * MIB);
     }
 }

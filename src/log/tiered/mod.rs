@@ -1,5 +1,8 @@
 //! A hot log and its cold tier as one log.
 
+mod time;
+mod transactions;
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -7,12 +10,16 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use parking_lot::Mutex;
 
+use self::transactions::Untiered;
 use super::catalog::Depth;
 use super::source::hole;
 use super::{LogSource, LogView, Page, RemoteLog};
 use crate::format::Position;
 use crate::storage::TopicIdPartition;
 use crate::{Error, ErrorKind, Result};
+
+/// Bytes that a scan of the log reads at a time.
+const SCAN_BYTES: usize = 1 << 20;
 
 /// Reads from a hot source, and below its local start from the [`RemoteLog`].
 ///
@@ -24,6 +31,7 @@ pub struct TieredLog {
     cold: RemoteLog,
     /// For a hot log that knows only its own files: the last joined view.
     joined: Mutex<Option<LogView>>,
+    untiered: tokio::sync::Mutex<Option<Untiered>>,
 }
 
 impl TieredLog {
@@ -41,10 +49,11 @@ impl TieredLog {
             hot,
             cold,
             joined: Mutex::default(),
+            untiered: tokio::sync::Mutex::default(),
         })
     }
 
-    /// The cold tier, for its aborted transactions, its timestamps and its retention.
+    /// The cold tier alone.
     pub fn cold(&self) -> &RemoteLog {
         &self.cold
     }
@@ -56,7 +65,9 @@ impl TieredLog {
             let cold = self.cold.under(&hot.history);
             // A host that counts offsets below its local start is believed, unless they are known to
             // be deleted: otherwise they are missing.
-            if let Some(Ok(cold)) = cold.view_through(-1).now_or_never() {
+            if !cold.timeline.catalog.is_unloaded()
+                && let Some(Ok(cold)) = cold.view_through(-1).now_or_never()
+            {
                 hot.deleted_below = hot.deleted_below.max(cold.deleted_below);
                 hot.start = hot.start.max(cold.start.min(hot.local_start));
             }
@@ -116,6 +127,19 @@ impl TieredLog {
         let checked = view.check(Position::at(offset));
         checked.map_err(|error| error.context(self.partition()))?;
         Ok(view)
+    }
+
+    /// A page of a scan, which must get further.
+    async fn scan(&self, offset: i64) -> Result<Page> {
+        let page = self.read(offset, SCAN_BYTES).await?;
+        if page.next_offset > offset {
+            return Ok(page);
+        }
+        let message = format!(
+            "{}: the log has nothing at offset {offset} yet",
+            self.partition()
+        );
+        Err(Error::new(ErrorKind::NotReady, message))
     }
 
     async fn read_cold(&self, view: &LogView, offset: i64, max_bytes: usize) -> Result<Page> {

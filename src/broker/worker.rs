@@ -1,0 +1,231 @@
+//! Does one partition's work, a term at a time. A term's work is dropped the moment that it ends.
+//!
+//! A leader first records its epoch, so that an earlier one which has not heard of it finds out before it
+//! deletes anything. A follower only watches for its closed segments to appear in the bucket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::partition::Term;
+use super::{TieredPartition, TiersOptions};
+use crate::log::{ClosedSegment, Tiering, now};
+use crate::task::catch_panic;
+use crate::{Error, ErrorKind, Result};
+
+/// Partitions that list or delete at once. They have permits of their own, so that no upload queues
+/// behind the thousands of a broker that is starting.
+const LISTINGS: usize = 64;
+
+/// The pause after a failure doubles between these.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// Keeps sums of times clear of overflow.
+const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// What all of a broker's partitions share.
+pub(super) struct Limits {
+    uploads: Semaphore,
+    listings: Semaphore,
+    retention_interval: Duration,
+}
+
+impl Limits {
+    pub(super) fn new(options: &TiersOptions) -> Result<Self> {
+        if options.uploads == 0 {
+            return Err(Error::invalid("at least one upload must be allowed"));
+        }
+        Ok(Self {
+            uploads: Semaphore::new(options.uploads.min(Semaphore::MAX_PERMITS)),
+            listings: Semaphore::new(LISTINGS),
+            retention_interval: options.retention_interval.min(LONGEST_WAIT),
+        })
+    }
+}
+
+pub(super) struct Worker {
+    partition: TieredPartition,
+    limits: Arc<Limits>,
+}
+
+/// How far a term's work has come.
+#[derive(Default)]
+struct Progress {
+    claimed: bool,
+    deposed: Option<Error>,
+    /// Retention does not run again before this.
+    retained_until: Option<Instant>,
+    /// Waits in a row for what is up to others: the leader's upload, or a cursor. Each is twice as long,
+    /// so that an idle partition comes to rest.
+    waits: u32,
+}
+
+impl Progress {
+    fn next_wait(&mut self, first: Duration) -> Duration {
+        self.waits += 1;
+        first
+            .saturating_mul(2_u32.saturating_pow(self.waits - 1))
+            .min(LONGEST_WAIT)
+    }
+}
+
+impl Worker {
+    pub(super) fn new(partition: TieredPartition, limits: Arc<Limits>) -> Self {
+        Self { partition, limits }
+    }
+
+    pub(super) async fn run(self) {
+        let shared = &self.partition.0;
+        let _working = shared.working.lock().await;
+        while !shared.stopped.is_cancelled() {
+            let term = shared.orders.lock().term.clone();
+            tokio::select! {
+                biased;
+                () = term.ended.cancelled() => {}
+                () = self.serve(&term) => {}
+            }
+        }
+    }
+
+    async fn serve(&self, term: &Term) {
+        let (shared, mut progress, mut pause) =
+            (&self.partition.0, Progress::default(), FIRST_PAUSE);
+        loop {
+            // Boxed, so that a partition at rest holds none of it.
+            match Box::pin(catch_panic(self.work(term, &mut progress))).await {
+                Ok(due) => {
+                    pause = FIRST_PAUSE;
+                    self.partition.set_error(term, progress.deposed.clone());
+                    let due = due.unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT);
+                    if timeout(due, shared.news.notified()).await.is_ok() {
+                        progress.waits = 0;
+                    }
+                }
+                Err(error) => {
+                    let error = error.context(shared.log.partition());
+                    tracing::warn!(%error, "tiering is held up");
+                    if error.kind() == ErrorKind::Diverged {
+                        progress.deposed = Some(error.clone());
+                    }
+                    self.partition.set_error(term, Some(error));
+                    sleep(pause).await;
+                    pause = LONGEST_PAUSE.min(2 * pause);
+                }
+            }
+        }
+    }
+
+    /// Does all that can be done now, and returns when there will be more.
+    async fn work(&self, term: &Term, progress: &mut Progress) -> Result<Option<Duration>> {
+        let tiering = Tiering::new(&self.partition.0.log);
+        if !term.leads || progress.deposed.is_some() {
+            return self.watch(&tiering, term, progress).await;
+        }
+        if !progress.claimed {
+            let _permit = self.limits.listings.acquire().await;
+            tiering.claim(&term.history).await?;
+            progress.claimed = true;
+        }
+        while let Some(segment) = self.next_segment() {
+            self.upload(&tiering, term, &segment).await?;
+            self.partition.tiered(term, &segment);
+            // A backlog must not put retention off.
+            self.retain(&tiering, term, progress).await?;
+        }
+        self.retain(&tiering, term, progress).await
+    }
+
+    fn next_segment(&self) -> Option<ClosedSegment> {
+        self.partition.0.orders.lock().closed.front().cloned()
+    }
+
+    async fn upload(&self, tiering: &Tiering, term: &Term, segment: &ClosedSegment) -> Result<()> {
+        let _permit = self.limits.uploads.acquire().await;
+        self.partition.0.log.check_leader(&term.history).await?;
+        let history = tiering.whole_history(&term.history).await?;
+        // A log start that hides this branch is refused before anything is written.
+        tiering.has(segment.offsets(), &history).await?;
+        let outcome = tiering.upload_closed(segment, &history).await.map(drop);
+        let tiered = tiering.has(segment.offsets(), &history).await?;
+        match outcome {
+            Err(error) if !tiered || error.kind() != ErrorKind::BelowStart => Err(error),
+            _ if tiered => Ok(()),
+            _ => Err(Error::new(
+                ErrorKind::NotReady,
+                "a segment was deleted as it was tiered",
+            )),
+        }
+    }
+
+    async fn watch(
+        &self,
+        tiering: &Tiering,
+        term: &Term,
+        progress: &mut Progress,
+    ) -> Result<Option<Duration>> {
+        if self.next_segment().is_none() {
+            return Ok(None);
+        }
+        let _permit = self.limits.listings.acquire().await;
+        // A segment that has only just closed cannot be there yet.
+        if progress.waits > 0 {
+            self.partition.0.log.refresh().await?;
+        }
+        let history = tiering.whole_history(&term.history).await?;
+        while let Some(segment) = self.next_segment() {
+            if !tiering.has(segment.offsets(), &history).await? {
+                // Segments may close faster than the first wait.
+                if progress.waits == 0 && self.partition.0.orders.lock().closed.len() > 1 {
+                    progress.waits = 1;
+                    return Ok(Some(Duration::ZERO));
+                }
+                return Ok(Some(progress.next_wait(FIRST_PAUSE)));
+            }
+            self.partition.tiered(term, &segment);
+        }
+        Ok(None)
+    }
+
+    /// Makes no request unless the catalog says that a segment has expired.
+    async fn retain(
+        &self,
+        tiering: &Tiering,
+        term: &Term,
+        progress: &mut Progress,
+    ) -> Result<Option<Duration>> {
+        let (log, interval) = (&self.partition.0.log, self.limits.retention_interval);
+        let policy = self.partition.0.orders.lock().retention.clone();
+        if policy.keeps_all() {
+            return Ok(None);
+        }
+        if let Some(until) = progress
+            .retained_until
+            .filter(|until| *until > Instant::now())
+        {
+            return Ok(Some(until - Instant::now()));
+        }
+        let history = tiering.whole_history(&term.history).await?;
+        let segments = log.ages(&history).await?;
+        let verdict = policy.judge(&segments, now());
+        let Some(expired) = verdict.cut else {
+            return Ok(verdict.next);
+        };
+        // If it fails, it must not hold up every upload.
+        progress.retained_until = Some(Instant::now() + interval);
+        let _permit = self.limits.listings.acquire().await;
+        let slowest = match &policy.cursors {
+            Some(state) => state.slowest_cursor(log.partition()).await?,
+            None => None,
+        };
+        let cut = slowest.map_or(expired, |cursor| expired.min(cursor.position.offset));
+        if segments.iter().all(|(offsets, ..)| offsets.end > cut) {
+            return Ok(Some(progress.next_wait(interval.max(FIRST_PAUSE))));
+        }
+        log.retain_as_leader(&history, cut).await?;
+        progress.waits = 0;
+        Ok(Some(interval))
+    }
+}

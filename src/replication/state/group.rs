@@ -1,0 +1,271 @@
+//! Saves the positions of many busy cursors in one write.
+//!
+//! A *group* is a record with an entry for each of its cursors' owners. A cursor joins by writing its
+//! entry, and then naming the group in its own record; from then on the entry has its position. It leaves
+//! with any save to its own record.
+//!
+//! Fencing stays exact. Whoever takes a cursor first marks its owner's entry as fenced, by
+//! compare-and-swap, and only then reads the position and replaces the cursor's record. The owner's next
+//! write of the group loses that race, reads the mark, and refuses that cursor alone.
+//!
+//! Entries and groups are never removed: some stores accept a conditional write to a missing key, which
+//! would let a fenced owner save.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep_until};
+
+use super::key;
+use super::record::{Records, Value};
+use crate::format::{Position, Uuid};
+use crate::{Error, ErrorKind, Result};
+
+/// Entries in a group. It then has about 30 KB, which whoever reads one of its cursors must read.
+const MEMBERS: usize = 250;
+
+/// The least time between two writes of a group.
+const INTERVAL: Duration = Duration::from_secs(1);
+
+/// Cursors begin to join groups once they save more often than this in an interval, all together.
+const BUSY: u32 = 16;
+
+/// A group's record: the entries by owner.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Stored(BTreeMap<Uuid, Entry>);
+
+impl super::record::Written for Stored {}
+
+impl Value for Stored {
+    const REMEDY: &'static str = "reset its cursors to positions that are known to be safe, or remove \
+                                  them (`segue cursor reset`, `segue cursor rm`)";
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Entry {
+    /// A digest of the cursor's key, by which its owner is found if its own record is damaged.
+    cursor: Uuid,
+    pub(super) origin: i64,
+    pub(super) position: Position,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) fenced: bool,
+}
+
+impl Entry {
+    pub(super) fn new(key: &str, origin: i64, position: Position) -> Self {
+        Self {
+            cursor: Uuid::from_name(key.as_bytes()),
+            origin,
+            position,
+            fenced: false,
+        }
+    }
+}
+
+/// The groups that one process writes or fences in.
+#[derive(Default)]
+pub(super) struct Groups {
+    /// When the current interval began, and the saves in it.
+    rate: Mutex<Option<(Instant, u32)>>,
+    /// The group that takes new members, and how many it has been given.
+    open: Mutex<(Weak<Group>, usize)>,
+    others: Mutex<HashMap<Uuid, Weak<Group>>>,
+}
+
+pub(super) struct Group {
+    pub(super) id: Uuid,
+    queue: Mutex<Queue>,
+    /// Whoever holds it writes all that is queued, and those behind find their work done.
+    written: tokio::sync::Mutex<Written>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// By owner: its new entry, or `None` to fence it. Each stays until a write of it has succeeded.
+    changes: HashMap<Uuid, (u64, Option<Entry>)>,
+    serial: u64,
+}
+
+#[derive(Default)]
+struct Written {
+    /// The record as it was last written, and its version.
+    record: Option<(Stored, String)>,
+    at: Option<Instant>,
+    /// The last change that was tried, and why that failed if it did.
+    serial: u64,
+    failure: Option<Error>,
+}
+
+impl Groups {
+    /// Counts a save of a cursor that is in no group, and gives it one if there are many such.
+    pub(super) fn offer(&self) -> Option<Arc<Group>> {
+        let mut rate = self.rate.lock();
+        let now = Instant::now();
+        let (began, saves) = rate
+            .filter(|(began, _)| now - *began < INTERVAL)
+            .unwrap_or((now, 0));
+        *rate = Some((began, saves.saturating_add(1)));
+        if saves < BUSY {
+            return None;
+        }
+        let mut open = self.open.lock();
+        let group = open
+            .0
+            .upgrade()
+            .filter(|_| open.1 < MEMBERS)
+            .unwrap_or_else(|| {
+                open.1 = 0;
+                Group::new(Uuid::random())
+            });
+        *open = (Arc::downgrade(&group), open.1 + 1);
+        Some(group)
+    }
+
+    /// Stops `owner` from saving in a group, and returns its last entry.
+    pub(super) async fn fence(&self, records: &Records, id: Uuid, owner: Uuid) -> Result<Entry> {
+        let group = {
+            let mut others = self.others.lock();
+            others.retain(|_, group| group.strong_count() > 0);
+            let group = others
+                .get(&id)
+                .and_then(Weak::upgrade)
+                .unwrap_or_else(|| Group::new(id));
+            others.insert(id, Arc::downgrade(&group));
+            group
+        };
+        group.change(records, owner, None).await
+    }
+
+    /// Fences every owner that the cursor at `key` has had in any group.
+    pub(super) async fn fence_all(&self, records: &Records, key: &str) -> Result<()> {
+        let cursor = Uuid::from_name(key.as_bytes());
+        let listed = records.store.list(&key::groups()).await?;
+        for id in Vec::from_iter(listed.iter().filter_map(|key| key::parse_group(key))) {
+            let mut entries = match records.read::<Stored>(&key::group(id)).await {
+                // Its owners can no more write it than this can read it.
+                Err(error) if error.kind() == ErrorKind::Corrupt => continue,
+                read => read?.unwrap_or_default().0,
+            };
+            entries.retain(|_, entry| entry.cursor == cursor && !entry.fenced);
+            for owner in entries.into_keys() {
+                self.fence(records, id, owner).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The entry of `owner` in a group.
+pub(super) async fn read(records: &Records, id: Uuid, owner: Uuid) -> Result<Entry> {
+    let stored = records.read::<Stored>(&key::group(id)).await?;
+    stored.unwrap_or_default().entry(id, owner)
+}
+
+impl Stored {
+    fn entry(&self, id: Uuid, owner: Uuid) -> Result<Entry> {
+        self.0.get(&owner).copied().ok_or_else(|| lost(id))
+    }
+
+    fn with(mut self, changes: &HashMap<Uuid, (u64, Option<Entry>)>) -> Self {
+        for (owner, (_, change)) in changes {
+            match (self.0.get_mut(owner), change) {
+                (Some(entry), None) => entry.fenced = true,
+                (Some(Entry { fenced: true, .. }), _) | (None, None) => {}
+                (_, Some(entry)) => drop(self.0.insert(*owner, *entry)),
+            }
+        }
+        self
+    }
+}
+
+fn lost(id: Uuid) -> Error {
+    let key = key::group(id);
+    Error::corrupt(format!(
+        "{key} is gone, or lacks a cursor; {}",
+        Stored::REMEDY
+    ))
+}
+
+impl Group {
+    fn new(id: Uuid) -> Arc<Self> {
+        Arc::new(Self {
+            id,
+            queue: Mutex::default(),
+            written: tokio::sync::Mutex::default(),
+        })
+    }
+
+    /// Writes the entry of `owner`, or with `None` fences it. Returns the entry that the group then has.
+    pub(super) async fn change(
+        &self,
+        records: &Records,
+        owner: Uuid,
+        entry: Option<Entry>,
+    ) -> Result<Entry> {
+        let serial = {
+            let mut queue = self.queue.lock();
+            queue.serial += 1;
+            let serial = queue.serial;
+            queue.changes.insert(owner, (serial, entry));
+            serial
+        };
+        let mut written = self.written.lock().await;
+        if written.serial < serial {
+            if let Some(last) = written.at.filter(|_| entry.is_some()) {
+                sleep_until(last + INTERVAL).await;
+            }
+            let (changes, serial) = {
+                let queue = self.queue.lock();
+                (queue.changes.clone(), queue.serial)
+            };
+            written.at = Some(Instant::now());
+            let outcome = self
+                .write(records, written.record.as_ref(), &changes, entry.is_some())
+                .await;
+            (written.serial, written.failure) = (serial, outcome.as_ref().err().cloned());
+            if let Ok(record) = outcome {
+                written.record = Some(record);
+                self.queue
+                    .lock()
+                    .changes
+                    .retain(|_, (queued, _)| *queued > serial);
+            }
+        }
+        match (&written.failure, &written.record) {
+            (None, Some((record, _))) => record.entry(self.id, owner),
+            (failure, _) => Err(failure.clone().unwrap_or_else(|| lost(self.id))),
+        }
+    }
+
+    async fn write(
+        &self,
+        records: &Records,
+        last: Option<&(Stored, String)>,
+        changes: &HashMap<Uuid, (u64, Option<Entry>)>,
+        may_create: bool,
+    ) -> Result<(Stored, String)> {
+        let key = key::group(self.id);
+        if let Some((record, version)) = last {
+            let record = record.clone().with(changes);
+            if let Some(version) = records.swap(&key, &record, Some(version)).await? {
+                return Ok((record, version));
+            }
+        }
+        // A group that was there and is gone is not made again: its marks are gone with it.
+        let may_create = may_create && last.is_none();
+        let updated = records.update::<Stored, _>(&key, |found| {
+            let found = found?.or_else(|| may_create.then(Stored::default));
+            Ok(found.map(|found| found.with(changes)))
+        });
+        updated.await?.ok_or_else(|| lost(self.id))
+    }
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Group({})", self.id)
+    }
+}

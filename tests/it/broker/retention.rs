@@ -1,0 +1,100 @@
+//! A leader's retention: by size, by age, behind cursors, and never by one that is deposed.
+
+use segue::broker::RetentionPolicy;
+use segue::format::Position;
+use segue::replication::State;
+use tokio::time::sleep;
+
+use super::*;
+use crate::log::fixtures::ONE_EPOCH;
+use crate::log::harness::{FORKED, extent, open};
+use crate::support::store::Operation;
+
+async fn tiered(store: &TestStore) -> (Tiers, TieredPartition) {
+    let (tiers, orders) = broker(store, true, ONE_EPOCH);
+    close(&orders, &[0, 100, 200, 300], ONE_EPOCH);
+    until_deletable(&orders, 300).await;
+    (tiers, orders)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leader_keeps_what_its_policy_says_and_then_rests() {
+    let (all, last) = (
+        RetentionPolicy::default(),
+        joined(&batches(200..300, ONE_EPOCH)).len() as u64,
+    );
+    let century = secs(100 * 365 * 24 * 3600);
+    for (policy, start) in [
+        (all.clone().max_bytes(last), 200),
+        (all.clone().max_bytes(last + 1), 100),
+        (all.clone().max_age(secs(60)), 300),
+        (all.clone().max_age(century), 0),
+    ] {
+        let store = TestStore::default();
+        let (_tiers, orders) = tiered(&store).await;
+        orders.set_retention(policy);
+        sleep(secs(10)).await;
+        let requests = store.requests().len();
+        sleep(secs(3600)).await;
+        assert_eq!(store.requests().len(), requests);
+        assert_eq!(extent(&open(&store).await).await, start..300);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn retention_waits_for_the_slowest_cursor() {
+    let (store, state, epochs) = (TestStore::default(), State::in_memory(), history(ONE_EPOCH));
+    let cursor = state
+        .create_cursor(&partition(), "slow", Position::at(150), &epochs)
+        .await;
+    let (_tiers, orders) = tiered(&store).await;
+    orders.set_retention(
+        RetentionPolicy::default()
+            .max_bytes(0)
+            .wait_for_cursors(state),
+    );
+    sleep(secs(10)).await;
+    assert_eq!(extent(&open(&store).await).await, 100..300);
+
+    cursor
+        .unwrap()
+        .save(Position::at(300), &epochs)
+        .await
+        .unwrap();
+    sleep(secs(60)).await;
+    assert_eq!(extent(&open(&store).await).await, 300..300);
+}
+
+#[tokio::test(start_paused = true)]
+async fn neither_a_follower_nor_a_deposed_leader_deletes_anything() {
+    let store = TestStore::default();
+    let (_a, old) = tiered(&store).await;
+    let ((_b, _new), (_c, follower)) =
+        (broker(&store, true, FORKED), broker(&store, false, FORKED));
+    sleep(secs(1)).await;
+    let deletes = store.count(Operation::Delete);
+
+    for stale in [&old, &follower] {
+        stale.set_retention(RetentionPolicy::default().max_bytes(0));
+    }
+
+    until_error(&old, ErrorKind::Diverged).await;
+    sleep(secs(600)).await;
+    assert_eq!(store.count(Operation::Delete), deletes);
+    assert_eq!(extent(&open(&store).await).await, 0..150);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_start_that_passed_the_fork_never_makes_the_new_branch_deletable() {
+    let store = TestStore::default();
+    let (_a, old) = tiered(&store).await;
+    old.set_retention(RetentionPolicy::default().max_bytes(0));
+    sleep(secs(10)).await;
+
+    let (_b, new) = broker(&store, true, FORKED);
+    close(&new, &[100, 180], FORKED);
+
+    let error = until_error(&new, ErrorKind::Conflict).await;
+    assert!(error.to_string().contains("keep them locally"), "{error}");
+    assert_eq!(deletable(&new), 0);
+}
