@@ -49,7 +49,7 @@ pub enum ErrorKind {
     Conflict,
     /// A local file could not be read or written, or the store is full.
     Io,
-    /// The host interrupted a blocking call.
+    /// The host interrupted a blocking call, or a stop did not wait for a call to return.
     Interrupted,
     /// A background task panicked or its runtime shut down.
     Internal,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -32,11 +33,36 @@ pub(super) struct Shared {
 pub(super) struct Orders {
     pub(super) term: Term,
     /// Those that are not known to be tiered, in order.
-    pub(super) closed: VecDeque<ClosedSegment>,
+    pub(super) closed: VecDeque<Queued>,
     pub(super) retention: RetentionPolicy,
-    /// Where the next segment must begin, if one has closed in this term.
+    /// Where the next segment should begin, once one has closed.
     next_offset: Option<i64>,
+    /// In a new term it may begin later, since a follower that is far behind starts its log again.
+    may_skip: bool,
     gauge: GaugeShare,
+}
+
+#[derive(Clone)]
+pub(super) struct Queued {
+    pub(super) segment: ClosedSegment,
+    /// The offsets between the last segment and this one. They must be in the bucket already.
+    pub(super) skipped: Range<i64>,
+}
+
+impl Queued {
+    pub(super) fn offsets(&self) -> Range<i64> {
+        self.segment.offsets()
+    }
+}
+
+impl Orders {
+    /// Forgets the queued segments from the first that is `stale`, and expects their offsets again.
+    fn forget(&mut self, stale: impl Fn(Range<i64>) -> bool) {
+        if let Some(first) = self.closed.iter().position(|old| stale(old.offsets())) {
+            self.next_offset = Some(self.closed[first].skipped.start);
+            self.closed.truncate(first);
+        }
+    }
 }
 
 /// The time from one change of role to the next.
@@ -75,6 +101,7 @@ impl TieredPartition {
             closed: VecDeque::new(),
             retention: RetentionPolicy::default(),
             next_offset: None,
+            may_skip: true,
             gauge: GaugeShare::new(metrics::TIERING_LAG),
         };
         Self(Arc::new(Shared {
@@ -109,9 +136,7 @@ impl TieredPartition {
         let mut orders = self.0.orders.lock();
         let fork = orders.term.history.first_difference(&history, 0..i64::MAX);
         let fork = fork.unwrap_or(i64::MAX);
-        orders
-            .closed
-            .retain(|segment| segment.offsets().end <= fork);
+        orders.forget(|offsets| offsets.end > fork);
         let ended = self.0.stopped.child_token();
         let old = std::mem::replace(
             &mut orders.term,
@@ -122,7 +147,8 @@ impl TieredPartition {
             },
         );
         old.ended.cancel();
-        orders.next_offset = None;
+        orders.next_offset = orders.next_offset.map(|next| next.min(fork));
+        orders.may_skip = true;
         self.publish(&mut orders, |status| {
             (status.deletable_below, status.error) = (status.deletable_below.min(fork), None);
         });
@@ -132,6 +158,7 @@ impl TieredPartition {
     /// alike, in order; and after a restart, for every closed segment that is still local.
     ///
     /// One that begins below the end of the last takes the place of those that it overlaps or precedes.
+    /// The first of a term may leave a gap, but is not tiered or deletable until the bucket has that.
     ///
     /// # Errors
     ///
@@ -145,14 +172,16 @@ impl TieredPartition {
             _ if orders.term.history.epoch_at(offsets.start).is_none() => {
                 "no epoch is known for it: give the history to lead or follow first".to_owned()
             }
-            Some(next) if next < offsets.start => format!("the one before it ended at {next}"),
+            Some(next) if next < offsets.start && !orders.may_skip => {
+                format!("the one before it ended at {next}")
+            }
             _ => {
                 // One that is cut into is still needed for its first part.
-                orders
-                    .closed
-                    .retain(|old| old.offsets().start < offsets.start);
-                orders.closed.push_back(segment);
-                orders.next_offset = Some(offsets.end);
+                orders.forget(|old| old.start >= offsets.start);
+                let from = orders.next_offset.unwrap_or(offsets.start);
+                let skipped = from.min(offsets.start)..offsets.start;
+                orders.closed.push_back(Queued { segment, skipped });
+                (orders.next_offset, orders.may_skip) = (Some(offsets.end), false);
                 self.publish(&mut orders, |status| {
                     status.deletable_below = status.deletable_below.min(offsets.start);
                 });
@@ -176,12 +205,14 @@ impl TieredPartition {
     }
 
     /// The worker has found `segment` in the bucket. That counts only if it is still the next one.
-    pub(super) fn tiered(&self, term: &Term, segment: &ClosedSegment) {
-        let (mut orders, offsets) = (self.0.orders.lock(), segment.offsets());
+    pub(super) fn tiered(&self, term: &Term, queued: &Queued) {
+        let (mut orders, offsets) = (self.0.orders.lock(), queued.offsets());
         if !term.ended.is_cancelled()
             && orders
                 .closed
-                .pop_front_if(|next| next.offsets() == offsets)
+                .pop_front_if(|next| {
+                    (next.offsets(), &next.skipped) == (offsets.clone(), &queued.skipped)
+                })
                 .is_some()
         {
             let next = orders

@@ -9,9 +9,10 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::partition::Term;
+use super::partition::{Queued, Term};
 use super::{TieredPartition, TiersOptions};
-use crate::log::{ClosedSegment, Tiering, now};
+use crate::ErrorKind::{Conflict, Corrupt, Missing, NotReady};
+use crate::log::{Floor, Tiering, now};
 use crate::task::catch_panic;
 use crate::{Error, ErrorKind, Result};
 
@@ -56,6 +57,12 @@ pub(super) struct Worker {
 struct Progress {
     claimed: bool,
     deposed: Option<Error>,
+    /// Why retention failed, until it has run again.
+    unretained: Option<Error>,
+    /// The last failure may be cured by a change to the bucket that the catalog has not seen.
+    stale: bool,
+    /// Failures since the last segment was tiered.
+    failures: u32,
     /// Retention does not run again before this.
     retained_until: Option<Instant>,
     /// Waits in a row for what is up to others: the leader's upload, or a cursor. Each is twice as long,
@@ -66,10 +73,12 @@ struct Progress {
 impl Progress {
     fn next_wait(&mut self, first: Duration) -> Duration {
         self.waits += 1;
-        first
-            .saturating_mul(2_u32.saturating_pow(self.waits - 1))
-            .min(LONGEST_WAIT)
+        doubled(first, self.waits - 1).min(LONGEST_WAIT)
     }
+}
+
+fn doubled(first: Duration, times: u32) -> Duration {
+    first.saturating_mul(2_u32.saturating_pow(times))
 }
 
 impl Worker {
@@ -91,14 +100,14 @@ impl Worker {
     }
 
     async fn serve(&self, term: &Term) {
-        let (shared, mut progress, mut pause) =
-            (&self.partition.0, Progress::default(), FIRST_PAUSE);
+        let (shared, mut progress) = (&self.partition.0, Progress::default());
         loop {
             // Boxed, so that a partition at rest holds none of it.
             match Box::pin(catch_panic(self.work(term, &mut progress))).await {
                 Ok(due) => {
-                    pause = FIRST_PAUSE;
-                    self.partition.set_error(term, progress.deposed.clone());
+                    progress.failures = 0;
+                    let error = progress.deposed.as_ref().or(progress.unretained.as_ref());
+                    self.partition.set_error(term, error.cloned());
                     let due = due.unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT);
                     if timeout(due, shared.news.notified()).await.is_ok() {
                         progress.waits = 0;
@@ -110,9 +119,11 @@ impl Worker {
                     if error.kind() == ErrorKind::Diverged {
                         progress.deposed = Some(error.clone());
                     }
+                    progress.stale |=
+                        matches!(error.kind(), Corrupt | Conflict | Missing | NotReady);
                     self.partition.set_error(term, Some(error));
-                    sleep(pause).await;
-                    pause = LONGEST_PAUSE.min(2 * pause);
+                    sleep(doubled(FIRST_PAUSE, progress.failures).min(LONGEST_PAUSE)).await;
+                    progress.failures = progress.failures.saturating_add(1);
                 }
             }
         }
@@ -121,6 +132,11 @@ impl Worker {
     /// Does all that can be done now, and returns when there will be more.
     async fn work(&self, term: &Term, progress: &mut Progress) -> Result<Option<Duration>> {
         let tiering = Tiering::new(&self.partition.0.log);
+        if progress.stale {
+            let _permit = self.limits.listings.acquire().await;
+            tiering.refresh_whole().await?;
+            progress.stale = false;
+        }
         if !term.leads || progress.deposed.is_some() {
             return self.watch(&tiering, term, progress).await;
         }
@@ -132,29 +148,39 @@ impl Worker {
         while let Some(segment) = self.next_segment() {
             self.upload(&tiering, term, &segment).await?;
             self.partition.tiered(term, &segment);
+            progress.failures = 0;
             // A backlog must not put retention off.
             self.retain(&tiering, term, progress).await?;
         }
         self.retain(&tiering, term, progress).await
     }
 
-    fn next_segment(&self) -> Option<ClosedSegment> {
+    fn next_segment(&self) -> Option<Queued> {
         self.partition.0.orders.lock().closed.front().cloned()
     }
 
-    async fn upload(&self, tiering: &Tiering, term: &Term, segment: &ClosedSegment) -> Result<()> {
-        let _permit = self.limits.uploads.acquire().await;
-        self.partition.0.log.check_leader(&term.history).await?;
+    async fn upload(&self, tiering: &Tiering, term: &Term, queued: &Queued) -> Result<()> {
+        let (_permit, log) = (self.limits.uploads.acquire().await, &self.partition.0.log);
+        let Queued { segment, skipped } = queued;
+        log.check_leader(&term.history).await?;
         let history = tiering.whole_history(&term.history).await?;
+        if !skipped.is_empty() && !tiering.has(skipped.clone(), &history).await? {
+            let message = format!(
+                "offsets {skipped:?} are not in the bucket, and no segment was closed with them; close \
+                 it, or if they are lost, remove the partition and add it again"
+            );
+            return Err(Error::new(Missing, message).with_offsets(skipped.clone()));
+        }
         // A log start that hides this branch is refused before anything is written.
         tiering.has(segment.offsets(), &history).await?;
-        let outcome = tiering.upload_closed(segment, &history).await.map(drop);
+        let outcome = tiering.upload_closed(segment, &history, Floor::Recorded);
+        let outcome = outcome.await.map(drop);
         let tiered = tiering.has(segment.offsets(), &history).await?;
         match outcome {
             Err(error) if !tiered || error.kind() != ErrorKind::BelowStart => Err(error),
             _ if tiered => Ok(()),
             _ => Err(Error::new(
-                ErrorKind::NotReady,
+                NotReady,
                 "a segment was deleted as it was tiered",
             )),
         }
@@ -176,7 +202,8 @@ impl Worker {
         }
         let history = tiering.whole_history(&term.history).await?;
         while let Some(segment) = self.next_segment() {
-            if !tiering.has(segment.offsets(), &history).await? {
+            let offsets = segment.skipped.start..segment.offsets().end;
+            if !tiering.has(offsets, &history).await? {
                 // Segments may close faster than the first wait.
                 if progress.waits == 0 && self.partition.0.orders.lock().closed.len() > 1 {
                     progress.waits = 1;
@@ -199,6 +226,7 @@ impl Worker {
         let (log, interval) = (&self.partition.0.log, self.limits.retention_interval);
         let policy = self.partition.0.orders.lock().retention.clone();
         if policy.keeps_all() {
+            progress.unretained = None;
             return Ok(None);
         }
         if let Some(until) = progress
@@ -210,21 +238,32 @@ impl Worker {
         let history = tiering.whole_history(&term.history).await?;
         let segments = log.ages(&history).await?;
         let verdict = policy.judge(&segments, now());
-        let Some(expired) = verdict.cut else {
+        let unfinished = log.unfinished_retention().await?;
+        progress.unretained = None;
+        if verdict.cut.or(unfinished).is_none() {
             return Ok(verdict.next);
-        };
+        }
         // If it fails, it must not hold up every upload.
         progress.retained_until = Some(Instant::now() + interval);
         let _permit = self.limits.listings.acquire().await;
-        let slowest = match &policy.cursors {
-            Some(state) => state.slowest_cursor(log.partition()).await?,
-            None => None,
+        let retained = async {
+            let mut cut = verdict.cut;
+            if let (Some(expired), Some(state)) = (cut, &policy.cursors) {
+                let needed = state.needed_from(log.partition(), &history).await?;
+                cut = Some(needed.map_or(expired, |needed| needed.min(expired)));
+            }
+            let frees = |cut: &i64| segments.iter().any(|(offsets, ..)| offsets.end <= *cut);
+            match cut.filter(frees).or(unfinished) {
+                Some(cut) => log.retain_as_leader(&history, cut).await.map(|()| true),
+                None => Ok(false),
+            }
         };
-        let cut = slowest.map_or(expired, |cursor| expired.min(cursor.position.offset));
-        if segments.iter().all(|(offsets, ..)| offsets.end > cut) {
+        let retained = retained.await;
+        let error = retained.as_ref().err().cloned();
+        progress.unretained = error.map(|error| error.context(log.partition()));
+        if !retained? {
             return Ok(Some(progress.next_wait(interval.max(FIRST_PAUSE))));
         }
-        log.retain_as_leader(&history, cut).await?;
         progress.waits = 0;
         Ok(Some(interval))
     }

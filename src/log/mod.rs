@@ -29,7 +29,7 @@ pub use partition_folder::PartitionFolder;
 pub use remote::{Aborted, Fetched, RemoteLog, Retention};
 pub use source::{LogSource, LogView, Page};
 pub use tiered::TieredLog;
-pub(crate) use tiering::now;
 pub use tiering::{ClosedSegment, Tiering, UploadReport};
+pub(crate) use tiering::{Floor, now};
 pub use verify::Verification;
 pub(crate) use verify::{delete_orphans, verify};

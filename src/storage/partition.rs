@@ -41,10 +41,7 @@ impl TopicPartition {
 
     /// Ties the name to one life of its topic.
     pub fn with_id(self, topic_id: Uuid) -> TopicIdPartition {
-        TopicIdPartition {
-            name: self,
-            topic_id,
-        }
+        TopicIdPartition(Arc::new((self, topic_id)))
     }
 }
 
@@ -90,11 +87,9 @@ impl fmt::Debug for TopicPartition {
 /// A partition of one life of a topic: a topic that is deleted and made again gets a new id.
 ///
 /// It displays as `topic-partition`.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TopicIdPartition {
-    name: TopicPartition,
-    topic_id: Uuid,
-}
+// It is one pointer, since a catalog holds it for every segment.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TopicIdPartition(Arc<(TopicPartition, Uuid)>);
 
 impl TopicIdPartition {
     /// Checks the name as [`TopicPartition::new`] does.
@@ -110,28 +105,37 @@ impl TopicIdPartition {
 
     /// The topic's id.
     pub fn topic_id(&self) -> Uuid {
-        self.topic_id
+        self.0.1
     }
 
     /// The partition's name, without the id.
     pub fn name(&self) -> &TopicPartition {
-        &self.name
+        &self.0.0
     }
 
     /// The topic's name.
     pub fn topic(&self) -> &str {
-        self.name.topic()
+        self.name().topic()
     }
 
     /// The partition's number.
     pub fn partition(&self) -> i32 {
-        self.name.partition()
+        self.name().partition()
     }
 }
 
 impl fmt::Display for TopicIdPartition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.name.fmt(f)
+        self.name().fmt(f)
+    }
+}
+
+impl fmt::Debug for TopicIdPartition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TopicIdPartition")
+            .field("name", self.name())
+            .field("topic_id", &self.topic_id())
+            .finish()
     }
 }
 

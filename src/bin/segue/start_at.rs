@@ -139,7 +139,8 @@ impl Level {
 
     /// The narrowest scope that the flags name.
     fn scope(&self) -> PolicyScope {
-        match (self.topic.clone(), self.namespace.clone()) {
+        let namespace = self.namespace.as_ref().or(self.state.namespace());
+        match (self.topic.clone(), namespace.cloned()) {
             (Some(topic), _) if self.global => PolicyScope::GlobalTopic(topic),
             (Some(topic), _) => PolicyScope::Topic(topic),
             (None, Some(namespace)) => PolicyScope::Namespace(namespace),
@@ -150,7 +151,13 @@ impl Level {
     /// What applies from that scope outward.
     async fn decide(&self, state: &State) -> segue::Result<Decision> {
         let (scope, namespace) = (self.scope(), self.namespace.as_deref());
-        let (start_at, scope) = match state.start_policy(&scope).await? {
+        let mut policy = state.start_policy(&scope).await?;
+        if policy.is_none() && self.global && self.state.namespace().is_some() {
+            let options = self.deadline.options().create(false);
+            let outside = self.state.open_cluster(&options);
+            policy = outside.await?.start_policy(&scope).await?;
+        }
+        let (start_at, scope) = match policy {
             Some(start_at) => (start_at, Some(scope)),
             None => {
                 let topic = self.topic.as_deref().filter(|_| !self.global);

@@ -153,6 +153,16 @@ pub struct StateFlags {
 }
 
 impl StateFlags {
+    pub fn namespace(&self) -> Option<&String> {
+        self.cluster.in_namespace.as_ref()
+    }
+
+    /// The state outside any namespace.
+    pub async fn open_cluster(&self, options: &StoreOptions) -> segue::Result<State> {
+        let state = State::open(&self.state, options).await?;
+        state.with_cluster(&self.cluster.cluster)
+    }
+
     pub async fn open(&self, options: &StoreOptions) -> Outcome<State> {
         let state = self.cluster.open(&self.state, options).await;
         state.map_err(Failure::of_arguments)

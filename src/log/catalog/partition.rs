@@ -192,7 +192,11 @@ impl PartitionCatalog {
         };
         self.overwrite_record(bucket, bounds, history).await?;
         let mut obsolete = self.read(|state| state.records().to_vec());
-        obsolete.retain(|old| *old != bounds && bounds.covers(*old));
+        // The first record with this start says whose retention it was.
+        let starting = obsolete.iter().filter(|old| old.start == bounds.start);
+        let first = starting.min_by_key(|old| old.head()).copied();
+        let first = first.filter(|first| first.start > 0);
+        obsolete.retain(|old| *old != bounds && Some(*old) != first && bounds.covers(*old));
         obsolete.sort_unstable_by_key(|old| (old.start, old.head()));
         obsolete.pop();
         if obsolete.len() >= OBSOLETE_RECORDS {

@@ -202,6 +202,17 @@ impl RemoteLog {
         log.expire(expiry, |_, _| {}).await.map(drop)
     }
 
+    /// The log start, if segments that retention gave up are still in the store.
+    pub(crate) async fn unfinished_retention(&self) -> Result<Option<i64>> {
+        let catalog = &self.timeline.catalog;
+        let start = catalog.shape(i64::MAX).await?.bounds.start;
+        let is_left = |segment: &RemoteLogSegmentMetadata| {
+            segment.state() != SegmentState::CopyStarted && segment.end_offset() < start
+        };
+        let below = catalog.list(0..start.max(0)).await?;
+        Ok(below.iter().any(is_left).then_some(start))
+    }
+
     /// Fails as [`Diverged`](ErrorKind::Diverged) if the catalog knows a later epoch than `history`.
     pub(crate) async fn check_leader(&self, history: &EpochHistory) -> Result<()> {
         let shape = self.timeline.catalog.shape(i64::MAX).await?;
@@ -223,8 +234,7 @@ impl RemoteLog {
     }
 
     /// The live segments under `history`, oldest first: where each begins and ends in the log, the bytes
-    /// that it adds,
-    /// and the time that its age counts from. They stop at one whose manifest cannot be read.
+    /// that it adds, and the time that its age counts from. They stop at one whose manifest cannot be read.
     pub(crate) async fn ages(&self, history: &EpochHistory) -> Result<Vec<(Range<i64>, u64, i64)>> {
         let (view, shape) = (
             self.under(history).view().await?,

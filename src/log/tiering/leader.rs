@@ -44,6 +44,10 @@ impl Tiering {
         catalog.record(Bounds { epoch, ..bounds }, &whole).await
     }
 
+    pub(crate) async fn refresh_whole(&self) -> Result<()> {
+        self.log.timeline.catalog.refresh(Depth::Whole).await
+    }
+
     /// `history`, preceded by what the bucket knows of earlier offsets.
     pub(crate) async fn whole_history(&self, history: &EpochHistory) -> Result<EpochHistory> {
         Ok(self.bucket_view().await?.history.extended(history))

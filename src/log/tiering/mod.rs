@@ -30,7 +30,7 @@ use self::inventory::Glance;
 use self::outline::Stamp;
 use self::plan::Settings;
 use self::reconcile::{Memory, Watch};
-pub(crate) use self::segment::now;
+pub(crate) use self::segment::{Floor, now};
 use super::folder::segment_file;
 use super::log_directory::Row;
 use super::{LogView, PartitionFolder, RemoteLog};

@@ -1,6 +1,6 @@
 //! Uploads one segment with the indexes that its batches give, and enters it in the catalog.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -20,6 +20,15 @@ use crate::storage::{
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
+/// Below which nothing is uploaded, in a bucket that has no recorded start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Floor {
+    /// Its oldest segment: retention by 0.1.0 may have taken what was before that.
+    Oldest,
+    /// None. The caller is about to delete the local copy, and applies retention itself.
+    Recorded,
+}
+
 impl Tiering {
     /// Tiers one closed file of batches, for a broker that keeps no Kafka folder. It answers for
     /// `offsets`, and `history` runs from the log start.
@@ -38,14 +47,15 @@ impl Tiering {
         offsets: RangeInclusive<i64>,
         history: &EpochHistory,
     ) -> Result<RemoteLogSegmentMetadata> {
-        self.upload_closed(&ClosedSegment::file(file.as_ref(), offsets), history)
-            .await
+        let closed = ClosedSegment::file(file.as_ref(), offsets);
+        self.upload_closed(&closed, history, Floor::Oldest).await
     }
 
     pub(crate) async fn upload_closed(
         &self,
         closed: &ClosedSegment,
         history: &EpochHistory,
+        floor: Floor,
     ) -> Result<RemoteLogSegmentMetadata> {
         let (log, offsets) = (self.log.under(history), closed.offsets());
         let content = self.read_closed(closed, history).await?;
@@ -57,7 +67,9 @@ impl Tiering {
         }
         let shape = catalog.shape(i64::MAX).await?;
         let live = live_stretches(&shape.extent, history);
-        let start = live.first().filter(|_| shape.bounds.start < 0);
+        let start = live
+            .first()
+            .filter(|_| shape.bounds.start < 0 && floor == Floor::Oldest);
         let start = start.map_or(shape.bounds.start, |stretch| stretch.start);
         if offsets.end <= start {
             let message = format!(
@@ -84,7 +96,19 @@ impl Tiering {
                 let overlap = Vec::from_iter(cut.filter(|cut| !cut.is_empty()));
                 compare(&log, outline, &overlap).await?;
             }
-            Content::Opaque(..) => compare_opaque(&new, other)?,
+            Content::Opaque(..) => {
+                // Only this leader wrote its epoch, so other borders there mean other records.
+                let own = history.entries().last().map_or(0, |(_, start)| *start);
+                let own = wanted.start.max(own)..wanted.end;
+                let overlaps = |s: &Range<i64>| s.start.max(own.start) < s.end.min(own.end);
+                if let Some(tiered) = live.iter().find(|s| overlaps(s)) {
+                    return Err(conflict(format_args!(
+                        "offsets {tiered:?} are tiered in this epoch, with other bytes or borders \
+                         than {offsets:?}"
+                    )));
+                }
+                compare_opaque(&new, other)?;
+            }
         }
         let tiered = tiered.filter(|_| contains(&live, &wanted));
         if self.dry_run {

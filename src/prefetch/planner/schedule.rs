@@ -220,6 +220,10 @@ impl Planner {
         if !held && single && !self.make_room(cost(&range) + self.limit / 2, false) {
             return Step::Blocked;
         }
+        // Making room may have dropped the very chunk.
+        if matches!(target, Target::Existing(chunk) if self.chunks.get(chunk).is_none()) {
+            return self.extend(id);
+        }
         let step = if held {
             Step::Done
         } else {

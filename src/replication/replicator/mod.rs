@@ -202,7 +202,8 @@ impl Replicator {
 
     /// As [`run`](Self::run), but also ends when `stop` completes: it lets the calls in flight
     /// return, flushes the sink and saves the cursor. After the
-    /// [time-out](ReplicatorBuilder::stop_timeout) it drops whatever is still in flight.
+    /// [time-out](ReplicatorBuilder::stop_timeout) it drops whatever is still in flight, and fails as
+    /// [`Interrupted`](crate::ErrorKind::Interrupted).
     ///
     /// Dropping the future instead loses nothing, but the next run repeats what was not yet saved.
     pub async fn run_until(
@@ -212,7 +213,8 @@ impl Replicator {
     ) -> Result<Progress> {
         let (halt, limit) = (CancellationToken::new(), self.shared.settings.stop_timeout);
         let (reader, progress) = (self.shared.reader.clone(), self.shared.progress.clone());
-        let mut run = Box::pin(self.run_to_end(sink, &halt));
+        let failure = std::sync::OnceLock::new();
+        let mut run = Box::pin(self.run_to_end(sink, &halt, &failure));
         tokio::select! {
             biased;
             () = stop => halt.cancel(),
@@ -220,13 +222,27 @@ impl Replicator {
             never = lag::report(&reader, &progress) => match never {},
         }
         tokio::time::timeout(limit, run).await.unwrap_or_else(|_| {
-            warn!(partition = %reader.partition(), "the replicator was stopped with calls in flight");
-            Ok(progress.borrow().clone())
+            let message = format!(
+                "{}: the sink or the cursor's store was still busy {limit:?} after the stop; the next \
+                 run repeats what follows offset {}",
+                reader.partition(),
+                progress.borrow().saved.offset
+            );
+            let interrupted = || Error::new(crate::ErrorKind::Interrupted, message);
+            Err(failure.get().cloned().unwrap_or_else(interrupted))
         })
     }
 
-    async fn run_to_end(mut self, sink: &dyn Sink, halt: &CancellationToken) -> Result<Progress> {
+    async fn run_to_end(
+        mut self,
+        sink: &dyn Sink,
+        halt: &CancellationToken,
+        failure: &std::sync::OnceLock<Error>,
+    ) -> Result<Progress> {
         let mut outcome = self.replicate(sink, halt).await;
+        if let Err(error) = &outcome {
+            failure.get_or_init(|| error.clone());
+        }
         if self.started {
             outcome = first_error(outcome, sink.flush().await);
             outcome = first_error(outcome, Box::pin(self.saver(sink).finish()).await);

@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::State;
-use super::group::{self, Entry};
+use super::group::Entry;
 use super::owner::Cursor;
 use super::record::{ATTEMPTS, Value, Written, contended, decode, is_present};
 use crate::format::{EpochHistory, Position, Uuid};
@@ -223,7 +223,7 @@ impl State {
     }
 
     /// This cluster's cursor with the lowest offset on a partition: retention should not pass it.
-    /// Cursors of another topic id do not count.
+    /// Cursors of another topic id do not count. Outside a namespace, those in every namespace do.
     ///
     /// # Errors
     ///
@@ -233,14 +233,46 @@ impl State {
         &self,
         partition: &TopicIdPartition,
     ) -> Result<Option<SavedCursor>> {
-        let mut cursors = self.cursors(Some(partition.name())).await?;
-        if let Some(outer) = self.scope.outer() {
-            cursors.extend(self.within(outer).cursors(Some(partition.name())).await?);
-        }
-        let current = cursors
+        let cursors = self.readers_of(partition).await?;
+        Ok(cursors
             .into_iter()
-            .filter(|cursor| cursor.partition == *partition);
-        Ok(current.min_by_key(|cursor| cursor.position.offset))
+            .min_by_key(|cursor| cursor.position.offset))
+    }
+
+    /// The lowest offset under `history` that a cursor has yet to read. For one on a dead branch, that
+    /// is the fork.
+    pub(crate) async fn needed_from(
+        &self,
+        partition: &TopicIdPartition,
+        history: &EpochHistory,
+    ) -> Result<Option<i64>> {
+        let needed = |cursor: &SavedCursor| {
+            let offset = cursor.position.offset;
+            cursor
+                .history
+                .first_difference(history, 0..offset)
+                .unwrap_or(offset)
+        };
+        Ok(self.readers_of(partition).await?.iter().map(needed).min())
+    }
+
+    /// The cursors with this topic id. Outside a namespace, those in every namespace count too.
+    async fn readers_of(&self, partition: &TopicIdPartition) -> Result<Vec<SavedCursor>> {
+        let name = partition.name();
+        let mut cursors = self.cursors(Some(name)).await?;
+        match self.scope.outer() {
+            Some(outer) => cursors.extend(self.within(outer).cursors(Some(name)).await?),
+            None => {
+                for key in self.records.store.list(&self.scope.namespaces()).await? {
+                    if let Some(cursor) = self.scope.parse_inner_cursor(&key, name) {
+                        let stored = self.read_cursor(&key).await?;
+                        cursors.extend(stored.map(|stored| stored.into_saved(name, cursor)));
+                    }
+                }
+            }
+        }
+        cursors.retain(|cursor| cursor.partition == *partition);
+        Ok(cursors)
     }
 
     /// `None` for a removed cursor, and for a stray file such as an editor's backup.
@@ -288,7 +320,7 @@ impl State {
         };
         Ok(Some(match stored.group {
             Some(id) => {
-                let entry = group::read(&self.records, id, stored.owner).await?;
+                let entry = self.groups.read(&self.records, id, stored.owner).await?;
                 stored.at(entry)
             }
             None => stored,

@@ -65,9 +65,10 @@ impl Entry {
     }
 }
 
-/// The groups that one process writes or fences in.
+/// The groups of one cluster that one process writes or fences in.
 #[derive(Default)]
 pub(super) struct Groups {
+    folder: String,
     /// When the current interval began, and the saves in it.
     rate: Mutex<Option<(Instant, u32)>>,
     /// The group that takes new members, and how many it has been given.
@@ -77,6 +78,7 @@ pub(super) struct Groups {
 
 pub(super) struct Group {
     pub(super) id: Uuid,
+    key: String,
     queue: Mutex<Queue>,
     /// Whoever holds it writes all that is queued, and those behind find their work done.
     written: tokio::sync::Mutex<Written>,
@@ -100,6 +102,22 @@ struct Written {
 }
 
 impl Groups {
+    pub(super) fn new(folder: String) -> Arc<Self> {
+        Arc::new(Self {
+            folder,
+            ..Self::default()
+        })
+    }
+
+    fn group(&self, id: Uuid) -> Arc<Group> {
+        Arc::new(Group {
+            id,
+            key: key::group(&self.folder, id),
+            queue: Mutex::default(),
+            written: tokio::sync::Mutex::default(),
+        })
+    }
+
     /// Counts a save of a cursor that is in no group, and gives it one if there are many such.
     pub(super) fn offer(&self) -> Option<Arc<Group>> {
         let mut rate = self.rate.lock();
@@ -118,7 +136,7 @@ impl Groups {
             .filter(|_| open.1 < MEMBERS)
             .unwrap_or_else(|| {
                 open.1 = 0;
-                Group::new(Uuid::random())
+                self.group(Uuid::random())
             });
         *open = (Arc::downgrade(&group), open.1 + 1);
         Some(group)
@@ -132,7 +150,7 @@ impl Groups {
             let group = others
                 .get(&id)
                 .and_then(Weak::upgrade)
-                .unwrap_or_else(|| Group::new(id));
+                .unwrap_or_else(|| self.group(id));
             others.insert(id, Arc::downgrade(&group));
             group
         };
@@ -142,9 +160,13 @@ impl Groups {
     /// Fences every owner that the cursor at `key` has had in any group.
     pub(super) async fn fence_all(&self, records: &Records, key: &str) -> Result<()> {
         let cursor = Uuid::from_name(key.as_bytes());
-        let listed = records.store.list(&key::groups()).await?;
-        for id in Vec::from_iter(listed.iter().filter_map(|key| key::parse_group(key))) {
-            let mut entries = match records.read::<Stored>(&key::group(id)).await {
+        let listed = records.store.list(&self.folder).await?;
+        for id in Vec::from_iter(
+            listed
+                .iter()
+                .filter_map(|key| key::parse_group(&self.folder, key)),
+        ) {
+            let mut entries = match records.read::<Stored>(&key::group(&self.folder, id)).await {
                 // Its owners can no more write it than this can read it.
                 Err(error) if error.kind() == ErrorKind::Corrupt => continue,
                 read => read?.unwrap_or_default().0,
@@ -156,17 +178,18 @@ impl Groups {
         }
         Ok(())
     }
-}
 
-/// The entry of `owner` in a group.
-pub(super) async fn read(records: &Records, id: Uuid, owner: Uuid) -> Result<Entry> {
-    let stored = records.read::<Stored>(&key::group(id)).await?;
-    stored.unwrap_or_default().entry(id, owner)
+    /// The entry of `owner` in a group.
+    pub(super) async fn read(&self, records: &Records, id: Uuid, owner: Uuid) -> Result<Entry> {
+        let key = key::group(&self.folder, id);
+        let stored = records.read::<Stored>(&key).await?;
+        stored.unwrap_or_default().entry(&key, owner)
+    }
 }
 
 impl Stored {
-    fn entry(&self, id: Uuid, owner: Uuid) -> Result<Entry> {
-        self.0.get(&owner).copied().ok_or_else(|| lost(id))
+    fn entry(&self, key: &str, owner: Uuid) -> Result<Entry> {
+        self.0.get(&owner).copied().ok_or_else(|| lost(key))
     }
 
     fn with(mut self, changes: &HashMap<Uuid, (u64, Option<Entry>)>) -> Self {
@@ -181,8 +204,7 @@ impl Stored {
     }
 }
 
-fn lost(id: Uuid) -> Error {
-    let key = key::group(id);
+fn lost(key: &str) -> Error {
     Error::corrupt(format!(
         "{key} is gone, or lacks a cursor; {}",
         Stored::REMEDY
@@ -190,14 +212,6 @@ fn lost(id: Uuid) -> Error {
 }
 
 impl Group {
-    fn new(id: Uuid) -> Arc<Self> {
-        Arc::new(Self {
-            id,
-            queue: Mutex::default(),
-            written: tokio::sync::Mutex::default(),
-        })
-    }
-
     /// Writes the entry of `owner`, or with `None` fences it. Returns the entry that the group then has.
     pub(super) async fn change(
         &self,
@@ -235,8 +249,8 @@ impl Group {
             }
         }
         match (&written.failure, &written.record) {
-            (None, Some((record, _))) => record.entry(self.id, owner),
-            (failure, _) => Err(failure.clone().unwrap_or_else(|| lost(self.id))),
+            (None, Some((record, _))) => record.entry(&self.key, owner),
+            (failure, _) => Err(failure.clone().unwrap_or_else(|| lost(&self.key))),
         }
     }
 
@@ -247,20 +261,20 @@ impl Group {
         changes: &HashMap<Uuid, (u64, Option<Entry>)>,
         may_create: bool,
     ) -> Result<(Stored, String)> {
-        let key = key::group(self.id);
+        let key = &self.key;
         if let Some((record, version)) = last {
             let record = record.clone().with(changes);
-            if let Some(version) = records.swap(&key, &record, Some(version)).await? {
+            if let Some(version) = records.swap(key, &record, Some(version)).await? {
                 return Ok((record, version));
             }
         }
         // A group that was there and is gone is not made again: its marks are gone with it.
         let may_create = may_create && last.is_none();
-        let updated = records.update::<Stored, _>(&key, |found| {
+        let updated = records.update::<Stored, _>(key, |found| {
             let found = found?.or_else(|| may_create.then(Stored::default));
             Ok(found.map(|found| found.with(changes)))
         });
-        updated.await?.ok_or_else(|| lost(self.id))
+        updated.await?.ok_or_else(|| lost(&self.key))
     }
 }
 

@@ -2,11 +2,11 @@
 //!
 //! ```text
 //! segue-state/clusters/<cluster>/[<scope>/]cursors/<topic>/<partition>/<name>.json
+//! segue-state/clusters/<cluster>/groups/<id>.json
 //! segue-state/clusters/<cluster>/start-at/broker.json
 //! segue-state/clusters/<cluster>/start-at/namespaces/<label>.<id>.json
 //! segue-state/clusters/<cluster>/[<scope>/]start-at/topics/<topic>.json
 //! segue-state/global/[<scope>/]start-at/topics/<topic>.json
-//! segue-state/groups/<id>.json
 //! ```
 //!
 //! A scope is `namespaces/<label>.<id>`.
@@ -92,6 +92,31 @@ impl Scope {
         (self.cursor(&partition, name).ok()? == key).then(|| (partition, name.to_owned()))
     }
 
+    /// The folder of the cluster's namespaces.
+    pub(super) fn namespaces(&self) -> String {
+        format!("{ROOT}/clusters/{}/namespaces", self.cluster)
+    }
+
+    /// The name of the cursor at `key`, if it is one on `partition` in any namespace.
+    pub(super) fn parse_inner_cursor<'a>(
+        &self,
+        key: &'a str,
+        partition: &TopicPartition,
+    ) -> Option<&'a str> {
+        let (_, rest) = key
+            .strip_prefix(&self.namespaces())?
+            .strip_prefix('/')?
+            .split_once('/')?;
+        let folder = format!("cursors/{}/{}/", partition.topic(), partition.partition());
+        let name = rest.strip_prefix(&folder)?.strip_suffix(SUFFIX)?;
+        check_name("cursor", name).ok().map(|()| name)
+    }
+
+    /// The folder of the cluster's cursor groups.
+    pub(super) fn groups(&self) -> String {
+        format!("{ROOT}/clusters/{}/groups", self.cluster)
+    }
+
     pub(super) fn policy(&self, scope: &PolicyScope) -> Result<String> {
         let topic = |name: &str| check_name("topic", name).map(|()| format!("topics/{name}"));
         let (local, part) = (format!("clusters/{}", self.cluster), self.part());
@@ -105,17 +130,13 @@ impl Scope {
     }
 }
 
-pub(super) fn groups() -> String {
-    format!("{ROOT}/groups")
+pub(super) fn group(folder: &str, id: Uuid) -> String {
+    format!("{folder}/{id}{SUFFIX}")
 }
 
-pub(super) fn group(id: Uuid) -> String {
-    format!("{}/{id}{SUFFIX}", groups())
-}
-
-pub(super) fn parse_group(key: &str) -> Option<Uuid> {
+pub(super) fn parse_group(folder: &str, key: &str) -> Option<Uuid> {
     let id = key.strip_suffix(SUFFIX)?.rsplit('/').next()?.parse().ok()?;
-    (group(id) == key).then_some(id)
+    (group(folder, id) == key).then_some(id)
 }
 
 /// A file name for any label. What is shown is for people; the id is what tells labels apart.

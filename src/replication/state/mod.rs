@@ -98,10 +98,11 @@ impl State {
 
     /// Keeps the state in a store of the host's own.
     pub fn new(store: Arc<dyn StateStore>) -> Self {
+        let scope = Scope::of_cluster(DEFAULT_CLUSTER);
         Self {
             records: Records::new(store),
-            groups: Arc::default(),
-            scope: Scope::of_cluster(DEFAULT_CLUSTER),
+            groups: Groups::new(scope.groups()),
+            scope,
         }
     }
 
@@ -117,7 +118,10 @@ impl State {
     pub fn with_cluster(&self, cluster: &str) -> Result<Self> {
         check_name("cluster", cluster)?;
         let mut state = self.clone();
-        state.scope.cluster = cluster.into();
+        if *state.scope.cluster != *cluster {
+            state.scope.cluster = cluster.into();
+            state.groups = Groups::new(state.scope.groups());
+        }
         Ok(state)
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::State;
 use super::cursor::{SavedCursor, Stored, conflict, epochs_below};
-use super::group::{self, Entry, Group};
+use super::group::{Entry, Group};
 use crate::format::{EpochHistory, Position, Uuid};
 use crate::{Error, ErrorKind, Result};
 
@@ -128,7 +128,16 @@ impl Cursor {
             .filter(|found| found.owner == self.owner)
             .ok_or_else(|| self.fenced())?;
         match found.group {
-            Some(id) if group::read(records, id, self.owner).await?.fenced => Err(self.fenced()),
+            Some(id)
+                if self
+                    .state
+                    .groups
+                    .read(records, id, self.owner)
+                    .await?
+                    .fenced =>
+            {
+                Err(self.fenced())
+            }
             _ => Ok(()),
         }
     }

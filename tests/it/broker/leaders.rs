@@ -140,14 +140,18 @@ async fn a_segment_whose_tiered_copy_is_lost_is_not_deletable() {
     let (_a, leader) = broker(&store, true, ONE_EPOCH);
     close(&leader, &[0, 20], ONE_EPOCH);
     until_deletable(&leader, 20).await;
-    let tiered = leader.log().segments().await.unwrap();
-    delete_object(&store.objects(), &key(&tiered[0], LOG)).await;
+    let lost = key(&leader.log().segments().await.unwrap()[0], LOG);
+    delete_object(&store.objects(), &lost).await;
 
     let (_b, follower) = broker(&store, false, ONE_EPOCH);
     close(&follower, &[0, 20], ONE_EPOCH);
 
     until_error(&follower, ErrorKind::Corrupt).await;
     assert_eq!(deletable(&follower), 0);
+
+    let bytes = joined(&batches(0..20, ONE_EPOCH));
+    put_object(&store.objects(), &lost, bytes.to_vec()).await;
+    until_deletable(&follower, 20).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -273,4 +277,42 @@ fn a_stack_outlives_the_runtime_that_first_used_it() {
         assert_eq!(streamed(&log, 0).await, batches(0..150, ONE_EPOCH));
         assert_eq!(extent(&segue.log("orders-0").await.unwrap()).await, 0..150);
     });
+}
+
+#[tokio::test(start_paused = true)]
+async fn offsets_that_are_skipped_between_terms_must_be_in_the_bucket() {
+    let store = TestStore::default();
+    let (_a, orders) = broker(&store, false, ONE_EPOCH);
+    close(&orders, &[100, 200], ONE_EPOCH);
+    orders.lead(history(FORKED));
+    close(&orders, &[150, 170], FORKED);
+
+    let error = until_error(&orders, ErrorKind::Missing).await;
+    assert_eq!((error.offsets(), deletable(&orders)), (Some(100..150), 0));
+
+    close(&orders, &[100, 150, 170], FORKED);
+    until_deletable(&orders, 170).await;
+    let (_b, behind) = broker(&store, false, FORKED);
+    close(&behind, &[100, 110], FORKED);
+    behind.follow(history(FORKED));
+    close(&behind, &[160, 170], FORKED);
+    until_deletable(&behind, 170).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_leader_tiers_older_segments_than_the_first_one_had() {
+    const NEXT: Epochs<'static> = &[(0, 0), (1, 100)];
+    let store = TestStore::default();
+    let (_a, first) = broker(&store, true, ONE_EPOCH);
+    close(&first, &[50, 100], ONE_EPOCH);
+    until_deletable(&first, 100).await;
+
+    let (_b, second) = broker(&store, true, NEXT);
+    close(&second, &[0, 50, 100, 120], NEXT);
+
+    until_deletable(&second, 120).await;
+    assert_eq!(
+        streamed(&open(&store).await, 0).await,
+        batches(0..120, NEXT)
+    );
 }

@@ -58,6 +58,9 @@ async fn other_bytes_are_a_conflict_and_damage_is_found() {
     let (_b, again) = broker(&store, true, ONE_EPOCH);
     again.segment_closed(letters(0..10, b'b')).unwrap();
     until_error(&again, ErrorKind::Conflict).await;
+    let (_c, restored) = broker(&store, true, ONE_EPOCH);
+    restored.segment_closed(letters(4..8, b'c')).unwrap();
+    until_error(&restored, ErrorKind::Conflict).await;
 
     let problems = async || {
         stack(&store)

@@ -8,7 +8,8 @@ use tokio::time::sleep;
 use super::*;
 use crate::log::fixtures::ONE_EPOCH;
 use crate::log::harness::{FORKED, extent, open};
-use crate::support::store::Operation;
+use crate::support::segments::keys;
+use crate::support::store::{Fault, Operation};
 
 async fn tiered(store: &TestStore) -> (Tiers, TieredPartition) {
     let (tiers, orders) = broker(store, true, ONE_EPOCH);
@@ -92,9 +93,57 @@ async fn a_start_that_passed_the_fork_never_makes_the_new_branch_deletable() {
     sleep(secs(10)).await;
 
     let (_b, new) = broker(&store, true, FORKED);
+    let mut epochs = history(FORKED);
+    for epoch in 2..12 {
+        sleep(secs(1)).await;
+        epochs = epochs.with_epoch(epoch, 180 + i64::from(epoch)).unwrap();
+        new.lead(epochs.clone());
+    }
     close(&new, &[100, 180], FORKED);
 
     let error = until_error(&new, ErrorKind::Conflict).await;
     assert!(error.to_string().contains("keep them locally"), "{error}");
     assert_eq!(deletable(&new), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retention_waits_at_the_fork_for_a_dead_cursor_in_any_namespace() {
+    let (store, state) = (TestStore::default(), State::in_memory());
+    let (tenant, at) = (state.with_namespace("tenant").unwrap(), Position::at(300));
+    let dead = history(ONE_EPOCH);
+    drop(
+        tenant
+            .create_cursor(&partition(), "dead", at, &dead)
+            .await
+            .unwrap(),
+    );
+    let (_tiers, orders) = broker(&store, true, FORKED);
+    close(&orders, &[0, 100, 200, 300], FORKED);
+    until_deletable(&orders, 300).await;
+
+    let policy = RetentionPolicy::default().max_bytes(0);
+    orders.set_retention(policy.wait_for_cursors(state));
+
+    sleep(secs(60)).await;
+    assert_eq!(extent(&open(&store).await).await, 100..300);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retention_that_fails_is_reported_until_it_is_finished() {
+    let store = TestStore::default();
+    let (_tiers, orders) = tiered(&store).await;
+    store.inject(Fault::Denied, usize::MAX, |r| {
+        r.operation == Operation::Delete
+    });
+    orders.set_retention(RetentionPolicy::default().max_bytes(0));
+    until_error(&orders, ErrorKind::PermissionDenied).await;
+    sleep(secs(100)).await;
+    assert!(orders.status().borrow().error.is_some());
+
+    store.heal();
+
+    sleep(secs(100)).await;
+    assert!(orders.status().borrow().error.is_none());
+    let left = keys(&store.objects()).await;
+    assert!(left.iter().all(|key| !key.ends_with(".log")), "{left:?}");
 }

@@ -50,7 +50,7 @@ async fn a_stuck_sink_shows_as_lag_and_does_not_hold_up_a_stop() {
     .await;
 
     assert!(stopped.unwrap().elapsed() < secs(5));
-    assert_eq!(progress.unwrap().saved.offset, 0);
+    assert_fails(progress, ErrorKind::Interrupted, "follows offset 0");
 }
 
 /// Its `changed` returns at once, as one does whose sender is gone.

@@ -20,7 +20,9 @@ async fn create(state: &State, id: u128, offset: i64) {
 
 async fn offset(state: &State, id: u128) -> Option<i64> {
     let cursor = state.cursor(&orders(id), "mirror").await.unwrap();
-    assert_eq!(state.slowest_cursor(&orders(id)).await.unwrap(), cursor);
+    if cursor.is_some() {
+        assert_eq!(state.slowest_cursor(&orders(id)).await.unwrap(), cursor);
+    }
     cursor.map(|cursor| cursor.position.offset)
 }
 
