@@ -104,7 +104,8 @@ public final class Bench {
       System.out.printf("| %d | %.0f | %.0f |%n", replay * LOG_MIB / 1024, mib, rate);
     }
 
-    System.out.printf("%n| Partitions | From disk, MiB/s | From the bucket, MiB/s |%n|---|--:|--:|%n");
+    System.out.printf(
+        "%n| Partitions | From disk, MiB/s | From the bucket, MiB/s |%n|---|--:|--:|%n");
     double one = compareWithDisk(1, seed);
     double many = compareWithDisk(PARTITIONS, seed);
 
@@ -153,8 +154,8 @@ public final class Bench {
   }
 
   /**
-   * Reads the same closed segments from the broker's disk, and again once they are only in the bucket.
-   * Returns the second rate as a percentage of the first, or of the link if that is less.
+   * Reads the same closed segments from the broker's disk, and again once they are only in the
+   * bucket. Returns the second rate as a percentage of the first, or of the link if that is less.
    */
   private double compareWithDisk(int partitions, String seed) throws Exception {
     Map<Topic, Long> ends = new HashMap<>();

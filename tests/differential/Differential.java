@@ -46,7 +46,8 @@ public final class Differential {
       config.put("isolation.level", committed ? "read_committed" : "read_uncommitted");
       config.putAll(Map.of("auto.offset.reset", "earliest", "fetch.max.wait.ms", 10));
       consumers.put(
-          committed, new KafkaConsumer<>(config, new StringDeserializer(), new StringDeserializer()));
+          committed,
+          new KafkaConsumer<>(config, new StringDeserializer(), new StringDeserializer()));
     }
   }
 
@@ -149,8 +150,10 @@ public final class Differential {
     long reached = whole ? end : ours.isEmpty() ? from : ours.lastKey() + 1;
     // Kafka is read second, so it can only have lost records meanwhile.
     NavigableMap<Long, Read> theirs = consume(topic, from, reached, committed);
-    // The store may have been filled from the other replica, whose cleaner has come further. Whether
-    // a cleaner could have removed each record that segue lacks is checked against what was written.
+    // The store may have been filled from the other replica, whose cleaner has come further.
+    // Whether
+    // a cleaner could have removed each record that segue lacks is checked against what was
+    // written.
     int inKafka = theirs.size();
     if (topic.equals(Workload.COMPACTED)) {
       theirs.keySet().retainAll(ours.keySet());
@@ -178,7 +181,11 @@ public final class Differential {
         (offset, read) -> {
           Workload.Written record = written.get(offset);
           boolean visible = record != null && !(committed && record.aborted());
-          same(topic, offset, visible ? new Read(read.timestamp(), record.key(), record.value()) : null, read);
+          same(
+              topic,
+              offset,
+              visible ? new Read(read.timestamp(), record.key(), record.value()) : null,
+              read);
           newest.put(read.key(), offset);
         });
     Map<String, Long> last = new HashMap<>();
@@ -194,7 +201,9 @@ public final class Differential {
       boolean isLast = Objects.equals(last.get(record.key()), offset);
       check(!isLast || record.value() == null, what);
       boolean revived = committed && isLast && newest.containsKey(record.key());
-      check(!revived || ours.get(newest.get(record.key())).value() == null, what + ", so its key is back");
+      check(
+          !revived || ours.get(newest.get(record.key())).value() == null,
+          what + ", so its key is back");
     }
   }
 
@@ -231,17 +240,22 @@ public final class Differential {
             LOST.matcher(said)
                 .results()
                 .filter(lost -> lost.group(1).equals(topic))
-                .anyMatch(m -> Long.parseLong(m.group(2)) <= first && first <= Long.parseLong(m.group(3)));
+                .anyMatch(
+                    m ->
+                        Long.parseLong(m.group(2)) <= first && first <= Long.parseLong(m.group(3)));
         check(named, "no uploader said so: " + problem);
         count("holes", 1);
       }
     }
     check(tiered(Workload.COMPACTED)[0] == 0, "the compacted log has lost its start");
-    check(!said.contains(Workload.EXPIRING + "-0: the broker has deleted"), "retention cut the store");
+    check(
+        !said.contains(Workload.EXPIRING + "-0: the broker has deleted"),
+        "retention cut the store");
     long start = tiered(Workload.TRIMMED)[0];
     check(start <= workload.deletedBelow, "the store starts at " + start);
     check(
-        start == workload.deletedBelow || said.contains("starts at offset " + workload.deletedBelow),
+        start == workload.deletedBelow
+            || said.contains("starts at offset " + workload.deletedBelow),
         "records below " + workload.deletedBelow + " are served with no warning");
   }
 
