@@ -23,7 +23,7 @@ const MAX_STEP_FORWARD: u64 = 16 << 10;
 /// long as it usually does or as the store keeps readers waiting: it may be waiting for another of its
 /// consumer's partitions.
 const IDLE_PAUSES: u32 = 4;
-const MIN_IDLE: Duration = Duration::from_millis(250);
+pub(super) const MIN_IDLE: Duration = Duration::from_millis(250);
 pub(super) const MAX_IDLE: Duration = Duration::from_secs(30);
 
 /// After this long, a parked reader is not coming back.
@@ -33,7 +33,7 @@ const EXPIRY: Duration = Duration::from_secs(60);
 const FIRST_GUESS: u64 = 1 << 20;
 
 /// The range of what is learned in its place.
-const GUESSES: std::ops::RangeInclusive<u64> = (64 << 10)..=(2 << 20);
+pub(super) const GUESSES: std::ops::RangeInclusive<u64> = (64 << 10)..=(2 << 20);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(in crate::prefetch) struct ReaderId(u64);

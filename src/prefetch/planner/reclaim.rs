@@ -16,10 +16,16 @@ impl Planner {
     /// that have crossed it. To a demand, so does the far end of the longest window, and last the chunk
     /// that a reader stopped in. The chunk that an active stream is on never does, so every stream gets on.
     pub(super) fn make_room(&mut self, bytes: u64, demand: bool) -> bool {
+        self.reclaim(bytes, demand, !demand && self.link.is_full())
+    }
+
+    /// The same. With `spares_idle`, only readers that have been idle for very long give way as such.
+    pub(super) fn reclaim(&mut self, bytes: u64, demand: bool, spares_idle: bool) -> bool {
         while self.chunks.pinned() + bytes > self.limit {
-            let idle = self.readers.idle_holder().filter(|(active, _)| {
-                demand || !self.link.is_full() || self.now - *active >= MAX_IDLE
-            });
+            let idle = self
+                .readers
+                .idle_holder()
+                .filter(|(active, _)| !spares_idle || self.now - *active >= MAX_IDLE);
             let last_of = |id| Some((id, *self.readers.get(id)?.held.keys().next_back()?));
             let victim = match idle {
                 Some((_, id)) => last_of(id),

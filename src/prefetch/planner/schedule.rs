@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::chunks::{ChunkId, Found, cost};
 use super::reader::Reader;
+use super::readers::{GUESSES, MIN_IDLE};
 use super::route::Spot;
 use super::window::{MIN_REQUEST, USUAL_REQUEST, far_request, request_size};
 use super::{Planner, ReaderId};
@@ -123,7 +124,21 @@ impl Planner {
     /// in one request, and the others none.
     pub(super) fn single_fetch(&self, reader: &Reader) -> Option<u64> {
         let bytes = reader.fetch_bytes.filter(|_| self.readers.active() > 1)?;
-        (self.readers.share() < FETCHES_IN_A_WINDOW * bytes).then_some(bytes + bytes / 32)
+        let short = self.readers.share() < FETCHES_IN_A_WINDOW * bytes || self.is_crowded(reader);
+        short.then_some(bytes + bytes / 32)
+    }
+
+    /// Whether a reader has yet to show that it comes back soon, and there are too many others for all to
+    /// keep a window meanwhile. Idle ones count: in a long round of partitions, nearly all seem idle.
+    fn is_crowded(&self, reader: &Reader) -> bool {
+        let fetch = match reader.fetch_bytes {
+            Some(bytes) if reader.pause >= MIN_IDLE => bytes,
+            None if reader.exploring && reader.position - reader.began < *GUESSES.end() => {
+                USUAL_REQUEST
+            }
+            _ => return false,
+        };
+        self.readers.len() as u64 * FETCHES_IN_A_WINDOW * fetch > self.limit
     }
 
     /// The most that one request may ask for, so that several share the link, and all readers can.
@@ -138,6 +153,7 @@ impl Planner {
         };
         let bytes = match (self.single_fetch(reader), self.readers.share()) {
             (Some(fetch), _) => fetch,
+            (None, _) if self.readers.len() > 1 && self.is_crowded(reader) => 0,
             (None, share) if share < MIN_SHARE.min(self.limit / 8) => 0,
             (None, share) => reader.window.bytes().min(share),
         };
@@ -217,7 +233,8 @@ impl Planner {
             return Step::Needless;
         }
         // The other half of the budget is for demand, and for fetches that were too late and come again.
-        if !held && single && !self.make_room(cost(&range) + self.limit / 2, false) {
+        let spares_idle = self.link.is_full() || self.is_crowded(reader);
+        if !held && single && !self.reclaim(cost(&range) + self.limit / 2, false, spares_idle) {
             return Step::Blocked;
         }
         // Making room may have dropped the very chunk.

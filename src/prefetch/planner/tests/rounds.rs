@@ -36,6 +36,8 @@ struct Outcome {
     downloaded: u64,
     requests: u64,
     unserved: Duration,
+    /// Bytes downloaded for each one delivered, until then.
+    cold_amplification: f64,
 }
 
 struct World {
@@ -128,7 +130,11 @@ fn consume(count: u64, budget: u64, link: u64, seconds: u64, checks: bool) -> Ou
                 .iter()
                 .all(|partition| partition.position >= 2 * MIB)
         {
-            world.outcome = Outcome::default();
+            world.outcome = Outcome {
+                cold_amplification: world.outcome.downloaded as f64
+                    / world.outcome.delivered as f64,
+                ..Outcome::default()
+            };
             warm = Some((world.rig.now, world.rig.planner.stats().requests));
         }
         let (round, mut begun, mut served) = (world.rig.now, 0, Vec::new());
@@ -194,6 +200,16 @@ fn no_link_budget_or_number_of_partitions_collapses_a_consumer() {
         }
     }
     assert!(failed.is_empty(), "{failed:#?}");
+}
+
+#[test]
+fn a_cold_start_with_more_partitions_than_windows_wastes_little() {
+    let amplification = [(128, 32), (256, 128)]
+        .map(|(count, budget)| consume(count, budget, 100, count / 14, false).cold_amplification);
+    assert!(
+        amplification.iter().all(|times| *times < 1.5),
+        "{amplification:?}"
+    );
 }
 
 #[test]
