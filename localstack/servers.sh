@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Throwaway S3 servers on loopback, for test scripts to source:
+# Throwaway object stores on loopback, for test scripts to source:
 #
 #   source localstack/servers.sh
 #   trap servers_stop EXIT
@@ -12,9 +12,11 @@
 _servers_home=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 _servers_cache=${XDG_CACHE_HOME:-$HOME/.cache}/segue
 _servers_minio_package='minio-server=2025.01.20.14.49.07'
+_servers_azurite_package=azurite@3.37.0
 # Only servers that this shell started are stopped, whatever the environment names.
 _servers_localstack_pid=
 _servers_minio_pid=
+_servers_azurite_pid=
 
 # Replaces the user's AWS settings with dummies, so that no test can reach a real account.
 aws_test_environment() {
@@ -98,9 +100,35 @@ minio_stop() {
   _servers_minio_pid=
 }
 
+# azurite_start DIR: starts Azure's emulator, which checks signatures, with its log in DIR. Exports
+# SEGUE_TEST_AZURITE (the server). Its account is `segue`, whose key is `segue-test-secret` in base 64.
+azurite_start() {
+  local dir home=$_servers_cache/azurite port key
+  _servers_install "$home" "$_servers_azurite_package" _servers_install_azurite || return
+  mkdir -p "$1" && dir=$(cd "$1" && pwd) && port=$(_servers_free_port) || return
+  key=$(printf segue-test-secret | base64)
+
+  env -i -C "$dir" PATH="$home/node/bin:$PATH" HOME="$dir" AZURITE_ACCOUNTS="segue:$key" \
+    "$home/node_modules/.bin/azurite-blob" --blobHost 127.0.0.1 --blobPort "$port" --silent \
+    --inMemoryPersistence --skipApiVersionCheck --disableTelemetry </dev/null >"$dir/azurite.log" 2>&1 &
+  _servers_azurite_pid=$!
+  export SEGUE_TEST_AZURITE=http://127.0.0.1:$port
+
+  local version=2023-11-03 date signature
+  date=$(LC_ALL=C date -u '+%a, %d %b %Y %H:%M:%S GMT')
+  signature=$(printf 'PUT\n\n\n\n\n\n\n\n\n\n\n\nx-ms-date:%s\nx-ms-version:%s\n%s\nrestype:container' \
+    "$date" "$version" /segue/segue/segue-test | openssl dgst -sha256 -hmac segue-test-secret -binary | base64)
+  _servers_await Azurite "$_servers_azurite_pid" "$dir/azurite.log" --request PUT \
+    --header "x-ms-date: $date" --header "x-ms-version: $version" --header 'Content-Length: 0' \
+    --header "Authorization: SharedKey segue:$signature" \
+    "$SEGUE_TEST_AZURITE/segue/segue-test?restype=container"
+}
+
 servers_stop() {
   localstack_stop
   minio_stop
+  _servers_kill "$_servers_azurite_pid"
+  _servers_azurite_pid=
 }
 
 # _servers_install DIR PINS INSTALLER: runs `INSTALLER DIR` unless DIR was installed from PINS.
@@ -135,6 +163,21 @@ _servers_install_minio() {
     "$_servers_minio_package"
 }
 
+_servers_install_azurite() {
+  echo "Installing Azurite in $1"
+  mkdir -p "$1" || return
+  if ! command -v npm >/dev/null; then
+    if ! command -v micromamba >/dev/null; then
+      echo "error: Azurite needs Node.js: put npm on PATH, or micromamba to install it"
+      return 1
+    fi
+    micromamba create --quiet --yes --prefix "$1/node" --override-channels --channel conda-forge \
+      nodejs=22 || return
+  fi
+  PATH=$1/node/bin:$PATH npm install --prefix "$1" --ignore-scripts --no-audit --no-fund \
+    --no-update-notifier --loglevel error "$_servers_azurite_package"
+}
+
 _servers_free_port() {
   python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])'
 }
@@ -143,10 +186,10 @@ _servers_curl() {
   curl --disable --silent --fail --noproxy '*' --max-time 30 --output /dev/null "$@"
 }
 
-# _servers_await NAME PID LOG URL
+# _servers_await NAME PID LOG CURL_ARGUMENT...
 _servers_await() {
-  local name=$1 pid=$2 log=$3 url=$4 limit=180 start=$SECONDS problem
-  until _servers_curl "$url"; do
+  local name=$1 pid=$2 log=$3 limit=180 start=$SECONDS problem
+  until _servers_curl "${@:4}"; do
     if ! kill -0 "$pid" 2>/dev/null; then
       problem="exited while starting"
     elif ((SECONDS - start > limit)); then

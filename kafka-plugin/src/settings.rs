@@ -18,10 +18,11 @@ use crate::logs;
 const PREFIX: &str = "rsm.config.";
 
 const KNOWN: &str = "store, key.prefix, memory, prefetch, read.deadline, upload.rate, s3.endpoint, \
-                     s3.region and native.dir";
+                     s3.region, store.* and native.dir";
 
 /// `None` leaves segue's default.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Default, PartialEq)]
+#[cfg_attr(test, derive(Debug))]
 pub(crate) struct Settings {
     store: String,
     key_prefix: String,
@@ -31,6 +32,8 @@ pub(crate) struct Settings {
     upload_rate: Option<u64>,
     endpoint: Option<String>,
     region: Option<String>,
+    /// Those under `store.`, which may be secrets.
+    passed_on: Vec<(String, String)>,
 }
 
 impl Settings {
@@ -42,7 +45,7 @@ impl Settings {
                 .map_err(|error| error.context(full(name)))?;
         }
         if settings.store.is_empty() {
-            let problem = "must be set to s3://bucket[/prefix], a file:// URL or a folder";
+            let problem = "must be set to an s3://, gs://, az:// or file:// URL, or a folder";
             return Err(invalid(problem).context(full("store")));
         }
         Ok(settings)
@@ -61,6 +64,9 @@ impl Settings {
             "s3.region" => self.region = Some(value.to_owned()),
             // Java has used the first to load this library. The others are how Kafka says who it is.
             "native.dir" | "broker.id" | "node.id" | "cluster.id" => {}
+            _ if let Some(name) = name.strip_prefix("store.") => {
+                self.passed_on.push((name.to_owned(), value.to_owned()));
+            }
             // The value is not shown, since it may be a secret meant for another plugin.
             _ => return Err(invalid(format!("no such setting; segue has {KNOWN}"))),
         }
@@ -102,14 +108,18 @@ impl Settings {
         if let Some(region) = &self.region {
             options = options.region(region);
         }
-        options
+        let passed_on = self.passed_on.iter();
+        passed_on.fold(options, |options, (name, value)| options.set(name, value))
     }
 
     /// The settings that opening the store can fail on. segue's message says which one it was.
     fn store_settings(&self) -> String {
         let endpoint = self.endpoint.as_ref().map(|_| "s3.endpoint");
         let region = self.region.as_ref().map(|_| "s3.region");
-        let names = [Some("store"), endpoint, region].into_iter().flatten();
+        let others = self.passed_on.first().map(|_| "store.*");
+        let names = [Some("store"), endpoint, region, others]
+            .into_iter()
+            .flatten();
         names.map(full).collect::<Vec<_>>().join(" or ")
     }
 }

@@ -10,17 +10,17 @@ use parking_lot::Mutex;
 
 use crate::Result;
 
-/// Above S3's minimum of 5 MiB, and large enough that a part's transfer outweighs its first byte.
-pub(super) const PART: u64 = 8 << 20;
+/// Bytes under one checksum. A part of an upload is a whole number of these.
+pub(super) const BLOCK: u64 = 1 << 20;
 
 /// Holds a manifest back until it is ready. If it fails, so does the upload.
 pub(crate) type Gate = Shared<BoxFuture<'static, Result<()>>>;
 
-/// The CRC of each part of a file, from its bytes in order.
+/// The CRC of each block of a file, from its bytes in order.
 #[derive(Debug, Default)]
 pub(crate) struct PartChecksums {
     parts: Vec<u64>,
-    /// Of the part that is not full yet, with its length.
+    /// Of the block that is not full yet, with its length.
     last: Option<(Digest, usize)>,
 }
 
@@ -29,10 +29,10 @@ impl PartChecksums {
         while !bytes.is_empty() {
             let (digest, length) = self.last.get_or_insert((Digest::new(ALGORITHM), 0));
             let piece;
-            (piece, bytes) = bytes.split_at(bytes.len().min(PART as usize - *length));
+            (piece, bytes) = bytes.split_at(bytes.len().min(BLOCK as usize - *length));
             digest.update(piece);
             *length += piece.len();
-            let full = self.last.take_if(|(_, length)| *length == PART as usize);
+            let full = self.last.take_if(|(_, length)| *length == BLOCK as usize);
             self.parts.extend(full.map(|(digest, _)| digest.finalize()));
         }
     }
@@ -71,7 +71,8 @@ impl CheckedFile {
 
     /// Whether `bytes` are still those of the part that begins at `position`.
     pub(super) fn has(&self, position: u64, bytes: &[u8]) -> bool {
-        let expected = self.parts.get((position / PART) as usize);
-        bytes.is_empty() || expected == Some(&crc_fast::checksum(ALGORITHM, bytes))
+        let mut expected = self.parts.iter().skip((position / BLOCK) as usize);
+        let mut blocks = bytes.chunks(BLOCK as usize);
+        blocks.all(|block| expected.next() == Some(&crc_fast::checksum(ALGORITHM, block)))
     }
 }

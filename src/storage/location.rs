@@ -15,17 +15,55 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) enum Location {
     Folder(PathBuf),
     /// The prefix is empty or ends in `/`.
-    S3 {
+    Cloud {
+        cloud: Cloud,
         bucket: String,
         prefix: String,
     },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cloud {
+    S3,
+    Google,
+    Azure,
+}
+
+impl Cloud {
+    fn of_scheme(scheme: &str) -> Option<Self> {
+        let mut all = [Self::S3, Self::Google, Self::Azure].into_iter();
+        all.find(|cloud| scheme.eq_ignore_ascii_case(cloud.scheme()))
+    }
+
+    pub(super) fn scheme(self) -> &'static str {
+        match self {
+            Self::S3 => "s3",
+            Self::Google => "gs",
+            Self::Azure => "az",
+        }
+    }
+
+    /// The error for a build without its Cargo feature.
+    pub(super) fn unsupported(self) -> Error {
+        let feature = match self {
+            Self::S3 => "s3",
+            Self::Google => "gcs",
+            Self::Azure => "azure",
+        };
+        let message = format!(
+            "{}:// stores need segue's `{feature}` feature",
+            self.scheme()
+        );
+        Error::new(ErrorKind::Unsupported, message)
+    }
 }
 
 impl Location {
     pub(crate) fn parse(text: &str) -> Result<Self> {
         let bad = |problem: &str| {
             Error::invalid(format!(
-                "{problem}: a store is s3://bucket[/prefix], a file:// URL or a folder"
+                "{problem}: a store is s3://bucket[/prefix], the same with gs:// or az://, a file:// URL \
+                 or a folder"
             ))
         };
         match text.split_once("://") {
@@ -34,7 +72,7 @@ impl Location {
                 "the store's name begins like a URL and has no `://` (if it is a folder, put ./ first)",
             )),
             None => Ok(Self::Folder(text.into())),
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("s3") => {
+            Some((scheme, rest)) if let Some(cloud) = Cloud::of_scheme(scheme) => {
                 let (bucket, path) = rest.split_once('/').unwrap_or((rest, ""));
                 let legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
                 if bucket.is_empty() || !bucket.chars().all(legal) {
@@ -46,7 +84,11 @@ impl Location {
                     path => format!("{path}/"),
                 };
                 let bucket = bucket.to_owned();
-                Ok(Self::S3 { bucket, prefix })
+                Ok(Self::Cloud {
+                    cloud,
+                    bucket,
+                    prefix,
+                })
             }
             Some((scheme, _)) if scheme.eq_ignore_ascii_case("file") => Url::parse(text)
                 .ok()
@@ -73,14 +115,18 @@ impl Location {
                 backend.folder = Some(Arc::new(Folder::new(root)));
                 backend
             }
-            #[cfg(feature = "s3")]
-            Self::S3 { bucket, prefix } => super::s3::connect(&bucket, prefix, options).await?,
-            #[cfg(not(feature = "s3"))]
-            Self::S3 { .. } => {
-                let _ = (&options.endpoint, &options.region, &options.access_key);
-                let message = "s3:// stores need segue's `s3` feature";
-                return Err(Error::new(ErrorKind::Unsupported, message));
+            #[cfg(feature = "_cloud")]
+            Self::Cloud {
+                cloud,
+                bucket,
+                prefix,
+            } => {
+                let mut backend = super::cloud::connect(cloud, &bucket, options).await?;
+                backend.prefix = prefix;
+                backend
             }
+            #[cfg(not(feature = "_cloud"))]
+            Self::Cloud { cloud, .. } => return Err(cloud.unsupported()),
         };
         Client::new(backend, options)
     }
@@ -124,7 +170,11 @@ mod tests {
             let (bucket, prefix) = ("b".to_owned(), prefix.to_owned());
             assert_eq!(
                 Location::parse(text).unwrap(),
-                Location::S3 { bucket, prefix }
+                Location::Cloud {
+                    cloud: Cloud::S3,
+                    bucket,
+                    prefix
+                }
             );
         }
     }
@@ -137,7 +187,13 @@ mod tests {
 
     #[test]
     fn a_bad_url_is_refused_without_its_secret() {
-        for text in ["", "s3://", "gs://b", "file://host/x", "s3://key:hunter2@b"] {
+        for text in [
+            "",
+            "s3://",
+            "ftp://b",
+            "file://host/x",
+            "s3://key:hunter2@b",
+        ] {
             let error = Location::parse(text).unwrap_err();
             assert!(!error.to_string().contains("hunter2"), "{error}");
         }

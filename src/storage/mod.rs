@@ -7,6 +7,8 @@
 mod bucket;
 mod checked;
 pub(crate) mod client;
+#[cfg(feature = "_cloud")]
+mod cloud;
 mod data;
 pub(crate) mod latency;
 pub(crate) mod location;
@@ -14,15 +16,13 @@ mod manager;
 mod metadata;
 mod options;
 pub(crate) mod partition;
-#[cfg(feature = "s3")]
-mod s3;
 mod stream;
 mod successors;
 
 #[cfg(fuzzing)]
 pub(crate) use bucket::fuzz;
 pub(crate) use bucket::{BULK_READS, Bounds, Described, Keys, Name, Orphan, SummaryPart};
-pub use bucket::{Bucket, Inventory};
+pub use bucket::{Bucket, Capability, Inventory};
 pub(crate) use checked::{CheckedFile, Gate, PartChecksums};
 pub use client::BucketStats;
 pub use data::{IndexType, LogSegmentData};

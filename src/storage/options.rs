@@ -1,5 +1,6 @@
 //! A store's settings.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -10,25 +11,28 @@ pub struct StoreOptions {
     pub(super) deadline: Duration,
     pub(super) upload_rate: Option<u64>,
     pub(super) key_prefix: String,
-    pub(super) endpoint: Option<String>,
-    pub(super) region: Option<String>,
-    pub(super) access_key: Option<AccessKey>,
+    pub(super) settings: Settings,
     pub(super) create: bool,
 }
 
-#[derive(Clone)]
-#[cfg_attr(
-    not(feature = "s3"),
-    expect(dead_code, reason = "only S3 has credentials")
-)]
-pub(super) struct AccessKey {
-    pub(super) id: String,
-    pub(super) secret: String,
+/// Settings by name. Their values may be secrets, so `Debug` shows none.
+#[derive(Clone, Default)]
+pub(super) struct Settings(BTreeMap<String, String>);
+
+impl Settings {
+    /// Takes a setting out, so that what is left in the end is known to be unused.
+    pub(super) fn take(&mut self, name: &str) -> Option<String> {
+        self.0.remove(name)
+    }
+
+    pub(super) fn into_rest(self) -> impl Iterator<Item = (String, String)> {
+        self.0.into_iter()
+    }
 }
 
-impl fmt::Debug for AccessKey {
+impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AccessKey").finish_non_exhaustive()
+        f.debug_set().entries(self.0.keys()).finish()
     }
 }
 
@@ -38,9 +42,7 @@ impl Default for StoreOptions {
             deadline: Duration::from_secs(30),
             upload_rate: None,
             key_prefix: String::new(),
-            endpoint: None,
-            region: None,
-            access_key: None,
+            settings: Settings::default(),
             create: false,
         }
     }
@@ -67,31 +69,58 @@ impl StoreOptions {
         self
     }
 
-    /// The S3 endpoint, in place of the one in the AWS settings. It does not redirect STS.
-    pub fn endpoint(mut self, url: impl Into<String>) -> Self {
-        self.endpoint = Some(url.into());
-        self
+    /// The store's endpoint, in place of the one in the cloud's own settings. It does not redirect STS.
+    pub fn endpoint(self, url: impl Into<String>) -> Self {
+        self.set("endpoint", url)
     }
 
     /// The S3 region, in place of the one in the AWS settings.
-    pub fn region(mut self, region: impl Into<String>) -> Self {
-        self.region = Some(region.into());
-        self
+    pub fn region(self, region: impl Into<String>) -> Self {
+        self.set("region", region)
     }
 
     /// A fixed S3 access key, in place of the credentials in the AWS settings.
-    pub fn access_key(mut self, id: impl Into<String>, secret: impl Into<String>) -> Self {
-        self.access_key = Some(AccessKey {
-            id: id.into(),
-            secret: secret.into(),
-        });
+    pub fn access_key(self, id: impl Into<String>, secret: impl Into<String>) -> Self {
+        self.set("access_key_id", id)
+            .set("secret_access_key", secret)
+    }
+
+    /// Any setting of a cloud store by its name, such as `server_side_encryption`, `storage_class` or
+    /// `ca_bundle`. Most are object_store's own, and the manual's page on stores lists them.
+    ///
+    /// Letter case does not matter, and `.` or `-` may stand for `_`. A name that the store does not
+    /// have is an error when it is opened. No value is ever logged.
+    pub fn set(mut self, name: &str, value: impl Into<String>) -> Self {
+        let name = name.trim().to_ascii_lowercase().replace(['.', '-'], "_");
+        let name = name.strip_prefix("aws_").unwrap_or(&name);
+        self.settings.0.insert(name.to_owned(), value.into());
         self
     }
 
     /// Whether to create a folder that does not exist. The default is not to, so that a mistyped
-    /// name is an error and not an empty store. An S3 bucket is never created.
+    /// name is an error and not an empty store. A bucket is never created.
     pub fn create(mut self, create: bool) -> Self {
         self.create = create;
         self
+    }
+}
+
+impl StoreOptions {
+    /// A folder cannot encrypt, for one, and must not seem to. It has always ignored where S3 is.
+    pub(super) fn refuse_cloud_settings(&self) -> crate::Result<()> {
+        let ignored = [
+            "endpoint",
+            "region",
+            "access_key_id",
+            "secret_access_key",
+            "part_size",
+        ];
+        let mut names = self.settings.clone().into_rest().map(|(name, _)| name);
+        match names.find(|name| !ignored.contains(&name.as_str())) {
+            Some(name) => Err(crate::Error::invalid(format!(
+                "a folder has no setting {name}"
+            ))),
+            None => Ok(()),
+        }
     }
 }

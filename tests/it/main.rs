@@ -1,6 +1,6 @@
 //! The integration tests. They are one binary, so that the crate is linked once.
 //!
-//! Those that need LocalStack or MinIO are ignored here, and `localstack/test` runs them.
+//! Those that need LocalStack, MinIO or Azurite, or a minute of real time, are ignored here, and `localstack/test` runs them.
 
 mod broker;
 mod buffer;

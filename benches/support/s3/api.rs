@@ -1,5 +1,6 @@
 //! S3's operations: from a request to its response, with no thought of time or faults.
 
+use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -41,7 +42,7 @@ impl Operation {
         let key = request.key.as_str();
         match request.method.as_str() {
             "GET" if key.is_empty() && has("list-type") => Self::List,
-            "POST" if key.is_empty() && has("delete") => Self::BulkDelete,
+            "POST" if key.is_empty() && has("delete") && !request.is_google() => Self::BulkDelete,
             _ if key.is_empty() || request.header("x-amz-copy-source").is_some() => Self::Unknown,
             "GET" if key.ends_with(".indexes") || key.ends_with(".rsm-manifest") => {
                 Self::GetMetadata
@@ -110,7 +111,11 @@ impl Call<'_> {
             Operation::List => listings.page(&bucket, self.request),
             Operation::Put => self.put(&path?, body),
             Operation::Delete => {
-                store.delete(&path?)?;
+                let path = path?;
+                if self.request.is_google() {
+                    store::open(&path)?;
+                }
+                store.delete(&path)?;
                 Ok(Response::no_content())
             }
             Operation::BulkDelete => self.bulk_delete(&bucket, body),
@@ -153,9 +158,17 @@ impl Call<'_> {
             }
         };
         let modified = store::modified(&object).format("%a, %d %b %Y %H:%M:%S GMT");
-        Ok(response
+        let response = response
             .header("ETag", &store::etag(&object))
-            .header("Last-Modified", &modified.to_string()))
+            .header("Last-Modified", &modified.to_string());
+        Ok(self.with_generation(response, &object))
+    }
+
+    fn with_generation(&self, response: Response, object: &Metadata) -> Response {
+        match self.request.is_google() {
+            true => response.header("x-goog-generation", &store::generation(object)),
+            false => response,
+        }
     }
 
     fn put(&self, path: &Path, body: &mut Incoming<'_>) -> Result<Response, Refusal> {
@@ -165,11 +178,8 @@ impl Call<'_> {
         let store = &self.shared.store;
         let spool = store.spool()?;
         save(body, &spool, 0)?;
-        Ok(Response::stored(&store.commit(
-            &spool,
-            path,
-            self.request,
-        )?))
+        let object = store.commit(&spool, path, self.request)?;
+        Ok(self.with_generation(Response::stored(&store::etag(&object)), &object))
     }
 
     fn bulk_delete(&self, bucket: &Path, body: &mut Incoming<'_>) -> Result<Response, Refusal> {
@@ -218,7 +228,7 @@ impl Call<'_> {
                 return Ok(NO_VERSION.to_owned());
             }
             let joined = upload.join(store, &numbers)?;
-            store.commit(&joined, path, self.request)
+            Ok(store::etag(&store.commit(&joined, path, self.request)?))
         })?;
         Ok(Response::xml(
             "CompleteMultipartUploadResult",

@@ -72,6 +72,11 @@ impl Request {
         })
     }
 
+    pub(super) fn is_google(&self) -> bool {
+        self.header("authorization")
+            .is_some_and(|value| value.starts_with("Bearer "))
+    }
+
     pub(super) fn query(&self, name: &str) -> Option<&str> {
         self.query.get(name).map(String::as_str)
     }

@@ -4,6 +4,9 @@
 //! An object is the file `ROOT/<bucket>/<key>`, so a bucket can be filled by writing or linking
 //! files.
 //!
+//! A request with a bearer token gets Google Cloud Storage's XML API, which differs in three ways:
+//! conditions are on generations, a missing object cannot be deleted, and there is no bulk delete.
+//!
 //! The server shares its cores with the client under measurement, so it has to be cheap and
 //! punctual: each connection has a thread that sleeps to absolute deadlines, and objects go from
 //! the page cache to the socket by `sendfile`. Tests run a [`Server`] in their own process.

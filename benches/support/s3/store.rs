@@ -68,17 +68,26 @@ impl Store {
         Ok(Spool { file, path })
     }
 
-    /// Makes `spool` the object at `path` if the request's conditions hold, and returns its ETag.
+    /// Makes `spool` the object at `path` if the request's conditions hold.
     pub(super) fn commit(
         &self,
         spool: &Spool,
         path: &Path,
         request: &Request,
-    ) -> Result<String, Refusal> {
+    ) -> Result<Metadata, Refusal> {
         // The kernel's own stamp is too coarse to tell apart two versions that reuse an inode.
         spool.file.set_modified(SystemTime::now())?;
         let _changing = self.changing.lock();
         match fs::metadata(path).ok().filter(Metadata::is_file) {
+            current if request.is_google() => {
+                let generation = current.as_ref().map_or("0".to_owned(), generation);
+                if request
+                    .header("x-goog-if-generation-match")
+                    .is_some_and(|wanted| wanted != generation)
+                {
+                    return Err(Refusal::PreconditionFailed);
+                }
+            }
             Some(_) if request.header("if-none-match") == Some("*") => {
                 return Err(Refusal::PreconditionFailed);
             }
@@ -90,7 +99,7 @@ impl Store {
             fs::create_dir_all(folder)?;
         }
         fs::rename(&spool.path, path)?;
-        Ok(etag(&spool.file.metadata()?))
+        Ok(spool.file.metadata()?)
     }
 
     /// Deletes an object. As in S3, it is no error if there is none.
@@ -140,6 +149,11 @@ pub(super) fn etag(object: &Metadata) -> String {
         object.ino(),
         object.len()
     )
+}
+
+/// Google's name for a version.
+pub(super) fn generation(object: &Metadata) -> String {
+    format!("{}{:09}", object.mtime(), object.mtime_nsec())
 }
 
 pub(super) fn modified(object: &Metadata) -> DateTime<Utc> {

@@ -17,7 +17,7 @@ use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::output::{print, print_json};
 use crate::select::PartitionArgs;
-use crate::store::{CursorFlag, DeadlineFlag, StateFlags, StoreFlags};
+use crate::store::{ClientFlags, CursorFlag, StateFlags, StoreFlags};
 use crate::text::{count, or_unknown, table};
 use crate::values::Place;
 
@@ -113,7 +113,7 @@ struct List {
 
 impl List {
     async fn run(self, console: &Console) -> Outcome {
-        let options = self.stores.flags.deadline.options();
+        let options = self.stores.flags.client.options();
         let state = self.stores.state.open(&options).await?;
         let cursors = state.cursors(self.partition.as_ref()).await?;
         let segue = self.stores.segments().await?;
@@ -244,7 +244,7 @@ impl Reset {
         let offset = self.to.resolve(&cold, &view, "--to").await?;
         let (name, position) = (&self.cursor.name, view.history.position_at(offset));
 
-        let options = self.stores.flags.deadline.options().create(true);
+        let options = self.stores.flags.client.options().create(true);
         let state = self.stores.state.open(&options).await?;
         let reset = state.reset_cursor(partition, name, position, &view.history);
         reset.await.map_err(Failure::of_arguments)?;
@@ -269,13 +269,13 @@ struct Remove {
     state: StateFlags,
 
     #[command(flatten)]
-    deadline: DeadlineFlag,
+    client: ClientFlags,
 }
 
 impl Remove {
     async fn run(self, console: &Console) -> Outcome {
         let (partition, name) = (&self.partition, &self.cursor.name);
-        let state = self.state.open(&self.deadline.options()).await?;
+        let state = self.state.open(&self.client.options()).await?;
         let removed = state.remove_cursor(partition, name).await;
         if !removed.map_err(Failure::of_arguments)? {
             return Err(Failure::Failed(format!(

@@ -5,6 +5,7 @@
 
 mod bench;
 mod cat;
+mod check;
 mod completions;
 mod console;
 mod cursor;
@@ -44,7 +45,8 @@ Examples:
   segue ls s3://archive/kafka
   segue cat s3://archive/kafka orders-0 --from 500 --format json
 
-A STORE is s3://bucket[/prefix], a file:// URL or a folder. S3 is set up as for the AWS CLI.
+A STORE is s3://bucket[/prefix], the same with gs:// or az://, a file:// URL or a folder.
+Credentials are found as each cloud's own tools find them.
 Exit codes: 0 done, 1 failed, 2 bad usage, 3 stopped at a fork, 130 Ctrl-C, 143 SIGTERM.";
 
 /// Tiers Kafka partitions to S3 or a folder, and reads them back with prefetch across segments
@@ -67,6 +69,8 @@ struct Cli {
 enum Command {
     /// Show what prefetch does, on a generated log under simulated S3 latency
     Demo(demo::Demo),
+    /// Try each thing that segue needs of a store, under a scratch key
+    Check(check::Check),
     /// Tier the closed segments of partition folders
     Upload(upload::Upload),
     /// List the partitions of a store, or the segments of one
@@ -97,6 +101,7 @@ impl Command {
             Self::Upload(command) => command.run(console, &stop).await,
             Self::Replicate(command) => command.run(console, &stop).await,
             Self::Demo(command) => stop.cancels(command.run(console)).await,
+            Self::Check(command) => stop.cancels(command.run(console)).await,
             Self::Ls(command) => stop.cancels(command.run(console)).await,
             Self::Cat(command) => stop.cancels(command.run(console)).await,
             Self::Verify(command) => stop.cancels(command.run(console)).await,

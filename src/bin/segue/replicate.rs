@@ -173,7 +173,7 @@ impl Replicate {
         sink: &FolderSink,
     ) -> segue::Result<State> {
         let location = self.state.as_ref().unwrap_or(&self.to);
-        let options = self.store.flags.deadline.options();
+        let options = self.store.flags.client.options();
         match self.cluster.open(location, &options).await {
             Err(error) if error.kind() == ErrorKind::StoreNotFound => {
                 sink.check(None).await?;

@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::output::{print, print_json};
-use crate::store::{DeadlineFlag, StateFlags};
+use crate::store::{ClientFlags, StateFlags};
 use crate::values;
 
 const EXAMPLES: &str = "\
@@ -88,7 +88,7 @@ struct Level {
     global: bool,
 
     #[command(flatten)]
-    deadline: DeadlineFlag,
+    client: ClientFlags,
 }
 
 #[derive(Serialize)]
@@ -133,7 +133,7 @@ impl Policies {
 
 impl Level {
     async fn open(&self, create: bool) -> Outcome<State> {
-        let options = self.deadline.options().create(create);
+        let options = self.client.options().create(create);
         self.state.open(&options).await
     }
 
@@ -153,7 +153,7 @@ impl Level {
         let (scope, namespace) = (self.scope(), self.namespace.as_deref());
         let mut policy = state.start_policy(&scope).await?;
         if policy.is_none() && self.global && self.state.namespace().is_some() {
-            let options = self.deadline.options().create(false);
+            let options = self.client.options().create(false);
             let outside = self.state.open_cluster(&options);
             policy = outside.await?.start_policy(&scope).await?;
         }

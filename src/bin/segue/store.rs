@@ -12,7 +12,7 @@ use crate::failure::{Failure, Outcome};
 use crate::values;
 
 #[derive(clap::Args)]
-pub struct DeadlineFlag {
+pub struct ClientFlags {
     /// How long to retry the store without progress before failing
     #[arg(
         long,
@@ -22,11 +22,25 @@ pub struct DeadlineFlag {
     )]
     #[arg(value_parser = humantime::parse_duration)]
     deadline: Duration,
+
+    /// A setting of a cloud store, such as storage_class=STANDARD_IA or ca_bundle=FILE; repeat it for more
+    #[arg(
+        short = 'o',
+        long = "store-option",
+        value_name = "NAME=VALUE",
+        help_heading = "Store"
+    )]
+    settings: Vec<String>,
 }
 
-impl DeadlineFlag {
+impl ClientFlags {
     pub fn options(&self) -> StoreOptions {
-        StoreOptions::default().deadline(self.deadline)
+        let options = StoreOptions::default().deadline(self.deadline);
+        self.settings.iter().fold(options, |options, setting| {
+            // A name alone is a flag, or else is refused when the store is opened.
+            let (name, value) = setting.split_once('=').unwrap_or((setting, "true"));
+            options.set(name, value)
+        })
     }
 }
 
@@ -37,13 +51,13 @@ pub struct StoreFlags {
     key_prefix: Option<String>,
 
     #[command(flatten)]
-    pub deadline: DeadlineFlag,
+    pub client: ClientFlags,
 }
 
 impl StoreFlags {
     pub fn options(&self) -> StoreOptions {
         let prefix = self.key_prefix.clone().unwrap_or_default();
-        self.deadline.options().key_prefix(prefix)
+        self.client.options().key_prefix(prefix)
     }
 
     pub async fn open(&self, store: &str) -> Outcome<Bucket> {
@@ -54,7 +68,7 @@ impl StoreFlags {
 
 #[derive(clap::Args)]
 pub struct StoreArgs {
-    /// s3://bucket[/prefix], a file:// URL or a folder
+    /// An s3://, gs://, az:// or file:// URL, or a folder
     #[arg(value_name = "STORE")]
     pub store: String,
 
@@ -144,7 +158,7 @@ pub struct CursorFlag {
 
 #[derive(clap::Args)]
 pub struct StateFlags {
-    /// Where cursors and policies are kept: s3://bucket[/prefix], a file:// URL or a folder
+    /// Where cursors and policies are kept: an s3://, gs://, az:// or file:// URL, or a folder
     #[arg(long, value_name = "STORE")]
     pub state: String,
 

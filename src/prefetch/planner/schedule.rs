@@ -131,11 +131,13 @@ impl Planner {
     /// Whether a reader has yet to show that it comes back soon, and there are too many others for all to
     /// keep a window meanwhile. Idle ones count: in a long round of partitions, nearly all seem idle.
     fn is_crowded(&self, reader: &Reader) -> bool {
+        // A first stream may be Kafka's fetch until it has taken more, unless the segment ends by then.
+        let first_fetch = reader.began + *GUESSES.end();
+        let undecided =
+            reader.position < first_fetch && first_fetch < reader.route.current().wanted.end;
         let fetch = match reader.fetch_bytes {
             Some(bytes) if reader.pause >= MIN_IDLE => bytes,
-            None if reader.exploring && reader.position - reader.began < *GUESSES.end() => {
-                USUAL_REQUEST
-            }
+            None if reader.exploring && undecided => USUAL_REQUEST,
             _ => return false,
         };
         self.readers.len() as u64 * FETCHES_IN_A_WINDOW * fetch > self.limit

@@ -4,6 +4,7 @@
 //! does. No byte is served before the manifest has said that the bytes are stored as they are; but
 //! on a cold manifest the request for the bytes goes out beside it.
 
+mod check;
 mod keys;
 mod layout;
 mod listing;
@@ -24,6 +25,7 @@ use object_store::list::PaginatedListStore;
 use object_store::path::Path;
 use tokio::time::Instant;
 
+pub use self::check::Capability;
 pub(crate) use self::keys::Keys;
 pub(crate) use self::layout::Name;
 use self::layout::{INDEXES, LOG, MANIFEST, Relocation};
@@ -54,12 +56,16 @@ struct Inner {
 }
 
 impl Bucket {
-    /// Opens `s3://bucket[/prefix]`, a `file://` URL or a folder.
+    /// Opens `s3://bucket[/prefix]`, the same with `gs://` or `az://`, a `file://` URL or a folder.
     ///
-    /// S3's credentials, region and endpoint are found as the AWS CLI finds them. No request is
-    /// made to S3 until the first operation.
+    /// Credentials, region and endpoint are found as each cloud's own tools find them. No request is
+    /// made to the store until the first operation.
     pub async fn open(store: &str, options: &StoreOptions) -> Result<Self> {
-        Ok(Self::on(Location::parse(store)?.connect(options).await?))
+        let location = Location::parse(store)?;
+        if let Location::Folder(_) = location {
+            options.refuse_cloud_settings()?;
+        }
+        Ok(Self::on(location.connect(options).await?))
     }
 
     /// Uses a store that you set up. Turn its own retries off, or they hide throttling from segue

@@ -1,12 +1,12 @@
 //! What a store's error means.
 //!
-//! object_store keeps the type that holds an HTTP status private, so the status is read from the
-//! error's text; the wiremock tests fail if that text changes. Of an error's body only S3's code and
-//! message are kept, since the rest can echo the session token.
+//! A store that segue set up gives a [`Refusal`]. For one that the host did, object_store keeps the type
+//! that holds an HTTP status private, so the status is read from the error's text.
 
 use std::error::Error as StdError;
 use std::io;
 
+use super::refusal::Refusal;
 use crate::{Error, ErrorKind};
 
 pub(super) fn classify(error: &object_store::Error) -> Error {
@@ -14,8 +14,8 @@ pub(super) fn classify(error: &object_store::Error) -> Error {
         return ours.clone();
     }
     let text = error.to_string();
-    if let Some(answer) = from_answer(&text) {
-        return answer;
+    if let Some(refusal) = find::<Refusal>(error).cloned().or_else(|| quoted(&text)) {
+        return refusal.to_error();
     }
     use object_store::Error as Theirs;
     // A failure during a resume arrives as `Generic`, with the typed error as its source.
@@ -70,50 +70,22 @@ pub(super) fn classify(error: &object_store::Error) -> Error {
     }
 }
 
-/// The meaning of an HTTP answer that is quoted in `text`.
-fn from_answer(text: &str) -> Option<Error> {
-    let status: u16 = match text.split_once("status code: ") {
+/// The HTTP answer that is quoted in `text`.
+fn quoted(text: &str) -> Option<Refusal> {
+    // Azure's batch has a status for each delete.
+    let status = match text
+        .split_once("status code: ")
+        .or_else(|| text.rsplit_once("(code: "))
+    {
         Some((_, rest)) => rest.get(..3)?.parse().ok()?,
-        // S3 can report an error in the body of a 200.
         None if text.contains("Server returned error response") => 200,
         None => return None,
     };
-    let code = element(text, "Code");
-    let (kind, meaning) = match (status, code.unwrap_or_default()) {
-        (_, "NoSuchBucket") => (ErrorKind::StoreNotFound, "the bucket does not exist"),
-        (_, "NoSuchUpload") => (ErrorKind::Conflict, "the store no longer has the upload"),
-        (404, _) => (ErrorKind::NotFound, "no such object"),
-        (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken") => (
-            ErrorKind::PermissionDenied,
-            "access was refused: check the credentials and their permissions",
-        ),
-        (416, _) => return Some(shorter_than_expected()),
-        (429 | 503, _) | (_, "SlowDown") => (ErrorKind::Throttled, "the store is throttling"),
-        (507, _) => (ErrorKind::Io, "the store is full"),
-        (501, _) => (ErrorKind::Unsupported, "the store cannot do this"),
-        (200 | 408 | 500.., _) | (_, "RequestTimeout" | "ConditionalRequestConflict") => {
-            (ErrorKind::Unavailable, "the store failed")
-        }
-        (409 | 412, _) => (
-            ErrorKind::Conflict,
-            "the object was changed by another writer",
-        ),
-        _ => (ErrorKind::InvalidInput, "the store refused the request"),
-    };
-    let status = format!("HTTP {status}");
-    let details = [Some(status.as_str()), code, element(text, "Message")];
-    let details = details.into_iter().flatten().collect::<Vec<_>>().join(", ");
-    let details = details.replace(char::is_control, " ");
-    Some(Error::new(kind, format!("{meaning} ({details})")))
+    Some(Refusal::of(status, text))
 }
 
 fn shorter_than_expected() -> Error {
     Error::corrupt("the object is shorter than its metadata says: the store refused the range")
-}
-
-fn element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
-    let (_, rest) = xml.split_once(&format!("<{name}>"))?;
-    Some(rest.split_once('<')?.0)
 }
 
 /// The scheme and authority of the first URL in `text`.
@@ -126,7 +98,7 @@ fn endpoint(text: &str) -> String {
 }
 
 fn could_not_connect(error: &object_store::Error) -> bool {
-    #[cfg(feature = "s3")]
+    #[cfg(feature = "_cloud")]
     if let Some(http) = find::<object_store::client::HttpError>(error) {
         // A connection that timed out has the kind of a time-out, and says so only in its causes.
         return http.kind() == object_store::client::HttpErrorKind::Connect

@@ -14,6 +14,7 @@ use object_store::{GetOptions, GetResult, GetResultPayload};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio_util::io::ReaderStream;
 
+use super::conditional::version_of;
 use super::retry::{Attempts, Operation, Pulse};
 use super::{Client, disk_error};
 use crate::storage::SegmentStream;
@@ -27,7 +28,7 @@ type Body = BoxStream<'static, object_store::Result<Bytes>>;
 /// A small object, whole.
 pub(crate) struct Object {
     pub(crate) bytes: Bytes,
-    pub(crate) e_tag: Option<String>,
+    pub(super) version: Option<String>,
 }
 
 impl Client {
@@ -72,7 +73,8 @@ impl Client {
         let path = self.stored(path);
         let request = self.store().get_opts(&path, GetOptions::default());
         let answer = attempts.send(Operation::Get, request).await?;
-        let (size, e_tag) = (answer.meta.size, answer.meta.e_tag.clone());
+        let (size, meta) = (answer.meta.size, &answer.meta);
+        let version = version_of(meta.e_tag.clone(), meta.version.clone());
         limits::check("the object", size, limit)?;
         let mut body = body_of(answer);
         let mut bytes = Vec::new();
@@ -91,7 +93,7 @@ impl Client {
             return Err(wrong_length("short"));
         }
         let bytes = bytes.into();
-        Ok(Object { bytes, e_tag })
+        Ok(Object { bytes, version })
     }
 }
 

@@ -1,29 +1,34 @@
 //! Objects by key, with retries. Every request to a store goes through here.
 //!
-//! object_store's own retry loop hides throttling and has no deadline, so [`s3`](super::s3) turns
-//! it off, and the policy in [`retry`] serves every backend.
+//! object_store's own retry loop hides throttling and has no deadline, so it is turned
+//! off, and the policy in [`retry`] serves every backend.
 
 mod classify;
+mod conditional;
+mod delete;
 mod download;
 mod folder;
 pub(super) mod list;
 mod parts;
+pub(super) mod progress;
+pub(super) mod refusal;
 mod retry;
 mod upload;
 
 use std::borrow::Cow;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::StreamExt;
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
-use object_store::{ObjectStore, PutMode, PutResult};
+use object_store::{Attributes, ObjectStore, PutOptions, PutResult};
 
 use self::classify::classify;
+#[cfg(feature = "_cloud")]
+pub(super) use self::conditional::NO_ETAG;
 pub(super) use self::folder::Folder;
 use self::list::Pages;
 pub(crate) use self::list::{Listed, Listing};
@@ -45,6 +50,10 @@ pub(crate) struct Backend {
     pub(super) pages: Option<Arc<dyn Pages>>,
     /// Whether those pages are in order, which is what lets a listing stop early or resume.
     pub(super) ordered: bool,
+    /// The same store, deleting with a request for each key, if it otherwise deletes in bulk.
+    pub(super) single_deletes: Option<Arc<dyn ObjectStore>>,
+    /// What segments' data is stored with, such as a storage class.
+    pub(super) data_attributes: Attributes,
     /// For messages.
     name: String,
     pub(super) prefix: String,
@@ -61,6 +70,8 @@ impl Backend {
             folder: None,
             pages: None,
             ordered: false,
+            single_deletes: None,
+            data_attributes: Attributes::new(),
             name,
             prefix: String::new(),
         }
@@ -76,6 +87,9 @@ struct Inner {
     backend: Backend,
     retry: Retry,
     uploads: Uploads,
+    /// What the store has turned out to need: no bulk deletes, and ETags without their quotes.
+    deletes_singly: AtomicBool,
+    unquotes: AtomicBool,
 }
 
 /// What a [`Bucket`](super::Bucket) has asked of its store so far.
@@ -101,7 +115,9 @@ impl Client {
         let client = Self(Arc::new(Inner {
             backend,
             retry: Retry::new(options.deadline),
-            uploads: Uploads::new(options.upload_rate),
+            uploads: Uploads::new(options)?,
+            deletes_singly: AtomicBool::new(false),
+            unquotes: AtomicBool::new(false),
         }));
         client
             .path("key")
@@ -115,6 +131,10 @@ impl Client {
 
     pub(crate) fn prefix(&self) -> &str {
         &self.0.backend.prefix
+    }
+
+    pub(crate) fn is_folder(&self) -> bool {
+        self.0.backend.folder.is_some()
     }
 
     pub(crate) fn throttling(&self) -> f64 {
@@ -192,8 +212,15 @@ impl Client {
 
     /// Writes a small object, over any that is there.
     pub(crate) async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
+        self.put_with(path, bytes, Attributes::new()).await
+    }
+
+    async fn put_with(&self, path: &Path, bytes: Bytes, attributes: Attributes) -> Result<()> {
         let Some(folder) = self.0.backend.folder.clone() else {
-            return self.put_if(path, bytes, PutMode::Overwrite).await.map(drop);
+            return self
+                .send_put(path, bytes, attributes.into())
+                .await
+                .map(drop);
         };
         let (key, size) = (path.to_string(), bytes.len() as u64);
         self.0.uploads.admit(size).await;
@@ -207,53 +234,16 @@ impl Client {
         Ok(())
     }
 
-    /// Writes a small object on a condition. After a retry, it may be refused because of itself.
-    pub(crate) async fn put_if(
-        &self,
-        path: &Path,
-        bytes: Bytes,
-        mode: PutMode,
-    ) -> Result<PutResult> {
+    async fn send_put(&self, path: &Path, bytes: Bytes, options: PutOptions) -> Result<PutResult> {
         let size = bytes.len() as u64;
         let allowance = self.0.uploads.admit(size).await;
         let send = || {
             self.store()
-                .put_opts(path, bytes.clone().into(), mode.clone().into())
+                .put_opts(path, bytes.clone().into(), options.clone())
         };
         let result = self.request(Operation::Put, path, allowance, send).await?;
         self.0.retry.moved_up(size);
         Ok(result)
-    }
-
-    /// Deletes a few objects. Those that do not exist are no error.
-    pub(crate) async fn delete(&self, paths: &[Path]) -> Result<()> {
-        let Some(first) = paths.first() else {
-            return Ok(());
-        };
-        if let Some(folder) = self.0.backend.folder.clone() {
-            let key = first.to_string();
-            let sweep = move || {
-                folder.sweep_beside(&key);
-                Ok(())
-            };
-            blocking(sweep).await?;
-        }
-        let paths: Vec<_> = paths.iter().map(|p| self.stored(p).into_owned()).collect();
-        let send = || async {
-            let paths = futures::stream::iter(paths.clone()).map(Ok).boxed();
-            let mut outcomes = self.store().delete_stream(paths);
-            while let Some(outcome) = outcomes.next().await {
-                match outcome {
-                    Err(error) if classify(&error).kind() != ErrorKind::NotFound => {
-                        return Err(error);
-                    }
-                    _ => {}
-                }
-            }
-            Ok(())
-        };
-        self.request(Operation::Delete, first, Duration::ZERO, send)
-            .await
     }
 }
 

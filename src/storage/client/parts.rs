@@ -10,7 +10,7 @@ use bytes::{Bytes, BytesMut};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::storage::checked::PART;
+use crate::storage::checked::BLOCK;
 use crate::storage::{CheckedFile, LogSegmentData};
 use crate::task::{blocking, stopped};
 use crate::{Error, ErrorKind, Result};
@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 /// S3's limit. Only plain objects can be large enough to need larger parts.
 const MAX_PARTS: u64 = 10_000;
 
-/// Parts in memory at once, for all uploads to a store together: 64 MiB.
+/// Parts in memory at once, for all uploads to a store together.
 pub(super) const PARTS_IN_FLIGHT: usize = 8;
 
 /// Buffers to use again. New ones would come from each thread's own arena of the allocator, which
@@ -65,6 +65,7 @@ pub(super) struct Source {
     path: PathBuf,
     checked: Option<CheckedFile>,
     pub(super) size: u64,
+    part: u64,
     permits: Arc<Semaphore>,
     spares: Arc<Spares>,
 }
@@ -88,6 +89,7 @@ impl Source {
     pub(super) async fn open(
         data: &LogSegmentData,
         size: u64,
+        part: u64,
         memory: &PartMemory,
     ) -> Result<Self> {
         let origin = match (data.log_bytes(), &data.file) {
@@ -109,13 +111,14 @@ impl Source {
             path: data.log().to_owned(),
             checked: data.file.clone(),
             size,
+            part: part.max(size.div_ceil(MAX_PARTS)).next_multiple_of(BLOCK),
             permits: memory.permits.clone(),
             spares: memory.spares(),
         })
     }
 
     pub(super) fn ranges(&self) -> impl Iterator<Item = Range<u64>> + use<> {
-        let (size, part) = (self.size, PART.max(self.size.div_ceil(MAX_PARTS)));
+        let (size, part) = (self.size, self.part);
         (0..size.div_ceil(part)).map(move |n| n * part..size.min((n + 1) * part))
     }
 

@@ -12,6 +12,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::classify::classify;
+use super::progress::while_moving;
 use crate::{Error, ErrorKind, Result, metrics};
 
 /// How long the first attempt waits for an answer. Slow answers are hedging's business; this is for
@@ -106,6 +107,7 @@ impl Retry {
             retry: self,
             allowance,
             credit: allowance,
+            first: true,
             last_progress: Instant::now(),
             pause: FIRST_PAUSE,
             answer_patience: ANSWER_PATIENCE,
@@ -171,6 +173,7 @@ pub(super) struct Attempts<'a> {
     allowance: Duration,
     /// Time that may have been spent sending, and so does not count against the deadline.
     credit: Duration,
+    first: bool,
     last_progress: Instant,
     pause: Duration,
     answer_patience: Duration,
@@ -198,12 +201,18 @@ impl Attempts<'_> {
         answer: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
         let (began, patience) = (Instant::now(), self.answer_patience.min(self.time_left()));
-        let outcome = timeout(patience + self.allowance, answer).await;
+        let (outcome, moving) = while_moving(patience + self.allowance, answer).await;
+        // Only once, or a body that is always cut near its end would never fail.
+        self.credit += if std::mem::take(&mut self.first) {
+            moving
+        } else {
+            Duration::ZERO
+        };
         let sending = began.elapsed().min(self.credit);
         (self.last_progress, self.credit) = (self.last_progress + sending, self.credit - sending);
         match outcome {
-            Ok(outcome) => outcome.map_err(|error| classify(&error)),
-            Err(_) => {
+            Some(outcome) => outcome.map_err(|error| classify(&error)),
+            None => {
                 self.answer_patience = (self.answer_patience * 2).min(FOREVER);
                 Err(Error::new(
                     ErrorKind::Unavailable,

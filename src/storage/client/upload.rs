@@ -17,17 +17,22 @@ use tokio_util::task::TaskTracker;
 use super::parts::{PARTS_IN_FLIGHT, PartMemory, Source};
 use super::retry::Operation;
 use super::{Client, Folder, PartStore};
-use crate::storage::LogSegmentData;
-use crate::storage::checked::PART;
+use crate::storage::{LogSegmentData, StoreOptions};
 use crate::task::stopped;
 use crate::{Error, ErrorKind, Result};
 
-/// A body that is being sent shows no progress, so it is given time for a link of this many bytes
-/// a second, which the parts in flight share.
+/// A body shows no progress once the kernel has it, nor ever on a store that the host set up. So it is
+/// given time for a link of this many bytes a second, which the parts in flight share.
 const SLOWEST_RATE: f64 = 256.0 * 1024.0;
 
-/// S3 can take this long to join the parts.
-const COMPLETE_ALLOWANCE: Duration = Duration::from_secs(30);
+/// A store can take minutes to join the parts, and not all send something meanwhile.
+const COMPLETE_ALLOWANCE: Duration = Duration::from_secs(120);
+
+/// In MiB. The least is S3's.
+const PART_SIZES: std::ops::RangeInclusive<u64> = 5..=1024;
+
+/// Large enough that a part's transfer outweighs its first byte.
+const DEFAULT_PART: u64 = 8 << 20;
 
 /// An abort must not hold up a shutdown for long. A lifecycle rule removes what it misses.
 const ABORT_PATIENCE: Duration = Duration::from_secs(10);
@@ -35,6 +40,7 @@ const ABORT_PATIENCE: Duration = Duration::from_secs(10);
 /// What a store's uploads share.
 #[derive(Debug)]
 pub(super) struct Uploads {
+    part: u64,
     memory: PartMemory,
     /// Bytes a second, and when the bytes admitted so far will have been paid for.
     rate: Option<(u64, Mutex<Instant>)>,
@@ -42,14 +48,18 @@ pub(super) struct Uploads {
 }
 
 impl Uploads {
-    pub(super) fn new(rate: Option<u64>) -> Self {
+    pub(super) fn new(options: &StoreOptions) -> Result<Self> {
+        let part = options.settings.clone().take("part_size");
         let aborts = TaskTracker::new();
         aborts.close();
-        Self {
+        Ok(Self {
+            part: part.as_deref().map_or(Ok(DEFAULT_PART), part_size)?,
             memory: PartMemory::default(),
-            rate: rate.map(|rate| (rate, Mutex::new(Instant::now()))),
+            rate: options
+                .upload_rate
+                .map(|rate| (rate, Mutex::new(Instant::now()))),
             aborts,
-        }
+        })
     }
 
     /// Waits until the rate limit lets `bytes` go, and says how long they may take.
@@ -68,13 +78,29 @@ impl Uploads {
     }
 }
 
+fn part_size(text: &str) -> Result<u64> {
+    let mib = text.trim().to_ascii_lowercase();
+    let mib = mib
+        .strip_suffix("mib")
+        .and_then(|number| number.trim().parse().ok());
+    let mib: Option<u64> = mib.filter(|mib| PART_SIZES.contains(mib));
+    mib.map(|mib| mib << 20)
+        .ok_or_else(|| Error::invalid("part_size must be from 5MiB to 1024MiB, in whole MiB"))
+}
+
 impl Client {
+    /// The size from which an upload goes in parts.
+    pub(crate) fn part_size(&self) -> u64 {
+        self.0.uploads.part
+    }
+
     /// Stores the first `size` bytes of the log file of `data`.
     pub(crate) async fn upload(&self, path: &Path, data: &LogSegmentData, size: u64) -> Result<()> {
-        let source = Source::open(data, size, &self.0.uploads.memory).await?;
-        if size <= PART {
+        let source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
+        if size <= self.part_size() {
             let part = source.read(0..size).await?;
-            return self.put(path, part.bytes.clone()).await;
+            let attributes = self.0.backend.data_attributes.clone();
+            return self.put_with(path, part.bytes.clone(), attributes).await;
         }
         if let Some(folder) = &self.0.backend.folder {
             return self.copy_to_folder(folder.clone(), path, &source).await;
@@ -131,7 +157,8 @@ impl Client {
         let (client, own_store, own_path) = (self.clone(), store.clone(), path.clone());
         let (answer, created) = tokio::sync::oneshot::channel();
         let create = async move {
-            let send = || own_store.create_multipart(&own_path);
+            let attributes = &client.0.backend.data_attributes;
+            let send = || own_store.create_multipart_opts(&own_path, attributes.clone().into());
             let id = client
                 .request(Operation::Put, &own_path, Duration::ZERO, send)
                 .await?;

@@ -5,7 +5,7 @@ use wiremock::matchers::any;
 use wiremock::{Mock, MockServer, ResponseTemplate};
 
 use super::shell::{Shell, contents, folder_of_mib, log_bytes};
-use crate::log::fixtures::{PARTITIONS, kafka_logs};
+use crate::log::fixtures::{Folder, ONE_EPOCH, PARTITIONS, kafka_logs};
 use crate::support::servers::s3::Model;
 use crate::support::servers::{BUCKET, ClosedPort, ModelS3, Scratch, localstack};
 
@@ -107,4 +107,74 @@ fn an_unreachable_endpoint_is_named() {
     let run = Shell::on_s3(&port.endpoint()).run(&format!("ls s3://{BUCKET} --deadline 200ms"));
     run.exits(1)
         .says(&format!("cannot connect to {}", port.endpoint()));
+}
+
+#[test]
+fn a_log_of_many_segments_is_read_whole_with_few_descriptors() {
+    let (server, borders) = (ModelS3::start(), Vec::from_iter((0..=4000).step_by(10)));
+    let (shell, folder) = (
+        Shell::on_s3(&server.endpoint()),
+        Folder::orders(&borders, ONE_EPOCH),
+    );
+    shell
+        .run_on(
+            &format!("upload {{}} s3://{BUCKET} --include-active"),
+            folder.path(),
+        )
+        .ok();
+    server.set_model(Model {
+        first_byte_ms: 5.0,
+        ..Model::instant()
+    });
+
+    let run = shell.run_with_files(32, &format!("cat s3://{BUCKET} orders-0 --format raw"));
+
+    assert!(run.ok().stdout == log_bytes(folder.path()));
+}
+
+#[test]
+fn check_says_what_works_and_takes_settings() {
+    let server = ModelS3::start();
+    let shell = Shell::on_s3(&server.endpoint());
+    let run = shell
+        .run(&format!("check s3://{BUCKET}/kafka -o part_size=5MiB"))
+        .ok();
+    run.prints("ok      conditional writes")
+        .says("has all that segue needs");
+    let run = shell.run("check s3://other").exits(1);
+    run.prints("FAILED  writes")
+        .prints("does not exist")
+        .prints("needed for tiering");
+    shell
+        .run(&format!("check s3://{BUCKET} -o colour=red"))
+        .exits(2)
+        .says("no setting colour");
+}
+
+#[cfg(feature = "gcs")]
+#[test]
+fn kafkas_partitions_and_a_cursor_work_on_the_google_model() {
+    let server = ModelS3::start();
+    let (shell, source) = (Shell::new(), kafka_logs().join("epochs-0"));
+    let (store, aim) = (
+        format!("gs://{BUCKET}/k"),
+        format!("-o endpoint={} -o bearer_token=test", server.endpoint()),
+    );
+    shell
+        .run_on(
+            &format!("upload {{}} {store} --include-active {aim}"),
+            &source,
+        )
+        .ok();
+    shell
+        .run(&format!("start-at set earliest --state {store} {aim}"))
+        .ok();
+    let run = shell
+        .run(&format!("cat {store} epochs-0 --format raw {aim}"))
+        .ok();
+    assert_eq!(run.stdout, log_bytes(&source));
+    shell
+        .run(&format!("start-at get --state {store} {aim}"))
+        .ok()
+        .prints("earliest");
 }

@@ -22,7 +22,13 @@ use crate::log::fixtures::{
 /// Only a process that hangs takes this long, however busy the machine is.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-const ENVIRONMENT: [(&str, &str); 6] = [
+const SEGUE: &str = env!("CARGO_BIN_EXE_segue");
+
+const ENVIRONMENT: [(&str, &str); 9] = [
+    // Google's and Azure's clients ask these for credentials. Nothing can listen on port 0.
+    ("GCE_METADATA_HOST", "127.0.0.1:0"),
+    ("GCE_METADATA_IP", "127.0.0.1:0"),
+    ("IDENTITY_ENDPOINT", "http://127.0.0.1:0"),
     ("AWS_EC2_METADATA_DISABLED", "true"),
     ("AWS_ACCESS_KEY_ID", "test"),
     ("AWS_SECRET_ACCESS_KEY", "test"),
@@ -83,6 +89,18 @@ impl Shell {
         Run::new(line, self.command(line, argument).output().unwrap())
     }
 
+    /// Runs it with at most this many file descriptors.
+    #[cfg(feature = "s3")]
+    pub fn run_with_files(&self, most: u32, line: &str) -> Run {
+        let mut sh = Command::new("/bin/sh");
+        sh.args([
+            "-c",
+            &format!(r#"ulimit -n {most} && exec "$0" "$@""#),
+            SEGUE,
+        ]);
+        Run::new(line, self.complete(sh, line, "").output().unwrap())
+    }
+
     /// As [`run_on`](Self::run_on), without waiting for the end.
     pub fn start(&self, line: &str, argument: impl AsRef<OsStr>) -> Running {
         Running {
@@ -112,11 +130,14 @@ impl Shell {
     }
 
     fn command(&self, line: &str, argument: impl AsRef<OsStr>) -> Command {
+        self.complete(Command::new(SEGUE), line, argument)
+    }
+
+    fn complete(&self, mut command: Command, line: &str, argument: impl AsRef<OsStr>) -> Command {
         let words = line.split_whitespace().map(|word| match word {
             "{}" => argument.as_ref(),
             word => OsStr::new(word),
         });
-        let mut command = Command::new(env!("CARGO_BIN_EXE_segue"));
         command
             .args(words)
             .current_dir(self.dir.path())

@@ -18,7 +18,7 @@ fn bad_usage_exits_2_and_says_what_is_allowed() {
         ("cat store epochs-0 --to -1", "invalid value '-1'"),
         ("upload logs", "STORE is missing"),
         ("upload logs --include-active", "STORE is missing"),
-        ("ls gs://bucket", "a file:// URL or a folder"),
+        ("ls ftp://bucket", "a file:// URL or a folder"),
         ("retain store epochs-0", "--older-than"),
         (
             "replicate store epochs-0 --to file:///replica",

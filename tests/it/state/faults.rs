@@ -106,6 +106,6 @@ async fn a_removal_holds_on_a_store_that_lets_a_missing_key_match() {
         let child = Rerun::new(&minio()).keys("segue-test", "segue-test-secret");
         return child.run().await;
     };
-    let place = super::place::Place::s3(endpoint);
+    let place = super::place::Place::Cloud(crate::support::servers::Scratch::on(&endpoint));
     super::cursors::a_removed_cursor_is_not_brought_back_by_its_owner(&place).await;
 }

@@ -93,6 +93,24 @@ mod on_localstack {
     damage_suite!(localstack, #[ignore = "needs LocalStack: run localstack/test"]);
 }
 
+#[cfg(feature = "s3")]
+mod on_minio {
+    suite!(minio, #[ignore = "needs MinIO: run localstack/test"]);
+    damage_suite!(minio, #[ignore = "needs MinIO: run localstack/test"]);
+}
+
+#[cfg(all(feature = "s3", feature = "azure"))]
+mod on_azurite {
+    suite!(azurite, #[ignore = "needs Azurite: run localstack/test"]);
+    damage_suite!(azurite, #[ignore = "needs Azurite: run localstack/test"]);
+}
+
+#[cfg(all(feature = "s3", feature = "gcs"))]
+mod on_the_google_model {
+    suite!(google_model);
+    damage_suite!(google_model);
+}
+
 /// Where the cursor `mirror` on [`orders`] is kept.
 const MIRROR_KEY: &str = "segue-state/clusters/default/cursors/orders/0/mirror.json";
 

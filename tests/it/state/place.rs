@@ -16,17 +16,14 @@ use segue::{Error, ErrorKind, Result};
 use tempfile::TempDir;
 
 #[cfg(feature = "s3")]
-use crate::support::servers::{self, Scratch};
+use crate::support::servers::Scratch;
 
 pub(super) enum Place {
     Shared(State),
     Folder(TempDir),
     Objects(Arc<dyn ObjectStore>),
     #[cfg(feature = "s3")]
-    S3 {
-        endpoint: String,
-        scratch: Scratch,
-    },
+    Cloud(Scratch),
 }
 
 impl Place {
@@ -48,14 +45,22 @@ impl Place {
 
     #[cfg(feature = "s3")]
     pub(super) fn localstack() -> Self {
-        Self::s3(servers::localstack())
+        Self::Cloud(Scratch::localstack())
     }
 
     #[cfg(feature = "s3")]
-    pub(super) fn s3(endpoint: String) -> Self {
-        servers::assert_confined(&endpoint);
-        let scratch = Scratch::on(&endpoint);
-        Self::S3 { endpoint, scratch }
+    pub(super) fn minio() -> Self {
+        Self::Cloud(Scratch::minio())
+    }
+
+    #[cfg(all(feature = "s3", feature = "azure"))]
+    pub(super) fn azurite() -> Self {
+        Self::Cloud(Scratch::azurite())
+    }
+
+    #[cfg(all(feature = "s3", feature = "gcs"))]
+    pub(super) fn google_model() -> Self {
+        Self::Cloud(Scratch::google_model())
     }
 
     /// The state as a process that has just started finds it.
@@ -66,10 +71,7 @@ impl Place {
             Self::Folder(folder) => State::open(folder.path().to_str().unwrap(), &options).await,
             Self::Objects(store) => State::from_store(Arc::clone(store), &options),
             #[cfg(feature = "s3")]
-            Self::S3 { endpoint, scratch } => {
-                let options = servers::aimed(endpoint, options);
-                State::open(&scratch.url(), &options).await
-            }
+            Self::Cloud(scratch) => State::open(&scratch.url(), &scratch.aim(options)).await,
         };
         opened.unwrap()
     }
@@ -81,7 +83,7 @@ impl Place {
             Self::Folder(folder) => Arc::new(LocalFileSystem::new_with_prefix(folder).unwrap()),
             Self::Objects(store) => Arc::clone(store),
             #[cfg(feature = "s3")]
-            Self::S3 { scratch, .. } => Arc::new(scratch.objects()),
+            Self::Cloud(scratch) => scratch.objects(),
         }
     }
 

@@ -20,13 +20,13 @@ use crate::support::segments::{
     segment_of,
 };
 #[cfg(feature = "s3")]
-use crate::support::servers::{Scratch, localstack};
+use crate::support::servers::Scratch;
 
 enum Backend {
     Memory(Arc<InMemory>),
     Folder(TempDir),
     #[cfg(feature = "s3")]
-    S3(Scratch),
+    Cloud(Scratch),
 }
 
 /// An empty store.
@@ -47,8 +47,8 @@ impl Store {
     }
 
     #[cfg(feature = "s3")]
-    fn localstack(prefetch: bool) -> Self {
-        let backend = Backend::S3(Scratch::on(&localstack()));
+    fn cloud(scratch: Scratch, prefetch: bool) -> Self {
+        let backend = Backend::Cloud(scratch);
         Self { backend, prefetch }
     }
 
@@ -60,7 +60,7 @@ impl Store {
                 .await
                 .unwrap(),
             #[cfg(feature = "s3")]
-            Backend::S3(scratch) => scratch.open(options).await,
+            Backend::Cloud(scratch) => scratch.open(options).await,
         };
         if !self.prefetch {
             return (bucket.clone(), Box::new(bucket));
@@ -81,9 +81,22 @@ impl Store {
                 Arc::new(LocalFileSystem::new_with_prefix(folder.path()).unwrap())
             }
             #[cfg(feature = "s3")]
-            Backend::S3(scratch) => Arc::new(scratch.objects()),
+            Backend::Cloud(scratch) => scratch.objects(),
         }
     }
+}
+
+#[cfg(feature = "s3")]
+macro_rules! on_a_server {
+    ($case:ident, $server:ident $(, #[$attribute:meta])?) => {
+        #[tokio::test]
+        $(#[$attribute])?
+        async fn $server() {
+            for prefetch in [false, true] {
+                super::$case(Store::cloud(super::Scratch::$server(), prefetch)).await;
+            }
+        }
+    };
 }
 
 macro_rules! on_every_backend {
@@ -112,23 +125,19 @@ macro_rules! on_every_backend {
             }
 
             #[cfg(feature = "s3")]
-            #[tokio::test]
-            #[ignore = "needs LocalStack: run localstack/test"]
-            async fn on_localstack() {
-                super::$case(Store::localstack(false)).await;
-            }
-
+            on_a_server!($case, localstack, #[ignore = "needs LocalStack: run localstack/test"]);
             #[cfg(feature = "s3")]
-            #[tokio::test]
-            #[ignore = "needs LocalStack: run localstack/test"]
-            async fn on_localstack_with_prefetch() {
-                super::$case(Store::localstack(true)).await;
-            }
+            on_a_server!($case, minio, #[ignore = "needs MinIO: run localstack/test"]);
+            #[cfg(all(feature = "s3", feature = "azure"))]
+            on_a_server!($case, azurite, #[ignore = "needs Azurite: run localstack/test"]);
+            #[cfg(all(feature = "s3", feature = "gcs"))]
+            on_a_server!($case, google_model);
         }
     )+};
 }
 
 on_every_backend! {
+    a_check_finds_all_that_is_needed_and_leaves_nothing,
     a_range_is_inclusive_and_clamped_to_the_segment,
     a_range_outside_the_segment_is_refused,
     every_index_comes_back,
@@ -467,4 +476,13 @@ async fn a_recreated_topic_is_kept_apart_by_its_id(store: Store) {
     }
     storage.delete_log_segment_data(&old).await.unwrap();
     assert_eq!(bucket.find_partition(&name).await.unwrap(), reborn);
+}
+
+async fn a_check_finds_all_that_is_needed_and_leaves_nothing(store: Store) {
+    let found = store.open().await.0.check().await;
+    assert!(
+        found.len() == 8 && found.iter().all(|found| found.problem.is_none()),
+        "{found:#?}"
+    );
+    assert_eq!(keys(&store.objects()).await, [""; 0]);
 }

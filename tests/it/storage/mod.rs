@@ -9,7 +9,11 @@ mod listings;
 mod manifest;
 #[cfg(feature = "s3")]
 mod network;
+#[cfg(feature = "s3")]
+mod quirks;
 mod retry;
+#[cfg(feature = "s3")]
+mod settings;
 #[cfg(feature = "s3")]
 mod statuses;
 mod upload;

@@ -113,9 +113,18 @@ async fn a_416_means_that_the_object_is_shorter_than_its_metadata() {
 }
 
 #[tokio::test]
-async fn a_200_in_answer_to_a_range_is_not_served() {
+async fn a_200_in_answer_to_part_of_an_object_is_not_served() {
     let whole = ResponseTemplate::new(200).set_body_bytes(content(&segment(), 0..SIZE).to_vec());
-    assert_fails_at_once(whole, Unsupported, "ignored a byte range").await;
+    let server = answering(whole).await;
+    let bucket = patient(&server).await;
+    for (start, end) in [(1, None), (0, Some(SIZE - 2))] {
+        assert_fails(
+            bucket.fetch_range(&segment(), start, end).await,
+            Unsupported,
+            "ignored a byte range",
+        );
+    }
+    assert_eq!(requests(&server).await, 2);
 }
 
 #[tokio::test]

@@ -1,6 +1,10 @@
 //! What the tests share: a faulty store, recognisable segments, recorders and S3 servers.
 
 pub mod metrics;
+#[cfg(feature = "s3")]
+pub mod relay;
+#[cfg(feature = "s3")]
+mod scratch;
 pub mod segments;
 #[cfg(feature = "s3")]
 pub mod servers;

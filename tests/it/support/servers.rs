@@ -13,10 +13,6 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::{env, fs, thread};
 
-use object_store::ObjectStore;
-use object_store::aws::AmazonS3Builder;
-use object_store::prefix::PrefixStore;
-use segue::format::Uuid;
 use segue::storage::{Bucket, StoreOptions};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
@@ -25,6 +21,7 @@ use tokio::time::{sleep, timeout};
 use wiremock::{Request, Respond, ResponseTemplate};
 
 use self::s3::{Model, Server};
+pub use super::scratch::Scratch;
 use super::segments::{Segment, content};
 use super::{ms, secs};
 
@@ -70,44 +67,8 @@ pub async fn open_bucket(endpoint: &str, options: StoreOptions) -> Bucket {
     open(endpoint, &format!("s3://{BUCKET}"), options).await
 }
 
-/// A prefix of [`BUCKET`] that no other test uses, on a server that tests share.
-pub struct Scratch {
-    endpoint: String,
-    prefix: String,
-}
-
-impl Scratch {
-    pub fn on(endpoint: &str) -> Self {
-        Self {
-            endpoint: endpoint.to_owned(),
-            prefix: Uuid::random().to_string(),
-        }
-    }
-
-    pub fn url(&self) -> String {
-        format!("s3://{BUCKET}/{}", self.prefix)
-    }
-
-    pub async fn open(&self, options: StoreOptions) -> Bucket {
-        open(&self.endpoint, &self.url(), options).await
-    }
-
-    /// Its objects, through a client that is not segue's and has dummy credentials.
-    pub fn objects(&self) -> impl ObjectStore + use<> {
-        assert_confined(&self.endpoint);
-        let store = AmazonS3Builder::new()
-            .with_endpoint(&self.endpoint)
-            .with_allow_http(true)
-            .with_region(REGION)
-            .with_bucket_name(BUCKET)
-            .with_access_key_id("test")
-            .with_secret_access_key("test");
-        PrefixStore::new(store.build().unwrap(), self.prefix.as_str())
-    }
-}
-
 /// A setting that `localstack/test` exports.
-fn exported(name: &str) -> String {
+pub(super) fn exported(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this with localstack/test"))
 }
 

@@ -49,7 +49,7 @@ type Folders = BTreeMap<TopicIdPartition, Vec<PartitionFolder>>;
 #[command(after_help = EXAMPLES, override_usage = USAGE)]
 pub struct Upload {
     /// A partition's folder, or a broker's log directory for all its live partitions. After the
-    /// last comes the STORE: s3://bucket[/prefix], a file:// URL or a folder
+    /// last comes the STORE: an s3://, gs://, az:// or file:// URL, or a folder
     // One list, because clap would take a lone argument for the STORE.
     #[arg(value_name = "PARTITION_DIR", required = true)]
     paths: Vec<PathBuf>,

@@ -53,6 +53,18 @@ impl Credentials {
         }
     }
 
+    /// The store says that those with `token` have expired. Returns whether there are others now.
+    pub(super) async fn replace(&self, token: Option<&str>) -> bool {
+        let is_other = |held: &Held| held.credential.token.as_deref() != token;
+        if self.held.lock().as_ref().is_some_and(is_other) {
+            return true;
+        }
+        let held = self.held.clone();
+        let keep = move |new: &Held| *held.lock() = Some(new.clone());
+        let renewal = self.renewal.board((), load(self.provider.clone()), keep);
+        renewal.flight().await.is_ok_and(|held| is_other(&held))
+    }
+
     async fn get(&self) -> Result<Arc<AwsCredential>> {
         let now = Instant::now();
         let mut valid = None;

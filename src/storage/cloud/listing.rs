@@ -1,4 +1,4 @@
-//! Reads S3's listings.
+//! Reads listings: S3's, which are Google's too, and Azure's.
 //!
 //! object_store's reader fails a whole page for one key that is no valid path, such as `a//b`, and
 //! takes a page that is cut short but has no token for the last. So it signs and sends the request,
@@ -10,64 +10,36 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use bytes::Bytes;
 use chrono::DateTime;
-use object_store::ClientOptions;
-use object_store::aws::AmazonS3;
-use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
-};
 use object_store::list::PaginatedListStore;
 use serde::Deserialize;
 
 use crate::storage::client::list::{Listed, Page, Pages, Query};
 use crate::{Error, ErrorKind};
 
-/// On a request, asks for the body of its answer. On the answer, has it.
+/// A listing with nothing in it, to either of object_store's readers.
+const EMPTY: &[u8] = b"<ListBucketResult><Blobs/></ListBucketResult>";
+
+/// On a request, asks for the body of its answer, and has what to put in its place. On the answer, has
+/// that body.
 #[derive(Debug, Clone, Default)]
-struct RawBody(Bytes);
+pub(super) struct RawBody(pub(super) Bytes);
 
-/// Makes object_store's usual HTTP client, with [`KeepBody`] around it.
+/// The pages of a store on segue's [transport](super::transport).
 #[derive(Debug)]
-pub(super) struct Connector;
-
-impl HttpConnector for Connector {
-    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        let inner = ReqwestConnector::default().connect(options)?;
-        Ok(HttpClient::new(KeepBody(inner)))
-    }
-}
-
-#[derive(Debug)]
-struct KeepBody(HttpClient);
+pub(super) struct RawPages<S>(pub(super) Arc<S>);
 
 #[async_trait]
-impl HttpService for KeepBody {
-    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let wanted = request.extensions().get::<RawBody>().is_some();
-        let response = self.0.execute(request).await?;
-        if !wanted || !response.status().is_success() {
-            return Ok(response);
-        }
-        let (mut parts, body) = response.into_parts();
-        parts.extensions.insert(RawBody(body.bytes().await?));
-        let empty = String::from("<ListBucketResult/>");
-        Ok(HttpResponse::from_parts(parts, empty.into()))
-    }
-}
-
-/// The pages of a store that was built with [`Connector`].
-#[derive(Debug)]
-pub(super) struct S3Pages(pub(super) Arc<AmazonS3>);
-
-#[async_trait]
-impl Pages for S3Pages {
+impl<S: PaginatedListStore + std::fmt::Debug> Pages for RawPages<S> {
     async fn page(&self, query: &Query) -> object_store::Result<Page> {
         let mut options = query.options();
-        options.extensions.insert(RawBody::default());
+        options
+            .extensions
+            .insert(RawBody(Bytes::from_static(EMPTY)));
         let prefix = Some(query.prefix.as_str()).filter(|prefix| !prefix.is_empty());
         let mut answer = self.0.list_paginated(prefix, options).await?.result;
         let RawBody(body) = answer.extensions.remove().unwrap_or_default();
         parse(&body, query.folders).map_err(|error| object_store::Error::Generic {
-            store: "S3",
+            store: "segue",
             source: Error::new(ErrorKind::Unavailable, "the store's answer is no listing")
                 .with_source(error)
                 .into(),
@@ -79,6 +51,7 @@ impl Pages for S3Pages {
 #[derive(Deserialize)]
 enum Root {
     ListBucketResult(Answer),
+    EnumerationResults(AzureAnswer),
 }
 
 #[derive(Deserialize)]
@@ -108,11 +81,76 @@ struct Folder {
     prefix: String,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct AzureAnswer {
+    next_marker: Option<String>,
+    blobs: Blobs,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Blobs {
+    #[serde(default)]
+    blob: Vec<Blob>,
+    #[serde(default)]
+    blob_prefix: Vec<Blob>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Blob {
+    name: String,
+    #[serde(default)]
+    properties: Properties,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Properties {
+    #[serde(rename = "Content-Length")]
+    size: u64,
+    #[serde(rename = "Last-Modified")]
+    last_modified: String,
+    /// An account with a hierarchical namespace lists its directories as blobs too.
+    #[serde(rename = "ResourceType")]
+    kind: String,
+}
+
+impl From<AzureAnswer> for Answer {
+    fn from(AzureAnswer { next_marker, blobs }: AzureAnswer) -> Self {
+        let object = |blob: Blob| Object {
+            key: blob.name,
+            size: blob.properties.size,
+            last_modified: blob.properties.last_modified,
+        };
+        let files = blobs
+            .blob
+            .into_iter()
+            .filter(|blob| blob.properties.kind != "directory");
+        let folders = blobs.blob_prefix.into_iter();
+        Self {
+            is_truncated: false,
+            next_continuation_token: next_marker,
+            contents: files.map(object).collect(),
+            common_prefixes: folders
+                .map(|folder| Folder {
+                    prefix: folder.name,
+                })
+                .collect(),
+        }
+    }
+}
+
 fn parse(body: &[u8], folders: bool) -> Result<Page, quick_xml::DeError> {
-    let Root::ListBucketResult(answer) = quick_xml::de::from_reader(body)?;
+    let answer = match quick_xml::de::from_reader(body)? {
+        Root::ListBucketResult(answer) => answer,
+        Root::EnumerationResults(answer) => answer.into(),
+    };
     let object = |object: Object| Listed {
         // An object of unknown age is never old enough to delete.
         modified: DateTime::parse_from_rfc3339(&object.last_modified)
+            .or_else(|_| DateTime::parse_from_rfc2822(&object.last_modified))
             .map_or_else(|_| SystemTime::now(), SystemTime::from),
         key: object.key,
         size: object.size,

@@ -1,0 +1,96 @@
+//! Compare-and-swap on a small object.
+//!
+//! When a reply is lost, the write is sent again, and the store refuses it because of the first. So a
+//! refusal is checked by reading: no two writes have the same bytes, and finding ours means success.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use object_store::path::Path;
+use object_store::{PutMode, UpdateVersion};
+
+use super::Client;
+use crate::{Error, ErrorKind, Result};
+
+/// Stands in an answer for an ETag that the store left out, which object_store would not accept.
+pub(in crate::storage) const NO_ETAG: &str = "\"none\"";
+
+/// An ETag and, on a line of its own, the generation by which Google Cloud Storage compares instead.
+pub(super) fn version_of(e_tag: Option<String>, generation: Option<String>) -> Option<String> {
+    let e_tag = e_tag.filter(|e_tag| e_tag != NO_ETAG);
+    match generation {
+        Some(generation) => Some(format!("{}\n{generation}", e_tag.unwrap_or_default())),
+        None => e_tag,
+    }
+}
+
+impl Client {
+    /// An object of at most `limit` bytes and its version, if it exists.
+    pub(crate) async fn get_versioned(
+        &self,
+        path: &Path,
+        limit: u64,
+    ) -> Result<Option<(Bytes, String)>> {
+        let object = match self.get(path, limit).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            object => object?,
+        };
+        let version = object.version.ok_or_else(|| {
+            let message = "the store gives no ETags, so it cannot keep cursors; use another";
+            Error::new(ErrorKind::Unsupported, message).context(self.name())
+        });
+        Ok(Some((object.bytes, version?)))
+    }
+
+    /// Writes `bytes`, which no other write has, in place of the version `expected`. Returns the new
+    /// version, or `None` if another was there. An object has at most `limit` bytes.
+    pub(crate) async fn swap(
+        &self,
+        path: &Path,
+        bytes: Bytes,
+        expected: Option<&str>,
+        limit: u64,
+    ) -> Result<Option<String>> {
+        let mut unquoted = self.0.unquotes.load(Relaxed);
+        for _ in 0..2 {
+            let mode = expected.map_or(PutMode::Create, |version| condition(version, unquoted));
+            match self.send_put(path, bytes.clone(), mode.into()).await {
+                Ok(written) => {
+                    if expected.is_some() {
+                        self.0.unquotes.store(unquoted, Relaxed);
+                    }
+                    if let Some(version) = version_of(written.e_tag, written.version) {
+                        return Ok(Some(version));
+                    }
+                }
+                // S3 answers 404 to a condition on a missing key.
+                Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => {
+                }
+                Err(error) => return Err(error),
+            }
+            match self.get_versioned(path, limit).await? {
+                Some((found, version)) if found == bytes => return Ok(Some(version)),
+                // The condition held. Ceph compares it with the ETag without its quotes.
+                Some((_, version)) if Some(version.as_str()) == expected => unquoted = !unquoted,
+                _ => return Ok(None),
+            }
+        }
+        let message = "the store refuses a conditional write whose condition holds";
+        Err(self.blame(path, Error::new(ErrorKind::Unsupported, message)))
+    }
+}
+
+fn condition(version: &str, unquoted: bool) -> PutMode {
+    let (e_tag, generation) = version
+        .split_once('\n')
+        .map_or((version, None), |(e, g)| (e, Some(g)));
+    let e_tag = if unquoted {
+        e_tag.trim_matches('"')
+    } else {
+        e_tag
+    };
+    PutMode::Update(UpdateVersion {
+        e_tag: Some(e_tag.to_owned()),
+        version: generation.map(str::to_owned),
+    })
+}

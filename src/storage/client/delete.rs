@@ -1,0 +1,99 @@
+//! Deletes objects, and never takes a refused request for objects that were not there.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt};
+
+use super::Client;
+use super::classify::classify;
+use super::retry::Operation;
+use crate::task::blocking;
+use crate::{Error, ErrorKind, Result};
+
+impl Client {
+    /// Deletes a few objects. Those that do not exist are no error.
+    pub(crate) async fn delete(&self, paths: &[Path]) -> Result<()> {
+        let Some(first) = paths.first() else {
+            return Ok(());
+        };
+        if let Some(folder) = self.0.backend.folder.clone() {
+            let key = first.to_string();
+            let sweep = move || {
+                folder.sweep_beside(&key);
+                Ok(())
+            };
+            blocking(sweep).await?;
+        }
+        let paths: Vec<_> = paths.iter().map(|p| self.stored(p).into_owned()).collect();
+        let singly = self.0.backend.single_deletes.as_ref();
+        if let Some(store) = singly.filter(|_| self.0.deletes_singly.load(Relaxed)) {
+            return self.delete_from(store, first, &paths).await.map(drop);
+        }
+        let outcome = self.delete_from(self.store(), first, &paths).await;
+        let refused = match &outcome {
+            Ok(all_found) => !all_found,
+            Err(error) => matches!(
+                error.kind(),
+                ErrorKind::Unsupported | ErrorKind::InvalidInput
+            ),
+        };
+        match singly {
+            Some(store) if refused => {
+                self.delete_from(store, first, &paths).await?;
+                self.0.deletes_singly.store(true, Relaxed);
+                Ok(())
+            }
+            None if refused && outcome.is_ok() && !self.is_folder() => {
+                self.check_gone(&paths).await
+            }
+            _ => outcome.map(drop),
+        }
+    }
+
+    /// Returns false if the store said "not found", which may be of a key or of the request itself.
+    async fn delete_from(
+        &self,
+        store: &Arc<dyn ObjectStore>,
+        first: &Path,
+        paths: &[Path],
+    ) -> Result<bool> {
+        let send = || async {
+            let mut outcomes = store.delete_stream(stream::iter(paths.to_vec()).map(Ok).boxed());
+            let mut all_found = true;
+            while let Some(outcome) = outcomes.next().await {
+                match outcome {
+                    Err(error) if classify(&error).kind() != ErrorKind::NotFound => {
+                        return Err(error);
+                    }
+                    outcome => all_found &= outcome.is_ok(),
+                }
+            }
+            Ok(all_found)
+        };
+        self.request(Operation::Delete, first, Duration::ZERO, send)
+            .await
+    }
+
+    async fn check_gone(&self, paths: &[Path]) -> Result<()> {
+        for path in paths {
+            let head = || self.store().head(path);
+            match self
+                .request(Operation::Get, path, Duration::ZERO, head)
+                .await
+            {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+                Ok(_) => {
+                    let message =
+                        "the store answered a delete with \"not found\", and still has the object";
+                    return Err(self.blame(path, Error::new(ErrorKind::Unsupported, message)));
+                }
+            }
+        }
+        Ok(())
+    }
+}
