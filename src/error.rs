@@ -70,6 +70,17 @@ struct Inner {
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
+#[derive(Debug)]
+struct MissingKey(String);
+
+impl fmt::Display for MissingKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for MissingKey {}
+
 impl Error {
     /// Makes an error, for implementations of this crate's traits.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
@@ -141,6 +152,18 @@ impl Error {
     pub(crate) fn is_bad_data(&self) -> bool {
         use ErrorKind::{Corrupt, LimitExceeded, Unsupported};
         matches!(self.kind(), Corrupt | Unsupported | LimitExceeded)
+    }
+
+    /// A segment cannot be decrypted, for this reason.
+    pub(crate) fn missing_key(problem: String) -> Self {
+        Self::new(ErrorKind::PermissionDenied, "it is encrypted").with_source(MissingKey(problem))
+    }
+
+    pub(crate) fn is_missing_key(&self) -> bool {
+        self.0
+            .source
+            .as_deref()
+            .is_some_and(|source| source.is::<MissingKey>())
     }
 
     /// Whether this is a failure on a local file that does not exist.

@@ -66,8 +66,8 @@
 //!
 //! # Features
 //!
-//! `s3`, `gcs` and `azure` add `s3://`, `gs://` and `az://` stores, `zstd` a faster decoder, and `cli`
-//! the `segue` command. All are on by default; with none, the crate builds no C code.
+//! `s3`, `gcs` and `azure` add `s3://`, `gs://` and `az://` stores, `zstd` compression and a faster
+//! decoder, `encryption` what it says, and `cli` the `segue` command. All are on by default; with none, the crate builds no C code.
 
 pub mod blocking;
 pub mod broker;

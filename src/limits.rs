@@ -18,6 +18,12 @@ pub const MANIFEST_BYTES: u64 = 4 << 20;
 /// Bytes in all indexes of a segment together. Kafka's default is 10 MiB for each.
 pub const INDEX_BYTES: u64 = 256 << 20;
 
+/// Bytes in one chunk of a compressed or encrypted segment. A read holds it in both forms.
+pub const CHUNK_BYTES: u64 = 256 << 20;
+
+/// Chunks in such a segment: the largest segment, in the smallest chunks that segue writes.
+pub const CHUNKS: u64 = 1 << 19;
+
 /// Bytes of custom metadata on a segment, as in Kafka's default.
 pub const CUSTOM_METADATA_BYTES: u64 = 128;
 

@@ -199,6 +199,14 @@ impl RemoteStorageManager for Segue {
         self.prefetcher.forget(meta);
     }
 
+    fn chunk_size(&self, meta: &RemoteLogSegmentMetadata) -> Option<u64> {
+        self.prefetcher.chunk_size(meta)
+    }
+
+    fn copies_are_identical(&self) -> bool {
+        self.prefetcher.copies_are_identical()
+    }
+
     fn throttling(&self) -> f64 {
         self.prefetcher.throttling()
     }

@@ -16,6 +16,7 @@ mod rounds;
 mod support;
 mod sweep;
 mod throughput;
+mod transforms;
 mod upload;
 
 use std::fmt::Display;
@@ -32,7 +33,7 @@ use crate::support::{MIB, Result, mib};
 
 type Workload = fn(&Options, &mut Targets) -> Result<()>;
 
-const WORKLOADS: [(&str, Workload); 18] = [
+const WORKLOADS: [(&str, Workload); 19] = [
     ("flat", throughput::flat),
     ("link", throughput::link),
     ("rounds", rounds::rounds),
@@ -45,6 +46,7 @@ const WORKLOADS: [(&str, Workload); 18] = [
     ("stalled", crowd::stalled),
     ("cpu", throughput::cpu),
     ("tls", throughput::tls),
+    ("transforms", transforms::transforms),
     ("upload", upload::upload),
     ("profiles", throughput::profiles),
     ("catalog", catalog::catalog),
@@ -80,6 +82,7 @@ enum Job {
     Crowd(crowd::Crowd),
     Stalled(crowd::Stalled),
     Upload(upload::Upload),
+    Scattered(transforms::Scattered),
 }
 
 impl Job {
@@ -95,6 +98,7 @@ impl Job {
             Self::Broker(job) => job.measure().await,
             Self::Crowd(job) => job.measure().await,
             Self::Stalled(job) => job.measure().await,
+            Self::Scattered(job) => job.measure().await,
             Self::Upload(job) => job.measure().await,
         }
     }

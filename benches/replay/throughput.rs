@@ -180,7 +180,7 @@ fn gets_per_gib(run: &Run) -> f64 {
     run.server.data_gets as f64 / gib(run)
 }
 
-fn cpu_per_gib(run: &Run) -> f64 {
+pub fn cpu_per_gib(run: &Run) -> f64 {
     run.cpu_seconds / gib(run)
 }
 

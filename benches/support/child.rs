@@ -24,6 +24,10 @@ use super::stage::{BUCKET, REGION};
 /// The variable that is set in a child.
 pub const MARK: &str = "SEGUE_BENCH_CHILD";
 
+/// The variable that names the private key of an encrypted bucket, and that key's id.
+pub const KEY_FILE: &str = "SEGUE_BENCH_KEY";
+pub const KEY_ID: &str = "bench";
+
 /// Fixed, so that figures from machines with more cores stay comparable.
 const WORKERS: usize = 2;
 
@@ -92,6 +96,11 @@ pub fn endpoint() -> Result<String> {
 /// The usual stack over the server. It has made no request yet.
 pub async fn open(options: PrefetchOptions) -> Result<Segue> {
     let store = StoreOptions::default().endpoint(endpoint()?).region(REGION);
+    #[cfg(feature = "encryption")]
+    let store = match env::var_os(KEY_FILE) {
+        Some(file) => store.key(segue::storage::EncryptionKey::from_file(KEY_ID, file)?),
+        None => store,
+    };
     let url = format!("s3://{BUCKET}");
     let bucket = Bucket::open(&url, &store).await?;
     Ok(Segue::new(bucket, &options)?)

@@ -13,7 +13,7 @@ use serde::Serialize;
 use tempfile::TempDir;
 
 use super::Result;
-use super::child::{MARK, Message};
+use super::child::{KEY_FILE, MARK, Message};
 use super::log::Log;
 use super::run::{Run, Runs};
 use super::s3::{AUTHORITY, ChildServer, Model};
@@ -62,6 +62,11 @@ impl Stage {
         self.root.path().join(BUCKET).join(key)
     }
 
+    /// Its clients decrypt with the key in this file, if there is one.
+    pub fn key_file(&self) -> PathBuf {
+        self.root.path().join("key.pem")
+    }
+
     /// A command whose only AWS settings are those that lead to the server.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
@@ -70,6 +75,7 @@ impl Stage {
                 command.env_remove(name);
             }
         }
+        command.envs(Some((KEY_FILE, self.key_file())).filter(|(_, file)| file.exists()));
         let mut endpoint = self.server.endpoint();
         if self.tls {
             endpoint = endpoint.replacen("http", "https", 1);

@@ -62,7 +62,8 @@ final class DirectTests {
     checkRefused(Map.of("store", STORE.toString(), "memory", "1KiB"), "rsm.config.memory");
     checkRefused(Map.of("store", STORE.toString(), "prefetch", "far"), "rsm.config.prefetch");
     checkRefused(Map.of("store", "s3://b", "s3.endpoint", "nonsense"), "rsm.config.s3.endpoint");
-    checkRefused(Map.of("store", STORE.toString(), "chunk.size", "1"), "rsm.config.chunk.size");
+    checkRefused(Map.of("store", STORE.toString(), "colour", "1"), "rsm.config.colour");
+    checkRefused(Map.of("store", STORE.toString(), "encryption.enabled", "true"), "rsm.config.encryption.key.pair.id");
   }
 
   public static void onlyWhatIsAbsentIsNotFound() throws Exception {
@@ -230,7 +231,7 @@ final class DirectTests {
     }
   }
 
-  private static RemoteStorageManager open(Map<String, String> settings) {
+  static RemoteStorageManager open(Map<String, String> settings) {
     Map<String, Object> all = new HashMap<>(settings);
     all.put("broker.id", 1);
     RemoteStorageManager manager = new SegueRemoteStorageManager();
@@ -246,7 +247,7 @@ final class DirectTests {
     return sample;
   }
 
-  private static void checkWhole(RemoteStorageManager manager, Sample sample) throws Exception {
+  static void checkWhole(RemoteStorageManager manager, Sample sample) throws Exception {
     try (InputStream in = manager.fetchLogSegment(sample.metadata(), 0)) {
       Check.that(Arrays.equals(sample.bytes(), in.readAllBytes()), "the bytes differ");
     }
@@ -256,7 +257,7 @@ final class DirectTests {
     Check.contains(Check.fails(ConfigException.class, () -> open(settings)).getMessage(), name);
   }
 
-  private static long metric(String name) throws Exception {
+  static long metric(String name) throws Exception {
     return ((Double) JMX.getAttribute(new ObjectName(MBEAN), name)).longValue();
   }
 }

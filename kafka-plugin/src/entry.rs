@@ -9,7 +9,7 @@ use jni::{EnvUnowned, JavaVM, jni_sig, jni_str};
 
 use crate::failure::guard;
 use crate::settings::Settings;
-use crate::{arguments, handles, logs, recorder};
+use crate::{arguments, handles, logs, recorder, unreadable};
 
 /// Whether the Java thread that made the current call is interrupted. The flag stays set.
 fn interrupted() -> bool {
@@ -38,6 +38,7 @@ extern "system" fn Java_segue_kafka_Native_start<'l>(mut env: EnvUnowned<'l>, _:
         logs::install();
         recorder::install();
         handles::describe();
+        unreadable::describe();
         Ok(())
     });
 }
@@ -110,7 +111,8 @@ extern "system" fn Java_segue_kafka_Native_fetch<'l>(
         let end = bounded
             .then(|| arguments::unsigned("end position", end))
             .transpose()?;
-        let reader = handles::storage(storage)?.fetch_log_segment(&segment, None, start, end)?;
+        let reader = handles::storage(storage)?.fetch_log_segment(&segment, None, start, end);
+        let reader = reader.inspect_err(unreadable::note)?;
         Ok(handles::add_stream(storage, reader))
     })
 }
@@ -128,7 +130,13 @@ extern "system" fn Java_segue_kafka_Native_read<'l>(
     guard(&mut env, |env| {
         let stream = handles::stream(stream)?;
         let mut reader = stream.reader.lock();
-        let piece = reader.fill_buf()?;
+        let piece = reader.fill_buf().inspect_err(|error| {
+            error
+                .get_ref()
+                .and_then(|error| error.downcast_ref())
+                .into_iter()
+                .for_each(unreadable::note);
+        })?;
         if piece.is_empty() {
             return Ok(-1);
         }
@@ -153,7 +161,9 @@ extern "system" fn Java_segue_kafka_Native_fetchIndex<'l>(
     guard(&mut env, |env| {
         let segment = arguments::segment(env, &segment)?;
         let index = arguments::index_type(&index.try_to_string(env)?)?;
-        let bytes = handles::storage(storage)?.fetch_index(&segment, index)?;
+        let bytes = handles::storage(storage)?
+            .fetch_index(&segment, index)
+            .inspect_err(unreadable::note)?;
         Ok(env.byte_array_from_slice(&bytes)?)
     })
 }

@@ -6,6 +6,7 @@
 //!
 //! The statics here belong to one loaded copy of the library, and so to one class loader.
 
+mod aiven;
 mod arguments;
 mod entry;
 mod failure;
@@ -13,3 +14,5 @@ mod handles;
 mod logs;
 mod recorder;
 mod settings;
+mod transforms;
+mod unreadable;

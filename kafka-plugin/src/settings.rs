@@ -12,13 +12,16 @@ use segue::prefetch::{PrefetchMode, PrefetchOptions};
 use segue::storage::{Bucket, StoreOptions};
 use segue::{Error, ErrorKind, Result, Segue};
 
+use crate::aiven::{self, Meaning};
 use crate::logs;
+use crate::transforms::Transforms;
 
 /// What Kafka takes off each name, by default.
 const PREFIX: &str = "rsm.config.";
 
 const KNOWN: &str = "store, key.prefix, memory, prefetch, read.deadline, upload.rate, s3.endpoint, \
-                     s3.region, store.* and native.dir";
+                     s3.region, store.*, native.dir, chunk.size, compression.*, encryption.* and \
+                     custom.metadata.fields.include";
 
 /// `None` leaves segue's default.
 #[derive(Default, PartialEq)]
@@ -34,6 +37,9 @@ pub(crate) struct Settings {
     region: Option<String>,
     /// Those under `store.`, which may be secrets.
     passed_on: Vec<(String, String)>,
+    transforms: Transforms,
+    /// The names that mean something only to Aiven's plugin.
+    ignored: Vec<String>,
 }
 
 impl Settings {
@@ -54,7 +60,10 @@ impl Settings {
     fn set(&mut self, name: &str, verbatim: &str) -> Result<()> {
         let value = verbatim.trim();
         match name {
-            "store" => self.store = value.to_owned(),
+            "store" if self.store.is_empty() || self.store == value => {
+                self.store = value.to_owned()
+            }
+            "store" => return Err(invalid("another setting names a different store")),
             "key.prefix" => self.key_prefix = key_prefix(verbatim)?,
             "memory" => self.memory = Some(size(value)?),
             "prefetch" => self.prefetch = value.parse()?,
@@ -67,16 +76,23 @@ impl Settings {
             _ if let Some(name) = name.strip_prefix("store.") => {
                 self.passed_on.push((name.to_owned(), value.to_owned()));
             }
-            // The value is not shown, since it may be a secret meant for another plugin.
-            _ => return Err(invalid(format!("no such setting; segue has {KNOWN}"))),
+            _ if self.transforms.set(name, value)? => {}
+            _ => match aiven::translate(name, value)? {
+                Some(Meaning::Is(ours, value)) => self.set(ours, &value)?,
+                Some(Meaning::Default) => {}
+                Some(Meaning::Ignored) => self.ignored.push(full(name)),
+                // The value is not shown, since it may be a secret meant for another plugin.
+                None => return Err(invalid(format!("no such setting; segue has {KNOWN}"))),
+            },
         }
         Ok(())
     }
 
     /// Starts the stack. It makes no request to S3, so that a broker can start during an outage.
     pub(crate) fn open(&self) -> Result<BlockingStorage> {
+        let options = self.transforms.apply(self.store_options())?;
         let storage = BlockingStorage::build(async {
-            let bucket = Bucket::open(&self.store, &self.store_options()).await;
+            let bucket = Bucket::open(&self.store, &options).await;
             let bucket = bucket.map_err(|error| error.context(self.store_settings()))?;
             let successors = Arc::new(ListedSuccessors::new(bucket.clone()));
             let mut options = PrefetchOptions::default()
@@ -88,7 +104,10 @@ impl Settings {
             Segue::new(bucket, &options).map_err(|error| error.context(full("memory")))
         })?;
         let (version, bucket) = (env!("CARGO_PKG_VERSION"), storage.segue().bucket());
-        tracing::info!(target: logs::TARGET, "segue {version} tiers to {bucket} with prefetch {}", self.prefetch);
+        tracing::info!(target: logs::TARGET, "segue {version} tiers to {bucket} with prefetch {}; segments are {}", self.prefetch, self.transforms.summary());
+        if !self.ignored.is_empty() {
+            tracing::info!(target: logs::TARGET, "ignoring what only Aiven's plugin uses: {}", self.ignored.join(", "));
+        }
         Ok(storage)
     }
 
@@ -116,23 +135,27 @@ impl Settings {
     fn store_settings(&self) -> String {
         let endpoint = self.endpoint.as_ref().map(|_| "s3.endpoint");
         let region = self.region.as_ref().map(|_| "s3.region");
+        let transforms = self
+            .transforms
+            .changes_uploads()
+            .then_some("chunk.size or rsm.config.encryption.*");
         let others = self.passed_on.first().map(|_| "store.*");
-        let names = [Some("store"), endpoint, region, others]
+        let names = [Some("store"), endpoint, region, others, transforms]
             .into_iter()
             .flatten();
         names.map(full).collect::<Vec<_>>().join(" or ")
     }
 }
 
-fn full(name: &str) -> String {
+pub(crate) fn full(name: &str) -> String {
     format!("{PREFIX}{name}")
 }
 
-fn invalid(problem: impl Display) -> Error {
+pub(crate) fn invalid(problem: impl Display) -> Error {
     Error::new(ErrorKind::InvalidInput, problem.to_string())
 }
 
-fn size(text: &str) -> Result<u64> {
+pub(crate) fn size(text: &str) -> Result<u64> {
     let size = text.parse::<ByteSize>().map(|size| size.as_u64());
     size.map_err(|_| invalid(format!("{text:?} is not a size such as 256MiB")))
 }
@@ -194,6 +217,39 @@ mod tests {
     }
 
     #[test]
+    fn aivens_names_mean_what_segues_do() {
+        let theirs = parse(&[
+            (
+                "storage.backend.class",
+                "io.aiven.kafka.tieredstorage.storage.s3.S3Storage",
+            ),
+            ("storage.s3.bucket.name", "b"),
+            ("storage.s3.region", "eu-north-1"),
+            ("storage.s3.path.style.access.enabled", "TRUE"),
+            ("storage.s3.multipart.upload.part.size", "26214400"),
+            ("upload.rate.limit.bytes.per.second", "1048576"),
+            ("chunk.size", "4194304"),
+            ("fetch.chunk.cache.size", "-1"),
+        ]);
+        let ours = parse(&[
+            ("store", "s3://b"),
+            ("s3.region", "eu-north-1"),
+            ("store.addressing.style", "path"),
+            ("store.part.size", "25MiB"),
+            ("upload.rate", "1MiB"),
+            ("chunk.size", "4MiB"),
+        ]);
+        let ignored = vec![full("fetch.chunk.cache.size")];
+        assert_eq!(
+            theirs.unwrap(),
+            Settings {
+                ignored,
+                ..ours.unwrap()
+            }
+        );
+    }
+
+    #[test]
     fn the_store_is_required() {
         let error = parse(&[("broker.id", "1")]).unwrap_err().to_string();
         assert!(
@@ -214,6 +270,13 @@ mod tests {
             ("key.prefix", "/east"),
             ("key.prefix", "a//b"),
             ("key.prefix", "../"),
+            ("segment.format", "iceberg"),
+            ("storage.backend.class", "com.example.TapeStorage"),
+            ("storage.s3.bucket.name", "another"),
+            ("storage.proxy.host", "proxy"),
+            ("encryption.enabled", "yes please"),
+            ("encryption.key.pairs.a.secret.key.file", "a.pem"),
+            ("custom.metadata.fields.include", "REMOTE_SIZE, COLOUR"),
         ] {
             let error = parse(&[("store", "folder"), (name, value)])
                 .unwrap_err()

@@ -22,7 +22,19 @@ const NAMESPACE: ::uuid::Uuid = ::uuid::Uuid::from_u128(0x5e60_e0a1_7c3d_4b8e_9f
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Uuid(u128);
 
+/// The bits in which the ids of two copies of one segment may differ.
+const SALT: u128 = u32::MAX as u128;
+
 impl Uuid {
+    pub(crate) fn salted(self) -> Self {
+        Self(self.0 ^ u128::from(rand::random_range(1..=u32::MAX)))
+    }
+
+    /// Whether it is `digest`, [salted](Self::salted) or not.
+    pub(crate) fn is_copy_of(self, digest: Self) -> bool {
+        self.0 | SALT == digest.0 | SALT
+    }
+
     /// A new random id. Its text never starts with `-`, which a command would take for an option.
     pub fn random() -> Self {
         loop {

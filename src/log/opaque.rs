@@ -32,7 +32,12 @@ pub(super) async fn check(
         size += piece.len() as u64;
         progress(size);
     }
-    match id(&segment.offsets(), size, segment.leader_epochs(), &digest) == segment.id() {
+    match segment.id().is_copy_of(id(
+        &segment.offsets(),
+        size,
+        segment.leader_epochs(),
+        &digest,
+    )) {
         true => Ok(()),
         false => Err(Error::corrupt("its bytes are not those that were tiered").context(segment)),
     }

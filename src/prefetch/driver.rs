@@ -70,8 +70,10 @@ impl Driver {
         budget: u64,
         across: bool,
     ) -> Arc<Self> {
+        let own = storage.clone();
         let state = State {
-            planner: Planner::new(budget, across),
+            planner: Planner::new(budget, across)
+                .with_units(Box::new(move |segment| own.chunk_size(segment))),
             cache: ChunkCache::new(budget),
             index_bytes: 0,
             wakers: HashMap::new(),
@@ -368,7 +370,7 @@ impl Receiver for Download {
             {
                 piece.bytes.advance((new - piece.position) as usize);
                 piece.position = new;
-                let buffers = driver.buffers(state);
+                let buffers = driver.buffers(state) + state.planner.scratch();
                 state.cache.append(self.request.chunk, piece, buffers);
             }
         });

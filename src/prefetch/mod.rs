@@ -179,6 +179,14 @@ impl RemoteStorageManager for Prefetcher {
         Indexes::forget(&self.driver, meta.key());
     }
 
+    fn chunk_size(&self, meta: &RemoteLogSegmentMetadata) -> Option<u64> {
+        self.driver.storage.chunk_size(meta)
+    }
+
+    fn copies_are_identical(&self) -> bool {
+        self.driver.storage.copies_are_identical()
+    }
+
     fn throttling(&self) -> f64 {
         self.driver.storage.throttling()
     }

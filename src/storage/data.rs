@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use tokio::io::AsyncReadExt;
@@ -63,6 +64,8 @@ pub struct LogSegmentData {
     /// The same file, open and with its checksums.
     pub(super) file: Option<CheckedFile>,
     pub(super) gate: Option<Gate>,
+    /// Set by a [`Bucket`](super::Bucket) that has transformed the log.
+    pub(crate) stored_size: Arc<OnceLock<u64>>,
 }
 
 #[derive(Debug, Clone)]
@@ -80,6 +83,7 @@ impl LogSegmentData {
             indexes: BTreeMap::new(),
             file: None,
             gate: None,
+            stored_size: Arc::default(),
         }
     }
 

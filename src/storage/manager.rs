@@ -86,6 +86,20 @@ pub trait RemoteStorageManager: Send + Sync {
         let _ = meta;
     }
 
+    /// If the segment can only be read in whole chunks, as when it is compressed, their size. A prefetcher
+    /// puts its requests on their borders. It may be a guess; it is called often and must not block.
+    fn chunk_size(&self, meta: &RemoteLogSegmentMetadata) -> Option<u64> {
+        let _ = meta;
+        None
+    }
+
+    /// Whether two copies of one segment store the same bytes, which encrypted ones do not. If not, two
+    /// writers must not copy under one segment id at once, and [`Tiering`](crate::log::Tiering) gives each
+    /// copy its own.
+    fn copies_are_identical(&self) -> bool {
+        true
+    }
+
     /// The share of recent requests, from 0 to 1, that the store refused as too many. A prefetcher
     /// backs off as it rises. It is called often and must not block.
     fn throttling(&self) -> f64 {

@@ -54,12 +54,14 @@ pub struct RemoteLogSegmentMetadata(Arc<Fields>);
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct Fields {
     key: SegmentKey,
-    plain_key: Option<Box<str>>,
+    /// One pointer, for the same reason as `custom_metadata`.
+    plain_key: Option<Arc<String>>,
     partition: TopicIdPartition,
     id: Uuid,
     start_offset: i64,
     end_offset: i64,
     size: u64,
+    stored_size: StoredSize,
     max_timestamp: i64,
     broker_id: i32,
     event_timestamp: i64,
@@ -69,6 +71,16 @@ struct Fields {
     transaction_index_empty: bool,
     opaque: bool,
     state: SegmentState,
+}
+
+/// The size of a segment's data as it is stored, as far as is known. It is no part of what the segment is.
+#[derive(Debug, Clone, Eq)]
+struct StoredSize(u64);
+
+impl PartialEq for StoredSize {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl RemoteLogSegmentMetadata {
@@ -86,6 +98,7 @@ impl RemoteLogSegmentMetadata {
         MetadataBuilder(Fields {
             key: SegmentKey(id),
             plain_key: None,
+            stored_size: StoredSize(size),
             partition,
             id,
             start_offset: *offsets.start(),
@@ -111,14 +124,14 @@ impl RemoteLogSegmentMetadata {
         let id = Uuid::from_name(format!("plain {size} {key}").as_bytes());
         let (none, epochs) = (TopicIdPartition::none(), EpochHistory::default());
         let mut fields = Self::builder(none, id, RangeInclusive::new(0, -1), size, epochs).0;
-        fields.plain_key = Some(key.into());
+        fields.plain_key = Some(Arc::new(key.to_owned()));
         fields.transaction_index_empty = true;
         Self(Arc::new(fields))
     }
 
     /// The key that was given to [`plain`](Self::plain).
     pub fn plain_key(&self) -> Option<&str> {
-        self.0.plain_key.as_deref()
+        self.0.plain_key.as_deref().map(String::as_str)
     }
 
     /// The partition that the segment belongs to.
@@ -196,6 +209,10 @@ impl RemoteLogSegmentMetadata {
         Arc::make_mut(&mut self.0).partition = partition.clone();
     }
 
+    pub(crate) fn stored_size(&self) -> u64 {
+        self.0.stored_size.0
+    }
+
     pub(crate) fn key(&self) -> SegmentKey {
         self.0.key
     }
@@ -266,6 +283,18 @@ impl MetadataBuilder {
     /// Says that the segment indexes no abort, which saves searches a request.
     pub fn transaction_index_empty(mut self, empty: bool) -> Self {
         self.0.transaction_index_empty = empty;
+        self
+    }
+
+    /// `None` leaves it as the segment's size.
+    pub(crate) fn stored_size(mut self, bytes: Option<u64>) -> Self {
+        self.0.stored_size = StoredSize(bytes.unwrap_or(self.0.size));
+        self
+    }
+
+    /// Gives it an id of its own, which still shows that it is a [copy](Uuid::is_copy_of).
+    pub(crate) fn unique(mut self) -> Self {
+        self.0.id = self.0.id.salted();
         self
     }
 

@@ -18,11 +18,12 @@ mod options;
 pub(crate) mod partition;
 mod stream;
 mod successors;
+mod transform;
 
 #[cfg(fuzzing)]
 pub(crate) use bucket::fuzz;
 pub(crate) use bucket::{BULK_READS, Bounds, Described, Keys, Name, Orphan, SummaryPart};
-pub use bucket::{Bucket, Capability, Inventory};
+pub use bucket::{Bucket, Capability, CustomField, Inventory};
 pub(crate) use checked::{CheckedFile, Gate, PartChecksums};
 pub use client::BucketStats;
 pub use data::{IndexType, LogSegmentData};
@@ -33,3 +34,4 @@ pub use options::StoreOptions;
 pub use partition::{TopicIdPartition, TopicPartition};
 pub use stream::SegmentStream;
 pub use successors::{Successor, Successors};
+pub use transform::{Compression, EncryptionKey};

@@ -1,8 +1,10 @@
 //! A store's settings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
+
+use super::{Compression, CustomField, EncryptionKey, transform};
 
 /// Settings for a store.
 #[derive(Debug, Clone)]
@@ -13,6 +15,8 @@ pub struct StoreOptions {
     pub(super) key_prefix: String,
     pub(super) settings: Settings,
     pub(super) create: bool,
+    pub(super) transforms: transform::Options,
+    pub(super) custom_fields: BTreeSet<CustomField>,
 }
 
 /// Settings by name. Their values may be secrets, so `Debug` shows none.
@@ -44,6 +48,8 @@ impl Default for StoreOptions {
             key_prefix: String::new(),
             settings: Settings::default(),
             create: false,
+            transforms: transform::Options::default(),
+            custom_fields: BTreeSet::new(),
         }
     }
 }
@@ -97,6 +103,37 @@ impl StoreOptions {
         self
     }
 
+    /// Which segments to compress as they are uploaded. The default is none. A reader needs no setting.
+    pub fn compression(mut self, compression: Compression) -> Self {
+        self.transforms.compression = compression;
+        self
+    }
+
+    /// Adds a key to decrypt with. Give every key that a segment in the store is encrypted under.
+    pub fn key(mut self, key: EncryptionKey) -> Self {
+        self.transforms.keys.push(key);
+        self
+    }
+
+    /// Encrypts uploads under the [key](Self::key) with this id. Without it, they are in clear text.
+    pub fn encrypt_with(mut self, id: impl Into<String>) -> Self {
+        self.transforms.encrypt_with = Some(id.into());
+        self
+    }
+
+    /// The bytes of a log that are compressed or encrypted together, which is the least that a read
+    /// downloads. The default is 1 MiB.
+    pub fn chunk_size(mut self, bytes: u64) -> Self {
+        self.transforms.chunk_size = Some(bytes);
+        self
+    }
+
+    /// Has each copy return this field in its custom metadata.
+    pub fn custom_field(mut self, field: CustomField) -> Self {
+        self.custom_fields.insert(field);
+        self
+    }
+
     /// Whether to create a folder that does not exist. The default is not to, so that a mistyped
     /// name is an error and not an empty store. A bucket is never created.
     pub fn create(mut self, create: bool) -> Self {
@@ -106,7 +143,7 @@ impl StoreOptions {
 }
 
 impl StoreOptions {
-    /// A folder cannot encrypt, for one, and must not seem to. It has always ignored where S3 is.
+    /// Such a store is not told to encrypt, for one, and must not seem to be. Where S3 is does not matter.
     pub(super) fn refuse_cloud_settings(&self) -> crate::Result<()> {
         let ignored = [
             "endpoint",
@@ -118,7 +155,7 @@ impl StoreOptions {
         let mut names = self.settings.clone().into_rest().map(|(name, _)| name);
         match names.find(|name| !ignored.contains(&name.as_str())) {
             Some(name) => Err(crate::Error::invalid(format!(
-                "a folder has no setting {name}"
+                "a folder, or a store that you set up, has no setting {name}"
             ))),
             None => Ok(()),
         }

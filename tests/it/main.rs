@@ -14,3 +14,5 @@ mod simulation;
 mod state;
 mod storage;
 mod support;
+#[cfg(all(feature = "zstd", feature = "encryption"))]
+mod transforms;

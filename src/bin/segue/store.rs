@@ -6,7 +6,7 @@ use segue::Segue;
 use segue::log::RemoteLog;
 use segue::prefetch::{PrefetchMode, PrefetchOptions};
 use segue::replication::State;
-use segue::storage::{Bucket, StoreOptions};
+use segue::storage::{Bucket, EncryptionKey, StoreOptions};
 
 use crate::failure::{Failure, Outcome};
 use crate::values;
@@ -50,14 +50,26 @@ pub struct StoreFlags {
     #[arg(long, value_name = "TEXT", help_heading = "Store")]
     key_prefix: Option<String>,
 
+    /// An RSA key in PEM form, and the id that manifests know it by; repeat it for more
+    #[arg(long = "key", value_name = "ID=FILE", value_parser = key, help_heading = "Store")]
+    pub keys: Vec<EncryptionKey>,
+
     #[command(flatten)]
     pub client: ClientFlags,
+}
+
+fn key(text: &str) -> Result<EncryptionKey, String> {
+    let (id, file) = text
+        .split_once('=')
+        .ok_or("give an id and a file, such as main=private.pem")?;
+    EncryptionKey::from_file(id, file).map_err(|error| error.to_string())
 }
 
 impl StoreFlags {
     pub fn options(&self) -> StoreOptions {
         let prefix = self.key_prefix.clone().unwrap_or_default();
-        self.client.options().key_prefix(prefix)
+        let options = self.client.options().key_prefix(prefix);
+        self.keys.iter().cloned().fold(options, StoreOptions::key)
     }
 
     pub async fn open(&self, store: &str) -> Outcome<Bucket> {

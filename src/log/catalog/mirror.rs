@@ -351,10 +351,11 @@ impl Mirror {
         listed.retain(|(key, size)| match state.get(*key) {
             // A manifest proves that a copy has finished, whatever became of the one who began it.
             Some(segment) if segment.state() != SegmentState::CopyStarted => {
-                if *size != Some(segment.size()) {
+                if size.is_none() {
                     difference.incomplete.push(*key);
                 }
-                false
+                // Only its manifest can say whether it is stored with this other size.
+                size.is_some_and(|size| size != segment.stored_size())
             }
             _ => retry || !state.unreadable().contains_key(key),
         });
@@ -387,11 +388,21 @@ impl Mirror {
                 match described {
                     _ if changed(key) => {}
                     Described::Segment(segment) => {
-                        signs.relist |= state.index().head().is_some_and(|(_, end)| end != key.0);
-                        if size != Some(segment.size()) {
+                        let is_new = state
+                            .get(key)
+                            .is_none_or(|old| old.state() == SegmentState::CopyStarted);
+                        signs.relist |=
+                            is_new && state.index().head().is_some_and(|(_, end)| end != key.0);
+                        if size != Some(segment.stored_size()) {
                             difference.incomplete.push(key);
                         }
-                        state.put(segment);
+                        if is_new
+                            || state
+                                .get(key)
+                                .is_some_and(|old| old.state() == SegmentState::CopyFinished)
+                        {
+                            state.put(segment);
+                        }
                     }
                     Described::Unreadable(error) => state.put_unreadable(key, error),
                     Described::Gone => signs.overtaken = true,

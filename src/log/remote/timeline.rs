@@ -153,7 +153,7 @@ impl Timeline {
         };
         let history = match recorded {
             true => self.catalog.recorded_history(bounds).await?,
-            false => self.history_of_head(&shape.extent, epoch, end).await?,
+            false => self.history_of_head(shape, epoch, end).await?,
         };
         let mut known = self.known.lock();
         if head > known.head {
@@ -162,7 +162,8 @@ impl Timeline {
         Ok(known.bucket.clone())
     }
 
-    async fn history_of_head(&self, extent: &Extent, epoch: i32, end: i64) -> Result<EpochHistory> {
+    async fn history_of_head(&self, shape: &Shape, epoch: i32, end: i64) -> Result<EpochHistory> {
+        let extent = &shape.extent;
         let segment = self.catalog.find(epoch, end - 1).await?.ok_or_else(|| {
             let message = format!("{}: the catalog is changing", self.partition);
             Error::new(ErrorKind::NotReady, message)
@@ -173,6 +174,13 @@ impl Timeline {
             .await
         {
             Err(error) if error.kind() == ErrorKind::Corrupt => None,
+            // Records and manifests are in clear text, and enough for all that needs no key.
+            Err(error) if error.is_missing_key() => {
+                return match shape.bounds.epoch == epoch {
+                    true => self.catalog.recorded_history(shape.bounds).await,
+                    false => only_history(extent).ok_or(error),
+                };
+            }
             index => EpochHistory::parse(&index?).ok(),
         };
         let stored = stored.filter(|history| {

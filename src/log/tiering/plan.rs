@@ -261,9 +261,13 @@ impl<'a> Sides<'a> {
             }
             plan.already_tiered += usize::from(!upload);
             let id = file.id(self.history());
-            let copy = self.twins(file).find(|twin| twin.id() == id);
+            let copies = self.twins(file).filter(|twin| twin.id().is_copy_of(id));
+            let is_sound =
+                |copy: &RemoteLogSegmentMetadata| !self.bucket.damaged.contains(&copy.id());
+            let copy =
+                copies.max_by_key(|copy| (is_sound(copy), copy.event_timestamp(), copy.id()));
             let age = match copy.filter(|_| !upload) {
-                Some(copy) => (copy.event_timestamp(), id),
+                Some(copy) => (copy.event_timestamp(), copy.id()),
                 None if upload => (i64::MAX, id),
                 None => continue,
             };

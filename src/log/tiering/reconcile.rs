@@ -353,7 +353,8 @@ async fn has_copy(sides: &Sides<'_>, file: &Outline) -> Result<bool> {
         .twins(file)
         .map(RemoteLogSegmentMetadata::id)
         .collect();
-    if ids.is_empty() || ids.contains(&file.id(sides.history())) {
+    let digest = file.id(sides.history());
+    if ids.is_empty() || ids.iter().any(|id| id.is_copy_of(digest)) {
         return Ok(!ids.is_empty());
     }
     let (file, history) = (file.clone(), sides.history().clone());

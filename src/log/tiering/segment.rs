@@ -83,12 +83,13 @@ impl Tiering {
         let tiered = timeline.find(history, wanted.start).await?;
         let described = match &content {
             Content::Batches(outline) => self.describe(outline, history, &[]),
-            Content::Opaque(segment, _) => segment.clone(),
+            Content::Opaque(segment, _) => self.for_one_copy(segment.clone()),
         };
         let new = described.clone().build()?;
+        let digest = new.id();
         let other = tiered.as_ref().map(|span| &span.segment);
         match &content {
-            _ if other.is_some_and(|other| other.id() == new.id()) => {}
+            _ if other.is_some_and(|other| other.id().is_copy_of(digest)) => {}
             Content::Batches(outline) => {
                 let cut = live
                     .iter()
@@ -141,7 +142,8 @@ impl Tiering {
                     .storage
                     .copy_log_segment_data(&started, &data)
                     .await?;
-                self.finish_copy(described.custom_metadata(custom)).await?
+                self.finish_copy(described.custom_metadata(custom), &data)
+                    .await?
             }
         };
         if current {
@@ -205,7 +207,11 @@ impl Tiering {
         let before = &tiered[..tiered.partition_point(|s| s.start_offset() < offsets.end)];
         let overlapped = before.iter().filter(|s| s.end_offset() >= offsets.start);
         // A repair in place leaves the manifest as it was, and so the summary true.
-        let time = match overlapped.clone().find(|segment| segment.id() == id) {
+        let in_place = self.log.timeline.storage.copies_are_identical();
+        let time = match overlapped
+            .clone()
+            .find(|segment| in_place && segment.id() == id)
+        {
             Some(same) => same.event_timestamp(),
             None => overlapped
                 .map(|s| s.event_timestamp().saturating_add(1))
@@ -213,10 +219,19 @@ impl Tiering {
         };
         let (partition, epochs) = (self.log.partition().clone(), history.slice(offsets.clone()));
         let span = offsets.start..=offsets.end - 1;
-        RemoteLogSegmentMetadata::builder(partition, id, span, file.size, epochs)
+        let segment = RemoteLogSegmentMetadata::builder(partition, id, span, file.size, epochs);
+        self.for_one_copy(segment)
             .max_timestamp(file.max_timestamp)
             .broker_id(self.settings.broker_id)
             .event_timestamp(time)
+    }
+
+    /// Two writers that shared an id could leave one's data under the other's manifest and data key.
+    fn for_one_copy(&self, segment: MetadataBuilder) -> MetadataBuilder {
+        match self.log.timeline.storage.copies_are_identical() {
+            true => segment,
+            false => segment.unique(),
+        }
     }
 
     /// Uploads a file, and makes it visible once `gate` opens.
@@ -270,7 +285,8 @@ impl Tiering {
         futures::future::OptionFuture::from(gate)
             .await
             .transpose()?;
-        self.finish_copy(segment.custom_metadata(custom)).await
+        self.finish_copy(segment.custom_metadata(custom), &data)
+            .await
     }
 
     async fn begin_copy(&self, segment: &MetadataBuilder) -> Result<RemoteLogSegmentMetadata> {
@@ -283,8 +299,14 @@ impl Tiering {
         Ok(started)
     }
 
-    async fn finish_copy(&self, segment: MetadataBuilder) -> Result<RemoteLogSegmentMetadata> {
-        let finished = segment.build()?;
+    async fn finish_copy(
+        &self,
+        segment: MetadataBuilder,
+        data: &LogSegmentData,
+    ) -> Result<RemoteLogSegmentMetadata> {
+        let finished = segment
+            .stored_size(data.stored_size.get().copied())
+            .build()?;
         self.log
             .timeline
             .catalog

@@ -35,6 +35,8 @@ pub(super) struct Chunk {
     /// Whether it was started before any reader needed it.
     pub(super) prefetched: bool,
     pub(super) started: Time,
+    /// What decoding takes beside its cost, until it is complete.
+    pub(super) scratch: u64,
     /// Invariant: empty only if the chunk is complete.
     pub(super) holders: Vec<(ReaderId, Spot)>,
     /// In flight: the first, and perhaps its hedge. Invariant: empty exactly when it is complete.
@@ -68,7 +70,9 @@ pub(super) struct Chunks {
     by_id: HashMap<ChunkId, Chunk>,
     by_start: BTreeMap<(SegmentKey, u64), ChunkId>,
     downloading: BTreeSet<ChunkId>,
+    /// This includes `scratch`.
     pinned: u64,
+    scratch: u64,
     cached: u64,
     /// Bytes that chunks still lack.
     in_flight: u64,
@@ -87,6 +91,10 @@ impl Chunks {
 
     pub(super) fn pinned(&self) -> u64 {
         self.pinned
+    }
+
+    pub(super) fn scratch(&self) -> u64 {
+        self.scratch
     }
 
     pub(super) fn cached(&self) -> u64 {
@@ -125,6 +133,15 @@ impl Chunks {
         Found::Gap(after.map_or(segment.size(), |((_, start), _)| *start))
     }
 
+    /// Where the gap begins that `position` is in.
+    pub(super) fn gap_start(&self, segment: &RemoteLogSegmentMetadata, position: u64) -> u64 {
+        let key = segment.key();
+        let before = self.by_start.range((key, 0)..=(key, position)).next_back();
+        before
+            .and_then(|(_, id)| self.get(*id))
+            .map_or(0, |chunk| chunk.range.end)
+    }
+
     pub(super) fn of_segment(&self, key: SegmentKey) -> Vec<ChunkId> {
         let chunks = self.by_start.range((key, 0)..=(key, u64::MAX));
         chunks.map(|(_, id)| *id).collect()
@@ -135,6 +152,7 @@ impl Chunks {
         &mut self,
         segment: RemoteLogSegmentMetadata,
         range: Range<u64>,
+        scratch: u64,
         prefetched: bool,
         now: Time,
         actions: &mut Vec<Action>,
@@ -143,7 +161,8 @@ impl Chunks {
         let id = ChunkId(self.serial);
         self.by_start.insert((segment.key(), range.start), id);
         self.downloading.insert(id);
-        self.pinned += cost(&range);
+        self.pinned += cost(&range) + scratch;
+        self.scratch += scratch;
         self.in_flight += range.end - range.start;
         let chunk = Chunk {
             segment,
@@ -152,6 +171,7 @@ impl Chunks {
             range,
             prefetched,
             started: now,
+            scratch,
             holders: Vec::new(),
             requests: Vec::new(),
         };
@@ -194,8 +214,18 @@ impl Chunks {
             counter!(metrics::PREFETCHED_BYTES).increment(bytes);
         }
         if chunk.is_complete() {
-            self.downloading.remove(&id);
+            self.end_download(id);
         }
+    }
+
+    fn end_download(&mut self, id: ChunkId) {
+        self.downloading.remove(&id);
+        let scratch = self
+            .by_id
+            .get_mut(&id)
+            .map_or(0, |chunk| std::mem::take(&mut chunk.scratch));
+        self.pinned -= scratch;
+        self.scratch -= scratch;
     }
 
     /// Notes that a reader has reached `position` in a chunk.
@@ -252,12 +282,12 @@ impl Chunks {
 
     /// Drops a chunk that nobody holds.
     pub(super) fn remove(&mut self, id: ChunkId, actions: &mut Vec<Action>) {
+        self.end_download(id);
         let Some(chunk) = self.by_id.remove(&id) else {
             return;
         };
         self.by_start
             .remove(&(chunk.segment.key(), chunk.range.start));
-        self.downloading.remove(&id);
         self.cached -= chunk.cost();
         self.in_flight -= chunk.range.end - chunk.filled;
         if chunk.prefetched && chunk.used < chunk.filled {

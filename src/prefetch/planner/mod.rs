@@ -111,12 +111,16 @@ pub(super) enum Next {
     Failed(Error),
 }
 
+type UnitOf = Box<dyn Fn(&RemoteLogSegmentMetadata) -> Option<u64> + Send>;
+
 pub(super) struct Planner {
     /// Whether windows run on past the end of a segment.
     across: bool,
     /// Invariant: `chunks.pinned() <= limit`.
     limit: u64,
     max_downloads: usize,
+    /// The size of the units in which a segment must be read, if it must.
+    unit_of: UnitOf,
     chunks: Chunks,
     readers: Readers,
     network: Network,
@@ -137,11 +141,22 @@ pub(super) struct Planner {
 }
 
 impl Planner {
+    /// Has its requests fall on the borders of the units that `unit_of` gives.
+    pub(super) fn with_units(self, unit_of: UnitOf) -> Self {
+        Self { unit_of, ..self }
+    }
+
+    /// The pinned bytes that are set aside for decoding.
+    pub(super) fn scratch(&self) -> u64 {
+        self.chunks.scratch()
+    }
+
     pub(super) fn new(budget: u64, across: bool) -> Self {
         Self {
             across,
             limit: budget,
             max_downloads: schedule::max_downloads(budget),
+            unit_of: Box::new(|_| None),
             chunks: Chunks::default(),
             readers: Readers::default(),
             network: Network::default(),

@@ -231,7 +231,12 @@ impl Planner {
             position: range.start,
             ..spot
         });
-        if !held && !single && reader.held_bytes + cost(&range) > allowance {
+        // A window that is smaller than two units must still reach into the next.
+        let most = match self.unit(&leg.segment).filter(|_| ahead < allowance) {
+            Some(unit) => allowance.max((allowance + 2 * unit).min(self.readers.share())),
+            None => allowance,
+        };
+        if !held && !single && reader.held_bytes + cost(&range) > most {
             return Step::Needless;
         }
         // The other half of the budget is for demand, and for fetches that were too late and come again.
@@ -265,9 +270,29 @@ impl Planner {
                 let (left, size) = (end.min(wanted.end) - wanted.start, size.min(self.limit / 2));
                 // A small remainder is not worth a request of its own.
                 let length = if left <= size + size / 4 { left } else { size };
-                Target::New(segment.clone(), wanted.start..wanted.start + length)
+                let mut range = wanted.start..wanted.start + length;
+                if let Some(unit) = self.unit(segment) {
+                    let start = self
+                        .chunks
+                        .gap_start(segment, range.start)
+                        .max(range.start / unit * unit);
+                    let last = match length == left {
+                        true => range.end.next_multiple_of(unit),
+                        false => {
+                            (range.end / unit * unit).max((range.start + 1).next_multiple_of(unit))
+                        }
+                    };
+                    range = start..last.min(end);
+                }
+                Target::New(segment.clone(), range)
             }
         }
+    }
+
+    /// The unit that requests for `segment` are rounded to. Any part of one costs a download of all of it.
+    /// A unit too large for the budget is read in smaller requests all the same.
+    fn unit(&self, segment: &RemoteLogSegmentMetadata) -> Option<u64> {
+        (self.unit_of)(segment).filter(|unit| (1..=self.limit / 8).contains(unit))
     }
 
     fn range_of(&self, target: &Target) -> Range<u64> {
@@ -294,16 +319,24 @@ impl Planner {
             Target::New(segment, _) => {
                 // An eighth of the connections are kept for demand.
                 let most = self.max_downloads - if demand { 0 } else { self.max_downloads / 8 };
+                // A unit is held as it is stored, and again as it is decoded.
+                let scratch = 2 * self.unit(&segment).unwrap_or(0).min(segment.size());
                 if self.chunks.downloading().len() >= most
                     || (!demand && self.chunks.in_flight() >= self.link.limit())
-                    || !self.make_room(cost(&range), demand)
+                    || !self.make_room(cost(&range) + scratch, demand)
                 {
                     return Step::Blocked;
                 }
                 self.network.hedging.earn();
                 self.watch_from(self.now);
-                self.chunks
-                    .start(segment, range.clone(), !demand, self.now, &mut self.actions)
+                self.chunks.start(
+                    segment,
+                    range.clone(),
+                    scratch,
+                    !demand,
+                    self.now,
+                    &mut self.actions,
+                )
             }
         };
         let spot = Spot {

@@ -1,6 +1,8 @@
 //! The keys of the default layout, which is that of Aiven's Kafka plugin:
 //! `<topic>-<topic id>/<partition>/<start offset>-<segment id>.<suffix>`.
 
+use std::collections::BTreeSet;
+
 use crate::format::Uuid;
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
 
@@ -72,6 +74,51 @@ pub(super) fn parse_folder(folder: &str) -> Option<TopicIdPartition> {
     let (topic, id) = parse_topic(topic)?;
     let partition = TopicIdPartition::new(id, topic, number.parse().ok()?).ok()?;
     (self::folder(&partition) == folder).then_some(partition)
+}
+
+/// What a copy can note in its custom metadata, as Aiven's plugin does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum CustomField {
+    /// The bytes of the segment's objects together.
+    RemoteSize,
+    /// The prefix of its keys, so that it is still found once that setting has changed.
+    ObjectPrefix,
+    /// Its key, without the prefix and the suffix.
+    ObjectKey,
+}
+
+/// Kafka's tagged fields. A field's tag is its place in [`CustomField`].
+pub(super) fn custom_metadata(
+    fields: &BTreeSet<CustomField>,
+    size: u64,
+    prefix: &str,
+    stem: &str,
+) -> Vec<u8> {
+    let text = |text: &str| [varint(text.len() as u64 + 1), text.into()].concat();
+    let tagged = fields.iter().map(|field| {
+        let value = match field {
+            // Signed numbers are in zigzag form.
+            CustomField::RemoteSize => varint(size << 1),
+            CustomField::ObjectPrefix => text(prefix),
+            CustomField::ObjectKey => text(stem),
+        };
+        [varint(*field as u64), varint(value.len() as u64), value].concat()
+    });
+    varint(fields.len() as u64)
+        .into_iter()
+        .chain(tagged.flatten())
+        .collect()
+}
+
+fn varint(mut number: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    while number >= 0x80 {
+        bytes.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    bytes.push(number as u8);
+    bytes
 }
 
 /// Where Aiven's plugin noted that it put a segment, if not where its settings now say.

@@ -3,26 +3,40 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{EpochHistory, Uuid};
+use crate::storage::transform::{ChunkIndex, Stored, Table, Wrapped};
 use crate::storage::{IndexType, RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::{Error, ErrorKind, Result, limits};
 
 const VERSION: &str = "1";
 
-/// Aiven's plugin fetches in chunks of this size, and it is what its documentation suggests.
-const CHUNK: u64 = 4 << 20;
-
-#[derive(Debug, PartialEq, Eq)]
 pub(super) struct Manifest {
     pub(super) segment: RemoteLogSegmentMetadata,
     indexes: Indexes,
-    /// How the stored bytes differ from the segment's, if they do.
-    transform: Option<&'static str>,
+    /// How its data is stored, unless as it is. A segment that cannot be read can still be listed.
+    pub(super) stored: Option<Result<Arc<Stored>>>,
+}
+
+/// What a manifest says of how the data was stored.
+pub(super) struct Form {
+    pub(super) chunks: ChunkIndex,
+    pub(super) compressed: bool,
+    pub(super) key: Option<Wrapped>,
+}
+
+impl Form {
+    pub(super) fn plain(size: u64) -> Self {
+        Self {
+            chunks: ChunkIndex::plain(size),
+            compressed: false,
+            key: None,
+        }
+    }
 }
 
 impl Manifest {
@@ -58,18 +72,20 @@ impl Manifest {
         let manifest = Self {
             segment: segment.clone(),
             indexes,
-            transform: None,
+            stored: None,
         };
         Ok((manifest, joined.into()))
     }
 
-    /// Refuses a segment whose stored bytes are not Kafka's.
-    pub(super) fn check_readable(&self) -> Result<()> {
-        let Some(transform) = self.transform else {
-            return Ok(());
-        };
-        let message = format!("it is stored {transform}, which segue cannot undo");
-        Err(Error::new(ErrorKind::Unsupported, message).context(&self.segment))
+    pub(super) fn is_encrypted(&self) -> bool {
+        self.stored
+            .iter()
+            .flatten()
+            .any(|stored| stored.is_encrypted())
+    }
+
+    pub(super) fn table(&self) -> Option<&Table> {
+        Some(&self.stored.as_ref()?.as_ref().ok()?.table)
     }
 
     /// Where an index is in the object of indexes.
@@ -81,21 +97,15 @@ impl Manifest {
         self.indexes.size()
     }
 
-    pub(super) fn encode(&self) -> Result<Bytes> {
-        let (segment, size) = (&self.segment, self.segment.size());
+    pub(super) fn encode(&self, form: Form) -> Result<Bytes> {
+        let segment = &self.segment;
         let partition = segment.partition();
         let json = Json {
             version: VERSION.to_owned(),
-            chunk_index: ChunkIndex {
-                kind: "fixed".to_owned(),
-                original_chunk_size: CHUNK,
-                original_file_size: size,
-                transformed_chunk_size: Some(CHUNK),
-                final_transformed_chunk_size: Some(size - size.saturating_sub(1) / CHUNK * CHUNK),
-            },
+            chunk_index: form.chunks,
             segment_indexes: self.indexes,
-            compression: false,
-            encryption: None,
+            compression: form.compressed,
+            encryption: form.key,
             remote_log_segment_metadata: Segment {
                 remote_log_segment_id: SegmentId {
                     topic_id_partition: IdPartition {
@@ -131,18 +141,21 @@ impl Manifest {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let json: Json = serde_json::from_slice(bytes).map_err(damaged)?;
-        let transform = if json.encryption.is_some() {
-            Some("encrypted")
-        } else if json.compression || json.chunk_index.kind != "fixed" {
-            Some("compressed")
-        } else {
-            None
-        };
+        let (chunks, compressed, key) = (json.chunk_index, json.compression, json.encryption);
+        let stored = (compressed || key.is_some() || !chunks.is_fixed()).then(|| {
+            let table = Table::new(&chunks, compressed, key.is_some())?;
+            Ok(Stored::new(table, compressed, key))
+        });
+        let stored_size = stored
+            .iter()
+            .flatten()
+            .map(|stored| stored.table.stored_size())
+            .next();
         let indexes = json.segment_indexes;
         limits::check("the indexes", indexes.size(), limits::INDEX_BYTES)?;
         let no_aborts = indexes.transaction.is_none_or(|span| span.size == 0);
         let segment = json.remote_log_segment_metadata;
-        let segment = segment.build(json.chunk_index.original_file_size, no_aborts);
+        let segment = segment.build(chunks.original_file_size, stored_size, no_aborts);
         let segment = segment.map_err(|error| match error.kind() {
             ErrorKind::LimitExceeded => error,
             _ => Error::corrupt("the manifest is damaged").with_source(error),
@@ -150,7 +163,7 @@ impl Manifest {
         Ok(Self {
             segment,
             indexes,
-            transform,
+            stored,
         })
     }
 }
@@ -167,20 +180,9 @@ struct Json {
     chunk_index: ChunkIndex,
     segment_indexes: Indexes,
     compression: bool,
-    #[serde(default, skip_serializing)]
-    encryption: Option<IgnoredAny>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    encryption: Option<Wrapped>,
     remote_log_segment_metadata: Segment,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct ChunkIndex {
-    #[serde(rename = "type")]
-    kind: String,
-    original_chunk_size: u64,
-    original_file_size: u64,
-    transformed_chunk_size: Option<u64>,
-    final_transformed_chunk_size: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -232,7 +234,12 @@ struct Segment {
 }
 
 impl Segment {
-    fn build(self, size: u64, no_aborts: bool) -> Result<RemoteLogSegmentMetadata> {
+    fn build(
+        self,
+        size: u64,
+        stored_size: Option<u64>,
+        no_aborts: bool,
+    ) -> Result<RemoteLogSegmentMetadata> {
         let SegmentId {
             topic_id_partition: ids,
             id,
@@ -247,6 +254,7 @@ impl Segment {
             .event_timestamp(self.event_timestamp_ms)
             .transaction_index_empty(no_aborts)
             .opaque(self.opaque)
+            .stored_size(stored_size)
             .build()
     }
 }

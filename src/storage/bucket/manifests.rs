@@ -3,7 +3,7 @@
 //! Each is loaded once for all who ask, by a task that outlives them, and a late request is hedged.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use ::metrics::counter;
@@ -24,6 +24,10 @@ use crate::{Error, Result, limits, metrics};
 
 /// At about 500 bytes each, this many manifests take 32 MiB.
 const CACHED: u64 = 65_536;
+
+/// A transformed segment counts as this many for its key, and as one more for each so many chunks.
+const KEY_WEIGHT: usize = 4;
+const CHUNKS_PER_WEIGHT: usize = 128;
 
 /// A larger read's time is in its transfer, which a second request would only repeat.
 const HEDGED_BYTES: u64 = 1 << 20;
@@ -57,9 +61,11 @@ pub(super) struct Manifests {
 impl Manifests {
     pub(super) fn new(client: Client) -> Self {
         let hedging = Arc::<Mutex<Hedging>>::default();
+        let seen = Arc::<Seen>::default();
         let reads = |permits| SmallReads {
             client: client.clone(),
             hedging: hedging.clone(),
+            seen: seen.clone(),
             turns: Semaphore::new(permits),
             done: AtomicU64::new(0),
         };
@@ -68,6 +74,11 @@ impl Manifests {
             bulk: reads(BULK_READS),
             cache: Cache::builder()
                 .max_capacity(CACHED)
+                .weigher(|_, manifest: &Arc<Manifest>| {
+                    manifest.table().map_or(1, |table| {
+                        (KEY_WEIGHT + table.len() / CHUNKS_PER_WEIGHT) as u32
+                    })
+                })
                 .eviction_policy(EvictionPolicy::lru())
                 .build(),
             loads: Flights::default(),
@@ -77,6 +88,17 @@ impl Manifests {
 
     pub(super) fn cached(&self, path: &Path) -> Option<Arc<Manifest>> {
         self.cache.get(path)
+    }
+
+    /// The chunk size of a transformed segment: by its manifest if that is cached, or else as in the last
+    /// one that was read.
+    pub(super) fn likely_chunk(&self, path: impl FnOnce() -> Option<Path>) -> Option<u64> {
+        let seen = &self.reads.seen;
+        let path = seen.any_transformed.load(Ordering::Relaxed).then(path)??;
+        match self.cached(&path) {
+            Some(manifest) => manifest.table().map(|table| table.chunk),
+            None => Some(seen.last_chunk.load(Ordering::Relaxed)).filter(|chunk| *chunk > 0),
+        }
     }
 
     /// The manifest at `path`, which must be that of the segment `name`.
@@ -148,9 +170,18 @@ impl Manifests {
     }
 }
 
+/// What the manifests so far suggest of the next.
+#[derive(Default)]
+struct Seen {
+    any_transformed: AtomicBool,
+    /// The chunk size in the last one, or 0 if its segment is stored as it is.
+    last_chunk: AtomicU64,
+}
+
 struct SmallReads {
     client: Client,
     hedging: Arc<Mutex<Hedging>>,
+    seen: Arc<Seen>,
     turns: Semaphore,
     /// Counts the reads that have succeeded.
     done: AtomicU64,
@@ -165,6 +196,11 @@ impl SmallReads {
             return Err(Error::corrupt(message));
         }
         manifest.segment.share_partition(&name.partition);
+        let chunk = manifest.table().map_or(0, |table| table.chunk);
+        self.seen
+            .any_transformed
+            .fetch_or(chunk > 0, Ordering::Relaxed);
+        self.seen.last_chunk.store(chunk, Ordering::Relaxed);
         Ok(Arc::new(manifest))
     }
 

@@ -1,10 +1,11 @@
 //! [`RemoteStorageManager`] on an object store.
 //!
 //! The manifest is written last and deleted first, so a segment exists exactly when its manifest
-//! does. No byte is served before the manifest has said that the bytes are stored as they are; but
-//! on a cold manifest the request for the bytes goes out beside it.
+//! does. No byte is served before the manifest has said how the bytes are stored; but on a cold
+//! manifest, if they are likely to be stored as they are, the request for them goes out beside it.
 
 mod check;
+mod copy;
 mod keys;
 mod layout;
 mod listing;
@@ -14,12 +15,15 @@ mod record;
 mod sealed;
 mod summary;
 
+use std::collections::BTreeSet;
 use std::fmt;
+use std::pin::pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::FutureExt;
+use futures::future::{Either, select};
 use object_store::ObjectStore;
 use object_store::list::PaginatedListStore;
 use object_store::path::Path;
@@ -27,6 +31,7 @@ use tokio::time::Instant;
 
 pub use self::check::Capability;
 pub(crate) use self::keys::Keys;
+pub use self::layout::CustomField;
 pub(crate) use self::layout::Name;
 use self::layout::{INDEXES, LOG, MANIFEST, Relocation};
 pub use self::listing::Inventory;
@@ -38,6 +43,7 @@ pub(crate) use self::record::Bounds;
 pub(crate) use self::summary::SummaryPart;
 use super::client::{Backend, BucketStats, Client, exact_path};
 use super::location::Location;
+use super::transform::{Decoder, Transforms};
 use super::{
     IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentStream,
     StoreOptions, TopicIdPartition,
@@ -53,6 +59,8 @@ pub struct Bucket(Arc<Inner>);
 struct Inner {
     client: Client,
     manifests: Manifests,
+    transforms: Transforms,
+    custom_fields: BTreeSet<CustomField>,
 }
 
 impl Bucket {
@@ -65,14 +73,15 @@ impl Bucket {
         if let Location::Folder(_) = location {
             options.refuse_cloud_settings()?;
         }
-        Ok(Self::on(location.connect(options).await?))
+        Self::on(location.connect(options).await?, options)
     }
 
     /// Uses a store that you set up. Turn its own retries off, or they hide throttling from segue
     /// and multiply its attempts.
     pub fn from_store(store: Arc<dyn ObjectStore>, options: &StoreOptions) -> Result<Self> {
+        options.refuse_cloud_settings()?;
         let name = store.to_string();
-        Ok(Self::on(Client::new(Backend::new(store, name), options)?))
+        Self::on(Client::new(Backend::new(store, name), options)?, options)
     }
 
     /// As [`from_store`](Self::from_store), for a store that lists its keys in order and a page at a
@@ -82,15 +91,20 @@ impl Bucket {
     where
         S: ObjectStore + PaginatedListStore,
     {
+        options.refuse_cloud_settings()?;
         let mut backend = Backend::new(store.clone(), store.to_string());
         backend.pages = Some(store);
         backend.ordered = true;
-        Ok(Self::on(Client::new(backend, options)?))
+        Self::on(Client::new(backend, options)?, options)
     }
 
-    fn on(client: Client) -> Self {
-        let manifests = Manifests::new(client.clone());
-        Self(Arc::new(Inner { client, manifests }))
+    fn on(client: Client, options: &StoreOptions) -> Result<Self> {
+        Ok(Self(Arc::new(Inner {
+            manifests: Manifests::new(client.clone()),
+            client,
+            transforms: Transforms::new(&options.transforms)?,
+            custom_fields: options.custom_fields.clone(),
+        })))
     }
 
     /// Counts of requests and bytes.
@@ -162,13 +176,31 @@ impl Bucket {
     async fn manifest(&self, meta: &RemoteLogSegmentMetadata) -> Result<Arc<Manifest>> {
         let path = self.path(meta, MANIFEST)?;
         let manifest = self.0.manifests.get(&path, &Name::of(meta)).await?;
-        manifest.check_readable()?;
         let (stored, given) = (manifest.segment.size(), meta.size());
         if stored != given {
             let message = format!("{meta} has {stored} bytes, but its metadata says {given}");
             return Err(Error::corrupt(message));
         }
         Ok(manifest)
+    }
+
+    /// `None` for a segment that is stored as it is.
+    async fn decoder(&self, meta: &RemoteLogSegmentMetadata) -> Result<Option<Decoder>> {
+        if meta.plain_key().is_some() {
+            return Ok(None);
+        }
+        self.decoder_of(&*self.manifest(meta).await?).await
+    }
+
+    async fn decoder_of(&self, manifest: &Manifest) -> Result<Option<Decoder>> {
+        let Some(stored) = manifest.stored.clone() else {
+            return Ok(None);
+        };
+        let decoder = async { stored?.decoder(&self.0.transforms.keyring).await };
+        decoder
+            .await
+            .map(Some)
+            .map_err(|error| error.context(&manifest.segment))
     }
 }
 
@@ -180,32 +212,7 @@ impl RemoteStorageManager for Bucket {
         meta: &RemoteLogSegmentMetadata,
         data: &LogSegmentData,
     ) -> Result<Option<Bytes>> {
-        let (client, log) = (&self.0.client, self.path(meta, LOG)?);
-        let mut indexes = Vec::new();
-        for index in IndexType::ALL {
-            indexes.push(data.read_index(*index).await?);
-        }
-        if meta.plain_key().is_some() {
-            if indexes.iter().flatten().any(|index| !index.is_empty()) {
-                let message =
-                    "a plain object has no place for indexes: store each as an object too";
-                return Err(Error::invalid(message).context(meta));
-            }
-            client.upload(&log, data, meta.size()).await?;
-            return Ok(None);
-        }
-        let (manifest, joined) = Manifest::join(meta, &indexes).map_err(|e| e.context(meta))?;
-        let manifest = manifest.encode().map_err(|error| error.context(meta))?;
-        drop(indexes);
-
-        client.upload(&log, data, meta.size()).await?;
-        client.put(&self.path(meta, INDEXES)?, joined).await?;
-        if let Some(gate) = data.gate.clone() {
-            gate.await?;
-        }
-        client.put(&self.path(meta, MANIFEST)?, manifest).await?;
-        self.forget(meta);
-        Ok(None)
+        self.copy(meta, data).await
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(segment = %meta, start = start, end = end))]
@@ -215,14 +222,30 @@ impl RemoteStorageManager for Bucket {
         start: u64,
         end: Option<u64>,
     ) -> Result<SegmentStream> {
-        let range = meta.byte_range(start, end)?;
-        let bytes = self
-            .0
-            .client
-            .download(self.path(meta, LOG)?, range, meta.size());
+        let (range, log) = (meta.byte_range(start, end)?, self.path(meta, LOG)?);
+        let download = |range, size| self.0.client.download(log.clone(), range, size);
+        let plain = download(range.clone(), meta.size()).begun();
+        let mut plain = Box::pin(plain.map(|bytes| (bytes, Instant::now())));
+        let (mut early, decoder) = (None, pin!(self.decoder(meta)));
         // The manifest's error goes first: it says why the bytes are not as expected.
-        let begun = bytes.begun().map(|bytes| Ok((bytes, Instant::now())));
-        let ((), (bytes, arrived)) = futures::try_join!(self.prepare(meta), begun)?;
+        let decoder = match self.chunk_size(meta) {
+            Some(_) => decoder.await?,
+            None => match select(decoder, &mut plain).await {
+                Either::Left((decoder, _)) => decoder?,
+                Either::Right((begun, decoder)) => {
+                    early = Some(begun);
+                    decoder.await?
+                }
+            },
+        };
+        if let Some(decoder) = decoder {
+            drop((plain, early));
+            return decoder.range(meta.clone(), range, download).begun().await;
+        }
+        let (bytes, arrived) = match early {
+            Some(begun) => begun,
+            None => plain.await,
+        };
         let mut bytes = bytes?;
         bytes.held_back = arrived.elapsed();
         Ok(bytes)
@@ -244,6 +267,7 @@ impl RemoteStorageManager for Bucket {
             .then(|| manifests.all_indexes(&path, meta.size()))
             .flatten();
         let manifest = self.manifest(meta).await?;
+        let decoder = self.decoder_of(&manifest).await?;
         let (range, size) = (
             manifest.index(index).ok_or_else(lacking)?,
             manifest.indexes_size(),
@@ -271,6 +295,10 @@ impl RemoteStorageManager for Bucket {
                 let message = format!("{meta} has a manifest, but its {index} is gone");
                 Err(Error::corrupt(message).with_source(error))
             }
+            Ok(stored) if let Some(decoder) = decoder => {
+                let decoded = decoder.index(stored).await;
+                decoded.map_err(|error| error.context(format_args!("{meta}: its {index}")))
+            }
             found => found,
         }
     }
@@ -288,16 +316,26 @@ impl RemoteStorageManager for Bucket {
     }
 
     async fn prepare(&self, meta: &RemoteLogSegmentMetadata) -> Result<()> {
-        match meta.plain_key() {
-            Some(_) => Ok(()),
-            None => self.manifest(meta).await.map(drop),
-        }
+        self.decoder(meta).await.map(drop)
     }
 
     fn forget(&self, meta: &RemoteLogSegmentMetadata) {
         if let (Ok(manifest), Ok(indexes)) = (self.path(meta, MANIFEST), self.path(meta, INDEXES)) {
             self.0.manifests.forget(&manifest, &indexes);
         }
+    }
+
+    fn chunk_size(&self, meta: &RemoteLogSegmentMetadata) -> Option<u64> {
+        let manifest = || {
+            self.path(meta, MANIFEST)
+                .ok()
+                .filter(|_| meta.plain_key().is_none())
+        };
+        self.0.manifests.likely_chunk(manifest)
+    }
+
+    fn copies_are_identical(&self) -> bool {
+        !self.0.transforms.changes_uploads()
     }
 
     fn throttling(&self) -> f64 {
@@ -324,6 +362,7 @@ impl fmt::Debug for Bucket {
 #[cfg(fuzzing)]
 pub(crate) fn fuzz(data: &[u8]) {
     Relocation::parse(data);
+    super::transform::fuzz(data);
     let text = String::from_utf8_lossy(data);
     if let Some((start_offset, id, suffix)) = layout::parse_file(&text) {
         assert_eq!(format!("{start_offset:020}-{id}{suffix}"), text);
@@ -333,7 +372,9 @@ pub(crate) fn fuzz(data: &[u8]) {
     let _ = sealed::open::<record::Record>(&sealed);
     let _ = sealed::open::<(String, Vec<summary::Row>)>(&sealed);
     if let Ok(manifest) = Manifest::parse(data) {
-        let again = manifest.encode().and_then(|bytes| Manifest::parse(&bytes));
+        let again = manifest
+            .encode(manifest::Form::plain(manifest.segment.size()))
+            .and_then(|bytes| Manifest::parse(&bytes));
         assert_eq!(
             again.ok().map(|again| again.segment),
             Some(manifest.segment)

@@ -11,8 +11,20 @@ use crate::{Result, limits};
 const START: &str = "0-summary_";
 
 /// A segment's id, first and last offset, size, greatest timestamp, broker, time of upload, whether it
-/// has no aborts, its epochs, and whether it is opaque.
-pub(super) type Row = (Uuid, i64, i64, u64, i64, i32, i64, bool, EpochHistory, bool);
+/// has no aborts, its epochs, whether it is opaque, and the size of its stored data.
+pub(super) type Row = (
+    Uuid,
+    i64,
+    i64,
+    u64,
+    i64,
+    i32,
+    i64,
+    bool,
+    EpochHistory,
+    bool,
+    u64,
+);
 
 /// One object of a summary, as its key describes it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,16 +107,18 @@ fn row(segment: &RemoteLogSegmentMetadata) -> Row {
         segment.is_transaction_index_empty(),
         segment.leader_epochs().clone(),
         segment.is_opaque(),
+        segment.stored_size(),
     )
 }
 
 fn segment(partition: &TopicIdPartition, row: Row) -> Result<RemoteLogSegmentMetadata> {
-    let (id, start, end, size, newest, broker, tiered, no_aborts, epochs, opaque) = row;
+    let (id, start, end, size, newest, broker, tiered, no_aborts, epochs, opaque, stored) = row;
     RemoteLogSegmentMetadata::builder(partition.clone(), id, start..=end, size, epochs)
         .max_timestamp(newest)
         .broker_id(broker)
         .event_timestamp(tiered)
         .transaction_index_empty(no_aborts)
         .opaque(opaque)
+        .stored_size(Some(stored))
         .build()
 }

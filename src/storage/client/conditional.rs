@@ -17,11 +17,8 @@ pub(in crate::storage) const NO_ETAG: &str = "\"none\"";
 
 /// An ETag and, on a line of its own, the generation by which Google Cloud Storage compares instead.
 pub(super) fn version_of(e_tag: Option<String>, generation: Option<String>) -> Option<String> {
-    let e_tag = e_tag.filter(|e_tag| e_tag != NO_ETAG);
-    match generation {
-        Some(generation) => Some(format!("{}\n{generation}", e_tag.unwrap_or_default())),
-        None => e_tag,
-    }
+    let e_tag = e_tag.filter(|e_tag| e_tag != NO_ETAG)?;
+    Some(generation.map_or(e_tag.clone(), |generation| format!("{e_tag}\n{generation}")))
 }
 
 impl Client {

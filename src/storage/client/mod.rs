@@ -7,6 +7,7 @@ mod classify;
 mod conditional;
 mod delete;
 mod download;
+mod encoded;
 mod folder;
 pub(super) mod list;
 mod parts;

@@ -7,9 +7,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use bytes::{Bytes, BytesMut};
+use futures::future::{BoxFuture, ready};
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::encoded::{Encoded, Pass};
 use crate::storage::checked::BLOCK;
 use crate::storage::{CheckedFile, LogSegmentData};
 use crate::task::{blocking, stopped};
@@ -54,18 +58,80 @@ impl PartMemory {
     }
 }
 
+#[derive(Clone)]
 enum Origin {
     File(Arc<Mutex<File>>),
     Memory(Bytes),
 }
 
-/// The start of a log. A file is opened once, so that a rename or a delete cannot change it midway.
-pub(super) struct Source {
+/// A log. A file is opened once, so that a rename or a delete cannot change it midway.
+#[derive(Clone)]
+pub(super) struct Log {
     origin: Origin,
     path: PathBuf,
     checked: Option<CheckedFile>,
+}
+
+impl Log {
+    /// It must have at least `size` bytes.
+    pub(super) async fn open(data: &LogSegmentData, size: u64) -> Result<Self> {
+        let origin = match (data.log_bytes(), &data.file) {
+            (Some(bytes), _) if (bytes.len() as u64) < size => {
+                let message = format!(
+                    "the log has {} bytes, but its metadata says {size}",
+                    bytes.len()
+                );
+                return Err(Error::invalid(message));
+            }
+            (Some(bytes), _) => Origin::Memory(bytes.clone()),
+            (None, Some(checked)) => Origin::File(checked.file()),
+            (None, None) => {
+                Origin::File(Arc::new(Mutex::new(open_at_least(data.log(), size).await?)))
+            }
+        };
+        Ok(Self {
+            origin,
+            path: data.log().to_owned(),
+            checked: data.file.clone(),
+        })
+    }
+
+    /// Fills `bytes` from `position`. It blocks.
+    pub(super) fn read_unchecked(&self, position: u64, bytes: &mut [u8]) -> Result<()> {
+        match &self.origin {
+            Origin::Memory(all) => bytes.copy_from_slice(&all[position as usize..][..bytes.len()]),
+            Origin::File(file) => {
+                let mut file = file.lock();
+                let read = file
+                    .seek(SeekFrom::Start(position))
+                    .and_then(|_| file.read_exact(bytes));
+                read.map_err(|error| Error::io("read", &self.path, error))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The same for whole blocks, which must be as they were when the file was checked.
+    pub(super) fn read(&self, position: u64, bytes: &mut [u8]) -> Result<()> {
+        self.read_unchecked(position, bytes)?;
+        if self
+            .checked
+            .as_ref()
+            .is_some_and(|checked| !checked.has(position, bytes))
+        {
+            let message = format!("{} was rewritten during its upload", self.path.display());
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
+        Ok(())
+    }
+}
+
+/// The first `size` bytes of a log, as the parts of an object.
+pub(super) struct Source {
+    log: Log,
     pub(super) size: u64,
     part: u64,
+    pub(super) encoded: Option<Encoded>,
     permits: Arc<Semaphore>,
     spares: Arc<Spares>,
 }
@@ -92,70 +158,99 @@ impl Source {
         part: u64,
         memory: &PartMemory,
     ) -> Result<Self> {
-        let origin = match (data.log_bytes(), &data.file) {
-            (Some(bytes), _) if (bytes.len() as u64) < size => {
-                let message = format!(
-                    "the log has {} bytes, but its metadata says {size}",
-                    bytes.len()
-                );
-                return Err(Error::invalid(message));
-            }
-            (Some(bytes), _) => Origin::Memory(bytes.clone()),
-            (None, Some(checked)) => Origin::File(checked.file()),
-            (None, None) => {
-                Origin::File(Arc::new(Mutex::new(open_at_least(data.log(), size).await?)))
-            }
-        };
         Ok(Self {
-            origin,
-            path: data.log().to_owned(),
-            checked: data.file.clone(),
+            log: Log::open(data, size).await?,
             size,
             part: part.max(size.div_ceil(MAX_PARTS)).next_multiple_of(BLOCK),
+            encoded: None,
             permits: memory.permits.clone(),
             spares: memory.spares(),
         })
     }
 
-    pub(super) fn ranges(&self) -> impl Iterator<Item = Range<u64>> + use<> {
-        let (size, part) = (self.size, self.part);
-        (0..size.div_ceil(part)).map(move |n| n * part..size.min((n + 1) * part))
+    /// The size of the object, once all its parts have been read.
+    pub(super) fn stored_size(&self) -> u64 {
+        self.encoded.as_ref().map_or(self.size, |encoded| {
+            encoded.sizes().into_iter().map(u64::from).sum()
+        })
     }
 
-    pub(super) async fn read(&self, range: Range<u64>) -> Result<Part> {
-        let permit = self.permits.clone().acquire_owned().await;
-        let permit = permit.map_err(|_| stopped())?;
-        let (path, spares) = (self.path.clone(), self.spares.clone());
-        let file = match &self.origin {
-            Origin::File(file) => file.clone(),
-            Origin::Memory(bytes) => {
-                return Ok(Part {
-                    bytes: bytes.slice(range.start as usize..range.end as usize),
-                    spares,
-                    _permit: permit,
-                });
+    /// All of it as one part.
+    pub(super) async fn whole(&self) -> Result<Part> {
+        match &self.encoded {
+            Some(encoded) => {
+                self.encode(&mut Some(encoded.begin(&self.log, self.size)), u64::MAX)
+                    .await
             }
+            None => self.read(0..self.size).await,
+        }
+    }
+
+    /// Its parts in order, from the first. Those that need no encoding can be read side by side.
+    pub(super) fn parts(&self) -> BoxStream<'_, BoxFuture<'_, Result<Part>>> {
+        let (size, part) = (self.size, self.part);
+        let Some(encoded) = &self.encoded else {
+            let read = move |n| self.read(n * part..size.min((n + 1) * part)).boxed();
+            return stream::iter(0..size.div_ceil(part)).map(read).boxed();
         };
-        let length = (range.end - range.start) as usize;
-        let spare = spares.lock().pop().filter(|spare| spare.len() == length);
+        let next = move |mut pass: Option<Pass>| async move {
+            pass.as_ref().filter(|pass| !pass.is_done())?;
+            Some((ready(self.encode(&mut pass, part).await).boxed(), pass))
+        };
+        stream::unfold(Some(encoded.begin(&self.log, size)), next).boxed()
+    }
+
+    /// The next `most` bytes of `pass`, which a failure ends.
+    async fn encode(&self, pass: &mut Option<Pass>, most: u64) -> Result<Part> {
+        let (mut part, mut own) = (self.admit().await?, pass.take().ok_or_else(stopped)?);
+        let (part, own) = blocking(move || {
+            part.bytes = own.next(most)?;
+            Ok((part, own))
+        })
+        .await?;
+        *pass = Some(own);
+        Ok(part)
+    }
+
+    async fn read(&self, range: Range<u64>) -> Result<Part> {
+        let mut part = self.admit().await?;
+        if let Origin::Memory(bytes) = &self.log.origin {
+            part.bytes = bytes.slice(range.start as usize..range.end as usize);
+            return Ok(part);
+        }
+        let (log, length) = (self.log.clone(), (range.end - range.start) as usize);
+        let spare = self
+            .spares
+            .lock()
+            .pop()
+            .filter(|spare| spare.len() == length);
         let mut bytes = spare.unwrap_or_else(|| BytesMut::zeroed(length));
-        let checked = self.checked.clone();
         blocking(move || {
-            let mut file = file.lock();
-            let read = file.seek(SeekFrom::Start(range.start));
-            let read = read.and_then(|_| file.read_exact(&mut bytes));
-            read.map_err(|error| Error::io("read", &path, error))?;
-            if checked.is_some_and(|checked| !checked.has(range.start, &bytes)) {
-                let message = format!("{} was rewritten during its upload", path.display());
-                return Err(Error::new(ErrorKind::Conflict, message));
-            }
-            Ok(Part {
-                bytes: bytes.freeze(),
-                spares,
-                _permit: permit,
-            })
+            log.read(range.start, &mut bytes)?;
+            part.bytes = bytes.freeze();
+            Ok(part)
         })
         .await
+    }
+
+    /// An empty part, once there is memory for it.
+    async fn admit(&self) -> Result<Part> {
+        let permit = self
+            .permits
+            .clone()
+            .acquire_owned()
+            .await
+            .map_err(|_| stopped())?;
+        // Encoded parts are in buffers that nothing takes up again.
+        let spares = self
+            .encoded
+            .as_ref()
+            .map_or_else(|| self.spares.clone(), |_| Arc::default());
+        Ok(Part {
+            bytes: Bytes::new(),
+            spares,
+            _permit: permit,
+        })
     }
 }
 

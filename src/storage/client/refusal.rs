@@ -148,7 +148,8 @@ impl Refusal {
                 Unavailable,
                 "the store refused a request that has since been put right",
             ),
-            (408 | 429 | 500.., _) if self.of_credentials => {
+            // Azure's metadata service answers 404 and 410 while it is being updated.
+            (404 | 408 | 410 | 429 | 500.., _) if self.of_credentials => {
                 (Unavailable, "the credentials' provider failed")
             }
             _ if self.of_credentials => (PermissionDenied, "no credentials could be fetched"),

@@ -7,18 +7,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{MultipartId, MultipartUpload, ObjectStoreExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::parts::{PARTS_IN_FLIGHT, PartMemory, Source};
+use super::encoded::Encoded;
+use super::parts::{Log, PARTS_IN_FLIGHT, PartMemory, Source};
 use super::retry::Operation;
 use super::{Client, Folder, PartStore};
+use crate::storage::transform::Encoder;
 use crate::storage::{LogSegmentData, StoreOptions};
-use crate::task::stopped;
+use crate::task::{blocking, stopped};
 use crate::{Error, ErrorKind, Result};
 
 /// A body shows no progress once the kernel has it, nor ever on a store that the host set up. So it is
@@ -97,20 +99,52 @@ impl Client {
     /// Stores the first `size` bytes of the log file of `data`.
     pub(crate) async fn upload(&self, path: &Path, data: &LogSegmentData, size: u64) -> Result<()> {
         let source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
-        if size <= self.part_size() {
-            let part = source.read(0..size).await?;
+        self.upload_source(path, &source).await
+    }
+
+    /// The same through `encoder`. Returns the stored size of each chunk.
+    pub(in crate::storage) async fn upload_encoded(
+        &self,
+        path: &Path,
+        data: &LogSegmentData,
+        size: u64,
+        encoder: Arc<Encoder>,
+    ) -> Result<Vec<u32>> {
+        let mut source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
+        source.encoded = Some(Encoded::new(encoder));
+        self.upload_source(path, &source).await?;
+        Ok(source
+            .encoded
+            .as_ref()
+            .map(Encoded::sizes)
+            .unwrap_or_default())
+    }
+
+    /// The first `length` bytes of the log of `data`.
+    pub(in crate::storage) async fn head_of(
+        &self,
+        data: &LogSegmentData,
+        length: u64,
+    ) -> Result<Vec<u8>> {
+        let (log, mut head) = (Log::open(data, length).await?, vec![0; length as usize]);
+        blocking(move || log.read_unchecked(0, &mut head).map(|()| head)).await
+    }
+
+    async fn upload_source(&self, path: &Path, source: &Source) -> Result<()> {
+        if source.size <= self.part_size() {
+            let part = source.whole().await?;
             let attributes = self.0.backend.data_attributes.clone();
             return self.put_with(path, part.bytes.clone(), attributes).await;
         }
         if let Some(folder) = &self.0.backend.folder {
-            return self.copy_to_folder(folder.clone(), path, &source).await;
+            return self.copy_to_folder(folder.clone(), path, source).await;
         }
         if let Some(store) = &self.0.backend.parts {
-            return self.upload_retrying_parts(store, path, &source).await;
+            return self.upload_retrying_parts(store, path, source).await;
         }
         let mut attempts = self.0.retry.begin(Duration::ZERO);
         let mut first_failure = true;
-        while let Err(error) = self.upload_once(path, &source).await {
+        while let Err(error) = self.upload_once(path, source).await {
             if std::mem::take(&mut first_failure) {
                 attempts.progressed();
             }
@@ -133,8 +167,9 @@ impl Client {
         let key = path.to_string();
         let stage = move || folder.stage(&key);
         let mut staged = self.on_disk(Operation::Put, path, stage).await?;
-        for range in source.ranges() {
-            let part = source.read(range).await?;
+        let mut parts = source.parts();
+        while let Some(part) = parts.next().await {
+            let part = part.await?;
             let size = part.bytes.len() as u64;
             self.0.uploads.admit(size).await;
             let write = move || {
@@ -172,8 +207,8 @@ impl Client {
             .spawn(async move { drop(answer.send(create.await)) });
         let (id, mut guard) = created.await.map_err(|_| stopped())??;
         let id = &id;
-        let parts = stream::iter(source.ranges().enumerate()).map(|(number, range)| async move {
-            let part = source.read(range).await?;
+        let parts = source.parts().enumerate().map(|(number, part)| async move {
+            let part = part.await?;
             let size = part.bytes.len() as u64;
             let allowance = self.0.uploads.admit(size).await;
             let send = || store.put_part(path, id, number, part.bytes.clone().into());
@@ -183,6 +218,7 @@ impl Client {
         });
         let mut parts: Vec<_> = parts
             .buffer_unordered(PARTS_IN_FLIGHT)
+            .boxed()
             .try_collect()
             .await?;
         parts.sort_unstable_by_key(|(number, _)| *number);
@@ -198,7 +234,7 @@ impl Client {
                 && (self
                     .request(Operation::Get, path, Duration::ZERO, head)
                     .await)
-                    .is_ok_and(|found| found.size == source.size);
+                    .is_ok_and(|found| found.size == source.stored_size());
             if !landed {
                 return Err(error);
             }
@@ -209,15 +245,16 @@ impl Client {
 
     async fn upload_once(&self, path: &Path, source: &Source) -> Result<()> {
         let retry = &self.0.retry;
-        let create = self.store().put_multipart(path);
+        let attributes = self.0.backend.data_attributes.clone();
+        let create = self.store().put_multipart_opts(path, attributes.into());
         let upload = retry
             .begin(Duration::ZERO)
             .send(Operation::Put, create)
             .await?;
         let upload = Arc::new(tokio::sync::Mutex::new(upload));
         let mut guard = AbortOnDrop::new(self, path, Open::Sequential(upload.clone()));
-        let in_order = stream::iter(source.ranges()).then(|range| async {
-            let part = source.read(range).await?;
+        let in_order = source.parts().then(|part| async {
+            let part = part.await?;
             let size = part.bytes.len() as u64;
             let allowance = self.0.uploads.admit(size).await;
             let sending = upload.lock().await.put_part(part.bytes.clone().into());
@@ -230,6 +267,7 @@ impl Client {
         });
         in_order
             .try_for_each_concurrent(None, |sending| sending)
+            .boxed()
             .await?;
         let mut upload = upload.lock().await;
         retry

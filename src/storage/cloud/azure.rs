@@ -2,7 +2,11 @@
 
 use std::collections::HashMap;
 use std::env;
+use std::ffi::OsString;
 
+use object_store::azure::AzureConfigKey::{
+    AccessKey, AccountName, ClientSecret, Endpoint, FederatedTokenFile, SasKey, Token,
+};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 
 use super::transport::Transport;
@@ -12,6 +16,8 @@ use super::{
 use crate::storage::client::Backend;
 use crate::storage::options::Settings;
 use crate::{Error, Result};
+
+type Pair = (AzureConfigKey, String);
 
 pub(super) fn connect(container: &str, name: &str, mut settings: Settings) -> Result<Backend> {
     let transport = Transport {
@@ -23,42 +29,40 @@ pub(super) fn connect(container: &str, name: &str, mut settings: Settings) -> Re
         settings.take("endpoint"),
         settings.take("connection_string"),
     );
-    let own: Vec<(AzureConfigKey, String)> = passed_on(settings, &["container"])?;
-    // An account that is named here must not get the key of one that the environment names.
-    let names_account = connection.is_some()
-        || own
-            .iter()
-            .any(|(key, _)| *key == AzureConfigKey::AccountName);
-    let variable = |name| env::var(name).ok().filter(|_| !names_account);
-    let mut keys = Vec::new();
-    keys.extend(
-        variable("AZURE_STORAGE_ACCOUNT").map(|account| (AzureConfigKey::AccountName, account)),
-    );
-    keys.extend(variable("AZURE_STORAGE_KEY").map(|key| (AzureConfigKey::AccessKey, key)));
-    if let Some(connection) = connection.or_else(|| variable("AZURE_STORAGE_CONNECTION_STRING")) {
-        keys.extend(from_connection_string(&connection));
+    let mut own = connection
+        .as_deref()
+        .map(from_connection_string)
+        .unwrap_or_default();
+    own.extend(endpoint.map(|endpoint| (Endpoint, endpoint)));
+    own.extend(passed_on(settings, &["container"])?);
+    let mut keys = from_environment();
+    // The environment's secrets must not go to another account, or overrule those that are given here.
+    let account = |keys: &[Pair]| keys.iter().rfind(|(key, _)| *key == AccountName).cloned();
+    let is_other = account(&own)
+        .zip(account(&keys))
+        .is_some_and(|(own, other)| own != other);
+    let is_secret = |key: &AzureConfigKey| {
+        matches!(
+            key,
+            AccessKey | SasKey | Token | ClientSecret | FederatedTokenFile
+        )
+    };
+    if is_other {
+        keys.retain(|(key, _)| !matches!(key, AccessKey | SasKey | Endpoint));
     }
-    keys.extend(endpoint.map(|endpoint| (AzureConfigKey::Endpoint, endpoint)));
+    if own.iter().any(|(key, _)| is_secret(key)) {
+        keys.retain(|(key, _)| !is_secret(key));
+    }
 
     // This comes after every other source but a managed identity.
-    let logged_in =
-        env::home_dir().is_some_and(|home| home.join(".azure/azureProfile.json").exists());
-    let mut builder = MicrosoftAzureBuilder::from_env();
-    if logged_in && env::var_os("AZURE_USE_AZURE_CLI").is_none() {
-        builder = builder.with_use_azure_cli(true);
-    }
+    let mut builder = MicrosoftAzureBuilder::new().with_use_azure_cli(is_logged_in());
     for (key, value) in keys.into_iter().chain(own) {
         builder = match key {
-            AzureConfigKey::Endpoint => {
-                builder.with_config(key, without_slash(&checked_endpoint(&value)?))
-            }
+            Endpoint => builder.with_config(key, without_slash(&checked_endpoint(&value)?)),
             _ => builder.with_config(key, value),
         };
     }
-    if builder
-        .get_config_value(&AzureConfigKey::AccountName)
-        .is_none()
-    {
+    if builder.get_config_value(&AccountName).is_none() {
         return Err(Error::invalid(format!(
             "{name} needs a storage account: set AZURE_STORAGE_ACCOUNT, \
              AZURE_STORAGE_CONNECTION_STRING or the setting account_name"
@@ -74,7 +78,35 @@ pub(super) fn connect(container: &str, name: &str, mut settings: Settings) -> Re
     ))
 }
 
-fn from_connection_string(text: &str) -> Vec<(AzureConfigKey, String)> {
+/// A later pair overrules an earlier one.
+fn from_environment() -> Vec<Pair> {
+    let named = |(name, value): (OsString, OsString)| {
+        let name = name.into_string().ok()?;
+        let key = match name.as_str() {
+            "AZURE_STORAGE_ACCOUNT" => AccountName,
+            "AZURE_STORAGE_KEY" => AccessKey,
+            "IDENTITY_ENDPOINT" => AzureConfigKey::MsiEndpoint,
+            _ => name
+                .starts_with("AZURE_")
+                .then(|| name.to_ascii_lowercase().parse().ok())??,
+        };
+        Some((key, value.into_string().ok()?.trim().to_owned()))
+    };
+    let connection = env::var("AZURE_STORAGE_CONNECTION_STRING").unwrap_or_default();
+    let pairs = env::vars_os()
+        .filter_map(named)
+        .chain(from_connection_string(&connection));
+    pairs.filter(|(_, value)| !value.is_empty()).collect()
+}
+
+/// `az logout` leaves the profile in place, with no subscription in it.
+fn is_logged_in() -> bool {
+    let profile =
+        env::home_dir().map(|home| std::fs::read_to_string(home.join(".azure/azureProfile.json")));
+    profile.is_some_and(|profile| profile.is_ok_and(|text| text.contains("\"tenantId\"")))
+}
+
+fn from_connection_string(text: &str) -> Vec<Pair> {
     let pairs = text.split(';').filter_map(|pair| pair.split_once('='));
     let mut fields: HashMap<_, _> = pairs
         .map(|(name, value)| (name.trim().to_ascii_lowercase(), value.trim().to_owned()))
@@ -91,10 +123,10 @@ fn from_connection_string(text: &str) -> Vec<(AzureConfigKey, String)> {
     // One with a shared access signature names its account only in its endpoint.
     let account = account.or_else(|| Some(endpoint.as_ref()?.split(['/', '.']).nth(2)?.to_owned()));
     let keys = [
-        (AzureConfigKey::AccountName, account),
-        (AzureConfigKey::Endpoint, endpoint),
-        (AzureConfigKey::AccessKey, take("accountkey")),
-        (AzureConfigKey::SasKey, take("sharedaccesssignature")),
+        (AccountName, account),
+        (Endpoint, endpoint),
+        (AccessKey, take("accountkey")),
+        (SasKey, take("sharedaccesssignature")),
     ];
     keys.into_iter()
         .filter_map(|(key, value)| Some((key, value?)))

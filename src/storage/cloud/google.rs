@@ -6,9 +6,11 @@ use super::transport::Transport;
 use super::{
     backend, cannot_build, checked_endpoint, http_client, no_retries, passed_on, without_slash,
 };
-use crate::Result;
 use crate::storage::client::Backend;
 use crate::storage::options::Settings;
+use crate::{Error, Result};
+
+const CREDENTIALS: &str = "GOOGLE_APPLICATION_CREDENTIALS";
 
 pub(super) fn connect(bucket: &str, name: &str, mut settings: Settings) -> Result<Backend> {
     let transport = Transport {
@@ -16,10 +18,22 @@ pub(super) fn connect(bucket: &str, name: &str, mut settings: Settings) -> Resul
         remedies: None,
         bucket: Some(bucket.to_owned()),
     };
-    let mut builder = GoogleCloudStorageBuilder::from_env()
+    let mut builder = GoogleCloudStorageBuilder::new()
         .with_bucket_name(bucket)
         .with_http_connector(transport)
         .with_retry(no_retries());
+    if let Some(file) = std::env::var(CREDENTIALS)
+        .ok()
+        .filter(|file| !file.is_empty())
+    {
+        // It is not quoted, since it may be the key itself.
+        if !std::path::Path::new(&file).is_file() {
+            return Err(Error::invalid(format!(
+                "{CREDENTIALS} does not name a file"
+            )));
+        }
+        builder = builder.with_application_credentials(file);
+    }
     if let Some(endpoint) = settings.take("endpoint") {
         builder = builder.with_config(
             GoogleConfigKey::BaseUrl,

@@ -24,6 +24,9 @@ const ADDRESSES: usize = 2;
 /// S3 closes a connection after about 20 s idle, and each one that is kept holds its buffers.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// A proxy must not see a machine's tokens, and could not get them.
+const METADATA_HOSTS: &str = "169.254.169.254,metadata.google.internal";
+
 /// Takes its own out of `settings`. It has no other time-out: those are the client module's.
 pub(super) fn build(settings: &mut Settings, default_bundle: Option<String>) -> Result<Client> {
     let agent = settings.take("user_agent");
@@ -45,12 +48,19 @@ pub(super) fn build(settings: &mut Settings, default_bundle: Option<String>) -> 
         .danger_accept_invalid_certs(
             take_flag(settings, "allow_invalid_certificates")?.unwrap_or(false),
         );
-    let excludes = settings.take("proxy_excludes");
-    if let Some(url) = settings.take("proxy_url") {
-        // It is not quoted, since it may hold a password.
-        let proxy =
-            Proxy::all(url).map_err(|_| Error::invalid("the setting proxy_url is not a URL"))?;
-        builder = builder.proxy(proxy.no_proxy(excludes.as_deref().and_then(NoProxy::from_string)));
+    match (settings.take("proxy_url"), settings.take("proxy_excludes")) {
+        (Some(url), excludes) => {
+            // It is not quoted, since it may hold a password.
+            let proxy = Proxy::all(url)
+                .map_err(|_| Error::invalid("the setting proxy_url is not a URL"))?;
+            let direct = format!("{METADATA_HOSTS},{}", excludes.unwrap_or_default());
+            builder =
+                builder.proxy(proxy.no_proxy(NoProxy::from_string(direct.trim_end_matches(','))));
+        }
+        (None, Some(_)) => {
+            return Err(Error::invalid("the setting proxy_excludes needs proxy_url"));
+        }
+        (None, None) => {}
     }
     if let Some(path) = settings.take("ca_bundle").or(default_bundle) {
         builder = builder.tls_certs_only(read_bundle(path.as_ref())?);

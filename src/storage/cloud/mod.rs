@@ -42,6 +42,8 @@ pub(super) async fn connect(cloud: Cloud, bucket: &str, options: &StoreOptions) 
     };
     let mut backend = backend.map_err(|error| without_values(&error, &options.settings))?;
     if let Some(class) = class {
+        // Azure takes it with the list of blocks, which only object_store's own upload sends it with.
+        backend.parts.take_if(|_| cloud == Cloud::Azure);
         backend.data_attributes.insert(
             Attribute::StorageClass,
             header_text("storage_class", class)?.into(),
@@ -76,7 +78,10 @@ fn passed_on<K: std::str::FromStr>(
     refused: &[&str],
 ) -> Result<Vec<(K, String)>> {
     let parse = |(name, value): (String, String)| {
-        let is_own = name.parse::<ClientConfigKey>().is_ok()
+        let bare = name
+            .trim_start_matches("azure_")
+            .trim_start_matches("google_");
+        let is_own = bare.parse::<ClientConfigKey>().is_ok()
             || refused.iter().any(|part| name.contains(part));
         match name.parse().ok().filter(|_| !is_own) {
             // A key in JSON has line ends.

@@ -37,7 +37,7 @@ const REQUEST_IDS: [&str; 3] = [
 #[async_trait]
 pub(super) trait Remedies: Send + Sync {
     /// Adds to a request that is about to be sent.
-    fn prepare(&self, request: &mut Parts, body: &[Bytes]);
+    async fn prepare(&self, request: Parts, body: &[Bytes]) -> object_store::Result<Parts>;
 
     /// Puts right what `request` was refused for, if it can. Returns whether to send it again.
     async fn remedy(&self, request: &Parts, refusal: &Refusal) -> bool;
@@ -63,7 +63,8 @@ impl HttpService for Transport {
         let (mut request, body) = request.into_parts();
         let pieces = pieces_of(body).await?;
         if let Some(remedies) = &self.remedies {
-            remedies.prepare(&mut request, &pieces);
+            let prepared = remedies.prepare(request, &pieces).await;
+            request = prepared.map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?;
         }
         let response = self.send(&request, pieces).await?;
         let headers = response.headers();
@@ -94,7 +95,11 @@ impl HttpService for Transport {
             .replace("%2E", ".")
             .replace("%5F", "_");
         let lacks = |bucket: &String| plain.split('/').all(|part| part != bucket);
-        refusal.of_credentials = self.bucket.as_ref().is_some_and(lacks);
+        // A container may be named like a part of the metadata service's path.
+        let to_metadata = ["metadata", "metadata-flavor"]
+            .iter()
+            .any(|name| request.headers.contains_key(*name));
+        refusal.of_credentials = to_metadata || self.bucket.as_ref().is_some_and(lacks);
         if let Some(remedies) = &self.remedies {
             refusal.remedied = remedies.remedy(&request, &refusal).await;
         }

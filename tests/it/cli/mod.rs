@@ -7,7 +7,7 @@ mod replicate;
 mod retain;
 #[cfg(feature = "s3")]
 mod s3;
-mod shell;
+pub mod shell;
 mod state;
 mod upload;
 mod usage;

@@ -158,20 +158,28 @@ async fn a_segment_in_the_form_that_aivens_plugin_writes_is_listed_and_read() {
 }
 
 #[tokio::test]
-async fn a_compressed_or_encrypted_segment_is_listed_but_never_served() {
+async fn a_segment_whose_chunks_cannot_be_found_is_listed_but_never_served() {
     let variable = json!({
         "type": "variable",
         "originalChunkSize": 1024,
         "originalFileSize": 2500,
         "transformedChunks": "AAAA",
     });
-    for (field, value, words) in [
-        ("compression", json!(true), "compressed"),
-        ("chunkIndex", variable, "compressed"),
+    let mut unknown = variable.clone();
+    unknown["type"] = json!("tree");
+    for (field, value, kind, words) in [
+        (
+            "chunkIndex",
+            variable,
+            Corrupt,
+            "its chunk index: it is no zstd frame",
+        ),
+        ("chunkIndex", unknown, Unsupported, "type \"tree\""),
         (
             "encryption",
             json!({"dataKey": "key:AAAA", "aad": "AAAA"}),
-            "encrypted",
+            Corrupt,
+            "cannot be stored in",
         ),
     ] {
         let (store, segment) = foreign(|manifest| manifest[field] = value).await;
@@ -180,23 +188,11 @@ async fn a_compressed_or_encrypted_segment_is_listed_but_never_served() {
         for storage in [&bucket as &dyn RemoteStorageManager, &prefetcher] {
             assert_fails(
                 storage.fetch_index(&segment, IndexType::Offset).await,
-                Unsupported,
+                kind,
                 words,
             );
-            assert_fails(
-                storage.fetch_range(&segment, 0, None).await,
-                Unsupported,
-                words,
-            );
+            assert_fails(storage.fetch_range(&segment, 0, None).await, kind, words);
         }
-
-        // Transformed bytes have another length, which must not be taken for damage.
-        put_object(&store.objects(), &format!("{STEM}{LOG}"), "shorter").await;
-        assert_fails(
-            read_all(&store.bucket(), &segment).await,
-            Unsupported,
-            words,
-        );
         let inventory = bucket.inventory(segment.partition()).await.unwrap();
         assert_eq!(inventory.segments, [segment]);
     }

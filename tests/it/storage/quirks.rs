@@ -16,7 +16,7 @@ use wiremock::MockServer;
 use crate::support::relay::{Answer, Call, relay};
 use crate::support::segments::{Layout, copy, keys, partition, read_all, segment_of};
 use crate::support::servers::s3::Model;
-use crate::support::servers::{BUCKET, ModelS3, aimed, open_bucket};
+use crate::support::servers::{BUCKET, ModelS3, Scratch, aimed, minio, open_bucket};
 use crate::support::{KIB, MIB, assert_fails, secs};
 
 const TWO_PARTS: u64 = 5 * MIB + 1;
@@ -115,22 +115,39 @@ pub(super) async fn assert_segments_work(bucket: &Bucket, partition: &TopicIdPar
     assert!(left.segments.is_empty() && left.orphans.is_empty());
 }
 
+fn object_lock(call: Call) -> Answer {
+    match (call.is("PUT", ""), call.headers.contains_key("content-md5")) {
+        (true, false) => Answer::refusal(
+            400,
+            "InvalidRequest",
+            "Object Lock needs Content-MD5 or a checksum header",
+        ),
+        (_, true) if !call.headers["authorization"].contains("content-md5") => {
+            Answer::refusal(403, "AccessDenied", "A header is not signed")
+        }
+        _ => call.forward(),
+    }
+}
+
 #[tokio::test]
 async fn a_bucket_under_object_lock_gets_its_checksums() {
-    let store =
-        Quirky::new(
-            |call| match call.is("PUT", "") && !call.headers.contains_key("content-md5") {
-                true => Answer::refusal(
-                    400,
-                    "InvalidRequest",
-                    "Object Lock needs Content-MD5 or a checksum header",
-                ),
-                false => call.forward(),
-            },
-        );
-    let store = store.await;
+    let store = Quirky::new(object_lock).await;
     store.assert_segments_work().await;
     store.assert_cursors_work().await;
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run localstack/test"]
+async fn minio_accepts_those_checksums_and_their_signatures() {
+    let (server, scratch) = (relay(&minio(), object_lock).await, Scratch::minio());
+    let options = scratch
+        .aim(StoreOptions::default().set("part_size", "5MiB"))
+        .endpoint(server.uri());
+    assert_segments_work(
+        &Bucket::open(&scratch.url(), &options).await.unwrap(),
+        &partition(),
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -221,7 +238,7 @@ async fn segments_need_no_etag_date_or_length() {
 #[tokio::test]
 async fn cursors_work_if_a_put_has_no_etag_or_conditions_have_no_quotes() {
     let silent = Quirky::new(|call| match call.is("PUT", "") {
-        true => call.forward().without("etag"),
+        true => call.forward().without("etag").with("x-amz-version-id", "v"),
         false => call.forward(),
     });
     silent.await.assert_cursors_work().await;

@@ -242,6 +242,8 @@ async fn a_bad_setting_is_named_and_its_value_is_not() {
     let (closed, folder) = (ClosedPort::bind(), TempDir::new().unwrap());
     for (name, value, words) in [
         ("storage_clas", SECRET, "no setting storage_clas"),
+        ("sse_kms_key_id", SECRET, "needs server_side_encryption"),
+        ("proxy_excludes", SECRET, "needs proxy_url"),
         ("timeout", SECRET, "no setting timeout"),
         ("part_size", SECRET, "part_size must be"),
         ("part_size", "4MiB", "part_size must be"),
@@ -262,7 +264,7 @@ async fn a_bad_setting_is_named_and_its_value_is_not() {
     assert_fails(
         Bucket::open(folder.path().to_str().unwrap(), &options).await,
         InvalidInput,
-        "a folder has no",
+        "has no setting server_side_encryption",
     );
 }
 
@@ -273,6 +275,7 @@ async fn a_404_from_a_token_service_is_no_missing_object() {
 
     let store = Quirky::new(|_| Answer::new(404, "")).await;
     let options = StoreOptions::default()
+        .deadline(ms(300))
         .endpoint(store.server.uri())
         .set("account_name", "segue");
     let options = options
@@ -285,7 +288,21 @@ async fn a_404_from_a_token_service_is_no_missing_object() {
     let outcome = read_all(&bucket, &Layout::Plain.segment(0, 10)).await;
     assert_fails(
         outcome,
-        segue::ErrorKind::PermissionDenied,
-        "no credentials could be fetched",
+        segue::ErrorKind::Unavailable,
+        "the credentials' provider failed",
     );
+}
+
+#[cfg(feature = "azure")]
+#[tokio::test]
+#[ignore = "needs Azurite: run localstack/test"]
+async fn azurite_takes_a_storage_class_for_segments_of_any_size() {
+    let scratch = Scratch::azurite();
+    assert_segments_work(
+        &scratch
+            .open(small_parts().set("storage_class", "Cool"))
+            .await,
+        &partition(),
+    )
+    .await;
 }

@@ -5,6 +5,7 @@
 
 mod follow;
 mod job;
+mod transforms;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,6 +21,7 @@ use url::Url;
 
 use self::follow::Follower;
 use self::job::JobFlags;
+use self::transforms::TransformFlags;
 use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::signal::Stop;
@@ -56,6 +58,9 @@ pub struct Upload {
 
     #[command(flatten)]
     flags: StoreFlags,
+
+    #[command(flatten)]
+    transforms: TransformFlags,
 
     /// Keep on, tiering segments as they close and partitions as they appear, until Ctrl-C
     #[arg(short, long, conflicts_with_all = ["include_active", "dry_run", "repair"])]
@@ -124,6 +129,7 @@ impl Upload {
         }
         let options = self.flags.options().create(!self.job.dry_run);
         let options = options.upload_rate(self.upload_rate.unwrap_or(0));
+        let options = self.transforms.apply(options, &self.flags.keys)?;
         let bucket = match Bucket::open(store, &options).await {
             // A dry run does not make the folder, which would be empty.
             Err(error) if error.kind() == ErrorKind::StoreNotFound && self.job.dry_run => {

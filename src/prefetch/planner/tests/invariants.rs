@@ -26,7 +26,7 @@ pub(super) fn check(rig: &Rig) {
         }
         match chunk.holders.is_empty() {
             true => cached += chunk.cost(),
-            false => pinned += chunk.cost(),
+            false => pinned += chunk.cost() + chunk.scratch,
         }
         in_flight += chunk.range.end - chunk.filled;
         (requests, holds) = (requests + chunk.requests.len(), holds + chunk.holders.len());

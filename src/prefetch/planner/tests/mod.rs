@@ -306,6 +306,10 @@ fn any_order_of_events_keeps_the_budget_and_lets_every_stream_finish() {
 
 fn churn(rng: &mut SmallRng) {
     let mut rig = Rig::new(rng.random_range(128 * KIB..8 * MIB), rng.random());
+    let unit = rng
+        .random_bool(0.3)
+        .then(|| rng.random_range(KIB..512 * KIB));
+    rig.planner = rig.planner.with_units(Box::new(move |_| unit));
     let log: Vec<_> = (0..4)
         .map(|n| segment(n, rng.random_range(1..3 * MIB)))
         .collect();

@@ -55,6 +55,7 @@ pub(super) async fn connect(bucket: &str, name: &str, mut settings: Settings) ->
             "{region:?} is not the name of a region"
         )));
     }
+    check_encryption(settings.clone())?;
     let address = Address {
         endpoint: settings
             .take("endpoint")
@@ -70,7 +71,7 @@ pub(super) async fn connect(bucket: &str, name: &str, mut settings: Settings) ->
     let credentials = Arc::new(Credentials::new(provider(&mut settings, region)?));
     let transport = Transport {
         client: http_client::build(&mut settings, profile.ca_bundle)?,
-        remedies: Some(Arc::new(S3Remedies::new(credentials.clone()))),
+        remedies: Some(Arc::new(S3Remedies::new(credentials.clone(), region))),
         bucket: None,
     };
     let mut builder = AmazonS3Builder::new();
@@ -102,6 +103,23 @@ pub(super) async fn connect(bucket: &str, name: &str, mut settings: Settings) ->
     backend.ordered = !express;
     backend.single_deletes = Some(Arc::new(singly));
     Ok(backend)
+}
+
+/// object_store ignores a key that is given without its kind of encryption.
+fn check_encryption(mut settings: Settings) -> Result<()> {
+    let kind = settings.take("server_side_encryption").unwrap_or_default();
+    for (name, needed) in [
+        ("sse_kms_key_id", "aws:kms"),
+        ("sse_bucket_key_enabled", "aws:kms"),
+        ("sse_customer_key_base64", "sse-c"),
+    ] {
+        if settings.take(name).is_some() && !kind.trim().starts_with(needed) {
+            return Err(Error::invalid(format!(
+                "{name} needs server_side_encryption={needed}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// One of object_store's settings, by its name with or without `aws_`.

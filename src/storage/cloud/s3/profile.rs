@@ -35,6 +35,8 @@ pub(super) fn endpoint(config: &SdkConfig) -> Option<String> {
     let for_s3 = config.service_config().zip(key.ok());
     let for_s3 = for_s3.and_then(|(services, key)| services.load_config(key));
     let endpoint = variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL"));
+    // aws-config finds none if it is told to ignore configured endpoints.
+    let endpoint = endpoint.filter(|_| for_s3.is_some() || config.endpoint_url().is_some());
     let endpoint = endpoint
         .or(for_s3)
         .or_else(|| config.endpoint_url().map(str::to_owned));

@@ -8,26 +8,33 @@ use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
-use http::Method;
+use http::header::AUTHORIZATION;
 use http::request::Parts;
+use http::{HeaderName, HeaderValue, Method};
 use md5::{Digest, Md5};
+use object_store::CredentialProvider;
+use object_store::aws::AwsAuthorizer;
+use object_store::client::{HttpRequest, HttpRequestBody};
 
 use super::credentials::Credentials;
 use crate::storage::client::refusal::Refusal;
 use crate::storage::cloud::transport::Remedies;
 
 const CONTENT_MD5: &str = "content-md5";
+const TOKEN: &str = "x-amz-security-token";
 
 pub(super) struct S3Remedies {
     credentials: Arc<Credentials>,
+    region: String,
     /// Whether the bucket refuses a PUT with no checksum, as it does under Object Lock.
     needs_checksums: AtomicBool,
 }
 
 impl S3Remedies {
-    pub(super) fn new(credentials: Arc<Credentials>) -> Self {
+    pub(super) fn new(credentials: Arc<Credentials>, region: &str) -> Self {
         Self {
             credentials,
+            region: region.to_owned(),
             needs_checksums: AtomicBool::new(false),
         }
     }
@@ -35,14 +42,27 @@ impl S3Remedies {
 
 #[async_trait]
 impl Remedies for S3Remedies {
-    fn prepare(&self, request: &mut Parts, body: &[Bytes]) {
-        if request.method == Method::PUT && self.needs_checksums.load(Relaxed) {
-            let digest = body.iter().fold(Md5::new(), Md5::chain_update).finalize();
-            // The one checksum that may be added after the request was signed.
-            if let Ok(digest) = BASE64_STANDARD.encode(digest).try_into() {
-                request.headers.insert(CONTENT_MD5, digest);
-            }
+    async fn prepare(&self, request: Parts, body: &[Bytes]) -> object_store::Result<Parts> {
+        if request.method != Method::PUT || !self.needs_checksums.load(Relaxed) {
+            return Ok(request);
         }
+        let digest = body.iter().fold(Md5::new(), Md5::chain_update).finalize();
+        let mut request = HttpRequest::from_parts(request, HttpRequestBody::empty());
+        let headers = request.headers_mut();
+        headers.extend(
+            HeaderValue::try_from(BASE64_STANDARD.encode(digest))
+                .map(|digest| (HeaderName::from_static(CONTENT_MD5), digest)),
+        );
+        // S3 refuses the header unless it is signed. That then covers the body too.
+        if headers.remove(AUTHORIZATION).is_some() {
+            headers.remove(TOKEN);
+            let credential = self.credentials.get_credential().await?;
+            let authorizer = AwsAuthorizer::new(&credential, "s3", &self.region);
+            authorizer
+                .with_sign_payload(false)
+                .try_authorize(&mut request, None)?;
+        }
+        Ok(request.into_parts().0)
     }
 
     async fn remedy(&self, request: &Parts, refusal: &Refusal) -> bool {
@@ -53,10 +73,7 @@ impl Remedies for S3Remedies {
                 .and_then(|value| value.to_str().ok())
         };
         if refusal.is_expiry() {
-            return self
-                .credentials
-                .replace(header("x-amz-security-token"))
-                .await;
+            return self.credentials.replace(header(TOKEN)).await;
         }
         let said = [&refusal.code, &refusal.message].map(|text| text.clone().unwrap_or_default());
         let lacked = (refusal.status, &request.method) == (400, &Method::PUT)

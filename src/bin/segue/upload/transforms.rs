@@ -1,0 +1,64 @@
+//! The flags that compress and encrypt an upload.
+
+use std::collections::BTreeSet;
+
+use segue::storage::{Compression, EncryptionKey, StoreOptions};
+
+use crate::failure::{Failure, Outcome};
+use crate::values;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Compress {
+    /// Store segments as they are
+    Off,
+    /// Compress every segment
+    Zstd,
+    /// Compress those whose first batch its producer did not
+    Auto,
+}
+
+#[derive(clap::Args)]
+pub struct TransformFlags {
+    /// Which segments to compress
+    #[arg(
+        long,
+        value_name = "WHICH",
+        default_value = "off",
+        ignore_case = true,
+        help_heading = "Store"
+    )]
+    compression: Compress,
+
+    /// The --key to encrypt with, if there are several; a single one is always used
+    #[arg(long, value_name = "ID", help_heading = "Store")]
+    encrypt_with: Option<String>,
+
+    /// How much of a log is compressed or encrypted together [default: 1MiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size, help_heading = "Store")]
+    chunk_size: Option<u64>,
+}
+
+impl TransformFlags {
+    /// Whoever gives a key must not find the segments in clear text.
+    pub fn apply(&self, options: StoreOptions, keys: &[EncryptionKey]) -> Outcome<StoreOptions> {
+        let options = options.compression(match self.compression {
+            Compress::Off => Compression::Off,
+            Compress::Zstd => Compression::Zstd,
+            Compress::Auto => Compression::Auto,
+        });
+        let options = self
+            .chunk_size
+            .into_iter()
+            .fold(options, StoreOptions::chunk_size);
+        let ids = BTreeSet::from_iter(keys.iter().map(EncryptionKey::id));
+        match self.encrypt_with.as_deref() {
+            None if ids.len() > 1 => Err(Failure::Usage(
+                "there are several keys: choose one with --encrypt-with".to_owned(),
+            )),
+            id => Ok(id
+                .or(ids.first().copied())
+                .into_iter()
+                .fold(options, StoreOptions::encrypt_with)),
+        }
+    }
+}

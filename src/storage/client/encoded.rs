@@ -1,0 +1,91 @@
+//! Compresses and encrypts a log on its way into parts. Nothing of it goes to a local disk.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::parts::Log;
+use crate::Result;
+use crate::storage::checked::BLOCK;
+use crate::storage::transform::Encoder;
+
+/// How an upload is encoded, and the stored size of each chunk in its latest pass.
+pub(super) struct Encoded {
+    encoder: Arc<Encoder>,
+    sizes: Mutex<Arc<Mutex<Vec<u32>>>>,
+}
+
+impl Encoded {
+    pub(super) fn new(encoder: Arc<Encoder>) -> Self {
+        Self {
+            encoder,
+            sizes: Mutex::default(),
+        }
+    }
+
+    pub(super) fn sizes(&self) -> Vec<u32> {
+        self.sizes.lock().lock().clone()
+    }
+
+    /// Starts over. A pass that was given up may still be running, so each has its own list.
+    pub(super) fn begin(&self, log: &Log, size: u64) -> Pass {
+        let sizes = Arc::<Mutex<Vec<u32>>>::default();
+        *self.sizes.lock() = sizes.clone();
+        Pass {
+            encoder: self.encoder.clone(),
+            log: log.clone(),
+            unread: 0..size,
+            raw: Vec::new(),
+            out: Vec::new(),
+            sizes,
+        }
+    }
+}
+
+/// One pass over a log.
+pub(super) struct Pass {
+    encoder: Arc<Encoder>,
+    log: Log,
+    unread: std::ops::Range<u64>,
+    /// Read and not yet encoded.
+    raw: Vec<u8>,
+    /// Encoded and not yet in a part.
+    out: Vec<u8>,
+    sizes: Arc<Mutex<Vec<u32>>>,
+}
+
+impl Pass {
+    pub(super) fn is_done(&self) -> bool {
+        self.unread.is_empty() && self.out.is_empty()
+    }
+
+    /// The next `most` bytes, or all that are left: some stores want parts of one size. It blocks.
+    pub(super) fn next(&mut self, most: u64) -> Result<Bytes> {
+        let chunk = self.encoder.chunk_size as usize;
+        while (self.out.len() as u64) < most && !self.unread.is_empty() {
+            let (held, length) = (
+                self.raw.len(),
+                BLOCK.min(self.unread.end - self.unread.start),
+            );
+            self.raw.resize(held + length as usize, 0);
+            self.log.read(self.unread.start, &mut self.raw[held..])?;
+            self.unread.start += length;
+            let whole = match self.unread.is_empty() {
+                true => self.raw.len(),
+                false => self.raw.len() / chunk * chunk,
+            };
+            for chunk in self.raw[..whole].chunks(chunk) {
+                let stored = self.encoder.chunk(chunk, &mut self.out)?;
+                self.sizes.lock().push(stored);
+            }
+            self.raw.drain(..whole);
+        }
+        let rest = self
+            .out
+            .split_off((self.out.len() as u64).min(most) as usize);
+        let mut part = std::mem::replace(&mut self.out, rest);
+        part.shrink_to_fit();
+        Ok(part.into())
+    }
+}

@@ -1,0 +1,192 @@
+//! Gives a transformed segment's original bytes. A chunk is served only once all of it has been checked.
+
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use bytes::{Buf, Bytes};
+use futures::{TryStreamExt, stream};
+use tokio::sync::{OnceCell, Semaphore};
+
+use super::cipher::Cipher;
+use super::compress::decompress;
+use super::{Keyring, Table, Wrapped};
+use crate::storage::{RemoteLogSegmentMetadata, SegmentStream};
+use crate::task::blocking;
+use crate::{Error, ErrorKind, Result};
+
+/// Decoding is all CPU, so more threads than cores would only take memory.
+static CORES: LazyLock<Semaphore> =
+    LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)));
+
+async fn compute<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let permit = CORES.acquire().await;
+    blocking(move || {
+        let _permit = permit;
+        work()
+    })
+    .await
+}
+
+/// How a segment is stored, by its manifest.
+pub(in crate::storage) struct Stored {
+    pub(in crate::storage) table: Table,
+    compressed: bool,
+    wrapped: Option<Wrapped>,
+    cipher: OnceCell<Result<Arc<Cipher>>>,
+}
+
+impl Stored {
+    pub(in crate::storage) fn new(
+        table: Table,
+        compressed: bool,
+        wrapped: Option<Wrapped>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            table,
+            compressed,
+            wrapped,
+            cipher: OnceCell::new(),
+        })
+    }
+
+    pub(in crate::storage) fn is_encrypted(&self) -> bool {
+        self.wrapped.is_some()
+    }
+
+    /// Unwraps the data key, the first time.
+    pub(in crate::storage) async fn decoder(
+        self: &Arc<Self>,
+        keyring: &Keyring,
+    ) -> Result<Decoder> {
+        let mut cipher = None;
+        if let Some(wrapped) = &self.wrapped {
+            let unwrap = || {
+                let (keyring, wrapped) = (keyring.clone(), wrapped.clone());
+                compute(move || Ok(keyring.unwrap(&wrapped).map(Arc::new)))
+            };
+            cipher = Some(self.cipher.get_or_try_init(unwrap).await?.clone()?);
+        }
+        Ok(Decoder {
+            stored: self.clone(),
+            cipher,
+        })
+    }
+}
+
+#[derive(Clone)]
+pub(in crate::storage) struct Decoder {
+    stored: Arc<Stored>,
+    cipher: Option<Arc<Cipher>>,
+}
+
+impl Decoder {
+    /// Streams `range` of `segment`. `download` gets the stored range that is needed, and the object's size.
+    pub(in crate::storage) fn range(
+        self,
+        segment: RemoteLogSegmentMetadata,
+        range: Range<u64>,
+        download: impl FnOnce(Range<u64>, u64) -> SegmentStream,
+    ) -> SegmentStream {
+        let table = &self.stored.table;
+        let chunks = table.chunks(&range);
+        let reading = Reading {
+            body: download(table.stored(chunks.clone()), table.stored_size()),
+            arrived: Bytes::new(),
+            spare: Vec::new(),
+            decoder: self,
+            segment,
+            range,
+            chunks,
+        };
+        SegmentStream::new(stream::try_unfold(reading, |mut reading| async {
+            Ok(reading.next().await?.map(|piece| (piece, reading)))
+        }))
+    }
+
+    pub(in crate::storage) async fn index(self, stored: Bytes) -> Result<Bytes> {
+        if self.cipher.is_none() || stored.is_empty() {
+            return Ok(stored);
+        }
+        compute(move || Ok(Bytes::copy_from_slice(self.open(&mut Vec::from(stored))?))).await
+    }
+
+    fn open<'a>(&self, stored: &'a mut [u8]) -> Result<&'a [u8]> {
+        match &self.cipher {
+            Some(cipher) => cipher
+                .open(stored)
+                .ok_or_else(|| Error::corrupt("it fails its authentication tag")),
+            None => Ok(stored),
+        }
+    }
+
+    /// Returns the chunk's `size` bytes, and the buffer `stored` unless they are in it.
+    fn chunk(&self, mut stored: Vec<u8>, size: u64) -> Result<(Bytes, Vec<u8>)> {
+        let base = stored.as_ptr().addr();
+        let opened = self.open(&mut stored)?;
+        if self.stored.compressed {
+            let mut original = Vec::new();
+            decompress(opened, size..=size, &mut original)?;
+            return Ok((original.into(), stored));
+        }
+        let start = opened.as_ptr().addr() - base;
+        let within = start..start + opened.len();
+        Ok((Bytes::from(stored).slice(within), Vec::new()))
+    }
+}
+
+struct Reading {
+    decoder: Decoder,
+    segment: RemoteLogSegmentMetadata,
+    range: Range<u64>,
+    /// Those that are still to come.
+    chunks: Range<u64>,
+    body: SegmentStream,
+    /// What has arrived of the next chunks.
+    arrived: Bytes,
+    spare: Vec<u8>,
+}
+
+impl Reading {
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        let Some(number) = self.chunks.next() else {
+            return Ok(None);
+        };
+        let table = &self.decoder.stored.table;
+        let (stored, original) = (table.stored(number..number + 1), table.original(number));
+        let stored = self.take((stored.end - stored.start) as usize).await?;
+        let (decoder, size) = (self.decoder.clone(), original.end - original.start);
+        let decoded = compute(move || decoder.chunk(stored, size)).await;
+        let chunk;
+        (chunk, self.spare) = decoded.map_err(|error| {
+            error.context(format_args!(
+                "{}: the chunk at byte {}",
+                self.segment, original.start
+            ))
+        })?;
+        let within = |position: u64| {
+            (position.clamp(original.start, original.end) - original.start) as usize
+        };
+        Ok(Some(
+            chunk.slice(within(self.range.start)..within(self.range.end)),
+        ))
+    }
+
+    async fn take(&mut self, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = std::mem::take(&mut self.spare);
+        bytes.clear();
+        bytes.reserve_exact(length);
+        while bytes.len() < length {
+            if self.arrived.is_empty() {
+                let arrived = self.body.try_next().await?;
+                self.arrived = arrived
+                    .ok_or_else(|| Error::new(ErrorKind::Internal, "a download ended early"))?;
+            }
+            let count = self.arrived.len().min(length - bytes.len());
+            bytes.extend_from_slice(&self.arrived[..count]);
+            self.arrived.advance(count);
+        }
+        Ok(bytes)
+    }
+}

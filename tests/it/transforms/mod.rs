@@ -1,0 +1,46 @@
+//! Compressed and encrypted segments. The plugin's tests hold the format to a writer and a reader in Java.
+
+#[cfg(all(feature = "cli", unix))]
+mod command;
+mod damage;
+mod keys;
+mod reads;
+mod tiering;
+
+use std::sync::LazyLock;
+
+use rcgen::{KeyPair, PKCS_RSA_SHA256};
+use segue::storage::{Compression, EncryptionKey, StoreOptions};
+
+use crate::support::KIB;
+
+const CHUNK: u64 = 16 * KIB;
+
+/// Two pairs, each a private and a public key in PEM form.
+static PAIRS: LazyLock<[(String, String); 2]> = LazyLock::new(|| {
+    [(); 2].map(|()| {
+        let pair = KeyPair::generate_for(&PKCS_RSA_SHA256).unwrap();
+        (pair.serialize_pem(), pair.public_key_pem())
+    })
+});
+
+fn private(id: &str, pair: usize) -> EncryptionKey {
+    EncryptionKey::from_pem(id, &PAIRS[pair].0).unwrap()
+}
+
+/// Has the key `a`, and changes no upload.
+fn reader() -> StoreOptions {
+    StoreOptions::default().key(private("a", 0))
+}
+
+fn compressed() -> StoreOptions {
+    reader().chunk_size(CHUNK).compression(Compression::Zstd)
+}
+
+fn encrypted() -> StoreOptions {
+    reader().chunk_size(CHUNK).encrypt_with("a")
+}
+
+fn both() -> StoreOptions {
+    compressed().encrypt_with("a")
+}

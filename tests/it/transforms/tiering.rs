@@ -1,0 +1,147 @@
+//! `Tiering` and `Tiers` on a bucket that transforms.
+
+use segue::Segue;
+use segue::broker::{Tiers, TiersOptions};
+use segue::log::{ClosedSegment, Tiering, UploadReport};
+use segue::prefetch::PrefetchOptions;
+
+use super::*;
+use crate::log::fixtures::{Folder, ONE_EPOCH, batches, joined};
+use crate::log::harness::{history, streamed};
+use crate::support::segments::{LOG, MANIFEST, get_object, key, keys, partition, put_object};
+use crate::support::store::{Fault, TestStore};
+use crate::support::{ms, secs};
+
+fn stack(store: &TestStore, options: &StoreOptions) -> Segue {
+    Segue::new(store.bucket_with(options), &PrefetchOptions::default()).unwrap()
+}
+
+async fn upload(
+    store: &TestStore,
+    options: &StoreOptions,
+    folder: &Folder,
+    repair: bool,
+) -> UploadReport {
+    let folder = folder.open().await;
+    let log = stack(store, options)
+        .log_by_id(folder.partition().clone())
+        .await
+        .unwrap();
+    Tiering::new(&log)
+        .include_active(true)
+        .repair(repair)
+        .upload(&folder)
+        .await
+        .unwrap()
+}
+
+async fn assert_whole(store: &TestStore, end: i64) {
+    let segue = stack(store, &reader());
+    let log = segue.log("orders-0").await.unwrap();
+    assert_eq!(streamed(&log, 0).await, batches(0..end, ONE_EPOCH));
+    let problems = segue
+        .verify(log.partition(), |_, _| {})
+        .await
+        .unwrap()
+        .problems;
+    assert!(problems.is_empty(), "{problems:?}");
+}
+
+#[tokio::test]
+async fn a_second_upload_needs_no_key_and_reads_no_data_or_manifest() {
+    let (store, folder) = (
+        TestStore::default(),
+        Folder::orders(&Vec::from_iter((0..=640).step_by(10)), ONE_EPOCH),
+    );
+    upload(&store, &both(), &folder, false).await;
+    let manifests = store.gets(MANIFEST).len();
+
+    let report = upload(&store, &StoreOptions::default(), &folder, false).await;
+
+    assert_eq!(
+        (
+            report.already_tiered,
+            report.damaged.len(),
+            store.gets(LOG).len()
+        ),
+        (64, 0, 0)
+    );
+    assert!(store.gets(MANIFEST).len() - manifests < 32);
+    assert_whole(&store, 640).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_writers_at_once_leave_only_segments_that_can_be_read() {
+    for other in [both(), reader()] {
+        let (store, folder) = (TestStore::default(), Folder::orders(&[0, 20], ONE_EPOCH));
+        // Whoever stores its data first stores its manifest last.
+        store.inject(Fault::Delay(ms(500)), 1, |r| r.key.ends_with(".indexes"));
+        let first = both();
+        tokio::join!(
+            upload(&store, &first, &folder, false),
+            upload(&store, &other, &folder, false)
+        );
+        assert_whole(&store, 20).await;
+    }
+}
+
+#[tokio::test]
+async fn a_repair_replaces_a_damaged_segment() {
+    let (store, folder) = (
+        TestStore::default(),
+        Folder::orders(&[0, 20, 40], ONE_EPOCH),
+    );
+    let damaged = key(
+        &upload(&store, &both(), &folder, false).await.uploaded[0],
+        LOG,
+    );
+    let mut bytes = get_object(&store.objects(), &damaged).await.to_vec();
+    bytes[20] ^= 1;
+    put_object(&store.objects(), &damaged, bytes).await;
+
+    assert_eq!(
+        upload(&store, &both(), &folder, true).await.uploaded.len(),
+        1
+    );
+
+    assert!(!keys(&store.objects()).await.contains(&damaged));
+    assert_whole(&store, 40).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_brokers_segments_become_deletable_on_the_leader_and_on_a_follower_with_no_key() {
+    let store = TestStore::default();
+    for (options, leads) in [
+        (both(), true),
+        (StoreOptions::default(), false),
+        (both(), true),
+    ] {
+        let tiers = Tiers::new(&stack(&store, &options), &TiersOptions::default()).unwrap();
+        let orders = tiers.partition(&partition());
+        match leads {
+            true => orders.lead(history(ONE_EPOCH)),
+            false => orders.follow(history(ONE_EPOCH)),
+        }
+        for start in [0, 20, 40] {
+            let bytes = joined(&batches(start..start + 20, ONE_EPOCH));
+            orders
+                .segment_closed(ClosedSegment::bytes(bytes, start..=start + 19))
+                .unwrap();
+        }
+        tokio::time::sleep(secs(60)).await;
+        let status = orders.status().borrow().clone();
+        assert!(
+            status.deletable_below == 60 && status.error.is_none(),
+            "{status:?}"
+        );
+    }
+    assert_eq!(
+        keys(&store.objects())
+            .await
+            .iter()
+            .filter(|key| key.ends_with(LOG))
+            .count(),
+        3
+    );
+    assert_whole(&store, 60).await;
+}
