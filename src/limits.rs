@@ -24,8 +24,8 @@ pub const CHUNK_BYTES: u64 = 256 << 20;
 /// Chunks in such a segment: the largest segment, in the smallest chunks that segue writes.
 pub const CHUNKS: u64 = 1 << 19;
 
-/// Bytes of custom metadata on a segment, as in Kafka's default.
-pub const CUSTOM_METADATA_BYTES: u64 = 128;
+/// Bytes of custom metadata on a segment. Kafka's default is 128, which long topic names need raised.
+pub const CUSTOM_METADATA_BYTES: u64 = 4096;
 
 /// Streams that can be open on one prefetcher at a time.
 pub const READERS: u64 = 65_536;

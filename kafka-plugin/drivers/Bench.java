@@ -184,7 +184,8 @@ public final class Bench {
     MACHINE.getCpuLoad();
     double bucket = medianRate(ends);
     double busy = 100 * MACHINE.getCpuLoad();
-    // An eighth of the log stays in the plugin's cache, so this is the most that Kafka's remote path gives.
+    // An eighth of the log stays in the plugin's cache, so this is the most that Kafka's remote
+    // path gives.
     ends.replaceAll((topic, end) -> end / 8);
     rate(ends);
     System.out.printf(

@@ -63,7 +63,9 @@ final class DirectTests {
     checkRefused(Map.of("store", STORE.toString(), "prefetch", "far"), "rsm.config.prefetch");
     checkRefused(Map.of("store", "s3://b", "s3.endpoint", "nonsense"), "rsm.config.s3.endpoint");
     checkRefused(Map.of("store", STORE.toString(), "colour", "1"), "rsm.config.colour");
-    checkRefused(Map.of("store", STORE.toString(), "encryption.enabled", "true"), "rsm.config.encryption.key.pair.id");
+    checkRefused(
+        Map.of("store", STORE.toString(), "encryption.enabled", "true"),
+        "rsm.config.encryption.key.pair.id");
   }
 
   public static void onlyWhatIsAbsentIsNotFound() throws Exception {

@@ -48,8 +48,13 @@ final class StoredSegment {
 
   String stem() {
     TopicIdPartition partition = metadata.topicIdPartition();
-    return "%s-%s/%d/%020d-%s".formatted(partition.topic(), partition.topicId(), partition.partition(),
-        metadata.startOffset(), metadata.remoteLogSegmentId().id());
+    return "%s-%s/%d/%020d-%s"
+        .formatted(
+            partition.topic(),
+            partition.topicId(),
+            partition.partition(),
+            metadata.startOffset(),
+            metadata.remoteLogSegmentId().id());
   }
 
   Path file(String suffix) {
@@ -57,7 +62,8 @@ final class StoredSegment {
   }
 
   /** The indexes are by their names in a manifest. */
-  void write(byte[] log, Map<String, byte[]> indexes, int chunk, boolean compress) throws Exception {
+  void write(byte[] log, Map<String, byte[]> indexes, int chunk, boolean compress)
+      throws Exception {
     ByteArrayOutputStream data = new ByteArrayOutputStream();
     List<Integer> sizes = new ArrayList<>();
     for (int at = 0; at < log.length; at += chunk) {
@@ -67,11 +73,18 @@ final class StoredSegment {
       sizes.add(stored.length);
     }
     ObjectNode manifest = JSON.createObjectNode().put("version", "1").put("compression", compress);
-    ObjectNode table = manifest.putObject("chunkIndex").put("originalChunkSize", chunk).put("originalFileSize", log.length);
+    ObjectNode table =
+        manifest
+            .putObject("chunkIndex")
+            .put("originalChunkSize", chunk)
+            .put("originalFileSize", log.length);
     if (compress) {
       table.put("type", "variable").put("transformedChunks", Zstd.compress(pack(sizes)));
     } else {
-      table.put("type", "fixed").put("transformedChunkSize", sizes.get(0)).put("finalTransformedChunkSize", sizes.get(sizes.size() - 1));
+      table
+          .put("type", "fixed")
+          .put("transformedChunkSize", sizes.get(0))
+          .put("finalTransformedChunkSize", sizes.get(sizes.size() - 1));
     }
     ByteArrayOutputStream joined = new ByteArrayOutputStream();
     ObjectNode spans = manifest.putObject("segmentIndexes").putNull("transaction");
@@ -82,7 +95,10 @@ final class StoredSegment {
     }
     if (keys != null) {
       byte[] wrapped = rsa(Cipher.ENCRYPT_MODE, keys.pair().getPublic()).doFinal(dataKey);
-      manifest.putObject("encryption").put("dataKey", keys.id() + ":" + Base64.getEncoder().encodeToString(wrapped)).put("aad", aad);
+      manifest
+          .putObject("encryption")
+          .put("dataKey", keys.id() + ":" + Base64.getEncoder().encodeToString(wrapped))
+          .put("aad", aad);
     }
     describe(manifest.putObject("remoteLogSegmentMetadata"));
     Files.createDirectories(file("").getParent());
@@ -97,7 +113,9 @@ final class StoredSegment {
     if (keys != null) {
       String[] parts = manifest.at("/encryption/dataKey").asText().split(":");
       Check.equal(keys.id(), parts[0]);
-      dataKey = rsa(Cipher.DECRYPT_MODE, keys.pair().getPrivate()).doFinal(Base64.getDecoder().decode(parts[1]));
+      dataKey =
+          rsa(Cipher.DECRYPT_MODE, keys.pair().getPrivate())
+              .doFinal(Base64.getDecoder().decode(parts[1]));
       aad = manifest.at("/encryption/aad").binaryValue();
     }
     return manifest;
@@ -108,9 +126,11 @@ final class StoredSegment {
     JsonNode table = manifest.get("chunkIndex");
     List<Integer> sizes = new ArrayList<>();
     if (table.get("type").asText().equals("variable")) {
-      sizes.addAll(unpack(ByteBuffer.wrap(decompress(table.get("transformedChunks").binaryValue()))));
+      sizes.addAll(
+          unpack(ByteBuffer.wrap(decompress(table.get("transformedChunks").binaryValue()))));
     } else {
-      int whole = (table.get("originalFileSize").asInt() - 1) / table.get("originalChunkSize").asInt();
+      int whole =
+          (table.get("originalFileSize").asInt() - 1) / table.get("originalChunkSize").asInt();
       sizes.addAll(Collections.nCopies(whole, table.get("transformedChunkSize").asInt()));
       sizes.add(table.get("finalTransformedChunkSize").asInt());
     }
@@ -128,16 +148,26 @@ final class StoredSegment {
   byte[] readIndex(String name) throws Exception {
     JsonNode span = manifest().get("segmentIndexes").get(name);
     int start = span.get("position").asInt();
-    return open(Arrays.copyOfRange(Files.readAllBytes(file(".indexes")), start, start + span.get("size").asInt()));
+    return open(
+        Arrays.copyOfRange(
+            Files.readAllBytes(file(".indexes")), start, start + span.get("size").asInt()));
   }
 
   private void describe(ObjectNode segment) {
     TopicIdPartition partition = metadata.topicIdPartition();
-    segment.putObject("remoteLogSegmentId").put("id", metadata.remoteLogSegmentId().id().toString())
-        .putObject("topicIdPartition").put("topicId", partition.topicId().toString())
-        .putObject("topicPartition").put("topic", partition.topic()).put("partition", partition.partition());
-    segment.put("startOffset", metadata.startOffset()).put("endOffset", metadata.endOffset())
-        .put("maxTimestampMs", metadata.maxTimestampMs()).put("brokerId", metadata.brokerId())
+    segment
+        .putObject("remoteLogSegmentId")
+        .put("id", metadata.remoteLogSegmentId().id().toString())
+        .putObject("topicIdPartition")
+        .put("topicId", partition.topicId().toString())
+        .putObject("topicPartition")
+        .put("topic", partition.topic())
+        .put("partition", partition.partition());
+    segment
+        .put("startOffset", metadata.startOffset())
+        .put("endOffset", metadata.endOffset())
+        .put("maxTimestampMs", metadata.maxTimestampMs())
+        .put("brokerId", metadata.brokerId())
         .put("eventTimestampMs", metadata.eventTimestampMs())
         .set("segmentLeaderEpochs", JSON.valueToTree(metadata.segmentLeaderEpochs()));
   }
@@ -148,7 +178,8 @@ final class StoredSegment {
     int base = Collections.min(others);
     ByteBuffer packed = ByteBuffer.allocate(13 + 3 * others.size());
     packed.putInt(sizes.size()).putInt(base).put((byte) 3);
-    others.forEach(size -> packed.put((byte) ((size - base) >> 16)).putShort((short) (size - base)));
+    others.forEach(
+        size -> packed.put((byte) ((size - base) >> 16)).putShort((short) (size - base)));
     return packed.putInt(sizes.get(others.size())).array();
   }
 
@@ -182,12 +213,17 @@ final class StoredSegment {
   }
 
   private byte[] open(byte[] stored) throws Exception {
-    return keys == null ? stored : aes(Cipher.DECRYPT_MODE, stored).doFinal(stored, NONCE, stored.length - NONCE);
+    return keys == null
+        ? stored
+        : aes(Cipher.DECRYPT_MODE, stored).doFinal(stored, NONCE, stored.length - NONCE);
   }
 
   private Cipher aes(int mode, byte[] startingWithNonce) throws Exception {
     Cipher cipher = Cipher.getInstance("AES/GCM/NoPadding");
-    cipher.init(mode, new SecretKeySpec(dataKey, "AES"), new GCMParameterSpec(128, startingWithNonce, 0, NONCE));
+    cipher.init(
+        mode,
+        new SecretKeySpec(dataKey, "AES"),
+        new GCMParameterSpec(128, startingWithNonce, 0, NONCE));
     cipher.updateAAD(aad);
     return cipher;
   }

@@ -12,7 +12,8 @@ public final class Tests {
   public static void main(String[] names) throws Exception {
     int passed = 0;
     int failed = 0;
-    for (Class<?> suite : List.<Class<?>>of(DirectTests.class, TransformTests.class, BrokerTests.class)) {
+    for (Class<?> suite :
+        List.<Class<?>>of(DirectTests.class, TransformTests.class, BrokerTests.class)) {
       Method[] tests = suite.getDeclaredMethods();
       Arrays.sort(tests, Comparator.comparing(Method::getName));
       for (Method test : tests) {

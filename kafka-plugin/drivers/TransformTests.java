@@ -29,11 +29,24 @@ final class TransformTests {
     for (Form form : forms()) {
       Sample sample = Sample.of("theirs", false);
       byte[] offsets = "offsets".getBytes(UTF_8);
-      Map<String, byte[]> indexes = Map.of("offset", offsets, "timestamp", new byte[0], "producerSnapshot", offsets, "leaderEpoch", offsets);
-      new StoredSegment(STORE, sample.metadata(), form.keys()).write(sample.bytes(), indexes, CHUNK, form.compressed());
+      Map<String, byte[]> indexes =
+          Map.of(
+              "offset",
+              offsets,
+              "timestamp",
+              new byte[0],
+              "producerSnapshot",
+              offsets,
+              "leaderEpoch",
+              offsets);
+      new StoredSegment(STORE, sample.metadata(), form.keys())
+          .write(sample.bytes(), indexes, CHUNK, form.compressed());
       try (RemoteStorageManager manager = DirectTests.open(settings(STORE, form))) {
         DirectTests.checkWhole(manager, sample);
-        Check.equal("offsets", new String(manager.fetchIndex(sample.metadata(), IndexType.OFFSET).readAllBytes(), UTF_8));
+        Check.equal(
+            "offsets",
+            new String(
+                manager.fetchIndex(sample.metadata(), IndexType.OFFSET).readAllBytes(), UTF_8));
         Check.equal(-1, manager.fetchIndex(sample.metadata(), IndexType.TIMESTAMP).read());
       }
     }
@@ -66,18 +79,33 @@ final class TransformTests {
     for (String suffix : List.of(".log", ".indexes", ".rsm-manifest")) {
       size += Files.size(stored.file(suffix));
     }
-    Field fields = Field.TaggedFieldsSection.of(0, new Field("size", Type.VARLONG), 1, new Field("prefix", Type.COMPACT_STRING), 2, new Field("key", Type.COMPACT_STRING));
-    Check.equal(Map.of(0, size, 1, "east/", 2, stored.stem()), new Schema(fields).read(ByteBuffer.wrap(custom)).get(fields.name));
+    Field fields =
+        Field.TaggedFieldsSection.of(
+            0,
+            new Field("size", Type.VARLONG),
+            1,
+            new Field("prefix", Type.COMPACT_STRING),
+            2,
+            new Field("key", Type.COMPACT_STRING));
+    Check.equal(
+        Map.of(0, size, 1, "east/", 2, stored.stem()),
+        new Schema(fields).read(ByteBuffer.wrap(custom)).get(fields.name));
   }
 
   public static void aMissingKeyIsNamedAndCounted() throws Exception {
     Sample sample = Sample.of("locked", false);
-    try (RemoteStorageManager manager = DirectTests.open(settings(STORE, new Form(false, KeyFiles.generate("lost"))))) {
+    try (RemoteStorageManager manager =
+        DirectTests.open(settings(STORE, new Form(false, KeyFiles.generate("lost"))))) {
       manager.copyLogSegmentData(sample.metadata(), sample.data());
     }
     try (RemoteStorageManager manager = DirectTests.open(settings(STORE, new Form(false, null)))) {
       long before = DirectTests.metric("segue_unreadable_fetches_total");
-      Check.contains(Check.fails(RemoteStorageException.class, () -> manager.fetchIndex(sample.metadata(), IndexType.TRANSACTION)).getMessage(), "\"lost\"");
+      Check.contains(
+          Check.fails(
+                  RemoteStorageException.class,
+                  () -> manager.fetchIndex(sample.metadata(), IndexType.TRANSACTION))
+              .getMessage(),
+          "\"lost\"");
       Check.equal(before + 1, DirectTests.metric("segue_unreadable_fetches_total"));
     }
   }
@@ -112,7 +140,9 @@ final class TransformTests {
     for (String kind : List.of("\"compression\":false", "\"first:", "\"second:")) {
       Check.contains(manifests.toString(), kind);
     }
-    Check.that(broker.log().contains("only Aiven's plugin uses: rsm.config.fetch.chunk.cache.size"), "no line names what is ignored");
+    Check.that(
+        broker.log().contains("only Aiven's plugin uses: rsm.config.fetch.chunk.cache.size"),
+        "no line names what is ignored");
   }
 
   private static List<Form> forms() throws Exception {
@@ -122,7 +152,9 @@ final class TransformTests {
 
   private static Map<String, String> settings(Path store, Form form) {
     Map<String, String> settings = new HashMap<>();
-    settings.put("storage.backend.class", "io.aiven.kafka.tieredstorage.storage.filesystem.FileSystemStorage");
+    settings.put(
+        "storage.backend.class",
+        "io.aiven.kafka.tieredstorage.storage.filesystem.FileSystemStorage");
     settings.put("storage.root", store.toString());
     settings.put("chunk.size", String.valueOf(CHUNK));
     settings.put("compression.enabled", String.valueOf(form.compressed()));

@@ -29,7 +29,7 @@ const RENAMED: [(&str, &str); 16] = [
 ];
 
 /// The starts of those that change nothing that is stored: caches, metrics, time-outs and logging.
-const IGNORED: [&str; 10] = [
+const IGNORED: [&str; 9] = [
     "fetch.",
     "metrics.",
     "iceberg.",
@@ -38,7 +38,6 @@ const IGNORED: [&str; 10] = [
     "storage.overwrite.enabled",
     "storage.s3.api.call.",
     "storage.s3.legacy.md5.plugin.enabled",
-    "storage.gcs.credentials.default",
     "storage.gcs.resumable.upload.chunk.size",
 ];
 
@@ -91,6 +90,9 @@ pub(crate) fn translate(name: &str, value: &str) -> Result<Option<Meaning>> {
             Is("store.checksum.algorithm", "sha256".to_owned())
         }
         "storage.aws.checksum.check.enabled" => Default,
+        "storage.gcs.credentials.default" => {
+            Is("store.skip.signature", (!flag(value)?).to_string())
+        }
         "storage.s3.multipart.upload.part.size" | "storage.azure.upload.block.size" => {
             let bytes: u64 = value
                 .parse()

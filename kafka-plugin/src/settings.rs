@@ -45,7 +45,12 @@ pub(crate) struct Settings {
 impl Settings {
     pub(crate) fn parse(pairs: &[(String, String)]) -> Result<Self> {
         let mut settings = Self::default();
+        // Aiven's plugin trims `key.prefix`, and segue never has.
+        let is_aivens = pairs
+            .iter()
+            .any(|(name, _)| name == "storage.backend.class");
         for (name, value) in pairs {
+            let value = if is_aivens { value.trim() } else { value };
             settings
                 .set(name, value)
                 .map_err(|error| error.context(full(name)))?;
@@ -212,6 +217,7 @@ mod tests {
             upload_rate: Some(2_000_000),
             endpoint: Some("http://127.0.0.1:9000".to_owned()),
             region: Some("eu-north-1".to_owned()),
+            ..Settings::default()
         };
         assert_eq!(settings.unwrap(), expected);
     }
@@ -230,6 +236,7 @@ mod tests {
             ("upload.rate.limit.bytes.per.second", "1048576"),
             ("chunk.size", "4194304"),
             ("fetch.chunk.cache.size", "-1"),
+            ("key.prefix", "east/ "),
         ]);
         let ours = parse(&[
             ("store", "s3://b"),
@@ -238,6 +245,7 @@ mod tests {
             ("store.part.size", "25MiB"),
             ("upload.rate", "1MiB"),
             ("chunk.size", "4MiB"),
+            ("key.prefix", "east/"),
         ]);
         let ignored = vec![full("fetch.chunk.cache.size")];
         assert_eq!(

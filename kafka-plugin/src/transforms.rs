@@ -77,9 +77,12 @@ impl Transforms {
             .copied()
             .fold(options, StoreOptions::custom_field);
         for (name, id, file) in &self.key_files {
-            options = options.key(
-                EncryptionKey::from_file(id, file).map_err(|error| error.context(full(name)))?,
-            );
+            let key =
+                EncryptionKey::from_file(id, file).map_err(|error| error.context(full(name)))?;
+            if name.ends_with(".private.key.file") && !key.is_private() {
+                return Err(refusal(name, "the file has only a public key"));
+            }
+            options = options.key(key);
         }
         // A broker reads what it writes, so a public key alone would tier what no consumer can have.
         let active = self.active_key.as_ref().filter(|_| self.encrypts);

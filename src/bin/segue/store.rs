@@ -51,29 +51,38 @@ pub struct StoreFlags {
     key_prefix: Option<String>,
 
     /// An RSA key in PEM form, and the id that manifests know it by; repeat it for more
-    #[arg(long = "key", value_name = "ID=FILE", value_parser = key, help_heading = "Store")]
-    pub keys: Vec<EncryptionKey>,
+    #[arg(long = "key", value_name = "ID=FILE", help_heading = "Store")]
+    keys: Vec<String>,
 
     #[command(flatten)]
     pub client: ClientFlags,
 }
 
-fn key(text: &str) -> Result<EncryptionKey, String> {
-    let (id, file) = text
-        .split_once('=')
-        .ok_or("give an id and a file, such as main=private.pem")?;
-    EncryptionKey::from_file(id, file).map_err(|error| error.to_string())
-}
-
 impl StoreFlags {
-    pub fn options(&self) -> StoreOptions {
+    /// They are not read by clap, which would repeat a key that was given in place of its file.
+    pub fn keys(&self) -> Outcome<Vec<EncryptionKey>> {
+        let read = |text: &String| {
+            let usage = || {
+                Failure::Usage("--key takes an id and a file, such as main=private.pem".to_owned())
+            };
+            let (id, file) = text
+                .split_once('=')
+                .filter(|(id, _)| !id.contains('\n'))
+                .ok_or_else(usage)?;
+            EncryptionKey::from_file(id, file)
+                .map_err(|error| Failure::Usage(format!("--key: {error}")))
+        };
+        self.keys.iter().map(read).collect()
+    }
+
+    pub fn options(&self) -> Outcome<StoreOptions> {
         let prefix = self.key_prefix.clone().unwrap_or_default();
         let options = self.client.options().key_prefix(prefix);
-        self.keys.iter().cloned().fold(options, StoreOptions::key)
+        Ok(self.keys()?.into_iter().fold(options, StoreOptions::key))
     }
 
     pub async fn open(&self, store: &str) -> Outcome<Bucket> {
-        let bucket = Bucket::open(store, &self.options()).await;
+        let bucket = Bucket::open(store, &self.options()?).await;
         bucket.map_err(Failure::of_arguments)
     }
 }

@@ -216,6 +216,15 @@ impl Tiering {
                         error.kind(),
                         ErrorKind::Unsupported | ErrorKind::LimitExceeded
                     ) => {}
+                // A writer with only the public key cannot look closer than the listing did.
+                Err(error)
+                    if error.is_missing_key()
+                        && self.log.timeline.catalog.is_incomplete(segment) =>
+                {
+                    let error =
+                        Error::corrupt(format!("{segment} has lost its data or its indexes"));
+                    damage.push((segment.clone(), error));
+                }
                 Err(error) if is_problem(&error) => damage.push((segment.clone(), error)),
                 outcome => outcome?,
             }

@@ -43,8 +43,22 @@ impl Bucket {
             let head = self.0.client.head_of(data, length).await?;
             encoder = self.0.transforms.encoder(&head)?.map(Arc::new);
         }
-        let stored = self.store(meta, data, indexes, encoder).await?;
-        self.custom_metadata(meta, stored)
+        let stored = self.store_data(meta, data, indexes, encoder).await;
+        if stored.is_err() && !self.copies_are_identical() {
+            // The next attempt has another id, and will not overwrite these. What stays is an orphan.
+            let _ = self
+                .0
+                .client
+                .delete(&[self.path(meta, LOG)?, self.path(meta, INDEXES)?])
+                .await;
+        }
+        let (manifest, all_bytes) = stored?;
+        self.0
+            .client
+            .put(&self.path(meta, MANIFEST)?, manifest)
+            .await?;
+        self.forget(meta);
+        self.custom_metadata(meta, all_bytes)
     }
 
     async fn copy_plain(
@@ -69,14 +83,14 @@ impl Bucket {
         Err(Error::invalid(problem).context(meta))
     }
 
-    /// Returns the bytes of the three objects together.
-    async fn store(
+    /// Stores all but the manifest. Returns that, and the bytes of the three objects together.
+    async fn store_data(
         &self,
         meta: &RemoteLogSegmentMetadata,
         data: &LogSegmentData,
         mut indexes: Vec<Option<Bytes>>,
         encoder: Option<Arc<Encoder>>,
-    ) -> Result<u64> {
+    ) -> Result<(Bytes, u64)> {
         let (client, log, size) = (&self.0.client, self.path(meta, LOG)?, meta.size());
         if let Some(encoder) = encoder.clone() {
             let encode =
@@ -111,9 +125,7 @@ impl Bucket {
         if let Some(gate) = data.gate.clone() {
             gate.await?;
         }
-        client.put(&self.path(meta, MANIFEST)?, manifest).await?;
-        self.forget(meta);
-        Ok(all_bytes)
+        Ok((manifest, all_bytes))
     }
 
     /// New data under an old manifest could not be read. So an earlier copy with this id is kept if it has
@@ -125,6 +137,10 @@ impl Bucket {
         let (client, path) = (&self.0.client, self.path(meta, MANIFEST)?);
         let bytes = match client.get(&path, limits::MANIFEST_BYTES).await {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            // Without the right to list, S3 refuses a missing key.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return client.delete(&[path]).await.map(|()| None);
+            }
             object => object?.bytes,
         };
         let whole = async {

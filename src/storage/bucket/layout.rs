@@ -137,15 +137,15 @@ impl<'a> Relocation<'a> {
 
     fn try_parse(mut bytes: &'a [u8]) -> Option<Self> {
         let mut found = Self::default();
-        for _ in 0..take_small(&mut bytes)? {
-            let (tag, length) = (take_small(&mut bytes)?, take_small(&mut bytes)?);
+        for _ in 0..take_varint(&mut bytes)? {
+            let (tag, length) = (take_varint(&mut bytes)?, take_varint(&mut bytes)?);
             let mut field = bytes.split_off(..length)?;
             let slot = match tag {
                 1 => &mut found.prefix,
                 2 => &mut found.stem,
                 _ => continue,
             };
-            if take_small(&mut field)? != field.len() + 1 {
+            if take_varint(&mut field)? != field.len() + 1 {
                 return None;
             }
             *slot = Some(str::from_utf8(field).ok()?);
@@ -154,10 +154,10 @@ impl<'a> Relocation<'a> {
     }
 }
 
-/// Takes a varint. Custom metadata is so short that each fits in one byte.
-fn take_small(bytes: &mut &[u8]) -> Option<usize> {
-    let byte = *bytes.split_off_first()?;
-    (byte < 0x80).then_some(byte.into())
+fn take_varint(bytes: &mut &[u8]) -> Option<usize> {
+    let last = bytes.iter().take(4).position(|byte| *byte < 0x80)?;
+    let groups = bytes.split_off(..=last)?.iter().rev();
+    Some(groups.fold(0, |number, byte| number << 7 | usize::from(byte & 0x7f)))
 }
 
 #[cfg(test)]
@@ -187,6 +187,14 @@ mod tests {
         let custom = b"\x03\x00\x01\x07\x01\x05\x05old/\x02\x04\x04t/s";
         let (prefix, stem) = (Some("old/"), Some("t/s"));
         assert_eq!(Relocation::parse(custom), Relocation { prefix, stem });
+        let (fields, long) = (
+            [CustomField::RemoteSize, CustomField::ObjectKey].into(),
+            "t".repeat(300),
+        );
+        assert_eq!(
+            Relocation::parse(&custom_metadata(&fields, 1 << 30, "", &long)).stem,
+            Some(&*long)
+        );
         assert_eq!(Relocation::parse(b"anything else"), Relocation::default());
     }
 }

@@ -40,6 +40,12 @@ impl EncryptionKey {
     /// As [`from_pem`](Self::from_pem), from a file. It blocks.
     pub fn from_file(id: &str, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        // An error would quote it.
+        if path.to_string_lossy().contains("-----") {
+            return Err(Error::invalid(
+                "a key was given in place of its file's name",
+            ));
+        }
         let pem = std::fs::read(path).map_err(|error| Error::io("read the key", path, error))?;
         Self::from_pem(id, pem).map_err(|error| error.context(path.display()))
     }
@@ -47,6 +53,11 @@ impl EncryptionKey {
     /// Its name.
     pub fn id(&self) -> &str {
         &self.id
+    }
+
+    /// Whether it can decrypt too.
+    pub fn is_private(&self) -> bool {
+        self.rsa.is_private()
     }
 
     pub(super) fn new_data_key(&self) -> Result<(Cipher, Wrapped)> {
@@ -89,7 +100,7 @@ impl Keyring {
                     key.id
                 )));
             }
-            if key.rsa.is_private() {
+            if key.is_private() {
                 *held = key.clone();
             }
         }
@@ -109,7 +120,7 @@ impl Keyring {
             parts.ok_or_else(|| Error::corrupt("its manifest's data key is malformed"))?;
         let problem = match self.get(id) {
             None => format!("the key {id:?} was not given"),
-            Some(key) if !key.rsa.is_private() => {
+            Some(key) if !key.is_private() => {
                 format!("only the public half of the key {id:?} was given")
             }
             Some(key) => match key.rsa.unwrap(&data_key, &aad) {

@@ -84,6 +84,8 @@ impl Transforms {
                 "the chunk size must be from {least} to {most} bytes"
             )));
         }
+        // What would fail every upload fails now.
+        transforms.encoder(&[])?;
         if options.compression != Compression::Off {
             compress::compress(&[], false)?;
         }

@@ -83,6 +83,10 @@ fn a_key_is_rotated_and_only_reads_need_keys() {
         .run("ls store --key a=missing.pem")
         .exits(2)
         .says("missing.pem");
+    let inline = shell
+        .run_on("ls store --key {}", format!("a={}", PAIRS[0].0))
+        .exits(2);
+    assert!(!inline.says("in place of").stderr.contains("PRIVATE"));
 }
 
 #[test]

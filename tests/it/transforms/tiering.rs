@@ -8,7 +8,9 @@ use segue::prefetch::PrefetchOptions;
 use super::*;
 use crate::log::fixtures::{Folder, ONE_EPOCH, batches, joined};
 use crate::log::harness::{history, streamed};
-use crate::support::segments::{LOG, MANIFEST, get_object, key, keys, partition, put_object};
+use crate::support::segments::{
+    LOG, Layout, MANIFEST, copy, delete_object, get_object, key, keys, partition, put_object,
+};
 use crate::support::store::{Fault, TestStore};
 use crate::support::{ms, secs};
 
@@ -144,4 +146,34 @@ async fn a_brokers_segments_become_deletable_on_the_leader_and_on_a_follower_wit
         3
     );
     assert_whole(&store, 60).await;
+}
+
+#[tokio::test]
+async fn a_writer_with_no_private_key_goes_on_past_a_lost_object() {
+    let (store, folder) = (
+        TestStore::default(),
+        Folder::orders(&[0, 20, 40], ONE_EPOCH),
+    );
+    let public = EncryptionKey::from_pem("a", &PAIRS[0].1).unwrap();
+    let writer = StoreOptions::default().key(public).encrypt_with("a");
+    let lost = key(
+        &upload(&store, &writer, &folder, false).await.uploaded[0],
+        LOG,
+    );
+    delete_object(&store.objects(), &lost).await;
+    folder.append(40, &batches(40..60, ONE_EPOCH));
+
+    let report = upload(&store, &writer, &folder, false).await;
+
+    assert_eq!((report.uploaded.len(), report.damaged.len()), (1, 1));
+}
+
+#[tokio::test]
+async fn a_copy_that_fails_leaves_nothing_behind() {
+    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, KIB));
+    store.inject(Fault::Denied, 1, |r| r.key.ends_with(".indexes"));
+    copy(&store.bucket_with(&both()), &segment)
+        .await
+        .unwrap_err();
+    assert_eq!(keys(&store.objects()).await, [""; 0]);
 }
