@@ -282,7 +282,9 @@ impl Planner {
                             (range.end / unit * unit).max((range.start + 1).next_multiple_of(unit))
                         }
                     };
-                    range = start..last.min(end);
+                    // With its scratch it must fit the budget, or its reader would wait for ever.
+                    let furthest = (start / unit + self.limit / 4 / unit) * unit;
+                    range = start..last.min(furthest).min(end);
                 }
                 Target::New(segment.clone(), range)
             }
@@ -292,7 +294,7 @@ impl Planner {
     /// The unit that requests for `segment` are rounded to. Any part of one costs a download of all of it.
     /// A unit too large for the budget is read in smaller requests all the same.
     fn unit(&self, segment: &RemoteLogSegmentMetadata) -> Option<u64> {
-        (self.unit_of)(segment).filter(|unit| (1..=self.limit / 8).contains(unit))
+        (self.unit_of)(segment).filter(|unit| (1..=self.limit / 4).contains(unit))
     }
 
     fn range_of(&self, target: &Target) -> Range<u64> {
@@ -319,8 +321,9 @@ impl Planner {
             Target::New(segment, _) => {
                 // An eighth of the connections are kept for demand.
                 let most = self.max_downloads - if demand { 0 } else { self.max_downloads / 8 };
-                // A unit is held as it is stored, and again as it is decoded.
-                let scratch = 2 * self.unit(&segment).unwrap_or(0).min(segment.size());
+                // The chunk's cost is for the decoded bytes. One unit at a time is also held as it is stored.
+                let unit = (self.unit_of)(&segment).unwrap_or(0);
+                let scratch = unit.min(segment.size()).min(self.limit / 4);
                 if self.chunks.downloading().len() >= most
                     || (!demand && self.chunks.in_flight() >= self.link.limit())
                     || !self.make_room(cost(&range) + scratch, demand)

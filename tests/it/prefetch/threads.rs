@@ -20,7 +20,7 @@ async fn readers_on_many_threads_get_their_own_bytes_while_buffers_are_reused() 
     let mut expected = Vec::new();
     for segment in &segments {
         copy(&store.bucket(), segment).await.unwrap();
-        expected.push(bytes::content(segment, 0..SEGMENT));
+        expected.push(content(segment, 0..SEGMENT));
     }
     let segue = Segue::new(store.bucket(), &PrefetchOptions::default().memory(BUDGET)).unwrap();
     let mut readers = JoinSet::new();

@@ -156,9 +156,13 @@ async fn a_cut_body_is_resumed_and_a_tiny_budget_is_enough() {
     .await
     .unwrap();
     store.inject(Fault::CutBody(CHUNK / 2), 3, |r| r.key.ends_with(LOG));
-    read_all(&prefetcher(&store, 128 * KIB), &segment)
-        .await
-        .unwrap();
+    for memory in [128 * KIB, 64 * CHUNK, 100 * CHUNK] {
+        let prefetcher = prefetcher(&store, memory);
+        read(&prefetcher, &segment, None, 15 * CHUNK, Some(33 * CHUNK))
+            .await
+            .unwrap();
+        read_all(&prefetcher, &segment).await.unwrap();
+    }
 }
 
 #[tokio::test]
