@@ -145,7 +145,11 @@ impl Run<'_> {
             if found.is_none()
                 && let Some(span) = log.timeline.find(self.sides.history(), base - 1).await?
             {
-                found = log.snapshot_at(&span, base).await?;
+                found = match log.snapshot_at(&span, base).await {
+                    // A writer with only the public key can still learn it from earlier files.
+                    Err(error) if error.is_missing_key() && from > 0 => None,
+                    snapshot => snapshot?,
+                };
             }
         }
         let (since, producers) = (files[from..index].to_vec(), found.unwrap_or_default());

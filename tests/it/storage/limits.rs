@@ -32,7 +32,7 @@ fn a_segment_and_its_custom_metadata_may_reach_their_limits_but_not_pass_them() 
     assert_fails(
         with_custom(CUSTOM_METADATA_BYTES + 1).build(),
         LimitExceeded,
-        "custom metadata has 129 bytes",
+        "custom metadata has 4097 bytes",
     );
 }
 
