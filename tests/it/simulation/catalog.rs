@@ -156,7 +156,7 @@ async fn simulate(run: Arc<Run>) {
     }
     let first = world.handle().await;
     for _ in 0..run.pick(17..36) {
-        world.tier(&first).await;
+        world.tier(&first, true).await;
     }
     let own = run.clone();
     store.set_rule(move |_| match own.pick(0..30) {
@@ -208,7 +208,7 @@ impl World {
     }
 
     /// Tiers the live branch's next segment.
-    async fn tier(&self, log: &RemoteLog) {
+    async fn tier(&self, log: &RemoteLog, reads_records: bool) {
         let live = self.live();
         // A new leader's first segment begins at a border of the old one's, and reaches its own epoch.
         let from = self.borders.borrow_mut().pop().unwrap_or(0);
@@ -224,8 +224,17 @@ impl World {
             ..live.clone()
         });
         let tiering = Tiering::new(log);
-        let upload = tiering.upload_segment(&file, offsets.start..=offsets.end - 1, &live.history);
-        with_instant_files(Box::pin(upload)).await.unwrap();
+        let span = offsets.start..=offsets.end - 1;
+        let upload = || {
+            let upload = tiering.upload_segment(&file, span.clone(), &live.history);
+            with_instant_files(Box::pin(upload))
+        };
+        if let Err(error) = upload().await {
+            // With no record to read, a log that retention empties meanwhile has lost its last segment.
+            let emptied = error.kind() == ErrorKind::Missing && self.cut.get() >= offsets.start;
+            assert!(emptied && !reads_records, "{error}");
+            upload().await.unwrap();
+        }
         self.borders
             .borrow_mut()
             .extend([offsets.start, offsets.end]);
@@ -250,7 +259,7 @@ impl World {
         for _ in 0..self.run.pick(1..5) {
             self.run.nap(30).await;
             if self.run.chance(0.75) {
-                self.tier(&self.handle().await).await;
+                self.tier(&self.handle().await, true).await;
                 continue;
             }
             let catalog = Arc::new(Older(MemoryCatalog::from_bucket(self.store.bucket())));
@@ -258,7 +267,7 @@ impl World {
             log.set_history(self.live().history);
             self.unrecorded_fork.set(self.unrecorded_fork.get() || fork);
             self.run.note("upload by an older version", 0);
-            self.tier(&log).await;
+            self.tier(&log, false).await;
         }
     }
 
