@@ -69,8 +69,10 @@ impl RemoteLog {
         let begin = async move {
             log.checked_view(Position::at(from)).await?;
             let view = log.view().await?;
+            let (end, readable) = log.stable_and_readable(&view).await?;
             let committed = Box::new(Committed {
-                end: log.stable_offset(&view).await?,
+                end,
+                readable,
                 walk: Walk::new(log.clone(), from).await?,
                 search: Search::new(log, view),
                 aborted: HashMap::new(),
@@ -92,6 +94,15 @@ impl RemoteLog {
     }
 
     async fn stable_offset(&self, view: &LogView) -> Result<i64> {
+        Ok(self.stable_and_readable(view).await?.0)
+    }
+
+    /// The last stable offset, and the [readable end](Self::readable_end) that it is for.
+    async fn stable_and_readable(&self, view: &LogView) -> Result<(i64, i64)> {
+        // A record can be known before the segments that it tells of.
+        if self.readable_end(view).await? < view.high_watermark {
+            Box::pin(self.timeline.catalog.refresh(Depth::Whole)).await?;
+        }
         let mut readable = view.clone();
         readable.high_watermark = self.readable_end(view).await?;
         let view = &readable;
@@ -106,7 +117,10 @@ impl RemoteLog {
                 .unwrap_or(end.offset),
         };
         *known = Some((end, stable));
-        Ok(stable.clamp(view.start, view.high_watermark))
+        Ok((
+            stable.clamp(view.start, view.high_watermark),
+            view.high_watermark,
+        ))
     }
 
     /// The producers' state where the tiered log ends, or at `offset` if that is earlier.
@@ -309,6 +323,8 @@ impl Search {
 
 /// A walk that leaves out aborted data.
 struct Committed {
+    /// How far the log could be read when `end` was found.
+    readable: i64,
     walk: Walk,
     end: i64,
     search: Search,
@@ -324,7 +340,7 @@ impl Committed {
             if self.walk.view().history != self.search.view.history {
                 // The log has forked ahead, where the markers that were found may be.
                 let (log, view) = (self.search.log.clone(), self.walk.view().clone());
-                self.end = Box::pin(log.stable_offset(&view)).await?;
+                (self.end, self.readable) = Box::pin(log.stable_and_readable(&view)).await?;
                 self.search = Search::new(log, view);
                 self.aborted.clear();
             }
@@ -342,7 +358,7 @@ impl Committed {
     /// The log has not ended if its newest segments are lost.
     async fn check_end(&mut self) -> Result<()> {
         let Search { log, view, .. } = &self.search;
-        if log.readable_end(view).await? == view.high_watermark {
+        if self.readable == view.high_watermark {
             return Ok(());
         }
         log.timeline.catalog.refresh(Depth::Whole).await?;
@@ -350,6 +366,11 @@ impl Committed {
         now.high_watermark = now.high_watermark.min(view.high_watermark).max(now.start);
         let readable = log.readable_end(&now).await?;
         if readable == now.high_watermark {
+            // They have come back since, unless retention or a fork is what took them.
+            if now.history == view.history && readable > self.readable.max(now.start) {
+                let message = format!("{}: the catalog is changing", log.partition());
+                return Err(Error::new(ErrorKind::NotReady, message));
+            }
             return Ok(());
         }
         let shape = log.timeline.catalog.shape(i64::MAX).await?;
