@@ -1,10 +1,8 @@
 import static org.apache.kafka.common.IsolationLevel.READ_UNCOMMITTED;
 
-import com.sun.management.OperatingSystemMXBean;
 import java.io.BufferedReader;
 import java.io.IOException;
 import java.io.Writer;
-import java.lang.management.ManagementFactory;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
@@ -55,10 +53,6 @@ public final class Bench {
 
   /** A heap that is fixed and touched, so that what changes in the resident size is native. */
   private static final String[] JVM = {"-Xms1g", "-Xmx1g", "-XX:+AlwaysPreTouch"};
-
-  /** Its load is that since it was last asked. */
-  private static final OperatingSystemMXBean MACHINE =
-      ManagementFactory.getPlatformMXBean(OperatingSystemMXBean.class);
 
   private final Path bucket = Host.WORK.resolve("s3/bench");
   private final Broker broker = new Broker("broker");
@@ -111,8 +105,7 @@ public final class Bench {
     }
 
     System.out.printf(
-        "%n| Partitions | From disk, MiB/s | From the bucket, MiB/s | Cores busy meanwhile, %% |"
-            + " From the plugin's memory, MiB/s |%n|---|--:|--:|--:|--:|%n");
+        "%n| Partitions | From disk, MiB/s | From the bucket, MiB/s |%n|---|--:|--:|%n");
     double one = compareWithDisk(1, seed);
     double many = compareWithDisk(PARTITIONS, seed);
 
@@ -181,15 +174,8 @@ public final class Bench {
       topic.awaitTiered();
     }
     setModel("s3", seed);
-    MACHINE.getCpuLoad();
     double bucket = medianRate(ends);
-    double busy = 100 * MACHINE.getCpuLoad();
-    // An eighth of the log stays in the plugin's cache, so this is the most that Kafka's remote
-    // path gives.
-    ends.replaceAll((topic, end) -> end / 8);
-    rate(ends);
-    System.out.printf(
-        "| %d | %.0f | %.0f | %.0f | %.0f |%n", partitions, disk, bucket, busy, medianRate(ends));
+    System.out.printf("| %d | %.0f | %.0f |%n", partitions, disk, bucket);
     return 100 * bucket / Math.min(disk, LINK);
   }
 

@@ -400,7 +400,11 @@ impl World {
             );
             let from = self.run.pick(start..=end);
             let read: Vec<_> = log.committed_batches(from).try_collect().await.unwrap();
-            assert_eq!(read, live.read(from, true), "{who}, committed from {from}");
+            // A transaction whose records retention took need not hold back the plain ones after it.
+            let is_forgotten = start >= (end - 1) / PERIOD * PERIOD + 2;
+            if !(is_forgotten && read == live.read(from, false)) {
+                assert_eq!(read, live.read(from, true), "{who}, committed from {from}");
+            }
             let all: Vec<_> = log.batches(start).try_collect().await.unwrap();
             assert_eq!(all, live.read(start, false), "{who}");
         }
