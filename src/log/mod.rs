@@ -1,6 +1,6 @@
 //! Logs by offset: the remote log and its catalog, a broker's local folder, and the two joined.
 //!
-//! A read returns whole, CRC-checked batches and the offset that it *vouches for*: below that, an
+//! A read returns whole, CRC-checked batches and the offset that it is complete up to: below that, an
 //! offset that was not returned does not exist. A segment is found by epoch and offset under the
 //! current epoch history, and read only as far as it agrees with that history, because its tail can
 //! be a dead branch.

@@ -123,16 +123,29 @@ impl RemoteLog {
         ))
     }
 
-    /// The producers' state where the tiered log ends, or at `offset` if that is earlier.
+    /// The producers' state at `offset`. It is empty after a hole: a transaction that was open before the
+    /// hole may have ended in it, and would otherwise hold back committed reads for good.
     pub(in crate::log) async fn producers_before(&self, offset: i64) -> Result<ProducerState> {
         let mut view = self.view().await?;
+        if offset <= view.start {
+            return Ok(ProducerState::default());
+        }
+        let mut from = self.unbroken_from(&view, offset).await?;
+        if from.is_none() {
+            // A partition record can be listed before the segments that it counts.
+            Box::pin(self.timeline.catalog.refresh(Depth::Whole)).await?;
+            from = self.unbroken_from(&view, offset).await?;
+        }
+        (view.start, view.high_watermark) = (from.unwrap_or(offset).max(view.start), offset);
+        self.producers_at_end(&view).await
+    }
+
+    /// Where the unbroken run of segments that reaches `end` begins.
+    async fn unbroken_from(&self, view: &LogView, end: i64) -> Result<Option<i64>> {
         let shape = self.timeline.catalog.shape(i64::MAX).await?;
         let live = live_stretches(&shape.extent, &view.history);
-        let below = live.iter().rfind(|stretch| stretch.start < offset);
-        view.high_watermark = below
-            .map_or(view.start, |s| s.end.min(offset))
-            .max(view.start);
-        self.producers_at_end(&view).await
+        let reaching = live.iter().find(|run| run.contains(&(end - 1)));
+        Ok(reaching.map(|run| run.start))
     }
 
     async fn producers_at_end(&self, view: &LogView) -> Result<ProducerState> {

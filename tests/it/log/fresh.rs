@@ -17,7 +17,9 @@ use super::harness::{
     FORKED, LATENCY, committed, extent, history, open, paged, put, put_all, remove, spans, stack,
     streamed, until_error, upload,
 };
-use crate::support::segments::{MANIFEST, key, partition, put_object, segment_of};
+use crate::support::segments::{
+    MANIFEST, delete_object, get_object, key, partition, put_object, segment_of,
+};
 use crate::support::store::{Fault, Operation, TestStore};
 use crate::support::{assert_fails, ms, secs, timed};
 
@@ -51,6 +53,38 @@ async fn a_committed_read_gives_what_ended_before_a_hole_and_fails_at_what_did_n
     }
     let error = assert_fails(read.try_next().await, ErrorKind::Missing, "3 to 3");
     assert_eq!(error.offsets(), Some(2..4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_transaction_that_ended_in_a_hole_does_not_hold_back_what_follows() {
+    let folder = written(&[&[Plain, Data(1)], &[Commit(1)], &[Plain]], ONE_EPOCH);
+    let store = TestStore::default();
+    for span in [0..=1, 3..=3] {
+        let file = folder.file(*span.start(), "log");
+        Tiering::new(&open(&store).await)
+            .upload_segment(file, span, &history(ONE_EPOCH))
+            .await
+            .unwrap();
+    }
+
+    let log = open(&store).await;
+    assert_eq!(offsets(&committed(&log, 3).await), [3]);
+    let undecided = log.committed_batches(1).try_next().await;
+    assert_fails(undecided, ErrorKind::Missing, "open at offset 1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_record_that_is_listed_before_its_segment_ends_no_committed_read_early() {
+    let segments: [&[_]; 2] = [&[Plain, Data(1)], &[Commit(1), Plain]];
+    let store = TestStore::default();
+    let report = upload(&store, &written(&segments, ONE_EPOCH)).await;
+    let (manifest, objects) = (key(&report.unwrap().uploaded[1], MANIFEST), store.objects());
+    let bytes = get_object(&objects, &manifest).await;
+    delete_object(&objects, &manifest).await;
+    let log = open(&store).await;
+    put_object(&objects, &manifest, bytes).await;
+
+    assert_eq!(offsets(&committed(&log, 0).await), [0, 1, 2, 3]);
 }
 
 #[tokio::test(start_paused = true)]
