@@ -34,7 +34,7 @@ catalog! {
     /// Requests to the store, retries and hedges included. `operation` is `get`, `put`, `list` or
     /// `delete`. Each page of a listing is one.
     REQUESTS = describe_counter("segue_store_requests_total", Count);
-    /// Requests that failed in a way that a retry may mend. `cause` is `throttled` or `failed`.
+    /// Requests that failed in a way that a retry may fix. `cause` is `throttled` or `failed`.
     REQUEST_FAILURES = describe_counter("segue_store_request_failures_total", Count);
     /// Bytes moved to and from the store. `direction` is `down` or `up`.
     STORE_BYTES = describe_counter("segue_store_bytes_total", Bytes);

@@ -150,7 +150,7 @@ pub(crate) async fn require_folder(folder: &Path, options: &StoreOptions) -> Res
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
             Err(Error::io("open", folder, error))
         }
-        Err(_) if options.create => tokio::fs::create_dir_all(folder)
+        Err(_) if options.create && !options.read_only => tokio::fs::create_dir_all(folder)
             .await
             .map_err(|error| Error::io("create", folder, error)),
         Err(_) => {

@@ -15,6 +15,7 @@ pub struct StoreOptions {
     pub(super) key_prefix: String,
     pub(super) settings: Settings,
     pub(super) create: bool,
+    pub(super) read_only: bool,
     pub(super) transforms: transform::Options,
     pub(super) custom_fields: BTreeSet<CustomField>,
 }
@@ -48,6 +49,7 @@ impl Default for StoreOptions {
             key_prefix: String::new(),
             settings: Settings::default(),
             create: false,
+            read_only: false,
             transforms: transform::Options::default(),
             custom_fields: BTreeSet::new(),
         }
@@ -138,6 +140,13 @@ impl StoreOptions {
     /// name is an error and not an empty store. A bucket is never created.
     pub fn create(mut self, create: bool) -> Self {
         self.create = create;
+        self
+    }
+
+    /// Whether to refuse every write and delete, as [`PermissionDenied`](crate::ErrorKind::PermissionDenied),
+    /// without sending it. The default is not to.
+    pub fn read_only(mut self, read_only: bool) -> Self {
+        self.read_only = read_only;
         self
     }
 }

@@ -176,12 +176,35 @@ impl Bucket {
     async fn manifest(&self, meta: &RemoteLogSegmentMetadata) -> Result<Arc<Manifest>> {
         let path = self.path(meta, MANIFEST)?;
         let manifest = self.0.manifests.get(&path, &Name::of(meta)).await?;
+        if Name::of(&manifest.segment) != Name::of(meta) {
+            let message = format!("{path} describes {}, and not {meta}", manifest.segment);
+            return Err(Error::corrupt(message));
+        }
         let (stored, given) = (manifest.segment.size(), meta.size());
         if stored != given {
             let message = format!("{meta} has {stored} bytes, but its metadata says {given}");
             return Err(Error::corrupt(message));
         }
         Ok(manifest)
+    }
+
+    /// Whether the objects at the keys of `meta` are its own. Custom metadata can name any key, so a
+    /// relocated segment must be one that would be read.
+    async fn owns_its_keys(&self, meta: &RemoteLogSegmentMetadata) -> Result<bool> {
+        let (path, usual) = (self.path(meta, MANIFEST)?, Name::of(meta).stem() + MANIFEST);
+        if path == self.0.client.path(&usual)? {
+            return Ok(true);
+        }
+        self.forget(meta);
+        match self.manifest(meta).await {
+            // An interrupted delete leaves no manifest. Then only the key says whose the rest is.
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Ok(path.as_ref().ends_with(&usual))
+            }
+            manifest => manifest
+                .map(|_| true)
+                .map_err(|error| error.context(format_args!("{meta} is not deleted"))),
+        }
     }
 
     /// `None` for a segment that is stored as it is.
@@ -307,6 +330,9 @@ impl RemoteStorageManager for Bucket {
     async fn delete_log_segment_data(&self, meta: &RemoteLogSegmentMetadata) -> Result<()> {
         let mut rest = vec![self.path(meta, LOG)?];
         if meta.plain_key().is_none() {
+            if !self.owns_its_keys(meta).await? {
+                return Ok(());
+            }
             let deleted = self.0.client.delete(&[self.path(meta, MANIFEST)?]).await;
             self.forget(meta);
             deleted?;

@@ -20,6 +20,8 @@ impl Client {
         let Some(first) = paths.first() else {
             return Ok(());
         };
+        let allowed = self.0.retry.allow(Operation::Delete);
+        allowed.map_err(|error| self.blame(first, error))?;
         if let Some(folder) = self.0.backend.folder.clone() {
             let key = first.to_string();
             let sweep = move || {

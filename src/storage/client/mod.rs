@@ -115,7 +115,7 @@ impl Client {
         backend.prefix.push_str(&options.key_prefix);
         let client = Self(Arc::new(Inner {
             backend,
-            retry: Retry::new(options.deadline),
+            retry: Retry::new(options.deadline, options.read_only),
             uploads: Uploads::new(options)?,
             deletes_singly: AtomicBool::new(false),
             unquotes: AtomicBool::new(false),
@@ -197,7 +197,8 @@ impl Client {
         path: &Path,
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.0.retry.count(operation);
+        let admitted = self.0.retry.admit(operation);
+        admitted.map_err(|error| self.blame(path, error))?;
         let outcome = blocking(move || work().map_err(|error| classify(&disk_error(error))));
         outcome.await.map_err(|error| self.blame(path, error))
     }

@@ -78,6 +78,7 @@ pub(super) struct Counts {
 #[derive(Debug)]
 pub(super) struct Retry {
     deadline: Duration,
+    read_only: bool,
     reached: AtomicBool,
     /// Has a reference for each body that is being waited for.
     bodies: Arc<()>,
@@ -90,8 +91,9 @@ pub(super) struct Retry {
 }
 
 impl Retry {
-    pub(super) fn new(deadline: Duration) -> Self {
+    pub(super) fn new(deadline: Duration, read_only: bool) -> Self {
         Self {
+            read_only,
             deadline: deadline.min(FOREVER),
             reached: AtomicBool::new(false),
             bodies: Arc::default(),
@@ -119,9 +121,21 @@ impl Retry {
         self.throttled.lock().map_or(0.0, faded)
     }
 
-    pub(super) fn count(&self, operation: Operation) {
+    /// Fails if the store is read-only and `operation` would change it.
+    pub(super) fn allow(&self, operation: Operation) -> Result<()> {
+        if self.read_only && matches!(operation, Operation::Put | Operation::Delete) {
+            let message = "the store is opened read-only, so nothing is written or deleted";
+            return Err(Error::new(ErrorKind::PermissionDenied, message));
+        }
+        Ok(())
+    }
+
+    /// Counts a request that is about to be made, if it is [allowed](Self::allow).
+    pub(super) fn admit(&self, operation: Operation) -> Result<()> {
+        self.allow(operation)?;
         self.counts.requests.fetch_add(1, Relaxed);
         counter!(metrics::REQUESTS, "operation" => operation.label()).increment(1);
+        Ok(())
     }
 
     fn moved_down(&self, bytes: u64) {
@@ -188,7 +202,7 @@ impl Attempts<'_> {
         operation: Operation,
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
-        self.retry.count(operation);
+        self.retry.admit(operation)?;
         let outcome = self.receive(request).await;
         self.retry
             .note_answer(outcome.as_ref().err().map(Error::kind));

@@ -272,3 +272,26 @@ async fn custom_metadata_finds_a_segment_under_another_prefix_or_key() {
         assert_fails(read_all(&bucket, &moved).await, NotFound, &stem);
     }
 }
+
+#[tokio::test]
+async fn custom_metadata_that_names_another_segment_neither_reads_nor_deletes_it() {
+    let store = TestStore::default();
+    let (objects, bucket) = (store.objects(), store.bucket());
+    let other = store.add(Layout::Kafka, 1, 100).await;
+    let stem = key(&other, "");
+    let length = stem.len() as u8 + 1;
+    let custom = Bytes::from([&[1, 2, length, length], stem.as_bytes()].concat());
+    let stray = Layout::Kafka.segment(0, 100).to_builder();
+    let stray = stray.custom_metadata(Some(custom)).build().unwrap();
+
+    read_all(&bucket, &other).await.unwrap();
+    assert_fails(read_all(&bucket, &stray).await, Corrupt, &stem);
+    let deleted = bucket.delete_log_segment_data(&stray).await;
+    assert_fails(deleted, Corrupt, "is not deleted");
+    read_all(&store.bucket(), &other).await.unwrap();
+
+    // The other may be half uploaded.
+    delete_object(&objects, &key(&other, MANIFEST)).await;
+    bucket.delete_log_segment_data(&stray).await.unwrap();
+    assert_eq!(keys(&objects).await, [INDEXES, LOG].map(|s| key(&other, s)));
+}

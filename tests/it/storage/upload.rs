@@ -206,3 +206,35 @@ async fn a_growing_file_is_uploaded_up_to_its_stated_size_with_indexes_from_file
     let stored = bucket.fetch_index(&segment, IndexType::Offset).await;
     assert_eq!(stored.unwrap(), content(&segment, 0..16));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_read_only_store_reads_and_sends_no_write_or_delete() {
+    let store = TestStore::default();
+    let stored = store.add(Layout::Kafka, 0, KIB).await;
+    let bucket = store.bucket_with(&StoreOptions::default().read_only(true));
+    let before = store.requests().len();
+
+    for size in [KIB, TWO_PARTS] {
+        let copied = copy(&bucket, &Layout::Kafka.segment(1, size)).await;
+        assert_fails(copied, PermissionDenied, "read-only");
+    }
+    let deleted = bucket.delete_log_segment_data(&stored).await;
+    assert_fails(deleted, PermissionDenied, "read-only");
+
+    assert_eq!(store.requests().len(), before);
+    read_all(&bucket, &stored).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_read_only_folder_is_neither_created_nor_written() {
+    let folder = TempDir::new().unwrap();
+    let options = StoreOptions::default().create(true).read_only(true);
+    let absent = folder.path().join("absent");
+    Bucket::open(absent.to_str().unwrap(), &options)
+        .await
+        .unwrap_err();
+    let bucket = Bucket::open(folder.path().to_str().unwrap(), &options).await;
+    let copied = copy(&bucket.unwrap(), &Layout::Kafka.segment(0, KIB)).await;
+    assert_fails(copied, PermissionDenied, "read-only");
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+}
