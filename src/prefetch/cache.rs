@@ -1,4 +1,4 @@
-//! The bytes of the chunks, and which of those that nobody holds goes first.
+//! The chunks' bytes, and the eviction order of the unpinned ones.
 //!
 //! moka keeps the order, least recently read first: its default policy would refuse a chunk that
 //! has been read once, which is the very one that a follower needs. It has no pinning, so a held

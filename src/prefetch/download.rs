@@ -1,4 +1,5 @@
-//! Drains one request's body into the pool's blocks, as fast as it comes and whatever its readers do.
+//! Drains one request's body into the pool's blocks, as fast as it arrives, whatever its readers
+//! do.
 //!
 //! The bytes are copied, because an arrival is a slice of the connection's much larger buffer.
 
@@ -63,7 +64,7 @@ pub(super) async fn drain(
         let arrival = arrival.inspect_err(|_| filler.flush())?;
         filler.fill(&arrival);
         if first {
-            // A reader may be waiting, and the planner times it.
+            // Flush at once: a reader may be waiting, and the planner measures first-byte latency.
             filler.flush();
         } else if lingers_for.replace(filler.pending()) != Some(filler.pending()) {
             linger.as_mut().reset(Instant::now() + LINGER);
@@ -74,7 +75,7 @@ pub(super) async fn drain(
 
 struct Filler<'a, R> {
     receiver: &'a R,
-    /// The bytes that have not been handed on, and the room after them.
+    /// The bytes that have not been handed on, and the spare capacity after them.
     block: BytesMut,
     pooled: bool,
     /// What has not arrived.

@@ -1,4 +1,4 @@
-//! Runs the planner on tokio: tells it what happens, and does what it says.
+//! Runs the planner on tokio: feeds it events and carries out its actions.
 //!
 //! All state is behind one lock, which is never held across an await, a copy of data or a spawn.
 //! Tasks refer to the driver weakly, so they end when the last handle or stream is dropped.
@@ -37,9 +37,9 @@ pub(super) struct Driver {
     budget: u64,
     state: Mutex<State>,
     /// Tells the timer that the next tick has moved closer.
-    sooner: Arc<Notify>,
+    timer_moved: Arc<Notify>,
     tasks: Tasks,
-    born: Instant,
+    created: Instant,
 }
 
 struct State {
@@ -50,14 +50,14 @@ struct State {
     requests: HashMap<RequestId, AbortHandle>,
     /// The most requests that have been in flight at once.
     connections: u64,
-    /// That of the latest call made on one. A stream may be dropped on any thread.
+    /// The runtime of the latest call made from one, since a stream may be dropped on any thread.
     runtime: Option<Handle>,
-    /// Alive while the timer task is, and when that will next wake.
+    /// A token that lives as long as the timer task, and the time that task next wakes.
     timer: (Weak<()>, Time),
     gauge: GaugeShare,
 }
 
-/// What must wait until the lock is released.
+/// Work that must wait until the lock is released.
 #[derive(Default)]
 struct Deferred {
     wakers: Vec<Waker>,
@@ -88,9 +88,9 @@ impl Driver {
             indexes: Indexes::new(budget),
             budget,
             state: Mutex::new(state),
-            sooner: Arc::default(),
+            timer_moved: Arc::default(),
             tasks: Tasks::default(),
-            born: Instant::now(),
+            created: Instant::now(),
         })
     }
 
@@ -132,8 +132,8 @@ impl Driver {
         });
     }
 
-    /// Tells the planner of something that needs no answer.
-    pub(super) fn tell(self: &Arc<Self>, event: impl FnOnce(&mut Planner)) {
+    /// Gives the planner an event that returns nothing.
+    pub(super) fn update_planner(self: &Arc<Self>, event: impl FnOnce(&mut Planner)) {
         self.step(|state| event(&mut state.planner));
     }
 
@@ -149,7 +149,7 @@ impl Driver {
     }
 
     fn step<T>(self: &Arc<Self>, event: impl FnOnce(&mut State) -> T) -> T {
-        let (now, throttling) = (self.born.elapsed(), self.storage.throttling());
+        let (now, throttling) = (self.created.elapsed(), self.storage.throttling());
         let mut deferred = Deferred::default();
         let mut state = self.state.lock();
         state.planner.observe(now, throttling);
@@ -186,7 +186,8 @@ impl Driver {
                 } => {
                     let (abort, registration) = AbortHandle::new_pair();
                     state.requests.insert(request, abort);
-                    // It serves all readers, and is started by whichever event made room for it.
+                    // The span has no parent: a download serves all readers, and is started by
+                    // whichever event made room for it.
                     let span = tracing::debug_span!(parent: None, "download", %segment, ?range);
                     let download = Download {
                         driver: Arc::downgrade(self),
@@ -223,8 +224,9 @@ impl Driver {
         }
     }
 
-    /// Evicts read chunks until all fits in the budget. They also leave room for the buffers of the
-    /// connections, which are not ours to count exactly, and stay when a connection goes idle.
+    /// Evicts unpinned chunks until everything fits in the budget. It also leaves room for
+    /// connection buffers, which can only be estimated and stay allocated while a connection is
+    /// idle.
     fn trim_cache(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
         state.connections = state.connections.max(state.requests.len() as u64);
         let buffers = self.buffers(state);
@@ -258,16 +260,16 @@ impl Driver {
             state.timer = (Arc::downgrade(&alive), due);
             deferred
                 .tasks
-                .push(run_timer(Arc::downgrade(self), self.sooner.clone(), alive).boxed());
+                .push(run_timer(Arc::downgrade(self), self.timer_moved.clone(), alive).boxed());
         } else if due < state.timer.1 {
             state.timer.1 = due;
-            self.sooner.notify_one();
+            self.timer_moved.notify_one();
         }
     }
 }
 
-/// Ticks the planner for as long as it has anything to watch.
-async fn run_timer(driver: Weak<Driver>, sooner: Arc<Notify>, _alive: Arc<()>) -> Result<()> {
+/// Ticks the planner for as long as it has a tick due.
+async fn run_timer(driver: Weak<Driver>, timer_moved: Arc<Notify>, _alive: Arc<()>) -> Result<()> {
     let tick = || {
         let driver = driver.upgrade()?;
         let due = driver.step(|state| {
@@ -279,10 +281,10 @@ async fn run_timer(driver: Weak<Driver>, sooner: Arc<Notify>, _alive: Arc<()>) -
             }
             due
         });
-        Some(driver.born + due?)
+        Some(driver.created + due?)
     };
     while let Some(due) = tick() {
-        let _ = timeout_at(due, sooner.notified()).await;
+        let _ = timeout_at(due, timer_moved.notified()).await;
     }
     Ok(())
 }
@@ -305,7 +307,7 @@ async fn resolve(
         (next, None) => next,
     };
     if let Some(driver) = driver.upgrade() {
-        driver.tell(|planner| planner.resolved(reader, after.key(), next));
+        driver.update_planner(|planner| planner.resolved(reader, after.key(), next));
     }
     Ok(())
 }
@@ -345,7 +347,7 @@ impl Download {
             .fetch_range(segment, range.start, Some(range.end - 1))
             .await?;
         if let Some(driver) = self.driver.upgrade() {
-            driver.tell(|planner| planner.held_back(self.request, body.held_back));
+            driver.update_planner(|planner| planner.held_back(self.request, body.held_back));
         }
         drain(body, segment, range, self).await
     }
@@ -384,7 +386,7 @@ impl Drop for Download {
         let driver = self.driver.upgrade();
         if let Some(driver) = driver.filter(|d| d.state.lock().requests.contains_key(&self.request))
         {
-            driver.tell(Planner::halt);
+            driver.update_planner(Planner::halt);
         }
     }
 }

@@ -57,7 +57,7 @@ impl Indexes {
         segment: &RemoteLogSegmentMetadata,
         index: IndexType,
     ) -> Result<Bytes> {
-        driver.tell(|planner| planner.index_asked(segment.key()));
+        driver.update_planner(|planner| planner.index_asked(segment.key()));
         let cached = driver.indexes.cache.get(&(segment.key(), index));
         let result = if cached.is_some() { "hit" } else { "miss" };
         counter!(metrics::FETCHES, "what" => "index", "result" => result).increment(1);
@@ -67,7 +67,7 @@ impl Indexes {
         let began = tokio::time::Instant::now();
         match Self::load(driver, segment, index) {
             Boarded::Started(own) => own.await,
-            // It may be a prefetch, whose failure is not for a reader to see.
+            // The joined load may be a prefetch, whose failure a reader should not see.
             Boarded::Joined(other) => match other.await {
                 Err(_) if began.elapsed() < LONG_WAIT => {
                     Self::load(driver, segment, index).flight().await
@@ -77,7 +77,7 @@ impl Indexes {
         }
     }
 
-    /// Has the storage get ready for a segment and, if asked, loads its indexes beside that.
+    /// Prepares the storage for a segment and, if `indexes` is set, loads its indexes concurrently.
     pub(super) async fn warm(
         weak: Weak<Driver>,
         segment: RemoteLogSegmentMetadata,
@@ -99,7 +99,7 @@ impl Indexes {
         drop(driver);
         let outcome = catch_panic(storage.prepare(&segment)).await;
         if let Some(driver) = weak.upgrade() {
-            driver.tell(|planner| planner.warmed(segment.key()));
+            driver.update_planner(|planner| planner.warmed(segment.key()));
         }
         outcome
     }

@@ -175,7 +175,8 @@ impl RemoteStorageManager for Prefetcher {
 
     fn forget(&self, meta: &RemoteLogSegmentMetadata) {
         self.driver.storage.forget(meta);
-        self.driver.tell(|planner| planner.forget(meta.key()));
+        self.driver
+            .update_planner(|planner| planner.forget(meta.key()));
         Indexes::forget(&self.driver, meta.key());
     }
 

@@ -16,7 +16,7 @@ const BUDGETS: RangeInclusive<u64> = (128 << 10)..=(1 << 40);
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PrefetchMode {
-    /// On into the following segments.
+    /// Into the following segments.
     #[default]
     Across,
     /// To the end of the current segment.
@@ -50,8 +50,8 @@ impl FromStr for PrefetchMode {
     }
 }
 
-/// Settings for a [`Prefetcher`](super::Prefetcher). Windows, request sizes and hedging are learned
-/// and have none.
+/// Settings for a [`Prefetcher`](super::Prefetcher). Windows, request sizes and hedging adapt by
+/// themselves and have no settings.
 #[derive(Clone)]
 #[must_use]
 pub struct PrefetchOptions {
@@ -84,7 +84,7 @@ impl PrefetchOptions {
         self
     }
 
-    /// Whom to ask what follows a segment. Where a fetch gives `next_meta`, that wins.
+    /// Where to look up the segment that follows another. A fetch's `next_meta` takes precedence.
     pub fn successors(mut self, successors: Arc<dyn Successors>) -> Self {
         self.successors = Some(successors);
         self

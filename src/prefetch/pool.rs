@@ -1,4 +1,4 @@
-//! Blocks of memory that downloads fill again and again.
+//! Reusable blocks of memory for downloads.
 //!
 //! Downloads move between threads. With a fresh allocation for each piece, every thread's arena in the C
 //! library would in time grow towards the whole budget.

@@ -22,7 +22,7 @@ pub(super) struct ReaderStream {
     /// Where it began, until its first piece is out.
     place: Option<Place>,
     waiting_since: Option<Instant>,
-    /// The planner holds them weakly.
+    /// Kept alive here, since the planner holds only a weak reference.
     _successors: Option<Arc<dyn Successors>>,
 }
 
@@ -74,13 +74,13 @@ impl Stream for ReaderStream {
         let Some(reader) = self.reader else {
             return Poll::Ready(None);
         };
-        // A reader that is never made to wait must still let the downloads have its thread.
-        let turn = std::task::ready!(tokio::task::coop::poll_proceed(cx));
+        // A reader that never has to wait must still yield its thread to the downloads.
+        let coop = std::task::ready!(tokio::task::coop::poll_proceed(cx));
         let Poll::Ready(outcome) = self.driver.poll(reader, cx.waker()) else {
             self.waiting_since.get_or_insert_with(Instant::now);
             return Poll::Pending;
         };
-        turn.made_progress();
+        coop.made_progress();
         self.record_wait();
         self.left = outcome
             .as_ref()

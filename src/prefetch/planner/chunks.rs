@@ -12,7 +12,7 @@ use crate::metrics;
 use crate::prefetch::PrefetchStats;
 use crate::storage::{RemoteLogSegmentMetadata, SegmentKey};
 
-/// What a chunk's bookkeeping takes, so that a flood of tiny ones cannot outgrow the budget.
+/// The memory for a chunk's bookkeeping, so that a flood of tiny ones cannot outgrow the budget.
 const MIN_COST: u64 = 1 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -35,11 +35,12 @@ pub(super) struct Chunk {
     /// Whether it was started before any reader needed it.
     pub(super) prefetched: bool,
     pub(super) started: Time,
-    /// What decoding takes beside its cost, until it is complete.
+    /// Memory for decoding, on top of its cost, until it is complete.
     pub(super) scratch: u64,
     /// Invariant: empty only if the chunk is complete.
     pub(super) holders: Vec<(ReaderId, Spot)>,
-    /// In flight: the first, and perhaps its hedge. Invariant: empty exactly when it is complete.
+    /// The requests in flight: the original and perhaps its hedge. Invariant: empty exactly when it
+    /// is complete.
     pub(super) requests: Vec<Request>,
 }
 
@@ -147,7 +148,7 @@ impl Chunks {
         chunks.map(|(_, id)| *id).collect()
     }
 
-    /// Starts a chunk in a gap. The caller must have it held next.
+    /// Starts a chunk in a gap. The caller must then `hold` it.
     pub(super) fn start(
         &mut self,
         segment: RemoteLogSegmentMetadata,

@@ -1,4 +1,4 @@
-//! Learns what the network does, and races a second request against one that falls behind it.
+//! Measures request latency, and races a second request (a hedge) against one that is late.
 //!
 //! A hedge asks only for what its chunk still lacks and fills the same chunk, so it takes no more
 //! of the budget. Whichever request falls behind is cancelled.
@@ -12,21 +12,22 @@ use crate::storage::latency::{Hedging, Samples, THROTTLED};
 
 const MIB: f64 = (1 << 20) as f64;
 
-/// Until they are measured: a slow first byte of S3's, and one connection's time for a MiB.
+/// Defaults until there are measurements: a slow first byte on S3, and one connection's time per
+/// MiB.
 const FIRST_BYTE_GUESS: Duration = Duration::from_millis(100);
 const PACE_GUESS: Duration = Duration::from_millis(12);
 
 /// A shorter body arrives in a burst or two, and says nothing of the connection's pace.
 const MIN_PACED_BYTES: u64 = 256 << 10;
 
-/// The link is full when requests typically take this many times as long as they can.
+/// The link is full when requests typically take this many times as long as at the best pace.
 const FULL_LINK: u32 = 3;
 
-/// The best pace is forgotten by this factor a request, in case the network has really got slower.
+/// The best pace decays by this factor per request, in case the network has really got slower.
 const PACE_DRIFT: f64 = 1.0005;
 
-/// A body crawls if starting afresh would finish this many times sooner.
-const CRAWL: f64 = 2.0;
+/// A body counts as slow if a new request would finish this many times sooner.
+const SLOW_BODY_FACTOR: f64 = 2.0;
 
 pub(super) struct Request {
     pub(super) id: RequestId,
@@ -103,7 +104,7 @@ impl Network {
         if done && chunk.range.end - from >= MIN_PACED_BYTES {
             self.record_pace((now - since).mul_f64(MIB / (chunk.range.end - from) as f64));
         }
-        // A first request that has been crawling does not win by crawling on.
+        // An original request that has been slow does not win just by delivering more bytes.
         let wins = done || (overtook && (index > 0 || answered));
         if !wins {
             return None;
@@ -144,7 +145,7 @@ impl Network {
         let left = (end - request.position) as f64;
         let own = (now - since).as_secs_f64() * left / (request.position - from) as f64;
         let pace = self.pace.quantile(0.5).unwrap_or(PACE_GUESS);
-        own > CRAWL * (late.as_secs_f64() + pace.as_secs_f64() * left / MIB)
+        own > SLOW_BODY_FACTOR * (late.as_secs_f64() + pace.as_secs_f64() * left / MIB)
     }
 }
 
@@ -154,7 +155,7 @@ impl Planner {
         self.warming.insert(segment);
     }
 
-    /// That load has ended, well or badly.
+    /// The manifest load has succeeded or failed.
     pub(in crate::prefetch) fn warmed(&mut self, segment: SegmentKey) {
         self.warming.remove(&segment);
     }
@@ -170,18 +171,19 @@ impl Planner {
         }
     }
 
-    /// Makes sure of a look at the requests by the time that one last heard of at `heard` is late.
-    pub(super) fn watch_from(&mut self, heard: Time) {
+    /// Schedules a hedge check for when a request that has been silent since `last_byte_at` becomes
+    /// late.
+    pub(super) fn schedule_hedge_check(&mut self, last_byte_at: Time) {
         let late = self.network.hedging.late().unwrap_or(FIRST_BYTE_GUESS);
-        // One that is late already has been passed over, for want of budget or room on the link.
-        let due = Some(heard + late)
+        // A request that is already late was skipped for lack of hedge budget or bandwidth.
+        let due = Some(last_byte_at + late)
             .filter(|due| *due > self.now)
             .unwrap_or(self.now + late / 4);
         self.hedge_at = Some(self.hedge_at.map_or(due, |at| at.min(due)));
     }
 
-    /// Whether a reader may come to a chunk within `time`, which should be enough for a hedge to be
-    /// late itself. Until then the hedge is better saved for another.
+    /// Whether a reader could reach a chunk within `time`, which should allow for the hedge being
+    /// late too. Otherwise the hedge budget is better spent elsewhere.
     fn is_needed(&self, chunk: &Chunk, time: Duration) -> bool {
         chunk.holders.iter().any(|(id, spot)| {
             let reader = self.readers.get(*id);
@@ -203,24 +205,24 @@ impl Planner {
                 continue;
             };
             let [request] = chunk.requests.as_slice() else {
-                self.watch_from(self.now);
+                self.schedule_hedge_check(self.now);
                 continue;
             };
-            let (end, heard) = (chunk.range.end, request.last_arrival);
+            let (end, last_byte_at) = (chunk.range.end, request.last_arrival);
             let behind = late.is_some_and(|late| {
-                // On a full link every body is slow, but a request with no answer takes none of it.
+                // On a full link every body is slow, but an unanswered request uses no bandwidth.
                 let behind = match full {
-                    true => request.first.is_none() && self.now - heard >= late * 2,
+                    true => request.first.is_none() && self.now - last_byte_at >= late * 2,
                     false => self.network.is_behind(request, end, late, self.now),
                 };
                 behind
                     && self.is_needed(chunk, late * 2)
                     && !self.warming.contains(&chunk.segment.key())
             });
-            if behind && self.network.hedging.spend(self.now - heard) {
+            if behind && self.network.hedging.spend(self.now - last_byte_at) {
                 self.chunks.request(id, self.now, &mut self.actions);
             }
-            self.watch_from(heard);
+            self.schedule_hedge_check(last_byte_at);
         }
     }
 }

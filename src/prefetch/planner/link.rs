@@ -1,9 +1,9 @@
 //! Finds how many bytes must be in flight to fill the link.
 //!
-//! More than that only makes every request slower, the urgent ones too. So prefetching stops at a limit,
-//! which is never less than the link moves in [`HORIZON`]. If bytes take longer than that, either the link
-//! is full or each connection is slow, and only a trial can tell: the limit is halved or doubled for one
-//! period, and stays so if the rate bears it out.
+//! More than that only makes every request slower, the urgent ones too. So prefetching stops at a
+//! limit, which is never less than the link moves in [`HORIZON`]. If bytes take longer than that,
+//! either the link is full or each connection is slow, and only a trial can tell: the limit is
+//! halved or doubled for one period, and the change is kept if the measured rate justifies it.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ const MIN_LIMIT: u64 = 4 << 20;
 const GAIN: f64 = 1.25;
 
 /// Periods between trials, once one in each direction has failed.
-const REST: u32 = 16;
+const COOLDOWN: u32 = 16;
 
 pub(super) struct Link {
     limit: u64,
@@ -36,9 +36,9 @@ pub(super) struct Link {
     trial: Option<u64>,
     /// Whether the next trial raises the limit.
     raise: bool,
-    rest: u32,
+    cooldown: u32,
     /// The rate before the last trial.
-    tried_at: f64,
+    rate_before_trial: f64,
 }
 
 /// A measurement, over the time in which something was in flight.
@@ -58,8 +58,8 @@ impl Default for Link {
             period: Period::default(),
             trial: None,
             raise: false,
-            rest: 0,
-            tried_at: 0.0,
+            cooldown: 0,
+            rate_before_trial: 0.0,
         }
     }
 }
@@ -101,7 +101,7 @@ impl Link {
         let in_horizon = rate * HORIZON.as_secs_f64();
         let floor = MIN_LIMIT.max(in_horizon as u64);
         self.full = in_flight as f64 >= FULL * in_horizon;
-        let before = self.tried_at;
+        let before = self.rate_before_trial;
         if let Some(limit) = self.trial.take() {
             let needed = if self.raise {
                 before * GAIN
@@ -110,26 +110,26 @@ impl Link {
             };
             if rate < needed {
                 self.limit = limit.max(floor);
-                self.rest = if self.raise { REST } else { 1 };
+                self.cooldown = if self.raise { COOLDOWN } else { 1 };
                 self.raise = !self.raise;
                 return;
             }
         } else if rate < before / 2.0 {
-            // The link has narrowed, and what the trials showed no longer holds.
-            (self.raise, self.rest, self.tried_at) = (false, 0, rate);
+            // Bandwidth has dropped, and what the trials showed no longer holds.
+            (self.raise, self.cooldown, self.rate_before_trial) = (false, 0, rate);
         }
         self.limit = self.limit.max(floor);
-        self.rest = self.rest.saturating_sub(1);
-        if !self.full || self.rest > 0 {
+        self.cooldown = self.cooldown.saturating_sub(1);
+        if !self.full || self.cooldown > 0 {
             return;
         }
         self.raise |= self.limit as f64 <= GAIN * floor as f64;
         if self.raise && in_flight < self.limit / 2 {
-            // The limit holds nothing back.
-            (self.raise, self.rest) = (false, REST);
+            // The limit is not the bottleneck.
+            (self.raise, self.cooldown) = (false, COOLDOWN);
             return;
         }
-        (self.trial, self.tried_at) = (Some(self.limit), rate);
+        (self.trial, self.rate_before_trial) = (Some(self.limit), rate);
         self.limit = match self.raise {
             true => self.limit.saturating_mul(2),
             false => floor.max(self.limit.min(in_flight) / 2),

@@ -27,7 +27,7 @@ use self::chunks::Chunks;
 pub(super) use self::chunks::{ChunkId, RequestId};
 use self::hedge::Network;
 use self::link::Link;
-use self::reader::Need;
+use self::reader::Priority;
 pub(super) use self::readers::ReaderId;
 use self::readers::Readers;
 use super::PrefetchStats;
@@ -43,7 +43,7 @@ const SWEEP: Duration = Duration::from_millis(250);
 /// Kafka asks for a segment's indexes just before its data, so this need not be remembered long.
 const INDEX_MEMORY: Duration = Duration::from_secs(10);
 
-/// A reader that has waited this long on a failing prefetch has had its own try.
+/// A reader that has waited this long on a prefetch that fails gets the error, and does not retry.
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -128,10 +128,10 @@ pub(super) struct Planner {
     /// Readers that wait for a chunk that has not been started, in the order they asked.
     demand: VecDeque<ReaderId>,
     /// Readers whose windows may have room, served a chunk at a time, the most urgent first.
-    wanting: BTreeSet<(Need, ReaderId)>,
+    prefetch_queue: BTreeSet<(Priority, ReaderId)>,
     /// Segments whose indexes the host has lately asked for.
     indexed: HashMap<SegmentKey, Time>,
-    /// Segments whose manifests are on their way.
+    /// Segments whose manifests are being loaded.
     warming: HashSet<SegmentKey>,
     now: Time,
     last_arrival: Time,
@@ -141,7 +141,7 @@ pub(super) struct Planner {
 }
 
 impl Planner {
-    /// Has its requests fall on the borders of the units that `unit_of` gives.
+    /// Aligns its requests to the units that `unit_of` gives.
     pub(super) fn with_units(self, unit_of: UnitOf) -> Self {
         Self { unit_of, ..self }
     }
@@ -162,7 +162,7 @@ impl Planner {
             network: Network::default(),
             link: Link::default(),
             demand: VecDeque::new(),
-            wanting: BTreeSet::new(),
+            prefetch_queue: BTreeSet::new(),
             indexed: HashMap::new(),
             warming: HashSet::new(),
             now: Time::ZERO,
@@ -210,18 +210,19 @@ impl Planner {
             let used = self.indexed.contains_key(&fetch.segment.key());
             match place {
                 Place::Border => reader.route.want_indexes(used),
-                // The host may have had them cached. That is worth a guess unless readers are queueing.
+                // The host may have had the indexes cached, so prefetch them anyway unless readers
+                // are queued.
                 Place::Seek => reader.route.want_indexes(used || self.demand.is_empty()),
                 Place::Inside => {}
             }
-            if let Some(cut) = reader.route.steer(fetch) {
+            if let Some(cut) = reader.route.apply_hint(fetch) {
                 self.release_from(id, cut);
             }
         }
         self.release_passed(id);
         self.readers.rebalance(self.limit);
         self.sweep_at.get_or_insert(self.now + SWEEP);
-        // The reader's own need goes before its window.
+        // The chunk at the reader's position comes before any prefetch.
         self.claim(id);
         self.top_up(id);
         Ok((id, place))
@@ -267,7 +268,7 @@ impl Planner {
     /// A stream ended or was dropped. Its reader stays, in case the next fetch continues it.
     pub(super) fn close(&mut self, id: ReaderId) {
         self.readers.close(id, self.now);
-        self.shed(id);
+        self.release_mostly_read(id);
         self.top_up(id);
     }
 
@@ -285,7 +286,7 @@ impl Planner {
         self.link.arrived(bytes);
         for (id, _) in holders {
             if complete {
-                self.shed(id);
+                self.release_mostly_read(id);
             }
             let reader = self.readers.get(id);
             if reader.is_some_and(|r| r.waiting_since.is_some() && !r.is_starved(&self.chunks)) {
@@ -306,8 +307,9 @@ impl Planner {
         chunk.requests.retain(|other| other.id != request);
         if chunk.requests.is_empty() && !chunk.is_complete() {
             let (now, prefetched, age) = (self.now, chunk.prefetched, self.now - chunk.started);
-            // A failed prefetch is not shown: the reader tries for itself. But one that it has
-            // already waited out would cost it the deadline twice.
+            // A failed prefetch is hidden, and the reader retries with a request of its own. But a
+            // reader that has already waited long on it gets the error, or it would wait out the
+            // deadline twice.
             let waited_out =
                 |since: Time| error.is_retryable() && now - since >= LONG_WAIT.max(age / 2);
             let is_own = |since: Time| !prefetched || waited_out(since);
@@ -319,7 +321,8 @@ impl Planner {
                     reader.failure = Some(error.clone());
                 }
             }
-            // If the store has sent nothing at all meanwhile, those in line would fare no better.
+            // If the store sent nothing at all meanwhile, queued readers would fail too, so fail
+            // them now.
             if now - self.last_arrival >= age {
                 for id in self.demand.clone() {
                     let reader = self.readers.get_mut(id);
@@ -344,7 +347,7 @@ impl Planner {
         }
     }
 
-    /// The cache let go of a chunk.
+    /// The cache evicted a chunk.
     pub(super) fn evicted(&mut self, id: ChunkId) {
         if self
             .chunks
@@ -380,7 +383,7 @@ impl Planner {
         fits
     }
 
-    /// Hedges what is late, and notices readers that have gone quiet.
+    /// Hedges late requests, and marks idle readers.
     pub(super) fn tick(&mut self) {
         if self.hedge_at.is_some_and(|at| at <= self.now) {
             self.hedge();
@@ -398,7 +401,7 @@ impl Planner {
         self.schedule();
     }
 
-    /// Gives up every reader and chunk, because the downloads' runtime is gone.
+    /// Drops every reader and chunk, because the downloads' runtime is gone.
     pub(super) fn halt(&mut self) {
         for id in self.readers.ids() {
             self.retire(id);
@@ -430,8 +433,8 @@ impl Planner {
 
     fn retire(&mut self, id: ReaderId) {
         self.release_from(id, route::Spot::default());
-        if let Some(need) = self.readers.remove(id).and_then(|reader| reader.queued) {
-            self.wanting.remove(&(need, id));
+        if let Some(priority) = self.readers.remove(id).and_then(|reader| reader.queued) {
+            self.prefetch_queue.remove(&(priority, id));
         }
     }
 }

@@ -8,13 +8,13 @@ use super::window::{MAX_BURST, RAMP_LIMIT, USUAL_REQUEST, Window};
 use super::{Fetch, Time};
 use crate::Error;
 
-/// Pieces start this small and grow with what the stream has taken, so that what a caller is given
-/// says how much it really wanted.
+/// Pieces start this small and grow with what the stream has taken, so that the bytes delivered are
+/// a good measure of the bytes that the caller wanted.
 const PIECE: std::ops::RangeInclusive<u64> = (64 << 10)..=(256 << 10);
 
-/// How urgent a reader's next chunk is; the least comes first. It is the ordinary requests that the
-/// reader has ahead, and then when it last fetched, since a consumer takes its partitions in rotation.
-pub(super) type Need = (u64, Time);
+/// The urgency of a reader's next chunk, lowest first: how many ordinary requests' worth of data it
+/// has ahead, then when it last fetched, since a consumer fetches its partitions in rotation.
+pub(super) type Priority = (u64, Time);
 
 pub(super) struct Reader {
     pub(super) route: Route,
@@ -26,9 +26,9 @@ pub(super) struct Reader {
     /// The end of its stream, while one is open.
     pub(super) end: Option<u64>,
     /// Nothing is prefetched past this: a lone bounded fetch is no sign of more to come.
-    pub(super) horizon: Option<u64>,
-    /// Whether its latest stream is its first, and had no end.
-    pub(super) exploring: bool,
+    pub(super) prefetch_end: Option<u64>,
+    /// Whether its latest stream is its first, and was opened without an end position.
+    pub(super) first_unbounded: bool,
     /// By the spot at which each starts.
     pub(super) held: BTreeMap<Spot, ChunkId>,
     pub(super) held_bytes: u64,
@@ -40,11 +40,11 @@ pub(super) struct Reader {
     pub(super) step_back: u64,
     /// As `step_back`, without the fetches that only repeat one.
     overlap: u64,
-    /// What it takes from a stream, if it reads in short fetches.
+    /// The bytes that it usually reads per stream, if it reads in short fetches.
     pub(super) fetch_bytes: Option<u64>,
     /// When its latest stream was opened.
     opened: Time,
-    /// Set from when it finds no bytes until it takes some.
+    /// When it began to wait for bytes. Cleared once it reads some.
     pub(super) waiting_since: Option<Time>,
     pub(super) failure: Option<Error>,
     pub(super) last_active: Time,
@@ -53,8 +53,8 @@ pub(super) struct Reader {
     pub(super) idle: bool,
     /// Whether it is in the queue of demands.
     pub(super) demanding: bool,
-    /// Its place in the queue of windows with room.
-    pub(super) queued: Option<Need>,
+    /// Its key in the prefetch queue, if it is queued.
+    pub(super) queued: Option<Priority>,
     /// Whether it holds all that there is to prefetch, and so wants no more of the budget.
     pub(super) window_full: bool,
 }
@@ -64,8 +64,8 @@ impl Reader {
     pub(super) fn new(fetch: &Fetch<'_>, guess: u64, now: Time) -> Self {
         let (start, end) = (fetch.range.start, fetch.range.end);
         let route = Route::new(fetch.segment);
-        let told_more = fetch.hint.is_some() || fetch.successors.is_some();
-        let goes_on = !fetch.bounded || (end == fetch.segment.size() && told_more);
+        let has_next = fetch.hint.is_some() || fetch.successors.is_some();
+        let continues = !fetch.bounded || (end == fetch.segment.size() && has_next);
         Self {
             frontier: route.spot(start),
             route,
@@ -77,8 +77,8 @@ impl Reader {
             position: start,
             began: start,
             end: Some(end),
-            horizon: (!goes_on).then_some(end),
-            exploring: !fetch.bounded,
+            prefetch_end: (!continues).then_some(end),
+            first_unbounded: !fetch.bounded,
             held: BTreeMap::new(),
             held_bytes: 0,
             barrier: None,
@@ -97,7 +97,7 @@ impl Reader {
         }
     }
 
-    /// Takes up a fetch that continues this reader, in its segment or at the start of the next.
+    /// Applies a fetch that continues this reader, in its segment or at the start of the next.
     pub(super) fn resume(&mut self, fetch: &Fetch<'_>, crosses: bool, now: Time) {
         let (start, taken) = (fetch.range.start, self.position - self.began);
         self.window.continued(taken);
@@ -112,12 +112,15 @@ impl Reader {
             let longest = taken.max(self.fetch_bytes.map_or(0, |bytes| bytes - bytes / 64));
             self.fetch_bytes = Some(longest).filter(|bytes| (1..=MAX_BURST).contains(bytes));
         }
-        // A hint may say less of where the segment is than the fetch itself does.
-        self.route.describe(fetch.segment);
-        // A fetch that only repeats one that was given up is no sign of more to come.
+        // The fetch's metadata may locate the segment better than the hint's did.
+        self.route.set_segment(fetch.segment);
+        // A fetch that only repeats an abandoned one is no sign of more to come.
         let moved_on = crosses || start > self.began || !fetch.bounded;
-        self.horizon = self.horizon.filter(|_| !moved_on).map(|_| fetch.range.end);
-        (self.exploring, self.opened) = (false, now);
+        self.prefetch_end = self
+            .prefetch_end
+            .filter(|_| !moved_on)
+            .map(|_| fetch.range.end);
+        (self.first_unbounded, self.opened) = (false, now);
         (self.position, self.began, self.end) = (start, start, Some(fetch.range.end));
     }
 
@@ -145,7 +148,7 @@ impl Reader {
         self.held_bytes - self.held.range(..next).map(passed).sum::<u64>()
     }
 
-    pub(super) fn need(&self, chunks: &Chunks) -> Need {
+    pub(super) fn priority(&self, chunks: &Chunks) -> Priority {
         (self.ahead(chunks) / USUAL_REQUEST, self.opened)
     }
 
@@ -167,7 +170,8 @@ impl Reader {
     pub(super) fn available(&self, chunks: &Chunks) -> Option<(ChunkId, u64)> {
         let id = self.current(chunks)?;
         let taken = self.taken();
-        // Near the usual end of its fetch they are small again, since the rest of the last is dropped.
+        // Pieces shrink again near the usual end of a fetch, since the caller discards the rest of
+        // the last one.
         let piece = match self.fetch_bytes.filter(|usual| taken < *usual) {
             Some(usual) => taken.min((usual - taken) / 2),
             None => taken,
@@ -190,7 +194,7 @@ impl Reader {
         self.held.range(..spot).filter_map(unread).sum()
     }
 
-    /// Whether it is quiet only because it has nothing to take.
+    /// Whether it is inactive only because it is waiting for bytes.
     pub(super) fn is_starved(&self, chunks: &Chunks) -> bool {
         self.waiting_since.is_some() && self.failure.is_none() && self.available(chunks).is_none()
     }
@@ -213,19 +217,19 @@ impl Reader {
         self.barrier.take_if(|barrier| *barrier >= spot);
     }
 
-    /// Where the window goes on, if anywhere: the spot, its leg, and the end of what is wanted there.
+    /// Where to prefetch next, if anywhere: the spot, its leg, and the end of what is wanted there.
     pub(super) fn next_to_prefetch(&self, across: bool) -> Option<(Spot, &Leg, u64)> {
         let from = self.frontier.max(self.next_spot());
         let (spot, leg) = self
             .route
-            .first_wanted(from, across && self.horizon.is_none())?;
-        let end = self.horizon.unwrap_or(leg.wanted.end);
+            .first_wanted(from, across && self.prefetch_end.is_none())?;
+        let end = self.prefetch_end.unwrap_or(leg.wanted.end);
         let open = spot.position < end && self.barrier.is_none_or(|barrier| spot < barrier);
         open.then_some((spot, leg, end))
     }
 
     /// The bytes of the budget that it could use.
-    pub(super) fn appetite(&self) -> u64 {
+    pub(super) fn wanted_bytes(&self) -> u64 {
         match self.window_full {
             true => self.held_bytes.min(self.window.bytes()),
             false => self.window.bytes(),

@@ -19,9 +19,9 @@ const MAX_STEP_BACK: u64 = 4 << 20;
 /// How far ahead a fetch may start: a few batches that the caller skips.
 const MAX_STEP_FORWARD: u64 = 16 << 10;
 
-/// A reader is idle, and its window gives way to others', once it has paused for this many times as
-/// long as it usually does or as the store keeps readers waiting: it may be waiting for another of its
-/// consumer's partitions.
+/// A reader is idle, and its window can be reclaimed, once it has paused for this many times as
+/// long as it usually does or as the store keeps readers waiting: it may be waiting for another of
+/// its consumer's partitions.
 const IDLE_PAUSES: u32 = 4;
 pub(super) const MIN_IDLE: Duration = Duration::from_millis(250);
 pub(super) const MAX_IDLE: Duration = Duration::from_secs(30);
@@ -29,16 +29,17 @@ pub(super) const MAX_IDLE: Duration = Duration::from_secs(30);
 /// After this long, a parked reader is not coming back.
 const EXPIRY: Duration = Duration::from_secs(60);
 
-/// What a new reader that names no end is expected to take, until some have shown it: Kafka's fetch.
+/// What a new reader that names no end is expected to take, until there are measurements: Kafka's
+/// fetch size.
 const FIRST_GUESS: u64 = 1 << 20;
 
-/// The range of what is learned in its place.
+/// Bounds on the learned value that replaces `FIRST_GUESS`.
 pub(super) const GUESSES: std::ops::RangeInclusive<u64> = (64 << 10)..=(2 << 20);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(in crate::prefetch) struct ReaderId(u64);
 
-/// Where a parked reader may turn up.
+/// Where a parked reader's next fetch may start.
 type Parking = (SegmentKey, u64, ReaderId);
 
 pub(super) struct Readers {
@@ -167,7 +168,7 @@ impl Readers {
             return;
         };
         let taken = reader.position - reader.began;
-        if reader.exploring && taken > 0 {
+        if reader.first_unbounded && taken > 0 {
             // A stream that ran into the end of its segment would have taken more.
             let cut_short = reader.end == Some(reader.position);
             let wanted = (taken + taken / 2).clamp(*GUESSES.start(), *GUESSES.end());
@@ -181,7 +182,7 @@ impl Readers {
         self.touch(id, now);
     }
 
-    /// Brings the places at which a reader is parked up to date with it.
+    /// Updates a reader's entries in `parked`.
     pub(super) fn reindex(&mut self, id: ReaderId) {
         let Some((reader, places)) = self.by_id.get_mut(&id) else {
             return;
@@ -272,8 +273,8 @@ impl Readers {
         parked.into_iter().map(|(_, id)| id).collect()
     }
 
-    /// Notes that a reader's appetite changed. Sharing takes a pass over all readers, so with many
-    /// it waits for many changes.
+    /// Notes that a reader wants more or fewer bytes. Sharing takes a pass over all readers, so
+    /// with many it waits for many changes.
     pub(super) fn rebalance(&mut self, limit: u64) {
         self.changes_since_shared += 1;
         if self.changes_since_shared > self.len() / 4 {
@@ -281,23 +282,23 @@ impl Readers {
         }
     }
 
-    /// Shares `limit` so that the least that any reader gets is as much as possible: small appetites
-    /// are met, and the others split the rest evenly.
+    /// Shares `limit` by max-min fairness: readers that want little get all of it, and the others
+    /// split the rest evenly.
     pub(super) fn reshare(&mut self, limit: u64) {
         self.changes_since_shared = 0;
         let active = self.iter().filter(|(_, reader)| !reader.idle);
-        let mut appetites: Vec<_> = active.map(|(_, reader)| reader.appetite()).collect();
-        appetites.sort_unstable();
-        self.active = appetites.len() as u64;
+        let mut wants: Vec<_> = active.map(|(_, reader)| reader.wanted_bytes()).collect();
+        wants.sort_unstable();
+        self.active = wants.len() as u64;
         // Where readers come and go, a little stays free, so that a new one need not cancel a download.
-        let mut left = limit - if appetites.len() > 1 { limit / 128 } else { 0 };
+        let mut left = limit - if wants.len() > 1 { limit / 128 } else { 0 };
         self.share = left;
-        for (served, appetite) in appetites.iter().enumerate() {
-            self.share = left / (appetites.len() - served) as u64;
-            if *appetite > self.share {
+        for (served, wanted_bytes) in wants.iter().enumerate() {
+            self.share = left / (wants.len() - served) as u64;
+            if *wanted_bytes > self.share {
                 break;
             }
-            left -= appetite;
+            left -= wanted_bytes;
         }
     }
 }

@@ -6,20 +6,22 @@ use super::readers::MAX_IDLE;
 use super::route::Spot;
 use super::{Planner, ReaderId};
 
-/// A stream that has been quiet for this long gives up its chunk to one that waits, whatever its rhythm.
+/// A stream that has not read for this long loses its chunk to a waiting one, however long it
+/// usually pauses.
 const STALLED: Duration = Duration::from_secs(2);
 
 impl Planner {
     /// Unpins until `bytes` more fit, and returns whether they do.
     ///
-    /// Idle readers give way first; but on a full link not to a prefetch, which would only replace bytes
-    /// that have crossed it. To a demand, so does the far end of the longest window, and last the chunk
-    /// that a reader stopped in. The chunk that an active stream is on never does, so every stream gets on.
+    /// Idle readers lose chunks first, but not to a prefetch on a full link, which would only
+    /// replace bytes already downloaded. A demand can also take the far end of the longest window
+    /// and, last, the chunk that a reader stopped in. An active stream's current chunk is never
+    /// taken, so every stream makes progress.
     pub(super) fn make_room(&mut self, bytes: u64, demand: bool) -> bool {
         self.reclaim(bytes, demand, !demand && self.link.is_full())
     }
 
-    /// The same. With `spares_idle`, only readers that have been idle for very long give way as such.
+    /// As `make_room`. With `spares_idle`, a reader counts as idle only after `MAX_IDLE`.
     pub(super) fn reclaim(&mut self, bytes: u64, demand: bool, spares_idle: bool) -> bool {
         while self.chunks.pinned() + bytes > self.limit {
             let idle = self
@@ -54,13 +56,13 @@ impl Planner {
                 .first_key_value()
                 .filter(|_| reader.end.is_none() || stalled);
             let (spot, _) = spare.or(stopped_in)?;
-            Some(((spare.is_some(), reader.need(&self.chunks)), id, *spot))
+            Some(((spare.is_some(), reader.priority(&self.chunks)), id, *spot))
         });
         candidates.max().map(|(_, id, spot)| (id, spot))
     }
 
-    /// Where memory is short, leaves to the cache the chunks of which a parked reader has read nearly all.
-    pub(super) fn shed(&mut self, id: ReaderId) {
+    /// When memory is short, unpins the chunks that a parked reader has almost finished.
+    pub(super) fn release_mostly_read(&mut self, id: ReaderId) {
         let parked = self.readers.get(id).filter(|reader| reader.end.is_none());
         let Some(reader) = parked.filter(|reader| self.single_fetch(reader).is_some()) else {
             return;
@@ -116,7 +118,8 @@ impl Planner {
         while let Some(reader) = self.readers.get(id)
             && let Some((&spot, &chunk)) = reader.held.first_key_value()
             && let Some(chunk) = self.chunks.get(chunk)
-            // For a reader that is over its share, the cache must do for a step back.
+            // A reader over its share keeps nothing pinned behind it, and relies on the cache to
+            // step back.
             && let kept = if reader.held_bytes <= self.readers.share() { reader.step_back } else { 0 }
             && (Spot {
                 position: chunk.range.end.saturating_add(kept),

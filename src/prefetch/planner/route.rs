@@ -8,11 +8,12 @@ use std::time::Duration;
 use super::{Action, Fetch, ReaderId, Time};
 use crate::storage::{RemoteLogSegmentMetadata, SegmentKey, Successor, Successors};
 
-/// Twice the downloads of the default budget, so that even the tiniest segments keep them all busy.
+/// Twice the concurrent downloads of the default budget, so that even the tiniest segments keep
+/// them all busy.
 const MAX_LEGS: usize = 256;
 
 /// At the end of the log, how long until it is worth asking again whether it has grown.
-const ASK_AGAIN: Duration = Duration::from_secs(1);
+const RESOLVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A place on a route.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,9 +49,9 @@ pub(super) struct Route {
     /// A hint that overlaps the current segment, until `successors` says where to enter it.
     hint: Option<RemoteLogSegmentMetadata>,
     /// The segment whose successor is being asked for.
-    asking: Option<SegmentKey>,
-    ask_at: Time,
-    /// True until a border shows that the host does without them.
+    resolving: Option<SegmentKey>,
+    resolve_at: Time,
+    /// Whether to prefetch indexes. True until the host crosses a border without asking for them.
     indexes: bool,
 }
 
@@ -62,8 +63,8 @@ impl Route {
             number: 0,
             successors: None,
             hint: None,
-            asking: None,
-            ask_at: Time::ZERO,
+            resolving: None,
+            resolve_at: Time::ZERO,
             indexes: true,
         }
     }
@@ -91,27 +92,27 @@ impl Route {
     }
 
     /// Replaces the metadata of the current segment.
-    pub(super) fn describe(&mut self, segment: &RemoteLogSegmentMetadata) {
+    pub(super) fn set_segment(&mut self, segment: &RemoteLogSegmentMetadata) {
         self.current.segment = segment.clone();
     }
 
-    /// The reader is at `position`, whatever was expected. Returns whether that was a surprise.
+    /// Widens the wanted range to include `position`. Returns whether it was outside.
     pub(super) fn include(&mut self, position: u64) -> bool {
         let wanted = &mut self.current.wanted;
-        let surprise = !wanted.contains(&position);
+        let unexpected = !wanted.contains(&position);
         wanted.start = wanted.start.min(position);
         if position >= wanted.end {
             wanted.end = self.current.segment.size();
         }
-        surprise
+        unexpected
     }
 
     pub(super) fn want_indexes(&mut self, wanted: bool) {
         self.indexes = wanted;
     }
 
-    /// Takes a fetch's word on what follows. If that cuts the route, returns where.
-    pub(super) fn steer(&mut self, fetch: &Fetch<'_>) -> Option<Spot> {
+    /// Applies a fetch's hint of the next segment. If that cuts the route, returns where.
+    pub(super) fn apply_hint(&mut self, fetch: &Fetch<'_>) -> Option<Spot> {
         self.successors.clone_from(&fetch.successors);
         let hint = fetch
             .hint
@@ -127,7 +128,7 @@ impl Route {
         let overlaps = hint.start_offset() <= fetch.segment.end_offset();
         if overlaps && self.successors.is_some() {
             self.hint = Some(hint.clone());
-            self.ask_at = Time::ZERO;
+            self.resolve_at = Time::ZERO;
         } else {
             self.ahead
                 .push_back(Leg::new(&Successor::new(hint.clone())));
@@ -137,12 +138,17 @@ impl Route {
     }
 
     pub(super) fn resolved(&mut self, after: SegmentKey, next: Option<Successor>, now: Time) {
-        if self.asking.take_if(|asking| *asking == after).is_none() || self.last().key() != after {
+        if self
+            .resolving
+            .take_if(|resolving| *resolving == after)
+            .is_none()
+            || self.last().key() != after
+        {
             return;
         }
         match next {
             Some(next) => self.ahead.push_back(Leg::new(&next)),
-            None => self.ask_at = now + ASK_AGAIN,
+            None => self.resolve_at = now + RESOLVE_INTERVAL,
         }
     }
 
@@ -193,10 +199,10 @@ impl Route {
         let short = distance <= reach && self.ahead.len() < most;
         if let Some(successors) = self.successors.clone()
             && short
-            && now >= self.ask_at
-            && self.asking != Some(after.key())
+            && now >= self.resolve_at
+            && self.resolving != Some(after.key())
         {
-            self.asking = Some(after.key());
+            self.resolving = Some(after.key());
             actions.push(Action::Resolve {
                 reader,
                 successors,

@@ -1,4 +1,5 @@
-//! Gives out memory, connections and the link: demand first and in order, then windows by need.
+//! Allocates memory, connections and bandwidth: to demand first, in order, then to windows by
+//! priority.
 
 use std::ops::Range;
 
@@ -32,8 +33,8 @@ const WARM_WINDOWS: u64 = 2;
 #[derive(PartialEq, Eq)]
 enum Step {
     Done,
-    /// It needs none.
-    Needless,
+    /// The reader needs no more.
+    NotNeeded,
     /// There is no memory, no connection or no room on the link for it now.
     Blocked,
 }
@@ -45,7 +46,8 @@ enum Target {
 }
 
 impl Planner {
-    /// Sees to it that a reader with an open stream holds the chunk at its position, or is in line.
+    /// Ensures that a reader with an open stream holds the chunk at its position, or is queued for
+    /// it.
     pub(super) fn claim(&mut self, id: ReaderId) {
         let Some(reader) = self.readers.get_mut(id) else {
             return;
@@ -70,11 +72,12 @@ impl Planner {
         self.top_up(id);
     }
 
-    /// Looks further along a reader's route, and puts its window in line to be filled.
+    /// Resolves and warms more of a reader's route, and queues its window to be filled.
     pub(super) fn top_up(&mut self, id: ReaderId) {
         let allowance = self.allowance(id);
         let reader = self.readers.get_mut(id);
-        if let Some(reader) = reader.filter(|reader| reader.horizon.is_none() && allowance > 0) {
+        if let Some(reader) = reader.filter(|reader| reader.prefetch_end.is_none() && allowance > 0)
+        {
             let reach = (reader.position, WARM_WINDOWS * allowance);
             reader
                 .route
@@ -84,16 +87,17 @@ impl Planner {
         self.schedule();
     }
 
-    /// Puts a reader at its place in the queue of windows with room, or takes it out.
+    /// Puts a reader in the prefetch queue at its current priority, or takes it out.
     fn enqueue(&mut self, id: ReaderId, wants_more: bool) {
         let Some(reader) = self.readers.get_mut(id) else {
             return;
         };
-        let need = wants_more.then(|| reader.need(&self.chunks));
-        if let Some(old) = std::mem::replace(&mut reader.queued, need) {
-            self.wanting.remove(&(old, id));
+        let priority = wants_more.then(|| reader.priority(&self.chunks));
+        if let Some(old) = std::mem::replace(&mut reader.queued, priority) {
+            self.prefetch_queue.remove(&(old, id));
         }
-        self.wanting.extend(need.map(|need| (need, id)));
+        self.prefetch_queue
+            .extend(priority.map(|priority| (priority, id)));
     }
 
     /// Starts all that can be started.
@@ -110,7 +114,7 @@ impl Planner {
                 }
             }
         }
-        while let Some(&(_, id)) = self.wanting.first() {
+        while let Some(&(_, id)) = self.prefetch_queue.first() {
             match self.extend(id) {
                 Step::Blocked => return,
                 step => self.enqueue(id, step == Step::Done),
@@ -128,16 +132,18 @@ impl Planner {
         short.then_some(bytes + bytes / 32)
     }
 
-    /// Whether a reader has yet to show that it comes back soon, and there are too many others for all to
-    /// keep a window meanwhile. Idle ones count: in a long round of partitions, nearly all seem idle.
+    /// Whether a reader is not known to fetch again soon, and there are too many readers for all to
+    /// keep a window between fetches. Idle ones count: in a long round of partitions, nearly all
+    /// seem idle.
     fn is_crowded(&self, reader: &Reader) -> bool {
-        // A first stream may be Kafka's fetch until it has taken more, unless the segment ends by then.
+        // A first stream counts as a short Kafka fetch until it has read more than one, unless the
+        // segment ends by then.
         let first_fetch = reader.began + *GUESSES.end();
         let undecided =
             reader.position < first_fetch && first_fetch < reader.route.current().wanted.end;
         let fetch = match reader.fetch_bytes {
             Some(bytes) if reader.pause >= MIN_IDLE => bytes,
-            None if reader.exploring && undecided => USUAL_REQUEST,
+            None if reader.first_unbounded && undecided => USUAL_REQUEST,
             _ => return false,
         };
         self.readers.len() as u64 * FETCHES_IN_A_WINDOW * fetch > self.limit
@@ -170,7 +176,7 @@ impl Planner {
         let reader = self.readers.get(id).filter(|r| r.failure.is_none());
         let Some(reader) = reader.filter(|r| r.end.is_some() && r.current(&self.chunks).is_none())
         else {
-            return Step::Needless;
+            return Step::NotNeeded;
         };
         // Parked readers have a share, but no stream of theirs needs it now.
         let mut share = self
@@ -192,7 +198,7 @@ impl Planner {
             None => request_size(reader.window.bytes(), share).min(self.largest_request()),
         };
         let (spot, segment) = (reader.spot(), &reader.route.current().segment);
-        let end = reader.horizon.unwrap_or(segment.size());
+        let end = reader.prefetch_end.unwrap_or(segment.size());
         let target = self.target(segment, spot.position..end, size);
         self.acquire(id, spot, target, true)
     }
@@ -201,14 +207,14 @@ impl Planner {
     fn extend(&mut self, id: ReaderId) -> Step {
         let allowance = self.allowance(id);
         let Some(reader) = self.readers.get_mut(id) else {
-            return Step::Needless;
+            return Step::NotNeeded;
         };
         reader.window_full = reader.next_to_prefetch(self.across).is_none();
         let Some(reader) = self.readers.get(id) else {
-            return Step::Needless;
+            return Step::NotNeeded;
         };
         let Some((spot, leg, end)) = reader.next_to_prefetch(self.across) else {
-            return Step::Needless;
+            return Step::NotNeeded;
         };
         let (ahead, single) = (
             reader.ahead(&self.chunks),
@@ -223,7 +229,7 @@ impl Planner {
         if single
             && (size <= allowance / 16 || size > self.limit / (2 * self.readers.streams() + 2))
         {
-            return Step::Needless;
+            return Step::NotNeeded;
         }
         let target = self.target(&leg.segment, spot.position..end, size);
         let range = self.range_of(&target);
@@ -237,7 +243,7 @@ impl Planner {
             None => allowance,
         };
         if !held && !single && reader.held_bytes + cost(&range) > most {
-            return Step::Needless;
+            return Step::NotNeeded;
         }
         // The other half of the budget is for demand, and for fetches that were too late and come again.
         let spares_idle = self.link.is_full() || self.is_crowded(reader);
@@ -331,7 +337,7 @@ impl Planner {
                     return Step::Blocked;
                 }
                 self.network.hedging.earn();
-                self.watch_from(self.now);
+                self.schedule_hedge_check(self.now);
                 self.chunks.start(
                     segment,
                     range.clone(),

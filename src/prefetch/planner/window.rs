@@ -23,15 +23,15 @@ pub(super) const MAX_BURST: u64 = 16 << 20;
 
 pub(super) struct Window {
     bytes: u64,
-    /// The ramp begins once the reader has taken this much, and ends (`None`) at its first calm
-    /// sample.
+    /// The ramp begins once the reader has taken this much, and ends (`None`) at its first sample
+    /// without a stall.
     ramp_from: Option<u64>,
     total: u64,
     /// What the reader took from its last stream.
     burst: u64,
     sample: Option<Sample>,
     /// Bytes a second in the last sample, unless the reader has had to wait in it or since.
-    calm_rate: Option<f64>,
+    steady_rate: Option<f64>,
 }
 
 struct Sample {
@@ -48,7 +48,7 @@ impl Window {
             total: 0,
             burst: 0,
             sample: None,
-            calm_rate: None,
+            steady_rate: None,
         }
     }
 
@@ -56,15 +56,16 @@ impl Window {
         self.bytes
     }
 
-    /// Whether the reader may get through `bytes` within `time`. One that stalls may at any moment.
+    /// Whether the reader could consume `bytes` within `time`. Always true of one that has been
+    /// stalling.
     pub(super) fn may_take(&self, bytes: u64, time: Duration) -> bool {
-        self.calm_rate
+        self.steady_rate
             .is_none_or(|rate| bytes as f64 <= rate * time.as_secs_f64())
     }
 
     /// The reader has to wait. Returns whether the window grew.
     pub(super) fn stalled(&mut self) -> bool {
-        self.calm_rate = None;
+        self.steady_rate = None;
         if let Some(sample) = &mut self.sample {
             sample.starved = true;
         }
@@ -105,8 +106,8 @@ impl Window {
         if elapsed < SAMPLE {
             return false;
         }
-        // A starved reader's rate is one window for each latency, so this doubles its window until
-        // the reader or the link is the limit.
+        // A starved reader gets one window per round trip, so this doubles its window until the
+        // reader or the link is the limit.
         let latency = network.latency(request_size(self.bytes, limit).max(far_request(self.bytes)));
         let needed = (2.0 * sample.bytes as f64 * latency.div_duration_f64(elapsed)) as u64;
         let needed = needed.max(2 * self.burst).max(MIN_SETTLED);
@@ -118,7 +119,7 @@ impl Window {
             }
         };
         self.bytes = needed.max(kept).min(limit);
-        self.calm_rate = (!sample.starved).then(|| sample.bytes as f64 / elapsed.as_secs_f64());
+        self.steady_rate = (!sample.starved).then(|| sample.bytes as f64 / elapsed.as_secs_f64());
         *sample = fresh;
         true
     }
@@ -127,11 +128,10 @@ impl Window {
 /// Below this, a request's price and its headers outweigh the memory that it saves.
 pub(super) const MIN_REQUEST: u64 = 32 << 10;
 
-/// On S3 its transfer takes about half as long as its first byte: the size to use unless there is a
-/// reason for another.
+/// The default request size. On S3 its transfer takes about half as long as its first byte.
 pub(super) const USUAL_REQUEST: u64 = 1 << 20;
 
-/// The largest that a reader may have to wait for.
+/// The largest request that a reader may have to wait for.
 const MAX_NEAR_REQUEST: u64 = 4 << 20;
 
 /// Larger requests save little money, and hold memory for longer than they use it.
@@ -142,13 +142,14 @@ const MAX_REQUEST: u64 = 16 << 20;
 /// With memory to spare, a window is eight requests, because few large ones are cheap. Where memory
 /// is the limit it is up to 32, because a request holds all its bytes from start to end.
 pub(super) fn request_size(window: u64, share: u64) -> u64 {
-    let wished = (window / 8).clamp(window.min(USUAL_REQUEST), MAX_NEAR_REQUEST);
-    let afforded = (share / 32).max(USUAL_REQUEST.min(share / 2));
-    wished.min(afforded).max(MIN_REQUEST)
+    let preferred = (window / 8).clamp(window.min(USUAL_REQUEST), MAX_NEAR_REQUEST);
+    let affordable = (share / 32).max(USUAL_REQUEST.min(share / 2));
+    preferred.min(affordable).max(MIN_REQUEST)
 }
 
-/// How large a request may be that starts `ahead` bytes before its reader. One connection must finish it
-/// while the reader gets through those, and a reader that fills a link is as fast as about six.
+/// How large a request may be that starts `ahead` bytes before its reader. One connection must
+/// finish it while the reader consumes those, and a reader that fills a link is as fast as about
+/// six connections.
 pub(super) fn far_request(ahead: u64) -> u64 {
     (ahead.saturating_sub(RAMP_LIMIT) / 6).min(MAX_REQUEST)
 }

@@ -1,4 +1,4 @@
-//! What holds of a planner between any two events.
+//! The invariants that hold between any two events.
 
 use super::*;
 
@@ -54,7 +54,7 @@ pub(super) fn check(rig: &Rig) {
         assert!(
             reader
                 .queued
-                .is_none_or(|need| planner.wanting.contains(&(need, id)))
+                .is_none_or(|priority| planner.prefetch_queue.contains(&(priority, id)))
         );
         holds -= reader.held.len();
         streams += u64::from(reader.end.is_some());
@@ -62,6 +62,6 @@ pub(super) fn check(rig: &Rig) {
     }
     assert_eq!(
         (holds, streams, queued),
-        (0, planner.readers.streams(), planner.wanting.len())
+        (0, planner.readers.streams(), planner.prefetch_queue.len())
     );
 }

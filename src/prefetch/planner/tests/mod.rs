@@ -126,8 +126,8 @@ impl Rig {
         }
     }
 
-    /// A reader that has taught the planner that requests take 20 ms, and earned it some hedges.
-    fn taught() -> Self {
+    /// A rig whose planner has measured requests at 20 ms, and has some hedge budget.
+    fn warmed_up() -> Self {
         let mut rig = Self::new(8 * MIB, true);
         let (reader, _) = rig.open(&segment(0, 64 * MIB), None, 0, None);
         rig.read(reader, 64 * MIB);
@@ -209,7 +209,7 @@ fn a_window_shrinks_slowly_once_its_reader_slows_down() {
 
 #[test]
 fn a_late_request_is_raced_and_the_loser_is_cancelled() {
-    let mut rig = Rig::taught();
+    let mut rig = Rig::warmed_up();
     rig.open(&segment(1, MIB), None, 0, Some(MIB));
     rig.pass(Duration::from_millis(25));
     assert_eq!(rig.requests.len(), 1);
@@ -227,7 +227,7 @@ fn a_late_request_is_raced_and_the_loser_is_cancelled() {
 
 #[test]
 fn a_late_request_is_not_raced_while_its_reader_is_far_from_it() {
-    let mut rig = Rig::taught();
+    let mut rig = Rig::warmed_up();
     let (reader, _) = rig.open(&segment(1, 64 * MIB), None, 0, None);
     rig.read(reader, 2 * MIB);
     for _ in 0..3 {
@@ -249,7 +249,7 @@ fn a_late_request_is_not_raced_while_its_reader_is_far_from_it() {
 
 #[test]
 fn a_crawling_body_is_raced_for_its_missing_suffix_only() {
-    let mut rig = Rig::taught();
+    let mut rig = Rig::warmed_up();
     rig.open(&segment(1, MIB), None, 0, Some(MIB));
     while rig.requests.len() == 1 {
         assert!(rig.requests[0].2.start < 20 * KIB);
@@ -262,7 +262,7 @@ fn a_crawling_body_is_raced_for_its_missing_suffix_only() {
 
 #[test]
 fn a_throttling_store_gets_demand_but_no_prefetch_and_no_hedge() {
-    let mut rig = Rig::taught();
+    let mut rig = Rig::warmed_up();
     rig.planner.observe(rig.now, 0.5);
     let before = rig.planner.stats();
     let (reader, _) = rig.open(&segment(1, 16 * MIB), None, 0, None);

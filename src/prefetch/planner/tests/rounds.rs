@@ -28,7 +28,7 @@ struct Running {
     round: Time,
 }
 
-/// From when every partition has answered twice.
+/// Measured from when every partition has answered twice.
 #[derive(Debug, Default)]
 struct Outcome {
     time: Duration,
