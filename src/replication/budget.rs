@@ -1,9 +1,9 @@
 //! One budget for all of a broker's read buffers and replicators.
 //!
-//! Replicators may have up to half, and buffers have the rest: the page that was filled longest ago goes
-//! first, whichever partition it is of. No replicator ever waits for another, whose sink may be stuck. It
-//! reads smaller pages as memory gets short, and reads ahead of its acknowledgements only while there is
-//! plenty.
+//! Replicators may have up to half, and buffers have the rest: the page that was filled longest ago
+//! goes first, whichever partition it is of. No replicator ever waits for another, whose sink may
+//! be stuck. It reads smaller pages as memory gets short, and reads ahead of its acknowledgements
+//! only while replicators hold under a quarter of the budget.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -19,7 +19,7 @@ const MIN_PAGE: u64 = 4 << 10;
 /// Memory that [read buffers](super::ReadBuffer::with_budget) share with each other, and with the
 /// replicators that read through them. It is cheap to clone.
 ///
-/// It can be passed by one page of 4 KiB, or one batch, for each replicator.
+/// It can be exceeded by one page of 4 KiB, or one batch, for each replicator.
 #[derive(Clone)]
 pub struct ReplicationBudget(Arc<Mutex<Ledger>>);
 
@@ -84,7 +84,7 @@ impl ReplicationBudget {
         change(&mut self.0.lock().stats);
     }
 
-    /// Enters a page of `buffer` in the order of eviction, until the ticket is dropped.
+    /// Adds a page of `buffer` to the eviction order, until the ticket is dropped.
     pub(super) fn enter(&self, buffer: Weak<dyn Evict>) -> Ticket {
         let mut ledger = self.0.lock();
         ledger.serial += 1;
@@ -114,7 +114,7 @@ impl ReplicationBudget {
     }
 
     /// Whether a replicator that holds a page may read another.
-    pub(super) fn has_plenty(&self) -> bool {
+    pub(super) fn allows_read_ahead(&self) -> bool {
         let stats = self.stats();
         stats.in_flight < stats.capacity / 4
     }
@@ -170,7 +170,7 @@ impl Lease {
         self.bytes
     }
 
-    /// The page turned out to have this many bytes.
+    /// Resizes the lease to the page's actual size.
     pub(super) fn settle(&mut self, bytes: u64) {
         self.budget
             .0

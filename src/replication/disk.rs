@@ -1,4 +1,4 @@
-//! What the folder sink and the folder of cursors both need to write durably. All of this blocks.
+//! Durable writes for the folder sink and the folder state store. All of this blocks.
 
 use std::fs::File;
 use std::io;

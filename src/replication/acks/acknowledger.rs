@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{AckTracker, BatchKey};
 
 /// Acknowledges what a sink was sent, from any thread and by the rules of an [`AckTracker`]. It is
-/// cheap to clone, and serves for every batch of its run.
+/// cheap to clone, and is valid for every batch of its run.
 #[derive(Debug, Clone)]
 pub struct Acknowledger(Arc<AckTracker>);
 

@@ -19,7 +19,7 @@ pub(super) struct Ledger {
     open: HashMap<i64, Open>,
     /// In log order. The first is always open.
     window: VecDeque<Slot>,
-    /// Of the batches in `window`.
+    /// The total size of the batches in `window`.
     bytes: u64,
     /// The open batches that were redelivered after the position had passed them.
     behind: BTreeSet<i64>,
@@ -61,7 +61,8 @@ struct Slot {
     after: Position,
 }
 
-/// What an acknowledgement did. It carries the completed batches' memory out from under the lock.
+/// What an acknowledgement did. It owns the completed batches, so that they are freed outside the
+/// lock.
 #[derive(Default)]
 pub(super) struct Settled {
     pub completed: usize,

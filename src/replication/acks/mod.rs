@@ -153,7 +153,7 @@ impl AckTracker {
 
     /// As [`track`](Self::track), but a batch with no records stays outstanding too.
     pub(crate) fn hold(&self, batch: &Batch) -> Result<Admission> {
-        // Asking first spares a batch that is held back from being decoded at every attempt.
+        // Check first, so that a batch that is held back is not decoded on every attempt.
         if self.ledger.lock().is_full_for(batch, self.limits) {
             return Ok(Admission::Full);
         }
@@ -228,7 +228,7 @@ impl AckTracker {
     }
 
     /// Completes once the position has moved or room may have been made, counting from this call
-    /// and not from the first poll. So call it before looking, and await it after.
+    /// and not from the first poll. So call it before checking the tracker, and await it after.
     pub fn changed(&self) -> impl Future<Output = ()> + Send + '_ {
         self.changed.notified()
     }

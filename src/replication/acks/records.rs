@@ -19,7 +19,7 @@ pub(super) struct Records {
     count: u32,
     /// `None` if every offset has a record.
     survivors: Option<Survivors>,
-    /// By level and place in that level. Level 0 has a bit an index.
+    /// By level and place in that level. Level 0 has one bit per index.
     words: HashMap<(u32, u32), u64>,
     /// The lowest index that is not acknowledged, or `count`.
     first_clear: u32,

@@ -13,12 +13,12 @@ use crate::log::{LogView, Page};
 use crate::replication::ReplicationBudget;
 use crate::{Error, ErrorKind, Result, metrics};
 
-/// A source that filters may give this many pages in a row that vouch for nothing before it is given
-/// a pause, and then before it is given up on: about ten seconds of them.
+/// A source that filters may return pages that cover no offsets. These are how many in a row are
+/// retried at once, and how many before the read fails (about ten seconds' worth).
 const EMPTY_PAGES: (u32, u32) = (16, 1000);
 const EMPTY_PAGE_PAUSE: Duration = Duration::from_millis(10);
 
-/// A page, and the view under which it holds. `None` means "look again".
+/// A page, and the view under which it holds. `None` means "retry".
 pub(super) type Filled = Option<Arc<(Page, LogView)>>;
 
 impl Core {
@@ -44,7 +44,7 @@ impl Core {
             // An error counts only if it is about the log that the reader's position was checked in.
             if forked
                 || now.high_watermark <= offset
-                || !self.state.lock().is_calm_since(generation)
+                || !self.state.lock().no_truncation_since(generation)
             {
                 return Ok(None);
             }
@@ -105,7 +105,7 @@ impl Core {
             // A batch may be a slice of a larger buffer, which the capacity would not see.
             page.batches = page.batches.iter().map(Batch::detached).collect();
             let mut state = self.state.lock();
-            if state.is_calm_since(generation) {
+            if state.no_truncation_since(generation) {
                 state.pages.add(view, offset, page);
             }
         }

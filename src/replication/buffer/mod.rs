@@ -28,9 +28,10 @@ use crate::format::{Batch, Position};
 use crate::log::{LogSource, LogView, Page};
 use crate::{Error, ErrorKind, Result, metrics};
 
-/// A read that has to look again this many times in a row is racing something, and pauses.
-const EAGER_LOOKS: u32 = 8;
-const LOOK_PAUSE: Duration = Duration::from_millis(1);
+/// A read that has retried this many times in a row is racing something, and pauses between
+/// retries.
+const IMMEDIATE_RETRIES: u32 = 8;
+const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
 /// How often a source is polled whose `changed` keeps returning at once.
 const POLL: Duration = Duration::from_millis(50);
@@ -53,7 +54,7 @@ struct Core {
     state: Mutex<State>,
     /// Signals that the view has changed or a truncation has ended.
     changes: watch::Sender<()>,
-    /// Held by the one waiter that watches the source for all, with the view that it began from.
+    /// Held by the one waiter that watches the source for all, with the view that it started from.
     watcher: tokio::sync::Mutex<Option<LogView>>,
 }
 
@@ -81,7 +82,7 @@ struct State {
 }
 
 impl State {
-    fn is_calm_since(&self, generation: u64) -> bool {
+    fn no_truncation_since(&self, generation: u64) -> bool {
         self.generation == generation && self.truncations == 0
     }
 }
@@ -165,7 +166,7 @@ impl ReadBuffer {
     /// Those of [`LogView::check`], which every read makes, and those of the source.
     pub async fn read(&self, position: Position, max_bytes: usize) -> Result<Delivery> {
         let offset = position.offset;
-        let mut looks = 0;
+        let mut retries = 0;
         loop {
             let generation = self.core.state.lock().generation;
             let view = self.core.source.view_at(offset).await?;
@@ -203,9 +204,9 @@ impl ReadBuffer {
                 });
             }
             self.truncations_over().await;
-            looks += 1;
-            if looks > EAGER_LOOKS {
-                tokio::time::sleep(LOOK_PAUSE).await;
+            retries += 1;
+            if retries > IMMEDIATE_RETRIES {
+                tokio::time::sleep(RETRY_PAUSE).await;
             }
         }
     }
@@ -225,7 +226,7 @@ impl ReadBuffer {
         Some(page)
     }
 
-    /// `None` means "look again".
+    /// `None` means "retry".
     async fn miss(
         &self,
         generation: u64,
@@ -255,7 +256,7 @@ impl ReadBuffer {
         let forked = view
             .history
             .first_difference(&filled_under.history, offset - 1..page.next_offset);
-        if forked.is_some() || !self.core.state.lock().is_calm_since(generation) {
+        if forked.is_some() || !self.core.state.lock().no_truncation_since(generation) {
             return Ok(None);
         }
         if joined {
@@ -278,7 +279,7 @@ impl ReadBuffer {
             ..
         } = &*self.core;
         loop {
-            let mut news = changes.subscribe();
+            let mut updates = changes.subscribe();
             let view = source.view_at(position.offset).await?;
             match view.check(position) {
                 Ok(()) if position.offset == view.high_watermark => {}
@@ -294,12 +295,12 @@ impl ReadBuffer {
                     while source.view_at(position.offset).await? == view {
                         let began = Instant::now();
                         source.changed(&view).await?;
-                        idle = if began.elapsed() < LOOK_PAUSE {
+                        idle = if began.elapsed() < RETRY_PAUSE {
                             idle + 1
                         } else {
                             0
                         };
-                        if idle > EAGER_LOOKS {
+                        if idle > IMMEDIATE_RETRIES {
                             tokio::time::sleep(POLL).await;
                         }
                     }
@@ -309,14 +310,14 @@ impl ReadBuffer {
             };
             tokio::select! {
                 biased;
-                _ = news.changed() => {}
+                _ = updates.changed() => {}
                 watched = watch => watched?,
             }
         }
     }
 
-    /// Announces that the host is cutting its log back to `offset`. Hold the guard until the log and
-    /// its view both show the cut.
+    /// Announces that the host is truncating its log to `offset`. Hold the guard until the log and
+    /// its view both show the truncation.
     ///
     /// It trims coverage at once and waits for nothing. Until it is dropped, reads that miss wait.
     pub fn truncation(&self, offset: i64) -> Truncation {
@@ -328,10 +329,10 @@ impl ReadBuffer {
     }
 
     async fn truncations_over(&self) {
-        let mut news = self.core.changes.subscribe();
+        let mut updates = self.core.changes.subscribe();
         while self.core.state.lock().truncations > 0 {
             // The sender is in `self`, so this cannot fail.
-            let _ = news.changed().await;
+            let _ = updates.changed().await;
         }
     }
 }

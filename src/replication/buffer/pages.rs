@@ -9,8 +9,8 @@ use crate::log::{LogView, Page};
 use crate::metrics::{self, GaugeShare};
 use crate::replication::budget::{Evict, ReplicationBudget, Ticket};
 
-/// What a batch takes beyond its bytes: two slots in a queue that doubles, the count of its
-/// sharers, and the allocator's headers.
+/// What a batch takes beyond its bytes: two slots in a queue that doubles, its reference count, and
+/// the allocator's headers.
 const BATCH_OVERHEAD: u64 = 120;
 
 /// Invariant: `batches` are all the batches that the log has in `range`, under `history`.
@@ -98,7 +98,7 @@ impl Pages {
             .pop_front_if(|(end, _)| *end <= first)
             .is_some()
         {}
-        // A partition that has gone quiet must not keep the room that it had when it was busy.
+        // An idle partition must not keep the capacity that it needed when busy.
         if self.batches.len() < self.batches.capacity() / 4 {
             self.batches.shrink_to(2 * self.batches.len());
             shared.pages.shrink_to_fit();
@@ -130,7 +130,7 @@ impl Pages {
         self.truncate(0);
     }
 
-    /// Gives up `offset` and all after it.
+    /// Drops `offset` and everything after it.
     pub(super) fn truncate(&mut self, offset: i64) {
         self.range.end = self.range.end.min(offset);
         while let Some(batch) = self
@@ -197,7 +197,7 @@ impl Pages {
         let fork = self
             .history
             .first_difference(&view.history, self.range.clone());
-        // A reader that was slow with its view must not undo a newer one.
+        // A reader with a stale view must not undo a newer one.
         if view.history.latest_epoch() >= self.history.latest_epoch() || self.range.is_empty() {
             self.truncate(fork.unwrap_or(i64::MAX));
             self.history = view.history.clone();
@@ -231,7 +231,7 @@ fn cost(batch: &Batch) -> u64 {
     batch.size() as u64 + BATCH_OVERHEAD
 }
 
-/// A page of at most `max_bytes`, or one batch, from `batches`, which vouch for the offsets below `end`.
+/// A page of at most `max_bytes`, or one batch, from `batches`, which are complete up to `end`.
 pub(super) fn take<'a>(
     batches: impl Iterator<Item = &'a Batch>,
     end: i64,
@@ -249,7 +249,8 @@ pub(super) fn take<'a>(
     page
 }
 
-/// Whether a page that was read at `offset` has its batches in order, and within what it vouches for.
+/// Whether a page that was read at `offset` has its batches in order, and within the offsets that
+/// it covers.
 pub(super) fn is_well_formed(offset: i64, page: &Page) -> bool {
     let batches = &page.batches;
     batches

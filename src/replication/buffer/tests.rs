@@ -1,4 +1,4 @@
-//! What cannot be reached from outside: no caller can damage a batch.
+//! Tests that need private access: no caller can damage a batch.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 

@@ -1,8 +1,9 @@
-//! Cuts a folder back to its cursor.
+//! Truncates a folder to its cursor.
 //!
 //! First it only reads: it finds the last batch below the cursor, and makes sure that nothing is
-//! missing between the two. Then the mark records that finding, and only then does anything go. So
-//! a cut that is interrupted, even once the evidence is deleted, comes to the same end next time.
+//! missing between the two. Then the mark records that finding, and only then is anything deleted.
+//! So an interrupted truncation reaches the same result next time, even if it has already deleted
+//! the batches that the finding was based on.
 
 use std::fs;
 use std::path::Path;
@@ -17,7 +18,7 @@ use crate::replication::SavedCursor;
 use crate::replication::disk::sync_dir;
 use crate::{Error, ErrorKind, Result};
 
-/// What a folder holds after a cut.
+/// What a folder holds after truncation.
 #[derive(Debug, Default)]
 pub(super) struct Contents {
     /// The first segment's base.
@@ -48,10 +49,10 @@ pub(super) fn cut(dir: &Path, cursor: &SavedCursor, mark: &mut Mark) -> Result<C
     if bytes_below(dir, &bases, mark.closed.below)? != mark.closed.bytes {
         return Err(behind(dir, cursor, None));
     }
-    let (last, goes_on) = find_last(dir, &bases, cursor)?;
+    let (last, continues) = find_last(dir, &bases, cursor)?;
     let end = last.as_ref().map(|last| last.end);
-    let vouched = mark.gap.from == end && mark.gap.to >= offset;
-    if end != Some(offset) && !goes_on && !vouched {
+    let gap_recorded = mark.gap.from == end && mark.gap.to >= offset;
+    if end != Some(offset) && !continues && !gap_recorded {
         return Err(behind(dir, cursor, end));
     }
 
@@ -89,16 +90,16 @@ fn bytes_below(dir: &Path, bases: &[i64], below: i64) -> Result<u64> {
 /// cursor, which shows that any offsets between that batch and the cursor are empty.
 fn find_last(dir: &Path, bases: &[i64], cursor: &SavedCursor) -> Result<(Option<Scan>, bool)> {
     let below = bases.partition_point(|&base| base < cursor.position.offset);
-    let mut goes_on = below < bases.len();
+    let mut continues = below < bases.len();
     for index in (0..below).rev() {
         let producers = producers_at(dir, &bases[..=index], cursor)?;
         let scan = scan(dir, bases[index], producers, cursor)?;
-        goes_on = scan.stop == Stop::Cursor || (goes_on && scan.stop == Stop::End);
+        continues = scan.stop == Stop::Cursor || (continues && scan.stop == Stop::End);
         if scan.indexer.size() > 0 {
-            return Ok((Some(scan), goes_on));
+            return Ok((Some(scan), continues));
         }
     }
-    Ok((None, goes_on))
+    Ok((None, continues))
 }
 
 /// The producers at the start of the last of `bases`. Lost or damaged snapshots are made again.

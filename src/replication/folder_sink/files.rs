@@ -12,8 +12,9 @@ use crate::{Error, ErrorKind, Result};
 /// Never deleted: two sinks could otherwise lock two files of one name.
 const LOCK: &str = "segue.lock";
 
-/// Only the lock's holder writes it, so one name serves, and crashes cannot pile drafts up.
-const DRAFT: &str = "segue.draft";
+/// Only the lock's holder writes it, so one name is enough, and crashes cannot pile up temporary
+/// files.
+const TEMP_FILE: &str = "segue.draft";
 
 /// The exclusive right to write a folder. It ends with its process at the latest.
 #[derive(Debug)]
@@ -63,8 +64,8 @@ impl Drop for Lock {
     }
 }
 
-/// The names in a folder, but for the lock, the draft and a cursor that is kept there. One that
-/// does not exist has none.
+/// The names in a folder, except the lock, the temporary file and a cursor that is kept there. One
+/// that does not exist has none.
 pub(super) fn list(dir: &Path) -> Result<Vec<String>> {
     let failed = |error| Error::io("list", dir, error);
     let entries = match fs::read_dir(dir) {
@@ -74,7 +75,7 @@ pub(super) fn list(dir: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in entries {
         let name = entry.map_err(failed)?.file_name();
-        if name != LOCK && name != DRAFT && name != state::ROOT {
+        if name != LOCK && name != TEMP_FILE && name != state::ROOT {
             names.push(name.to_string_lossy().into_owned());
         }
     }
@@ -93,10 +94,10 @@ pub(super) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
 /// Atomically and durably gives a file this content. If it has it already nothing is written, so
 /// that recovery on a full disk needs no space.
 pub(super) fn replace(dir: &Path, name: &str, bytes: &[u8]) -> Result<()> {
-    let (draft, path) = (dir.join(DRAFT), dir.join(name));
+    let (temp, path) = (dir.join(TEMP_FILE), dir.join(name));
     if read_optional(&path)?.as_deref() != Some(bytes) {
-        write(&draft, bytes)?;
-        fs::rename(&draft, &path).map_err(|error| write_error(&path, error))?;
+        write(&temp, bytes)?;
+        fs::rename(&temp, &path).map_err(|error| write_error(&path, error))?;
     }
     sync_dir(dir)
 }

@@ -32,21 +32,22 @@ pub(super) struct Folder {
     durable: i64,
     /// Whether the last segment's indexes are written, which another batch would make wrong.
     finished: bool,
-    /// After a failed write or sync nothing says what is on disk, until the folder is opened again.
+    /// After a failed write or sync the state on disk is unknown, until the folder is opened again.
     failure: Option<Error>,
     /// Last, so that it outlives the open segment.
     lock: Lock,
 }
 
 impl Folder {
-    /// Locks and marks the folder, or refuses it untouched, and cuts it back to `cursor`.
+    /// Locks and marks the folder, or refuses it untouched, and truncates it to `cursor`.
     pub(super) fn open(
         dir: PathBuf,
         lock: Option<Lock>,
         cursor: &SavedCursor,
         segment_bytes: u64,
     ) -> Result<Self> {
-        // One look to leave no lock file in a stranger's folder, and one that nobody can outrun.
+        // Check before locking, to leave no lock file in someone else's folder, and again under the
+        // lock, to rule out a race.
         Mark::find(&dir, Some(cursor))?;
         let lock = lock.map_or_else(|| Lock::take(&dir), Ok)?;
         let (mark, name) = (
@@ -131,7 +132,7 @@ impl Folder {
     }
 
     /// Records that no batch lies between the last one and `offset`.
-    pub(super) fn vouch(&mut self, offset: i64) -> Result<()> {
+    pub(super) fn record_gap(&mut self, offset: i64) -> Result<()> {
         // Never less than before: the cursor is still saved at the earlier offset.
         let from = self.end();
         if self.mark.gap.from == from && self.mark.gap.to >= offset {
@@ -164,7 +165,7 @@ impl Folder {
         self.mark.write(&self.dir)
     }
 
-    /// `epoch` is the highest of its group, so that the mark is written once for all of that.
+    /// `epoch` is the highest of its group, so that the mark is written once per group.
     fn write(&mut self, batch: &Batch, epoch: Option<i32>) -> Result<()> {
         let (dir, base) = (&self.dir, batch.base_offset());
         let Contents {

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 /// The sinks of all partitions in a log directory share the checkpoint. A broker ignores both files.
 const LOCK: &str = "segue-log-start.lock";
-const DRAFT: &str = "segue-log-start.draft";
+const TEMP_FILE: &str = "segue-log-start.draft";
 
 /// Gives the folder `dir` this row, or none.
 pub(super) fn set(dir: &Path, name: &TopicPartition, start: Option<i64>) -> Result<()> {
@@ -49,8 +49,8 @@ pub(super) fn set(dir: &Path, name: &TopicPartition, start: Option<i64>) -> Resu
     let mut rows = read()?;
     rows.remove(&key);
     rows.extend(start.map(|start| (key, start)));
-    files::write(&parent.join(DRAFT), &encode_offsets(&rows))?;
-    fs::rename(parent.join(DRAFT), &path).map_err(|error| write_error(&path, error))?;
+    files::write(&parent.join(TEMP_FILE), &encode_offsets(&rows))?;
+    fs::rename(parent.join(TEMP_FILE), &path).map_err(|error| write_error(&path, error))?;
     // Closing is not enough while a child that another thread is spawning shares the file.
     let _ = lock.unlock();
     sync_dir(parent)

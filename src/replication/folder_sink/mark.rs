@@ -1,4 +1,4 @@
-//! The file that says whose folder this is, and what it must hold.
+//! The *mark*: a marker file that names the folder's cursor, and records what the folder must hold.
 //!
 //! It is written before any data, so a folder with data and no mark is someone else's. Offsets
 //! alone cannot tell lost data from data that compaction removed, so it also notes the size of the
@@ -47,7 +47,7 @@ pub(super) struct Closed {
     pub bytes: u64,
 }
 
-/// A folder whose last batch ends at `from` (or that has none) lacks no batch up to `to`.
+/// A folder whose last batch ends at `from` (or that has none) is complete up to `to`.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Gap {
     pub from: Option<i64>,
@@ -105,7 +105,8 @@ impl Mark {
         }
     }
 
-    /// Durably widens the bounds to take in batches of `epoch`, which must not be written before this returns.
+    /// Durably widens the bounds to include batches of `epoch`, which must not be written before
+    /// this returns.
     pub(super) fn allow(&mut self, dir: &Path, epoch: Option<i32>) -> Result<()> {
         let epoch = self.epoch.max(epoch);
         if self.ended.is_none() && self.epoch == epoch {
@@ -141,7 +142,8 @@ impl Mark {
     }
 }
 
-/// The error for a folder that lacks what its cursor has passed, from `end` or from anywhere.
+/// The error for a folder that is missing batches below its cursor: from `end` on, if that is
+/// known.
 pub(super) fn behind(dir: &Path, cursor: &SavedCursor, end: Option<i64>) -> Error {
     let offset = cursor.position.offset;
     let lost = end.unwrap_or(cursor.origin).min(offset)..offset;

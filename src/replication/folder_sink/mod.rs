@@ -1,13 +1,13 @@
 //! A sink that writes a Kafka partition folder.
 //!
-//! Only the `.log` files and the mark are the truth. Indexes, snapshots and the epoch checkpoint
-//! follow from them and the cursor, and every start cuts the folder back to the cursor and derives
-//! them again. A crash can therefore leave anything at all beyond the cursor, and recovery, a
-//! rewind and a first start are one piece of code. Only what the sink cannot have written is never
-//! cut: see [`takeover`].
+//! Only the `.log` files and the mark are authoritative. Indexes, snapshots and the epoch
+//! checkpoint follow from them and the cursor, and every start truncates the folder to the cursor
+//! and derives them again. A crash can therefore leave anything at all beyond the cursor, and
+//! recovery, a rewind and a first start are one piece of code. Only what the sink cannot have
+//! written is never truncated: see [`takeover`].
 //!
-//! Commits are grouped. A call queues its batch and waits its turn at the folder; whoever gets
-//! there writes all that is queued under one `fsync`, and those behind it find their work done.
+//! Commits are grouped. A call queues its batch and waits for the folder's mutex. The holder writes
+//! every queued batch under one `fsync`, including those of the calls still waiting.
 
 mod cut;
 mod files;
@@ -35,9 +35,9 @@ use crate::{Error, ErrorKind, Result, limits, task};
 /// Kafka's default `segment.bytes`.
 const SEGMENT_BYTES: u64 = 1 << 30;
 
-/// A turn at the folder. It moves into the blocking task, so it lasts as long as the I/O does even
-/// if the caller is dropped.
-type Turn = OwnedMutexGuard<Option<Folder>>;
+/// Exclusive access to the folder. It moves into the blocking task, so it lasts as long as the I/O
+/// does even if the caller is dropped.
+type FolderGuard = OwnedMutexGuard<Option<Folder>>;
 
 /// A [`Sink`] that rebuilds a partition as a folder which a Kafka broker can take for its own.
 ///
@@ -96,10 +96,10 @@ impl FolderSink {
     /// and not empty, or has been appended to by a broker; [`Missing`](ErrorKind::Missing) if it is
     /// gone or empty although the cursor has moved.
     pub async fn check(&self, cursor: Option<&SavedCursor>) -> Result<()> {
-        let (dir, cursor, turn) = (self.dir.clone(), cursor.cloned(), self.turn().await);
+        let (dir, cursor, guard) = (self.dir.clone(), cursor.cloned(), self.lock_folder().await);
         task::blocking(move || {
             let mark = Mark::find(&dir, cursor.as_ref())?;
-            if turn.is_none() {
+            if guard.is_none() {
                 Lock::probe(&dir)?;
             }
             mark.map_or(Ok(()), |mark| takeover::check(&dir, &mark))
@@ -107,17 +107,17 @@ impl FolderSink {
         .await
     }
 
-    async fn turn(&self) -> Turn {
+    async fn lock_folder(&self) -> FolderGuard {
         self.folder.clone().lock_owned().await
     }
 
     async fn write<T: Send + 'static>(
         &self,
-        mut turn: Turn,
+        mut guard: FolderGuard,
         work: impl FnOnce(&mut Folder) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let dir = self.dir.clone();
-        task::blocking(move || match turn.as_mut() {
+        task::blocking(move || match guard.as_mut() {
             Some(folder) => folder.unless_failed(work),
             None => Err(Error::invalid(format!(
                 "the sink for {} has not been started",
@@ -132,11 +132,11 @@ impl FolderSink {
 impl Sink for FolderSink {
     async fn start(&self, cursor: &SavedCursor) -> Result<()> {
         let (dir, cursor, segment_bytes) = (self.dir.clone(), cursor.clone(), self.segment_bytes);
-        let mut turn = self.turn().await;
+        let mut guard = self.lock_folder().await;
         self.queue.lock().clear();
         task::blocking(move || {
-            let lock = turn.take().map(Folder::into_lock);
-            *turn = Some(Folder::open(dir, lock, &cursor, segment_bytes)?);
+            let lock = guard.take().map(Folder::into_lock);
+            *guard = Some(Folder::open(dir, lock, &cursor, segment_bytes)?);
             Ok(())
         })
         .await
@@ -145,12 +145,12 @@ impl Sink for FolderSink {
     async fn send(&self, shipment: Shipment) -> Result<Receipt> {
         let (from, end) = (shipment.from, shipment.batch.next_offset());
         self.queue.lock().push(shipment);
-        let turn = self.turn().await;
-        if reaches(&turn, end) {
+        let guard = self.lock_folder().await;
+        if reaches(&guard, end) {
             return Ok(Receipt::Durable);
         }
         let group = std::mem::take(&mut *self.queue.lock());
-        let durable = self.write(turn, move |folder| folder.append(&group));
+        let durable = self.write(guard, move |folder| folder.append(&group));
         let durable = durable.await?;
         if durable >= end {
             return Ok(Receipt::Durable);
@@ -176,27 +176,28 @@ impl Sink for FolderSink {
     }
 
     async fn checkpoint(&self, position: Position) -> Result<()> {
-        let turn = self.turn().await;
-        if reaches(&turn, position.offset) {
+        let guard = self.lock_folder().await;
+        if reaches(&guard, position.offset) {
             return Ok(());
         }
-        self.write(turn, move |folder| folder.vouch(position.offset))
+        self.write(guard, move |folder| folder.record_gap(position.offset))
             .await
     }
 
     async fn delete_records(&self, offset: i64) -> Result<()> {
-        let turn = self.turn().await;
-        self.write(turn, move |folder| folder.delete_records(offset))
+        let guard = self.lock_folder().await;
+        self.write(guard, move |folder| folder.delete_records(offset))
             .await
     }
 
     async fn flush(&self) -> Result<()> {
-        let turn = self.turn().await;
-        self.write(turn, Folder::finish).await
+        let guard = self.lock_folder().await;
+        self.write(guard, Folder::finish).await
     }
 }
 
-fn reaches(turn: &Turn, offset: i64) -> bool {
-    turn.as_ref()
+fn reaches(guard: &FolderGuard, offset: i64) -> bool {
+    guard
+        .as_ref()
         .is_some_and(|folder| folder.durable() >= offset)
 }

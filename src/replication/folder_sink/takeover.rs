@@ -1,8 +1,9 @@
 //! Tells what a broker has appended to a folder from what a crash left there. All of this blocks.
 //!
 //! A broker that takes the folder over leaves the mark and the cursor as they were, so its batches
-//! lie just where a cut would remove them. But the mark bounds the sink's own: by their end after a
-//! run that ended, and by their epoch always. Neither falls along a log, so the last batch decides.
+//! lie exactly where truncation would remove them. But the mark bounds the sink's own batches: by
+//! end offset after a run that finished, and always by epoch. Neither decreases along a log, so
+//! checking the last batch is enough.
 
 use std::path::Path;
 
@@ -34,7 +35,7 @@ pub(super) fn check(dir: &Path, mark: &Mark) -> Result<()> {
     Err(Error::new(ErrorKind::Conflict, message))
 }
 
-/// The last batch, short of any damage, of the last segment that has one.
+/// The last batch before any damage, in the last segment that has one.
 fn last_batch(dir: &Path) -> Result<Option<Batch>> {
     for base in segment_bases(dir)?.into_iter().rev() {
         let mut file = SegmentFile::open(&segment_file(dir, base, "log"), base)?;

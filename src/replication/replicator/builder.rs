@@ -1,11 +1,11 @@
-//! A replicator's settings, and how it comes by its cursor.
+//! A replicator's settings, and how it claims or creates its cursor.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use tracing::{info, warn};
 
-use super::fork::{OnFork, Reading};
+use super::fork::{OnFork, ReadState};
 use super::reader::Reader;
 use super::{Replicator, Settings};
 use crate::format::Position;
@@ -13,7 +13,8 @@ use crate::log::LogView;
 use crate::replication::{AckLimits, Cursor, PolicyScope, ReadBuffer, SavedCursor, StartAt, State};
 use crate::{Error, ErrorKind, Result};
 
-/// A crash repeats at most this much delivery, and a cursor in S3 costs at most a request in it.
+/// A crash repeats at most this much delivery, and a cursor in S3 costs at most one request per
+/// interval.
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Kafka's own request time-out: an acknowledgement that takes longer is most likely lost.
@@ -100,7 +101,7 @@ impl ReplicatorBuilder {
         self
     }
 
-    /// Whether to keep on once caught up, which by default ends the run.
+    /// Whether to wait for new records once caught up. By default the run ends there.
     ///
     /// A replicator that follows also waits out retryable errors, and a source that is behind the
     /// cursor.
@@ -125,8 +126,8 @@ impl ReplicatorBuilder {
     /// How long [deferred](super::Receipt::Deferred) batches may make no progress before they are
     /// sent again. The default is 30 seconds.
     ///
-    /// Progress is a move of the acknowledged position: acknowledging later batches is none. The
-    /// time includes that of the [`send`](super::Sink::send) call.
+    /// Progress is a move of the acknowledged position: acknowledging later batches does not count.
+    /// The time includes that of the [`send`](super::Sink::send) call.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.settings.ack_timeout = timeout;
         self
@@ -168,12 +169,12 @@ impl ReplicatorBuilder {
     }
 
     async fn resume(&self, saved: &SavedCursor, view: &LogView) -> Result<(Cursor, Beginning)> {
-        let reading = Reading {
+        let read_state = ReadState {
             cursor: saved,
             position: saved.position,
             history: &saved.history,
         };
-        match reading.judge(view, self.settings.on_fork) {
+        match read_state.check_branch(view, self.settings.on_fork) {
             Ok(_) => {}
             Err(error) if self.reader.follow && error.kind() == ErrorKind::BeyondEnd => {
                 warn!(%error, "waiting for the source to reach the cursor");

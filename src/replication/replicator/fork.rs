@@ -29,7 +29,7 @@ pub enum OnFork {
     Continue,
 }
 
-/// How a reader may go on. `dead` is what it read of a dead branch.
+/// How a reader can continue. `dead` is what it read of a dead branch.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Valid,
@@ -38,15 +38,15 @@ pub(super) enum Verdict {
 }
 
 /// How far a cursor's owner has read, which may be further than it has saved.
-pub(super) struct Reading<'a> {
+pub(super) struct ReadState<'a> {
     pub cursor: &'a SavedCursor,
     pub position: Position,
     pub history: &'a EpochHistory,
 }
 
-impl Reading<'_> {
-    /// Says how to go on in the log that `view` describes, or why that cannot be done.
-    pub(super) fn judge(&self, view: &LogView, on_fork: OnFork) -> Result<Verdict> {
+impl ReadState<'_> {
+    /// Decides how to continue in the log that `view` describes, or why that cannot be done.
+    pub(super) fn check_branch(&self, view: &LogView, on_fork: OnFork) -> Result<Verdict> {
         let verdict = match view.check(self.position) {
             Ok(()) => Ok(Verdict::Valid),
             Err(error) if error.kind() == ErrorKind::Diverged => self.at_fork(view, on_fork),
@@ -65,7 +65,7 @@ impl Reading<'_> {
         let dead = fork..position.offset;
 
         // If the histories differ from the first offset that the source describes, they may have
-        // parted anywhere below it. Neither matters if all that was delivered is to be discarded.
+        // diverged anywhere below it. Neither matters if all that was delivered is to be discarded.
         let described = view.history.start().unwrap_or(start);
         let out_of_reach =
             (fork < start || fork == described) && start.max(described) > self.cursor.origin;

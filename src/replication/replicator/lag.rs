@@ -1,4 +1,4 @@
-//! Keeps a replicator's lag true while its sink is stuck, and it therefore reads nothing.
+//! Keeps a replicator's lag up to date while its sink is stuck and it therefore reads nothing.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -39,7 +39,7 @@ pub(super) async fn report(reader: &Reader, progress: &watch::Sender<Progress>) 
     }
 }
 
-/// The run itself reports a source that fails.
+/// Ignores errors, since the run itself reports a failing source.
 async fn poll_source(reader: &Reader, progress: &watch::Sender<Progress>, end: i64) {
     let grown = async {
         reader.buffer.wait(Position::at(end)).await?;

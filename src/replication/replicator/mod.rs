@@ -2,12 +2,12 @@
 //!
 //! A run is one future with no task of its own, though a miss in the buffer starts a fetch that can
 //! outlive it. Inside it the pump reads and delivers while the saver writes the acknowledged
-//! position, so neither waits for the other. Both stop at a fork, which is judged from what was
+//! position, so neither waits for the other. Both stop at a fork, which is located from what was
 //! *delivered*: the sink may hold dead records that the cursor never reached.
 //!
 //! Dropping the run is the same as a crash, and two rules make a crash harmless. The saved cursor
-//! is never ahead of what the sink holds, so a rewind saves before the sink cuts. And every run
-//! tells the sink where it starts, so the sink can drop what a crash left beyond that.
+//! is never ahead of what the sink holds, so a rewind saves before the sink truncates. And every
+//! run tells the sink where it starts, so the sink can drop what a crash left beyond that.
 
 mod builder;
 mod fork;
@@ -30,8 +30,8 @@ pub use self::builder::{Beginning, ReplicatorBuilder};
 pub use self::fork::OnFork;
 pub use self::sink::{Receipt, Shipment, Sink};
 
-use self::fork::{Reading, Verdict};
-use self::pump::{Ending, Pump};
+use self::fork::{ReadState, Verdict};
+use self::pump::{Exit, Pump};
 use self::reader::{Backoff, Reader};
 use self::saver::Saver;
 use crate::format::{EpochHistory, Position};
@@ -79,7 +79,7 @@ pub struct Replicator {
     beginning: Beginning,
     /// Whether the sink has been started. Until then nothing is saved or flushed.
     started: bool,
-    /// A dead branch that the sink has yet to hear of.
+    /// A dead branch that the sink has not yet been told to discard.
     discard: Option<Range<i64>>,
 }
 
@@ -253,38 +253,38 @@ impl Replicator {
     async fn replicate(&mut self, sink: &dyn Sink, halt: &CancellationToken) -> Result<()> {
         let mut backoff = Backoff::default();
         loop {
-            let ending = self.follow_branch(sink, halt).await;
+            let exit = self.follow_branch(sink, halt).await;
             let (reader, position) = (&self.shared.reader, self.shared.delivered());
             let pause = async {
-                match ending {
-                    Ok(Ending::Done) => return Ok(false),
-                    // Lest a source whose reads and view disagree make this spin.
-                    Ok(Ending::Forked) => Backoff::default().wait().await,
-                    Err(error) => reader.ride_out(error, position, &mut backoff).await?,
+                match exit {
+                    Ok(Exit::Done) => return Ok(false),
+                    // Pause, or a source whose reads and view disagree would make this spin.
+                    Ok(Exit::Forked) => Backoff::default().wait().await,
+                    Err(error) => reader.wait_to_retry(error, position, &mut backoff).await?,
                 }
                 Ok::<_, Error>(true)
             };
             // The pause goes first, so that a stop does not hide an error.
-            let go_on = tokio::select! {
+            let retry = tokio::select! {
                 biased;
-                go_on = pause => go_on?,
+                retry = pause => retry?,
                 () = halt.cancelled() => false,
             };
-            if !go_on {
+            if !retry {
                 return Ok(());
             }
         }
     }
 
     /// Gets onto the source's branch, and delivers until the run ends or that branch dies.
-    async fn follow_branch(&mut self, sink: &dyn Sink, halt: &CancellationToken) -> Result<Ending> {
+    async fn follow_branch(&mut self, sink: &dyn Sink, halt: &CancellationToken) -> Result<Exit> {
         let Some(view) = halt.run_until_cancelled(self.shared.reader.view()).await else {
-            return Ok(Ending::Done);
+            return Ok(Exit::Done);
         };
         let view = view?;
         Box::pin(self.align(sink, &view)).await?;
         self.shared.deleted_below.lock().0 = view.deleted_below;
-        self.saver(sink).pass_on_deletion().await?;
+        self.saver(sink).forward_deletion().await?;
 
         // Whichever ends first stops the other, which is never dropped in the middle of a call.
         let done = halt.child_token();
@@ -302,20 +302,20 @@ impl Replicator {
             let _stop_pump = done.drop_guard_ref();
             saver.run(&done).await
         };
-        let (ending, saved) = futures::future::join(pumping, saving).await;
-        first_error(ending, saved)
+        let (exit, saved) = futures::future::join(pumping, saving).await;
+        first_error(exit, saved)
     }
 
     /// Brings the cursor and the sink to one position on the branch of `view`. It can be repeated
     /// after a failure at any step.
     async fn align(&mut self, sink: &dyn Sink, view: &LogView) -> Result<()> {
         let (delivered, history) = (self.shared.delivered(), self.shared.history());
-        let reading = Reading {
+        let read_state = ReadState {
             cursor: self.cursor.saved(),
             position: delivered,
             history: &history,
         };
-        let verdict = reading.judge(view, self.shared.settings.on_fork)?;
+        let verdict = read_state.check_branch(view, self.shared.settings.on_fork)?;
         if !self.started {
             // Another owner may have claimed the cursor since it was opened, and filled the sink.
             self.cursor.check_owner().await?;
@@ -339,14 +339,15 @@ impl Replicator {
             }
             Verdict::Rewind { to, dead } => {
                 info!(%partition, ?dead, "rewinding to a fork");
-                let owed = self.discard.take().unwrap_or_else(|| dead.clone());
-                self.discard = Some(owed.start.min(dead.start)..owed.end.max(dead.end));
+                let pending = self.discard.take().unwrap_or_else(|| dead.clone());
+                self.discard = Some(pending.start.min(dead.start)..pending.end.max(dead.end));
                 view.history.position_at(to.min(acknowledged.offset))
             }
         };
         self.shared.adopt(view);
         self.shared.seek(position);
-        // Even an unmoved cursor is saved: an owner that has been fenced must not cut the sink.
+        // Even an unmoved cursor is saved: an owner that has been fenced must not truncate the
+        // sink.
         self.saver(sink).save(false).await?;
 
         let Some(discard) = self.discard.clone() else {

@@ -4,8 +4,9 @@
 //! checks is always the delivered one. Batches stay here until the acknowledged position passes
 //! them, within the tracker's limits, and so redelivery needs nothing from the source.
 //!
-//! A failed call and an overdue acknowledgement are mended alike: new batches are held up until the
-//! calls in flight have returned, and then all that is outstanding is sent again, in log order.
+//! A failed call and an overdue acknowledgement are retried in the same way: new batches are held
+//! up until the calls in flight have returned, and then all that is outstanding is sent again, in
+//! log order.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -25,7 +26,7 @@ use crate::replication::{Admission, BatchKey};
 use crate::{ErrorKind, Result};
 
 /// Why a pump stopped, if not for an error.
-pub(super) enum Ending {
+pub(super) enum Exit {
     /// It was caught up and acknowledged, or was told to stop.
     Done,
     /// The source says that what was delivered is on a dead branch.
@@ -59,8 +60,8 @@ pub(super) struct Pump<'a> {
     waiting_since: Instant,
     /// Whether the time-out has passed, which holds up new batches.
     overdue: bool,
-    /// Once set, nothing more begins, and it is returned when the calls in flight have.
-    ending: Option<Result<Ending>>,
+    /// Once set, no new call starts. It is returned when the calls in flight have finished.
+    exit: Option<Result<Exit>>,
 }
 
 impl<'a> Pump<'a> {
@@ -83,11 +84,11 @@ impl<'a> Pump<'a> {
             quiet_since: Instant::now(),
             waiting_since: Instant::now(),
             overdue: false,
-            ending: None,
+            exit: None,
         }
     }
 
-    pub(super) async fn run(mut self, stop: &CancellationToken) -> Result<Ending> {
+    pub(super) async fn run(mut self, stop: &CancellationToken) -> Result<Exit> {
         let shared = self.shared;
         loop {
             let changed = shared.acks.changed();
@@ -95,33 +96,33 @@ impl<'a> Pump<'a> {
             self.overdue = !self.sent.is_empty() && self.until_overdue().is_zero();
             self.send_backlog();
             if self.calls.is_empty() {
-                if let Some(ending) = self.ending.take() {
-                    return ending;
+                if let Some(exit) = self.exit.take() {
+                    return exit;
                 }
                 if self.caught_up && self.sent.is_empty() {
-                    return Ok(Ending::Done);
+                    return Ok(Exit::Done);
                 }
             }
 
-            let going = self.ending.is_none();
-            if !going {
+            let running = self.exit.is_none();
+            if !running {
                 // A read that is never polled again would keep locks that the buffer's readers share.
                 self.read = Fuse::terminated();
             } else if self.wants_page() && self.read.is_terminated() {
                 self.read = shared.reader.page(shared.delivered()).boxed().fuse();
             }
             let stalled = self.calls.is_empty() && !self.sent.is_empty();
-            let patience = match self.retry_after {
+            let redeliver_in = match self.retry_after {
                 Some(pause) => pause.saturating_sub(self.quiet_since.elapsed()),
                 None => self.until_overdue(),
             };
             tokio::select! {
                 biased;
-                () = stop.cancelled(), if going => self.ending = Some(Ok(Ending::Done)),
+                () = stop.cancelled(), if running => self.exit = Some(Ok(Exit::Done)),
                 Some((key, outcome)) = self.calls.next() => self.returned(&key, outcome),
-                page = &mut self.read, if going => self.arrived(page),
+                page = &mut self.read, if running => self.arrived(page),
                 () = changed => {}
-                () = sleep(patience), if stalled => self.redeliver(),
+                () = sleep(redeliver_in), if stalled => self.redeliver(),
             }
         }
     }
@@ -134,7 +135,8 @@ impl<'a> Pump<'a> {
             .is_some()
         {}
         let budget = self.shared.reader.buffer.budget();
-        let affordable = self.leases.is_empty() || budget.is_some_and(|budget| budget.has_plenty());
+        let affordable =
+            self.leases.is_empty() || budget.is_some_and(|budget| budget.allows_read_ahead());
         !self.caught_up && self.page_end.is_none() && affordable
     }
 
@@ -158,7 +160,7 @@ impl<'a> Pump<'a> {
         self.sent.drain(..passed);
         if self.sent.is_empty() {
             self.retry_after = None;
-            // A partition that has gone quiet must not keep the room that it had when it was busy.
+            // An idle partition must not keep the capacity that it needed when busy.
             self.sent.shrink_to(0);
             self.backlog.shrink_to(0);
         }
@@ -175,14 +177,14 @@ impl<'a> Pump<'a> {
             }
             Ok(None) => self.caught_up = true,
             Err(error) if error.kind() == ErrorKind::Diverged => {
-                self.ending = Some(Ok(Ending::Forked));
+                self.exit = Some(Ok(Exit::Forked));
             }
-            Err(error) => self.ending = Some(Err(error)),
+            Err(error) => self.exit = Some(Err(error)),
         }
     }
 
     fn may_send(&self) -> bool {
-        self.ending.is_none() && self.retry_after.is_none() && !self.overdue
+        self.exit.is_none() && self.retry_after.is_none() && !self.overdue
     }
 
     /// Hands over as much of the last page as the limits allow.
@@ -197,7 +199,7 @@ impl<'a> Pump<'a> {
                     break;
                 }
                 Ok(_) => self.send_new(batch),
-                Err(error) => self.ending = Some(Err(error)),
+                Err(error) => self.exit = Some(Err(error)),
             }
         }
         if self.may_send()
@@ -246,8 +248,8 @@ impl<'a> Pump<'a> {
     fn call(&mut self, shipment: Shipment) {
         let (sink, key) = (self.sink, shipment.key.clone());
         let mut call = async move { (key, sink.send(shipment).await) }.boxed();
-        // The first poll is made here, to keep log order. Without `unconstrained`, tokio could turn
-        // a call away before it had taken its place in the queue of a lock or a channel.
+        // The first poll is made here, to keep log order. Without `unconstrained`, tokio could make
+        // a call yield before it had taken its place in the queue of a lock or a channel.
         match tokio::task::coop::unconstrained(&mut call).now_or_never() {
             Some((key, outcome)) => self.returned(&key, outcome),
             None => self.calls.push(call),
@@ -270,8 +272,8 @@ impl<'a> Pump<'a> {
                 }
             }
             Err(error) => {
-                if !matches!(self.ending, Some(Err(_))) {
-                    self.ending = Some(Err(error));
+                if !matches!(self.exit, Some(Err(_))) {
+                    self.exit = Some(Err(error));
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! The replicator's side of the source: reads that, when following, outlast its troubles.
+//! The replicator's side of the source: reads that are retried when following.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result};
 /// What a Kafka follower asks of a partition at a time.
 const PAGE_BYTES: u64 = 1 << 20;
 
-/// What it takes to track a batch until it is acknowledged, beyond its bytes.
+/// The memory to track a batch until it is acknowledged, beyond its bytes.
 const SHIPMENT_BYTES: u64 = 512;
 
 /// A page, and its part of the budget if there is one.
@@ -73,7 +73,7 @@ impl Reader {
     pub(super) async fn page(&self, position: Position) -> Result<Option<Leased>> {
         let mut backoff = Backoff::default();
         loop {
-            // A source and a sink that are always ready would otherwise keep the thread.
+            // A source and a sink that are always ready would otherwise never yield the thread.
             tokio::task::yield_now().await;
             let waited = match Box::pin(self.read(position)).await {
                 Ok(Some(page)) => return Ok(Some(page)),
@@ -82,7 +82,7 @@ impl Reader {
                 Err(error) => Err(error),
             };
             if let Err(error) = waited {
-                self.ride_out(error, position, &mut backoff).await?;
+                self.wait_to_retry(error, position, &mut backoff).await?;
             }
         }
     }
@@ -109,7 +109,7 @@ impl Reader {
     }
 
     /// Waits until it is worth trying again after `error`, or returns it if it never will be.
-    pub(super) async fn ride_out(
+    pub(super) async fn wait_to_retry(
         &self,
         error: Error,
         position: Position,

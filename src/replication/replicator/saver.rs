@@ -1,4 +1,4 @@
-//! Saves the acknowledged position: at once after a quiet spell, then at most once an interval.
+//! Saves the acknowledged position: at once after an idle period, then at most once per interval.
 
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -40,7 +40,7 @@ impl Saver<'_> {
         Ok(())
     }
 
-    /// Leaves the acknowledged position in the cursor's own record.
+    /// Saves the acknowledged position to the cursor's own record, not to a group.
     pub(super) async fn finish(&mut self) -> Result<()> {
         if self.has_moved() || self.cursor.is_in_group() {
             self.save(false).await?;
@@ -57,11 +57,11 @@ impl Saver<'_> {
         }
         let progress = &self.shared.progress;
         progress.send_modify(|progress| progress.saved = position);
-        self.pass_on_deletion().await
+        self.forward_deletion().await
     }
 
     /// Tells the sink of records that were deleted, as far as the saved cursor has passed them.
-    pub(super) async fn pass_on_deletion(&self) -> Result<()> {
+    pub(super) async fn forward_deletion(&self) -> Result<()> {
         let (known, told) = *self.shared.deleted_below.lock();
         let offset = known.min(self.cursor.saved().position.offset);
         if offset > told {

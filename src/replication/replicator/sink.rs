@@ -42,7 +42,7 @@ pub trait Sink: Send + Sync {
     /// The offsets in `discard` are on a dead branch. Delivery goes on at the cursor's position.
     ///
     /// That is below `discard` if earlier batches were still unacknowledged. The cursor is already
-    /// saved, so after a crash the sink hears [`start`](Self::start) instead.
+    /// saved, so after a crash the sink gets [`start`](Self::start) instead.
     async fn rewind(&self, cursor: &SavedCursor, discard: Range<i64>) -> Result<()>;
 
     /// The offsets in `dead` are on a dead branch, and [`OnFork::Continue`](super::OnFork::Continue)
@@ -72,7 +72,8 @@ pub trait Sink: Send + Sync {
         Ok(())
     }
 
-    /// The run is ending, well or not. What is acknowledged by the time this returns is saved.
+    /// The run is ending, with or without an error. What is acknowledged by the time this returns
+    /// is saved.
     async fn flush(&self) -> Result<()> {
         Ok(())
     }
@@ -94,7 +95,7 @@ pub struct Shipment {
     pub history: EpochHistory,
     /// What to name in a [deferred](Receipt::Deferred) acknowledgement.
     pub key: BatchKey,
-    /// Where to make it.
+    /// Where to send that acknowledgement.
     pub acks: Acknowledger,
 }
 

@@ -68,7 +68,7 @@ impl Value for Stored {
 }
 
 impl Stored {
-    /// A cursor at the start of its life.
+    /// A newly created or reset cursor.
     fn new(topic_id: Uuid, position: Position, history: &EpochHistory) -> Result<Self> {
         Ok(Self {
             topic_id,
@@ -90,7 +90,8 @@ impl Stored {
         }
     }
 
-    /// Refuses a cursor from another life of the topic, whose offsets mean nothing in this one.
+    /// Refuses a cursor from an earlier topic of the same name, whose offsets mean nothing in this
+    /// one.
     fn check(self, partition: &TopicIdPartition, name: &str) -> Result<Self> {
         let (saved, current) = (self.topic_id, partition.topic_id());
         if saved == current {
@@ -116,7 +117,7 @@ impl Stored {
 }
 
 impl State {
-    /// Looks at a cursor without disturbing its owner.
+    /// Reads a cursor without disturbing its owner.
     ///
     /// # Errors
     ///
@@ -299,7 +300,8 @@ impl State {
         }))
     }
 
-    /// In a namespace, a cursor that this very topic has outside it is used where it lies.
+    /// The cursor's key. In a namespace, a cursor with this topic id that exists only outside the
+    /// namespace keeps its key there.
     async fn key_of(&self, partition: &TopicIdPartition, name: &str) -> Result<String> {
         let key = self.scope.cursor(partition.name(), name)?;
         let Some(outer) = self.scope.outer() else {

@@ -24,7 +24,8 @@ use super::record::{Records, Value};
 use crate::format::{Position, Uuid};
 use crate::{Error, ErrorKind, Result};
 
-/// Entries in a group. It then has about 30 KB, which whoever reads one of its cursors must read.
+/// Entries in a group. A full group has about 30 KB, all of which is read to read one of its
+/// cursors.
 const MEMBERS: usize = 250;
 
 /// The least time between two writes of a group.
@@ -80,7 +81,8 @@ pub(super) struct Group {
     pub(super) id: Uuid,
     key: String,
     queue: Mutex<Queue>,
-    /// Whoever holds it writes all that is queued, and those behind find their work done.
+    /// Group commit: the holder writes every queued change, including those of the callers waiting
+    /// for it.
     written: tokio::sync::Mutex<Written>,
 }
 
@@ -118,7 +120,8 @@ impl Groups {
         })
     }
 
-    /// Counts a save of a cursor that is in no group, and gives it one if there are many such.
+    /// Counts a save of a cursor that is in no group, and returns a group for it if such saves are
+    /// frequent.
     pub(super) fn offer(&self) -> Option<Arc<Group>> {
         let mut rate = self.rate.lock();
         let now = Instant::now();
@@ -167,7 +170,7 @@ impl Groups {
                 .filter_map(|key| key::parse_group(&self.folder, key)),
         ) {
             let mut entries = match records.read::<Stored>(&key::group(&self.folder, id)).await {
-                // Its owners can no more write it than this can read it.
+                // Its owners cannot write a corrupt group either, so they need no fencing.
                 Err(error) if error.kind() == ErrorKind::Corrupt => continue,
                 read => read?.unwrap_or_default().0,
             };
@@ -268,7 +271,7 @@ impl Group {
                 return Ok((record, version));
             }
         }
-        // A group that was there and is gone is not made again: its marks are gone with it.
+        // A group that has disappeared is not recreated, because its fencing marks are lost.
         let may_create = may_create && last.is_none();
         let updated = records.update::<Stored, _>(key, |found| {
             let found = found?.or_else(|| may_create.then(Stored::default));

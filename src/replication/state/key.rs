@@ -12,7 +12,7 @@
 //! A scope is `namespaces/<label>.<id>`.
 //!
 //! Every name has a part of the path to itself, so the longest still fits a 255-byte file name. A
-//! cursor's key leaves out the topic id: a topic that was made again must meet its old cursors.
+//! cursor's key leaves out the topic id: a recreated topic must find its old cursors.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ const SUFFIX: &str = ".json";
 /// How much of a namespace its key shows: enough to recognise it, with room left for its id.
 const NAMESPACE_SHOWN: usize = 100;
 
-/// Whose records: a cluster's, and perhaps those of one of its namespaces.
+/// The owner of a set of records: a cluster, or one of its namespaces.
 #[derive(Debug, Clone)]
 pub(super) struct Scope {
     pub(super) cluster: Arc<str>,

@@ -142,7 +142,8 @@ impl State {
     }
 }
 
-/// Reads `data` as a record: as it is, and under a right checksum, which chance would never find.
+/// Reads `data` as a record: as it is, and with a valid checksum, which the fuzzer would never find
+/// by chance.
 #[cfg(fuzzing)]
 pub(crate) fn fuzz(data: &[u8]) {
     for bytes in [data, &record::seal(data)[..]] {

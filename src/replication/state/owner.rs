@@ -16,17 +16,17 @@ pub struct Cursor {
     state: State,
     key: String,
     owner: Uuid,
-    /// Of the last write that is known to have succeeded. A later one may have too.
+    /// The version of the last write that is known to have succeeded. A later one may have too.
     version: String,
     saved: SavedCursor,
-    /// Where it has an entry, whether or not its record names that group now.
+    /// The group in which it has an entry, whether or not its record names that group now.
     group: Option<Arc<Group>>,
-    standing: Standing,
+    record_state: RecordState,
 }
 
 /// What the cursor's own record says.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum RecordState {
     Alone,
     InGroup,
     /// A write of it has failed or been dropped, and may yet take effect.
@@ -48,7 +48,7 @@ impl Cursor {
             version,
             saved,
             group: None,
-            standing: Standing::Alone,
+            record_state: RecordState::Alone,
         }
     }
 
@@ -80,9 +80,10 @@ impl Cursor {
         history: &EpochHistory,
     ) -> Result<()> {
         let mut stored = self.record(position, history)?;
-        // An entry has no epochs, so it is true only beside a record that is known to have them.
+        // An entry has no epochs, so it is valid only if the cursor's own record is known to have
+        // the current ones.
         if stored.epochs != self.saved.history
-            || !matches!(self.standing, Standing::Alone | Standing::InGroup)
+            || !matches!(self.record_state, RecordState::Alone | RecordState::InGroup)
         {
             return self.write(stored).await;
         }
@@ -96,10 +97,10 @@ impl Cursor {
             .await
         {
             Ok(entry) if entry.fenced => {
-                self.standing = Standing::Fenced;
+                self.record_state = RecordState::Fenced;
                 Err(self.fenced())
             }
-            Ok(_) if self.standing == Standing::InGroup => {
+            Ok(_) if self.record_state == RecordState::InGroup => {
                 (self.saved.position, self.saved.origin) = (position, stored.origin);
                 Ok(())
             }
@@ -117,7 +118,7 @@ impl Cursor {
     }
 
     pub(in crate::replication) fn is_in_group(&self) -> bool {
-        self.standing == Standing::InGroup
+        self.record_state == RecordState::InGroup
     }
 
     /// Fails as a save would if this is no longer the owner, and writes nothing.
@@ -155,17 +156,17 @@ impl Cursor {
     }
 
     async fn write(&mut self, stored: Stored) -> Result<()> {
-        if self.standing == Standing::Fenced {
+        if self.record_state == RecordState::Fenced {
             return Err(self.fenced());
         }
-        self.standing = Standing::Unknown;
+        self.record_state = RecordState::Unknown;
         let records = &self.state.records;
         let version = match records
             .swap(&self.key, &stored, Some(&self.version))
             .await?
         {
             Some(version) => Some(version),
-            // What is in the way may be a save of its own that it never saw end.
+            // The conflicting write may be one of this owner's saves whose outcome it never saw.
             None => {
                 let written = records.update::<Stored, _>(&self.key, |found| {
                     let ours = found?.is_some_and(|found| found.owner == self.owner);
@@ -175,7 +176,9 @@ impl Cursor {
             }
         };
         self.version = version.ok_or_else(|| self.fenced())?;
-        self.standing = stored.group.map_or(Standing::Alone, |_| Standing::InGroup);
+        self.record_state = stored
+            .group
+            .map_or(RecordState::Alone, |_| RecordState::InGroup);
         (self.saved.position, self.saved.origin) = (stored.position, stored.origin);
         self.saved.history = stored.epochs;
         Ok(())

@@ -1,4 +1,4 @@
-//! Values as records: one line of JSON that vouches for itself.
+//! Values as records: one line of JSON with its own checksum.
 //!
 //! ```text
 //! {"crc32c":"<8 hex digits>","version":1,"key":"<its key>","write":"<random id>","value":...}
@@ -21,16 +21,18 @@ use super::StateStore;
 use crate::format::Uuid;
 use crate::{Error, ErrorKind, Result, limits};
 
-/// The format of every record but one kind.
+/// The format version of every record except a cursor in a group.
 const VERSION: u32 = 1;
 
-/// That of a cursor whose position is in a group. A release that knows no groups must refuse it.
+/// The format version of a cursor whose position is in a group. A release that knows no groups must
+/// refuse it.
 const IN_GROUP: u32 = 2;
 
 /// The length of what [`checksum`] writes.
 const CHECKSUM_BYTES: usize = r#"{"crc32c":"00000000","#.len();
 
-/// How often an update starts over. Each loss is another writer's win, so this many can race.
+/// Attempts at a compare-and-swap. Each failure means that another writer succeeded, so this many
+/// writers can race.
 pub(super) const ATTEMPTS: usize = 64;
 
 /// What a record can hold.
@@ -100,8 +102,8 @@ impl Records {
         }
     }
 
-    /// Shows `decide` the value at `key`, or why it is unreadable, and atomically writes what it
-    /// answers, if anything. Returns what was written, with its version.
+    /// Passes `decide` the value at `key`, or the error from decoding it, and atomically writes
+    /// what it returns, if anything. Returns what was written, with its version.
     pub(super) async fn update<T: Value, U: Written>(
         &self,
         key: &str,
@@ -127,8 +129,8 @@ pub(super) fn contended(key: &str) -> Error {
     Error::new(ErrorKind::Unavailable, message)
 }
 
-/// Whether there is a value, for those who are about to replace it. A damaged one counts. One of a
-/// newer format stays an error, since a newer release relies on it.
+/// Whether there is a value, for callers that are about to replace it. A damaged one counts. One of
+/// a newer format stays an error, since a newer release relies on it.
 pub(super) fn is_present<T>(found: Result<Option<T>>) -> Result<bool> {
     match found {
         Ok(value) => Ok(value.is_some()),
@@ -152,7 +154,7 @@ fn encode(key: &str, value: &impl Written) -> Result<Bytes> {
         Error::new(ErrorKind::Internal, format!("cannot encode {key}")).with_source(error)
     })?;
     json.push(b'\n');
-    // The checksum brings the opening brace.
+    // The checksum prefix includes the opening brace.
     let bytes = seal(&json[1..]);
     limits::check(key, bytes.len() as u64, limits::STATE_RECORD_BYTES)?;
     Ok(bytes)

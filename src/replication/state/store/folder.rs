@@ -1,9 +1,9 @@
-//! State in a folder: a file a key, replaced by renaming.
+//! State in a folder: one file per key, replaced by renaming.
 //!
-//! A writer locks the key's directory, compares, writes a draft, syncs it, renames it and syncs the
-//! directory. A reader needs no lock, and a crash or a full disk leaves the old value whole. The
-//! lock is the operating system's, so it ends with its process. Its file is never deleted: two
-//! writers could otherwise lock two files of one name.
+//! A writer locks the key's directory, compares, writes a temporary file, syncs it, renames it and
+//! syncs the directory. A reader needs no lock, and a crash or a full disk leaves the old value
+//! whole. The lock is the operating system's, so it ends with its process. Its file is never
+//! deleted: two writers could otherwise lock two files of one name.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -23,8 +23,9 @@ use crate::{Error, ErrorKind, Result, limits};
 /// No key holds a `+`, so none can have this name.
 const LOCK: &str = "+lock";
 
-/// Only the lock's holder writes it, so one name serves, and crashes cannot pile drafts up.
-const DRAFT: &str = "+draft";
+/// Only the lock's holder writes it, so one name is enough, and crashes cannot pile up temporary
+/// files.
+const TEMP_FILE: &str = "+draft";
 
 #[derive(Debug)]
 pub(crate) struct FolderStore(Arc<Folder>);
@@ -114,11 +115,11 @@ impl Folder {
         let _lock = self.lock(directory)?.ok_or_else(|| changed(key))?;
         require_version(key, self.get(key)?.as_ref(), expected)?;
 
-        let draft = directory.join(DRAFT);
-        let written = File::create(&draft).and_then(|mut file| {
+        let temp = directory.join(TEMP_FILE);
+        let written = File::create(&temp).and_then(|mut file| {
             file.write_all(&bytes)?;
             file.sync_all()?;
-            fs::rename(&draft, &path)
+            fs::rename(&temp, &path)
         });
         written.map_err(|error| Error::io("write", &path, error))?;
         sync_dir(directory)?;
@@ -144,7 +145,10 @@ impl Folder {
             for entry in entries.into_iter().flatten() {
                 let entry = entry.map_err(failed)?;
                 let name = entry.file_name();
-                let Some(name) = name.to_str().filter(|name| ![LOCK, DRAFT].contains(name)) else {
+                let Some(name) = name
+                    .to_str()
+                    .filter(|name| ![LOCK, TEMP_FILE].contains(name))
+                else {
                     continue;
                 };
                 // Links are followed, as they are by a read.
