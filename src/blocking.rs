@@ -1,4 +1,5 @@
-//! A front for hosts that do not run tokio: calls that block, and [`Read`] in place of a stream.
+//! An interface for hosts that do not run tokio: calls that block, and [`Read`] in place of a
+//! stream.
 //!
 //! ```
 //! use std::io::Read;
@@ -31,7 +32,7 @@ use crate::{
     Error, ErrorKind, RemoteLogSegmentMetadata, RemoteStorageManager, Result, SegmentStream, Segue,
 };
 
-/// How often a call that waits asks whether it is interrupted.
+/// How often a blocked call checks for an interrupt.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How long a dropped runtime is given to abort the uploads that were interrupted.
@@ -82,8 +83,8 @@ impl BlockingStorage {
         })
     }
 
-    /// Has every call and read that waits ask `interrupted`, on the waiting thread, every 50 ms. If
-    /// it says so, the call fails as [`Interrupted`](ErrorKind::Interrupted).
+    /// Makes every blocked call and read poll `interrupted`, on the waiting thread, every 50 ms. If
+    /// it returns true, the call fails as [`Interrupted`](ErrorKind::Interrupted).
     #[must_use]
     pub fn with_interrupt(
         mut self,

@@ -1,4 +1,4 @@
-//! One load for all who want the same thing.
+//! Single-flight loads: concurrent callers for one key share one load.
 //!
 //! moka's own `try_get_with` runs in the first caller's future and dies with it, and its
 //! `invalidate` misses a load in flight. Here a load is a task, and one that was forgotten midway
@@ -24,11 +24,11 @@ pub(crate) struct Flights<K, V> {
     tasks: Tasks,
 }
 
-/// Each load's task owns a token. That tells it from a later load of the same key, and shows when it
-/// has died with its runtime.
+/// Each load's task owns a token. That distinguishes it from a later load of the same key, and
+/// shows when it has died with its runtime.
 type Table<K, V> = HashMap<K, (Weak<()>, Flight<V>)>;
 
-/// How a caller came by a load.
+/// Whether a caller started a load or joined one in flight.
 pub(crate) enum Boarded<V> {
     Started(Flight<V>),
     Joined(Flight<V>),
@@ -94,7 +94,7 @@ where
         Boarded::Started(flight)
     }
 
-    /// Disowns the load of `key`: its waiters still get its outcome, but nobody else will.
+    /// Detaches the load of `key`: its waiters still get its outcome, but nobody else will.
     pub(crate) fn forget(&self, key: &K) {
         self.table.lock().remove(key);
     }

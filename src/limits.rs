@@ -1,4 +1,4 @@
-//! The most that segue accepts. Passing a limit is an [`ErrorKind::LimitExceeded`] that names it.
+//! The most that segue accepts. Exceeding a limit is an [`ErrorKind::LimitExceeded`] that names it.
 
 use crate::{Error, ErrorKind, Result};
 
@@ -24,7 +24,8 @@ pub const CHUNK_BYTES: u64 = 256 << 20;
 /// Chunks in such a segment: the largest segment, in the smallest chunks that segue writes.
 pub const CHUNKS: u64 = 1 << 19;
 
-/// Bytes of custom metadata on a segment. Kafka's default is 128, which long topic names need raised.
+/// Bytes of custom metadata on a segment. Kafka's default is 128, which must be raised for long
+/// topic names.
 pub const CUSTOM_METADATA_BYTES: u64 = 4096;
 
 /// Streams that can be open on one prefetcher at a time.

@@ -1,4 +1,4 @@
-//! The usual stack in one value.
+//! A bucket, a prefetcher and the partitions' catalogs in one value.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -88,7 +88,7 @@ impl Segue {
 
     /// Deletes all that segue has stored of a partition.
     pub(crate) async fn delete_partition(&self, partition: &TopicIdPartition) -> Result<()> {
-        // Readers that are still at it then meet the log start, and not a hole.
+        // Advance the log start first, so that active readers see that and not a hole.
         let log = self.unloaded_log(partition.clone());
         match log.apply_retention(Retention::BelowOffset(i64::MAX)).await {
             Err(error) if !error.is_bad_data() => return Err(error),
@@ -109,8 +109,8 @@ impl Segue {
     }
 
     /// Reads and decodes every segment of a partition, and reports what is damaged, missing or left
-    /// over. `progress` is given the bytes dealt with and the bytes in all.
-    /// What others delete or replace meanwhile is no problem.
+    /// over. `progress` is given the bytes checked and the total. Objects that others delete or
+    /// replace meanwhile are not reported.
     ///
     /// It reads through the prefetcher's caches, so use a new `Segue` to check the store itself.
     pub async fn verify(

@@ -1,4 +1,4 @@
-//! Background work that outlives its caller, and not its owner.
+//! Background tasks that outlive their caller, and stop when their owner is dropped.
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
@@ -37,7 +37,7 @@ impl Drop for Tasks {
     }
 }
 
-/// Turns a panic in `work` into an error, so that whoever waits for it hears of it.
+/// Turns a panic in `work` into an error, so that its waiters see the failure.
 pub(crate) async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let outcome = AssertUnwindSafe(work).catch_unwind().await;
     outcome.unwrap_or_else(|panic| Err(panicked(&*panic)))

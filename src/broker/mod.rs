@@ -88,7 +88,7 @@ impl Tiers {
         })))
     }
 
-    /// The partition with this name and topic id. A new one is followed until it is told otherwise.
+    /// The partition with this name and topic id. A new one starts as a follower.
     pub fn partition(&self, id: &TopicIdPartition) -> TieredPartition {
         let inner = &self.0;
         let add = || {

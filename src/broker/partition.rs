@@ -1,4 +1,4 @@
-//! What a broker has said of one partition, and what it is told in return.
+//! One partition's inputs from the broker (role, closed segments, retention), and its status.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -21,23 +21,24 @@ pub struct TieredPartition(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     pub(super) log: RemoteLog,
-    pub(super) orders: Mutex<Orders>,
-    /// Tells the worker that the orders have changed.
-    pub(super) news: Notify,
+    pub(super) inputs: Mutex<Inputs>,
+    /// Tells the worker that the inputs have changed.
+    pub(super) inputs_changed: Notify,
     status: watch::Sender<TieringStatus>,
     pub(super) stopped: CancellationToken,
     /// Held by the worker for as long as it lives.
     pub(super) working: tokio::sync::Mutex<()>,
 }
 
-pub(super) struct Orders {
+pub(super) struct Inputs {
     pub(super) term: Term,
-    /// Those that are not known to be tiered, in order.
+    /// The closed segments that are not known to be tiered, in order.
     pub(super) closed: VecDeque<Queued>,
     pub(super) retention: RetentionPolicy,
     /// Where the next segment should begin, once one has closed.
     next_offset: Option<i64>,
-    /// In a new term it may begin later, since a follower that is far behind starts its log again.
+    /// Whether it may begin later. That is allowed in a new term, since a follower that is far
+    /// behind restarts its log.
     may_skip: bool,
     gauge: GaugeShare,
 }
@@ -55,7 +56,7 @@ impl Queued {
     }
 }
 
-impl Orders {
+impl Inputs {
     /// Forgets the queued segments from the first that is `stale`, and expects their offsets again.
     fn forget(&mut self, stale: impl Fn(Range<i64>) -> bool) {
         if let Some(first) = self.closed.iter().position(|old| stale(old.offsets())) {
@@ -80,9 +81,9 @@ pub struct TieringStatus {
     /// The closed segments below this offset are in the bucket, or past its retention. Their local
     /// copies may be deleted.
     pub deletable_below: i64,
-    /// The closed segments that are not, yet.
+    /// The number of closed segments that are not yet in the bucket.
     pub lag_segments: usize,
-    /// The offsets in those.
+    /// The number of offsets in those segments.
     pub lag_offsets: i64,
     /// Why the last attempt failed. It is tried again, except after
     /// [`Diverged`](crate::ErrorKind::Diverged): the bucket has a later leader, and this one acts as a
@@ -92,7 +93,7 @@ pub struct TieringStatus {
 
 impl TieredPartition {
     pub(super) fn new(log: RemoteLog, stopped: CancellationToken) -> Self {
-        let orders = Orders {
+        let inputs = Inputs {
             term: Term {
                 leads: false,
                 history: EpochHistory::default(),
@@ -106,8 +107,8 @@ impl TieredPartition {
         };
         Self(Arc::new(Shared {
             log,
-            orders: Mutex::new(orders),
-            news: Notify::new(),
+            inputs: Mutex::new(inputs),
+            inputs_changed: Notify::new(),
             status: watch::Sender::default(),
             stopped,
             working: tokio::sync::Mutex::default(),
@@ -133,13 +134,13 @@ impl TieredPartition {
     }
 
     fn begin_term(&self, leads: bool, history: EpochHistory) {
-        let mut orders = self.0.orders.lock();
-        let fork = orders.term.history.first_difference(&history, 0..i64::MAX);
+        let mut inputs = self.0.inputs.lock();
+        let fork = inputs.term.history.first_difference(&history, 0..i64::MAX);
         let fork = fork.unwrap_or(i64::MAX);
-        orders.forget(|offsets| offsets.end > fork);
+        inputs.forget(|offsets| offsets.end > fork);
         let ended = self.0.stopped.child_token();
         let old = std::mem::replace(
-            &mut orders.term,
+            &mut inputs.term,
             Term {
                 leads,
                 history,
@@ -147,45 +148,48 @@ impl TieredPartition {
             },
         );
         old.ended.cancel();
-        orders.next_offset = orders.next_offset.map(|next| next.min(fork));
-        orders.may_skip = true;
-        self.publish(&mut orders, |status| {
+        inputs.next_offset = inputs.next_offset.map(|next| next.min(fork));
+        inputs.may_skip = true;
+        self.publish(&mut inputs, |status| {
             (status.deletable_below, status.error) = (status.deletable_below.min(fork), None);
         });
     }
 
-    /// A segment has closed, and is wholly below the high watermark. Say so on leaders and followers
-    /// alike, in order; and after a restart, for every closed segment that is still local.
+    /// A segment has closed, and is wholly below the high watermark. Call this on leaders and
+    /// followers alike, in order; and after a restart, for every closed segment that is still
+    /// local.
     ///
-    /// One that begins below the end of the last takes the place of those that it overlaps or precedes.
-    /// The first of a term may leave a gap, but is not tiered or deletable until the bucket has that.
+    /// One that begins below the end of the last takes the place of those that it overlaps or
+    /// precedes. The first of a term may leave a gap, but is not tiered or deletable until the
+    /// bucket has the offsets in the gap.
     ///
     /// # Errors
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it leaves a gap after the last one of this
     /// term, if the history has no epoch for it, or if the partition has been stopped.
     pub fn segment_closed(&self, segment: ClosedSegment) -> Result<()> {
-        let (mut orders, offsets) = (self.0.orders.lock(), segment.offsets());
-        let problem = match orders.next_offset {
+        let (mut inputs, offsets) = (self.0.inputs.lock(), segment.offsets());
+        let problem = match inputs.next_offset {
             _ if self.0.stopped.is_cancelled() => "its tiering has been stopped".to_owned(),
             _ if offsets.is_empty() => "it has no offsets".to_owned(),
-            _ if orders.term.history.epoch_at(offsets.start).is_none() => {
+            _ if inputs.term.history.epoch_at(offsets.start).is_none() => {
                 "no epoch is known for it: give the history to lead or follow first".to_owned()
             }
-            Some(next) if next < offsets.start && !orders.may_skip => {
+            Some(next) if next < offsets.start && !inputs.may_skip => {
                 format!("the one before it ended at {next}")
             }
             _ => {
-                // One that is cut into is still needed for its first part.
-                orders.forget(|old| old.start >= offsets.start);
-                let from = orders.next_offset.unwrap_or(offsets.start);
+                // A queued segment that this one overlaps only in part is still needed for its
+                // first part.
+                inputs.forget(|old| old.start >= offsets.start);
+                let from = inputs.next_offset.unwrap_or(offsets.start);
                 let skipped = from.min(offsets.start)..offsets.start;
-                orders.closed.push_back(Queued { segment, skipped });
-                (orders.next_offset, orders.may_skip) = (Some(offsets.end), false);
-                self.publish(&mut orders, |status| {
+                inputs.closed.push_back(Queued { segment, skipped });
+                (inputs.next_offset, inputs.may_skip) = (Some(offsets.end), false);
+                self.publish(&mut inputs, |status| {
                     status.deletable_below = status.deletable_below.min(offsets.start);
                 });
-                self.0.news.notify_one();
+                self.0.inputs_changed.notify_one();
                 return Ok(());
             }
         };
@@ -195,8 +199,8 @@ impl TieredPartition {
 
     /// Sets what the bucket keeps. It applies while the broker leads.
     pub fn set_retention(&self, policy: RetentionPolicy) {
-        self.0.orders.lock().retention = policy;
-        self.0.news.notify_one();
+        self.0.inputs.lock().retention = policy;
+        self.0.inputs_changed.notify_one();
     }
 
     /// What may be deleted locally, the lag and the last error, now and as they change.
@@ -206,28 +210,28 @@ impl TieredPartition {
 
     /// The worker has found `segment` in the bucket. That counts only if it is still the next one.
     pub(super) fn tiered(&self, term: &Term, queued: &Queued) {
-        let (mut orders, offsets) = (self.0.orders.lock(), queued.offsets());
+        let (mut inputs, offsets) = (self.0.inputs.lock(), queued.offsets());
         if !term.ended.is_cancelled()
-            && orders
+            && inputs
                 .closed
                 .pop_front_if(|next| {
                     (next.offsets(), &next.skipped) == (offsets.clone(), &queued.skipped)
                 })
                 .is_some()
         {
-            let next = orders
+            let next = inputs
                 .closed
                 .front()
                 .map_or(i64::MAX, |next| next.offsets().start);
-            orders.closed.shrink_to_fit();
-            self.publish(&mut orders, |status| {
+            inputs.closed.shrink_to_fit();
+            self.publish(&mut inputs, |status| {
                 status.deletable_below = offsets.end.min(next)
             });
         }
     }
 
     pub(super) fn set_error(&self, term: &Term, error: Option<Error>) {
-        let _orders = self.0.orders.lock();
+        let _inputs = self.0.inputs.lock();
         self.0.status.send_if_modified(|status| {
             let changes = !term.ended.is_cancelled() && (status.error.is_some() || error.is_some());
             if changes {
@@ -237,14 +241,14 @@ impl TieredPartition {
         });
     }
 
-    fn publish(&self, orders: &mut Orders, change: impl FnOnce(&mut TieringStatus)) {
-        let (first, last) = (orders.closed.front(), orders.closed.back());
+    fn publish(&self, inputs: &mut Inputs, change: impl FnOnce(&mut TieringStatus)) {
+        let (first, last) = (inputs.closed.front(), inputs.closed.back());
         let lag = first.zip(last).map_or(0, |(first, last)| {
             last.offsets().end - first.offsets().start
         });
-        orders.gauge.set(orders.closed.len() as u64);
+        inputs.gauge.set(inputs.closed.len() as u64);
         self.0.status.send_modify(|status| {
-            (status.lag_segments, status.lag_offsets) = (orders.closed.len(), lag);
+            (status.lag_segments, status.lag_offsets) = (inputs.closed.len(), lag);
             change(status);
         });
     }

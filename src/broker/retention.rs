@@ -16,29 +16,29 @@ pub struct RetentionPolicy {
     pub(super) cursors: Option<State>,
 }
 
-/// What a policy makes of a log now.
+/// The result of applying a policy to a log now.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Verdict {
+pub(super) struct Expiry {
     /// The offsets below this have expired, if any have.
     pub(super) cut: Option<i64>,
-    /// When the next segment will, unless the log changes.
+    /// The time until the next segment expires, unless the log changes.
     pub(super) next: Option<Duration>,
 }
 
 impl RetentionPolicy {
-    /// Gives up a segment once its newest record is this old.
+    /// Deletes a segment once its newest record is this old.
     pub fn max_age(mut self, age: Duration) -> Self {
         self.age = Some(age);
         self
     }
 
-    /// Gives up a segment if the newer ones in the bucket have at least this many bytes.
+    /// Deletes a segment if the newer ones in the bucket have at least this many bytes.
     pub fn max_bytes(mut self, bytes: u64) -> Self {
         self.bytes = Some(bytes);
         self
     }
 
-    /// Gives up nothing that one of the partition's cursors in `state` has yet to read.
+    /// Deletes nothing that one of the partition's cursors in `state` has yet to read.
     pub fn wait_for_cursors(mut self, state: State) -> Self {
         self.cursors = Some(state);
         self
@@ -49,22 +49,23 @@ impl RetentionPolicy {
     }
 
     /// `segments` are in order, each with its offsets, size and time. Times are in milliseconds.
-    pub(super) fn judge(&self, segments: &[(Range<i64>, u64, i64)], now: i64) -> Verdict {
+    pub(super) fn evaluate(&self, segments: &[(Range<i64>, u64, i64)], now: i64) -> Expiry {
         let mut newer: u64 = segments.iter().map(|(_, size, _)| size).sum();
-        let mut verdict = Verdict::default();
+        let mut expiry = Expiry::default();
         for (offsets, size, time) in segments {
             newer -= size;
-            let lived = Duration::from_millis(now.saturating_sub(*time).max(0).unsigned_abs());
-            let left = self.age.map(|age| age.saturating_sub(lived));
+            let segment_age =
+                Duration::from_millis(now.saturating_sub(*time).max(0).unsigned_abs());
+            let left = self.age.map(|age| age.saturating_sub(segment_age));
             if left != Some(Duration::ZERO) && self.bytes.is_none_or(|bytes| newer < bytes) {
                 // This one may overlap those before it, and is kept whole.
-                let cut = verdict.cut.map(|cut| cut.min(offsets.start));
+                let cut = expiry.cut.map(|cut| cut.min(offsets.start));
                 let cut = cut.filter(|cut| segments[0].0.start < *cut);
-                return Verdict { cut, next: left };
+                return Expiry { cut, next: left };
             }
-            verdict.cut = verdict.cut.max(Some(offsets.end));
+            expiry.cut = expiry.cut.max(Some(offsets.end));
         }
-        verdict
+        expiry
     }
 }
 
@@ -89,8 +90,8 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                policy.judge(&segments, 6000),
-                Verdict { cut, next },
+                policy.evaluate(&segments, 6000),
+                Expiry { cut, next },
                 "{policy:?}"
             );
         }

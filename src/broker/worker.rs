@@ -1,7 +1,7 @@
 //! Does one partition's work, a term at a time. A term's work is dropped the moment that it ends.
 //!
-//! A leader first records its epoch, so that an earlier one which has not heard of it finds out before it
-//! deletes anything. A follower only watches for its closed segments to appear in the bucket.
+//! A leader first records its epoch, so that a stale leader finds out before it deletes anything. A
+//! follower only polls for its closed segments to appear in the bucket.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,12 +17,12 @@ use crate::task::catch_panic;
 use crate::{Error, ErrorKind, Result};
 
 /// Partitions that list or delete at once. They have permits of their own, so that no upload queues
-/// behind the thousands of a broker that is starting.
+/// behind the thousands of listings of a broker that is starting.
 const LISTINGS: usize = 64;
 
-/// The pause after a failure doubles between these.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// The back-off after a failure doubles between these.
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
 /// Keeps sums of times clear of overflow.
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -56,24 +56,24 @@ pub(super) struct Worker {
 #[derive(Default)]
 struct Progress {
     claimed: bool,
-    deposed: Option<Error>,
+    fenced: Option<Error>,
     /// Why retention failed, until it has run again.
-    unretained: Option<Error>,
-    /// The last failure may be cured by a change to the bucket that the catalog has not seen.
+    retention_error: Option<Error>,
+    /// The last failure may be fixed by a change to the bucket that the catalog has not seen.
     stale: bool,
     /// Failures since the last segment was tiered.
     failures: u32,
     /// Retention does not run again before this.
-    retained_until: Option<Instant>,
-    /// Waits in a row for what is up to others: the leader's upload, or a cursor. Each is twice as long,
-    /// so that an idle partition comes to rest.
-    waits: u32,
+    next_retention_at: Option<Instant>,
+    /// Consecutive polls for the leader's upload, or for a cursor to move. The interval doubles
+    /// each time, so that an idle partition makes almost no requests.
+    idle_polls: u32,
 }
 
 impl Progress {
-    fn next_wait(&mut self, first: Duration) -> Duration {
-        self.waits += 1;
-        doubled(first, self.waits - 1).min(LONGEST_WAIT)
+    fn next_poll(&mut self, first: Duration) -> Duration {
+        self.idle_polls += 1;
+        doubled(first, self.idle_polls - 1).min(LONGEST_WAIT)
     }
 }
 
@@ -90,7 +90,7 @@ impl Worker {
         let shared = &self.partition.0;
         let _working = shared.working.lock().await;
         while !shared.stopped.is_cancelled() {
-            let term = shared.orders.lock().term.clone();
+            let term = shared.inputs.lock().term.clone();
             tokio::select! {
                 biased;
                 () = term.ended.cancelled() => {}
@@ -102,27 +102,30 @@ impl Worker {
     async fn serve(&self, term: &Term) {
         let (shared, mut progress) = (&self.partition.0, Progress::default());
         loop {
-            // Boxed, so that a partition at rest holds none of it.
+            // Boxed, so that an idle partition does not hold the future's memory.
             match Box::pin(catch_panic(self.work(term, &mut progress))).await {
                 Ok(due) => {
                     progress.failures = 0;
-                    let error = progress.deposed.as_ref().or(progress.unretained.as_ref());
+                    let error = progress
+                        .fenced
+                        .as_ref()
+                        .or(progress.retention_error.as_ref());
                     self.partition.set_error(term, error.cloned());
                     let due = due.unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT);
-                    if timeout(due, shared.news.notified()).await.is_ok() {
-                        progress.waits = 0;
+                    if timeout(due, shared.inputs_changed.notified()).await.is_ok() {
+                        progress.idle_polls = 0;
                     }
                 }
                 Err(error) => {
                     let error = error.context(shared.log.partition());
                     tracing::warn!(%error, "tiering is held up");
                     if error.kind() == ErrorKind::Diverged {
-                        progress.deposed = Some(error.clone());
+                        progress.fenced = Some(error.clone());
                     }
                     progress.stale |=
                         matches!(error.kind(), Corrupt | Conflict | Missing | NotReady);
                     self.partition.set_error(term, Some(error));
-                    sleep(doubled(FIRST_PAUSE, progress.failures).min(LONGEST_PAUSE)).await;
+                    sleep(doubled(FIRST_BACKOFF, progress.failures).min(LONGEST_BACKOFF)).await;
                     progress.failures = progress.failures.saturating_add(1);
                 }
             }
@@ -137,8 +140,8 @@ impl Worker {
             tiering.refresh_whole().await?;
             progress.stale = false;
         }
-        if !term.leads || progress.deposed.is_some() {
-            return self.watch(&tiering, term, progress).await;
+        if !term.leads || progress.fenced.is_some() {
+            return self.poll_bucket(&tiering, term, progress).await;
         }
         if !progress.claimed {
             let _permit = self.limits.listings.acquire().await;
@@ -149,14 +152,14 @@ impl Worker {
             self.upload(&tiering, term, &segment).await?;
             self.partition.tiered(term, &segment);
             progress.failures = 0;
-            // A backlog must not put retention off.
+            // A backlog must not delay retention.
             self.retain(&tiering, term, progress).await?;
         }
         self.retain(&tiering, term, progress).await
     }
 
     fn next_segment(&self) -> Option<Queued> {
-        self.partition.0.orders.lock().closed.front().cloned()
+        self.partition.0.inputs.lock().closed.front().cloned()
     }
 
     async fn upload(&self, tiering: &Tiering, term: &Term, queued: &Queued) -> Result<()> {
@@ -186,7 +189,7 @@ impl Worker {
         }
     }
 
-    async fn watch(
+    async fn poll_bucket(
         &self,
         tiering: &Tiering,
         term: &Term,
@@ -197,7 +200,7 @@ impl Worker {
         }
         let _permit = self.limits.listings.acquire().await;
         // A segment that has only just closed cannot be there yet.
-        if progress.waits > 0 {
+        if progress.idle_polls > 0 {
             self.partition.0.log.refresh().await?;
         }
         let history = tiering.whole_history(&term.history).await?;
@@ -205,11 +208,11 @@ impl Worker {
             let offsets = segment.skipped.start..segment.offsets().end;
             if !tiering.has(offsets, &history).await? {
                 // Segments may close faster than the first wait.
-                if progress.waits == 0 && self.partition.0.orders.lock().closed.len() > 1 {
-                    progress.waits = 1;
+                if progress.idle_polls == 0 && self.partition.0.inputs.lock().closed.len() > 1 {
+                    progress.idle_polls = 1;
                     return Ok(Some(Duration::ZERO));
                 }
-                return Ok(Some(progress.next_wait(FIRST_PAUSE)));
+                return Ok(Some(progress.next_poll(FIRST_BACKOFF)));
             }
             self.partition.tiered(term, &segment);
         }
@@ -224,30 +227,30 @@ impl Worker {
         progress: &mut Progress,
     ) -> Result<Option<Duration>> {
         let (log, interval) = (&self.partition.0.log, self.limits.retention_interval);
-        let policy = self.partition.0.orders.lock().retention.clone();
+        let policy = self.partition.0.inputs.lock().retention.clone();
         if policy.keeps_all() {
-            progress.unretained = None;
+            progress.retention_error = None;
             return Ok(None);
         }
         if let Some(until) = progress
-            .retained_until
+            .next_retention_at
             .filter(|until| *until > Instant::now())
         {
             return Ok(Some(until - Instant::now()));
         }
         let history = tiering.whole_history(&term.history).await?;
         let segments = log.ages(&history).await?;
-        let verdict = policy.judge(&segments, now());
+        let expiry = policy.evaluate(&segments, now());
         let unfinished = log.unfinished_retention().await?;
-        progress.unretained = None;
-        if verdict.cut.or(unfinished).is_none() {
-            return Ok(verdict.next);
+        progress.retention_error = None;
+        if expiry.cut.or(unfinished).is_none() {
+            return Ok(expiry.next);
         }
-        // If it fails, it must not hold up every upload.
-        progress.retained_until = Some(Instant::now() + interval);
+        // Set first, so that failing retention does not hold up every upload.
+        progress.next_retention_at = Some(Instant::now() + interval);
         let _permit = self.limits.listings.acquire().await;
         let retained = async {
-            let mut cut = verdict.cut;
+            let mut cut = expiry.cut;
             if let (Some(expired), Some(state)) = (cut, &policy.cursors) {
                 let needed = state.needed_from(log.partition(), &history).await?;
                 cut = Some(needed.map_or(expired, |needed| needed.min(expired)));
@@ -260,11 +263,11 @@ impl Worker {
         };
         let retained = retained.await;
         let error = retained.as_ref().err().cloned();
-        progress.unretained = error.map(|error| error.context(log.partition()));
+        progress.retention_error = error.map(|error| error.context(log.partition()));
         if !retained? {
-            return Ok(Some(progress.next_wait(interval.max(FIRST_PAUSE))));
+            return Ok(Some(progress.next_poll(interval.max(FIRST_BACKOFF))));
         }
-        progress.waits = 0;
+        progress.idle_polls = 0;
         Ok(Some(interval))
     }
 }

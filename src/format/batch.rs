@@ -40,10 +40,10 @@ pub(super) mod attribute {
 /// The only format that Kafka has written by default since 0.11.
 pub(super) const MAGIC: u8 = 2;
 
-/// What the start of a batch says: enough to step over it. No CRC has vouched for it.
+/// What the start of a batch says: enough to step over it. Its CRC has not been checked.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct BatchHeader {
-    /// Not negative. That of a compressed message of magic 0 or 1 is really lower.
+    /// Not negative. For a compressed message of magic 0 or 1, the true base offset is lower.
     pub base_offset: i64,
     /// Not below the base offset, and below `i64::MAX`.
     pub last_offset: i64,
@@ -106,11 +106,11 @@ fn cut_short(what: &str, found: usize, size: u64) -> Error {
 /// A clone shares the bytes. A message of magic 0 or 1, from before Kafka 0.11, is a batch too: it has
 /// no epoch and no producer.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Batch(Bytes, Option<Unstated>);
+pub struct Batch(Bytes, Option<LegacyFields>);
 
-/// What an old message does not state, and only its records show.
+/// Fields that a message of magic 0 or 1 lacks, derived from its records.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-struct Unstated {
+struct LegacyFields {
     base_offset: i64,
     max_timestamp: i64,
     record_count: u32,
@@ -170,17 +170,17 @@ impl Batch {
         let offset = (&bytes[at::BASE_OFFSET..]).get_i64();
         let records = legacy::records(&bytes, limits::DECOMPRESSED_BYTES as usize);
         let records = records.map_err(|e| e.context(format_args!("message at offset {offset}")))?;
-        let unstated = Unstated {
+        let fields = LegacyFields {
             base_offset: records.first().map_or(offset, |first| first.offset),
             max_timestamp: records.iter().map(|r| r.timestamp).fold(-1, i64::max),
             record_count: records.len() as u32,
         };
-        if i32::try_from(offset - unstated.base_offset).is_err() {
+        if i32::try_from(offset - fields.base_offset).is_err() {
             return Err(Error::corrupt(format!(
                 "message at offset {offset} spans too many offsets"
             )));
         }
-        Ok(Self(bytes, Some(unstated)))
+        Ok(Self(bytes, Some(fields)))
     }
 
     /// A copy with the base offset and leader epoch that a leader gives a producer's batch.
@@ -372,7 +372,7 @@ impl Batch {
         )
     }
 
-    /// The bytes from a header field onward. Parsing saw to it that the header is whole.
+    /// The bytes from a header field onward. Parsing has checked that the header is whole.
     fn field(&self, position: usize) -> &[u8] {
         &self.0[position..]
     }

@@ -1,7 +1,7 @@
 //! Decompression of a batch's records, within a limit.
 //!
 //! Output grows as it is produced and never by a size that the input declares, unless the input is
-//! long enough to bear that size out. Beside the output, a decoder holds one window of its own: at
+//! long enough to produce that size. Beside the output, a decoder holds one window of its own: at
 //! most 12 MiB for LZ4, and for Zstandard up to 128 MiB of what it has really decoded.
 
 use std::io::Read;

@@ -23,7 +23,8 @@ const LEAST_BYTES: [usize; 2] = [26, 34];
 const LZ4_DESCRIPTOR: usize = 4;
 const LZ4_HAS_SIZE: u8 = 0x08;
 
-/// Reads the start of a message, whose magic is 0 or 1. Its base offset is given as its last.
+/// Reads the start of a message, whose magic is 0 or 1. Its last offset stands in for its base
+/// offset.
 pub(super) fn header(bytes: &[u8]) -> Result<BatchHeader> {
     let least = LEAST_BYTES[usize::from(bytes[at::MAGIC])];
     let length = (&bytes[at::LENGTH..]).get_i32();
@@ -159,7 +160,7 @@ fn record(message: &Bytes) -> Result<Record> {
     rest.is_empty().then_some(record).ok_or_else(malformed)
 }
 
-/// Kafka 0.8 and 0.9 took the frame's magic into the checksum of its descriptor.
+/// Kafka 0.8 and 0.9 included the frame's magic in the checksum of its descriptor.
 fn with_right_lz4_checksum(frame: &[u8]) -> Bytes {
     let mut frame = frame.to_vec();
     let has_size = frame

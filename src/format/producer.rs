@@ -1,7 +1,7 @@
 //! The state of a partition's producers, and its `.snapshot` file.
 //!
-//! It follows a log as a Kafka follower does: the leader has already judged sequences and epochs,
-//! so batches are recorded and never refused. Producers expire by the log's own time.
+//! It follows a log as a Kafka follower does: the leader has already validated sequences and
+//! epochs, so batches are recorded and never refused. Producers expire by the log's own time.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
