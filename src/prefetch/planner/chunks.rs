@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use ::metrics::counter;
 
-use super::hedge::Request;
 use super::route::Spot;
 use super::{Action, ReaderId, Time};
 use crate::metrics;
@@ -23,6 +22,28 @@ pub(in crate::prefetch) struct ChunkId(u64);
 pub(in crate::prefetch) struct RequestId {
     pub(in crate::prefetch) chunk: ChunkId,
     serial: u64,
+}
+
+pub(super) struct Request {
+    pub(super) id: RequestId,
+    pub(super) started: Time,
+    /// The position that its bytes have reached.
+    pub(super) position: u64,
+    /// When its first piece came, and the position that this reached.
+    pub(super) first: Option<(Time, u64)>,
+    pub(super) last_arrival: Time,
+}
+
+impl Request {
+    fn new(id: RequestId, position: u64, now: Time) -> Self {
+        Self {
+            id,
+            started: now,
+            position,
+            first: None,
+            last_arrival: now,
+        }
+    }
 }
 
 pub(super) struct Chunk {

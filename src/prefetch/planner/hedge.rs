@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::chunks::{Chunk, RequestId};
+use super::chunks::{Chunk, Request, RequestId};
 use super::{Planner, Time};
 use crate::storage::SegmentKey;
 use crate::storage::latency::{Hedging, Samples, THROTTLED};
@@ -28,28 +28,6 @@ const PACE_DRIFT: f64 = 1.0005;
 
 /// A body counts as slow if a new request would finish this many times sooner.
 const SLOW_BODY_FACTOR: f64 = 2.0;
-
-pub(super) struct Request {
-    pub(super) id: RequestId,
-    started: Time,
-    /// The position that its bytes have reached.
-    position: u64,
-    /// When its first piece came, and the position that this reached.
-    first: Option<(Time, u64)>,
-    last_arrival: Time,
-}
-
-impl Request {
-    pub(super) fn new(id: RequestId, position: u64, now: Time) -> Self {
-        Self {
-            id,
-            started: now,
-            position,
-            first: None,
-            last_arrival: now,
-        }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Network {
