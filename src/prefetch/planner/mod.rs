@@ -28,7 +28,6 @@ pub(super) use self::chunks::{ChunkId, RequestId};
 use self::hedge::Network;
 use self::link::Link;
 use self::reader::Priority;
-pub(super) use self::readers::ReaderId;
 use self::readers::Readers;
 use super::PrefetchStats;
 use crate::storage::{RemoteLogSegmentMetadata, SegmentKey, Successor, Successors};
@@ -36,6 +35,9 @@ use crate::{Error, Result};
 
 /// Time since the prefetcher was made.
 pub(super) type Time = Duration;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct ReaderId(u64);
 
 /// How often readers are checked for idleness.
 const SWEEP: Duration = Duration::from_millis(250);

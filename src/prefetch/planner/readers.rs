@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::chunks::Chunks;
 use super::reader::Reader;
-use super::{Fetch, Place, Time};
+use super::{Fetch, Place, ReaderId, Time};
 use crate::storage::SegmentKey;
 use crate::{Error, ErrorKind, Result, limits};
 
@@ -35,9 +35,6 @@ const FIRST_GUESS: u64 = 1 << 20;
 
 /// Bounds on the learned value that replaces `FIRST_GUESS`.
 pub(super) const GUESSES: std::ops::RangeInclusive<u64> = (64 << 10)..=(2 << 20);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(in crate::prefetch) struct ReaderId(u64);
 
 /// Where a parked reader's next fetch may start.
 type Parking = (SegmentKey, u64, ReaderId);
