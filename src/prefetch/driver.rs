@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
+use ::metrics::counter;
 use bytes::{Buf, Bytes, BytesMut};
 use futures::FutureExt;
 use futures::future::{AbortHandle, Abortable, BoxFuture};
@@ -20,11 +21,14 @@ use tracing::Instrument;
 use super::PrefetchStats;
 use super::cache::{ChunkCache, Piece};
 use super::download::{Receiver, drain};
-use super::indexes::Indexes;
-use super::planner::{Action, Fetch, Next, Place, Planner, ReaderId, RequestId, Time};
+use super::indexes::{Indexes, WARMED};
+use super::planner::{Action, Fetch, LONG_WAIT, Next, Place, Planner, ReaderId, RequestId, Time};
 use super::pool::Pool;
+use crate::flight::Boarded;
 use crate::metrics::{self, GaugeShare};
-use crate::storage::{RemoteLogSegmentMetadata, RemoteStorageManager, Successor, Successors};
+use crate::storage::{
+    IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, Successor, Successors,
+};
 use crate::task::{Tasks, catch_panic};
 use crate::{Error, ErrorKind, Result};
 
@@ -33,7 +37,7 @@ const CONNECTION_BUFFER: u64 = 400 << 10;
 
 pub(super) struct Driver {
     pub(super) storage: Arc<dyn RemoteStorageManager>,
-    pub(super) indexes: Indexes,
+    indexes: Indexes,
     budget: u64,
     state: Mutex<State>,
     /// Tells the timer that the next tick has moved closer.
@@ -137,8 +141,55 @@ impl Driver {
         self.step(|state| event(&mut state.planner));
     }
 
+    pub(super) async fn fetch_index(
+        self: &Arc<Self>,
+        segment: &RemoteLogSegmentMetadata,
+        index: IndexType,
+    ) -> Result<Bytes> {
+        self.update_planner(|planner| planner.index_asked(segment.key()));
+        let cached = self.indexes.get(&(segment.key(), index));
+        let result = if cached.is_some() { "hit" } else { "miss" };
+        counter!(metrics::FETCHES, "what" => "index", "result" => result).increment(1);
+        if let Some(bytes) = cached {
+            return Ok(bytes);
+        }
+        let began = Instant::now();
+        match self.load_index(segment, index) {
+            Boarded::Started(own) => own.await,
+            // The joined load may be a prefetch, whose failure a reader should not see.
+            Boarded::Joined(other) => match other.await {
+                Err(_) if began.elapsed() < LONG_WAIT => {
+                    self.load_index(segment, index).flight().await
+                }
+                outcome => outcome,
+            },
+        }
+    }
+
+    pub(super) fn forget_indexes(self: &Arc<Self>, segment: SegmentKey) {
+        self.indexes
+            .forget(segment, |size| self.reserve_for_indexes(size));
+    }
+
+    fn load_index(
+        self: &Arc<Self>,
+        segment: &RemoteLogSegmentMetadata,
+        index: IndexType,
+    ) -> Boarded<Bytes> {
+        let (key, weak) = ((segment.key(), index), Arc::downgrade(self));
+        let keep = move |bytes: &Bytes| {
+            if let Some(driver) = weak.upgrade() {
+                driver
+                    .indexes
+                    .keep(key, bytes, |size| driver.reserve_for_indexes(size));
+            }
+        };
+        self.indexes
+            .load(self.storage.clone(), segment.clone(), index, keep)
+    }
+
     /// Sets the part of the budget that indexes take. Returns false if readers cannot spare it.
-    pub(super) fn reserve_for_indexes(self: &Arc<Self>, bytes: u64) -> bool {
+    fn reserve_for_indexes(self: &Arc<Self>, bytes: u64) -> bool {
         self.step(|state| {
             let granted = state.planner.set_limit(self.budget.saturating_sub(bytes));
             if granted {
@@ -208,8 +259,8 @@ impl Driver {
                 Action::Wake(reader) => deferred.wakers.extend(state.wakers.remove(&reader)),
                 Action::Warm { segment, indexes } => {
                     state.planner.warming(segment.key());
-                    let warm = Indexes::warm(Arc::downgrade(self), segment, indexes);
-                    deferred.tasks.push(warm.boxed());
+                    let task = warm(Arc::downgrade(self), segment, indexes);
+                    deferred.tasks.push(task.boxed());
                 }
                 Action::Resolve {
                     reader,
@@ -287,6 +338,27 @@ async fn run_timer(driver: Weak<Driver>, timer_moved: Arc<Notify>, _alive: Arc<(
         let _ = timeout_at(due, timer_moved.notified()).await;
     }
     Ok(())
+}
+
+/// Prepares the storage for a segment and, if `indexes` is set, loads its indexes concurrently.
+async fn warm(weak: Weak<Driver>, segment: RemoteLogSegmentMetadata, indexes: bool) -> Result<()> {
+    let Some(driver) = weak.upgrade() else {
+        return Ok(());
+    };
+    if indexes && segment.plain_key().is_none() {
+        for index in WARMED {
+            if driver.indexes.lacks(&segment, index) {
+                driver.load_index(&segment, index);
+            }
+        }
+    }
+    let storage = driver.storage.clone();
+    drop(driver);
+    let outcome = catch_panic(storage.prepare(&segment)).await;
+    if let Some(driver) = weak.upgrade() {
+        driver.update_planner(|planner| planner.warmed(segment.key()));
+    }
+    outcome
 }
 
 async fn resolve(

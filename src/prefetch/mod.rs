@@ -22,7 +22,6 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use self::driver::Driver;
-use self::indexes::Indexes;
 pub use self::options::{PrefetchMode, PrefetchOptions};
 use self::planner::Fetch;
 use self::stream::ReaderStream;
@@ -134,7 +133,7 @@ impl RemoteStorageManager for Prefetcher {
     ) -> Result<Bytes> {
         match self.mode {
             PrefetchMode::Off => self.driver.storage.fetch_index(meta, index).await,
-            _ => Indexes::fetch(&self.driver, meta, index).await,
+            _ => self.driver.fetch_index(meta, index).await,
         }
     }
 
@@ -177,7 +176,7 @@ impl RemoteStorageManager for Prefetcher {
         self.driver.storage.forget(meta);
         self.driver
             .update_planner(|planner| planner.forget(meta.key()));
-        Indexes::forget(&self.driver, meta.key());
+        self.driver.forget_indexes(meta.key());
     }
 
     fn chunk_size(&self, meta: &RemoteLogSegmentMetadata) -> Option<u64> {
