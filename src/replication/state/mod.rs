@@ -11,6 +11,7 @@ mod key;
 mod owner;
 mod policy;
 mod record;
+mod saved;
 mod store;
 
 use std::sync::Arc;
@@ -27,10 +28,10 @@ use crate::storage::client::{Backend, Client};
 use crate::storage::location::Location;
 use crate::storage::partition::check_name;
 
-pub use self::cursor::SavedCursor;
 pub(super) use self::key::ROOT;
 pub use self::owner::Cursor;
 pub use self::policy::{PolicyScope, StartAt};
+pub use self::saved::SavedCursor;
 pub use self::store::{StateStore, StateValue};
 
 /// The cluster of a host that names none.
@@ -147,7 +148,7 @@ impl State {
 #[cfg(fuzzing)]
 pub(crate) fn fuzz(data: &[u8]) {
     for bytes in [data, &record::seal(data)[..]] {
-        let _ = record::decode::<cursor::Stored>("key", bytes);
+        let _ = record::decode::<saved::Stored>("key", bytes);
         let _ = record::decode::<group::Stored>("key", bytes);
         let _ = record::decode::<policy::Stored>("key", bytes);
     }

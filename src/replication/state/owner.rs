@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::State;
-use super::cursor::{SavedCursor, Stored, conflict, epochs_below};
 use super::group::{Entry, Group};
+use super::saved::{SavedCursor, Stored, conflict, epochs_below};
 use crate::format::{EpochHistory, Position, Uuid};
 use crate::{Error, ErrorKind, Result};
 
