@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::batch::{MAGIC, at, attribute};
+use super::layout::{MAGIC, at, attribute};
 use super::wire::{crc32c, put_field, put_varint};
 use super::{Batch, BatchHeader, Marker};
 use crate::{Error, Result, limits};

@@ -6,8 +6,8 @@
 use bytes::{Buf, Bytes};
 use twox_hash::XxHash32;
 
-use super::batch::{at, attribute};
 use super::codec::over_limit;
+use super::layout::{at, attribute};
 use super::{BatchHeader, Codec, Record};
 use crate::{Error, Result, limits};
 

@@ -24,11 +24,13 @@
 mod batch;
 mod builder;
 mod codec;
+mod decode;
 mod epoch;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod index;
 mod indexer;
+mod layout;
 mod legacy;
 mod position;
 mod producer;
@@ -49,9 +51,9 @@ pub use self::record::{Header, Record};
 pub use self::transaction::AbortedTransaction;
 pub use self::uuid::Uuid;
 
-pub(crate) use self::batch::BatchHeader;
 pub(crate) use self::index::{offset_index_ceiling, offset_index_floor, time_index_floor};
 pub(crate) use self::indexer::SegmentIndexer;
+pub(crate) use self::layout::BatchHeader;
 pub(crate) use self::producer::ProducerState;
 pub(crate) use self::text::{
     Offsets, encode_offsets, encode_partition_metadata, parse_offsets, parse_partition_metadata,

@@ -243,7 +243,7 @@ mod tests {
     use super::*;
     use crate::ErrorKind;
     use crate::format::BatchBuilder;
-    use crate::format::batch::at;
+    use crate::format::layout::at;
     use crate::format::testing::{aborted, patched, sample};
 
     /// Two records of a transaction.

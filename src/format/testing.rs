@@ -4,9 +4,9 @@ use std::io::Write;
 
 use proptest::test_runner::{Config, RngSeed};
 
-use super::batch::at;
 use super::builder::seal;
 use super::codec::SNAPPY_MAGIC;
+use super::layout::at;
 use super::{AbortedTransaction, Batch, BatchBuilder, BatchHeader, Codec};
 
 /// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.

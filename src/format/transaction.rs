@@ -164,7 +164,7 @@ mod tests {
     use super::*;
     use crate::ErrorKind;
     use crate::format::BatchBuilder;
-    use crate::format::batch::{at, attribute};
+    use crate::format::layout::{at, attribute};
     use crate::format::testing::{aborted, patched, sample};
 
     fn control(builder: BatchBuilder) -> Batch {
