@@ -197,7 +197,7 @@ impl SegmentFile {
             match split.map_err(|error| error.context(self.path.display()))? {
                 Split::Batch(batch) => return Ok(Some(batch)),
                 Split::End | Split::TooLarge => return Ok(None),
-                Split::Hungry => {
+                Split::NeedsMore => {
                     let mut piece = vec![0; self.splitter.unread().min(PIECE) as usize];
                     let read = self.file().and_then(|file| file.read_exact(&mut piece));
                     read.map_err(|error| Error::io("read", &self.path, error))?;

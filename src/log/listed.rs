@@ -101,15 +101,16 @@ impl ListedSuccessors {
             // The first poll starts the load, which goes on by itself.
             self.bucket.describe(name).now_or_never();
         }
-        let rivals = before
+        let overlapping = before
             .iter()
             .rev()
             .take_while(|name| name.start_offset >= segment.start_offset());
-        let rivals = rivals
+        let overlapping = overlapping
             .filter(|name| name.id != segment.id())
             .take(CANDIDATES);
         let mut candidates = Vec::new();
-        for found in futures::future::join_all(rivals.map(|name| self.bucket.describe(name))).await
+        for found in
+            futures::future::join_all(overlapping.map(|name| self.bucket.describe(name))).await
         {
             match found {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}

@@ -22,10 +22,10 @@ use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
 /// A look lists the folder and reads three files, so views that come closer than this share one.
-const FRESH: Duration = Duration::from_millis(20);
+const MAX_AGE: Duration = Duration::from_millis(20);
 
 /// What fails on this many looks in a row is no race with the broker.
-const LOOKS: usize = 3;
+const ATTEMPTS: usize = 3;
 
 /// A Kafka partition folder as a [`LogSource`]. It only reads, and a broker may be writing.
 ///
@@ -33,7 +33,7 @@ const LOOKS: usize = 3;
 /// seconds old; where that does not list the partition, it is the end of the last whole batch.
 pub struct LocalLog {
     files: Arc<Files>,
-    latest: tokio::sync::Mutex<Option<(Instant, Arc<Look>)>>,
+    latest: tokio::sync::Mutex<Option<(Instant, Arc<FolderSnapshot>)>>,
 }
 
 struct Files {
@@ -44,16 +44,16 @@ struct Files {
 }
 
 /// The folder at one moment.
-struct Look {
+struct FolderSnapshot {
     listing: Listing,
     /// The offset after the last whole batch.
     end: i64,
     view: LogView,
 }
 
-impl Look {
+impl FolderSnapshot {
     /// Whether it has already read the epochs that lie before the start of `checkpoint`.
-    fn explains(&self, listing: &Listing, checkpoint: &EpochHistory) -> bool {
+    fn has_earlier_epochs(&self, listing: &Listing, checkpoint: &EpochHistory) -> bool {
         let (first, start) = (listing.bases.first().copied(), checkpoint.start());
         first < start && first == self.listing.bases.first().copied() && start <= Some(self.end)
     }
@@ -73,62 +73,64 @@ impl LocalLog {
     }
 
     /// Runs `work` on a recent look, and again on a new one if it fails.
-    async fn with_look<T, F>(&self, work: impl Fn(Arc<Look>) -> F) -> Result<T>
+    async fn with_snapshot<T, F>(&self, work: impl Fn(Arc<FolderSnapshot>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let mut looks = 0;
+        let mut attempts = 0;
         loop {
-            let outcome = async { work(self.look(looks > 0).await?).await }.await;
-            looks += 1;
-            if outcome.is_ok() || looks == LOOKS {
+            let outcome = async { work(self.snapshot(attempts > 0).await?).await }.await;
+            attempts += 1;
+            if outcome.is_ok() || attempts == ATTEMPTS {
                 return outcome;
             }
-            if looks > 1 {
-                tokio::time::sleep(FRESH).await;
+            if attempts > 1 {
+                tokio::time::sleep(MAX_AGE).await;
             }
         }
     }
 
-    async fn look(&self, anew: bool) -> Result<Arc<Look>> {
+    async fn snapshot(&self, refresh: bool) -> Result<Arc<FolderSnapshot>> {
         let mut latest = self.latest.lock().await;
-        if let Some((_, look)) = latest
+        if let Some((_, snapshot)) = latest
             .as_ref()
-            .filter(|(at, _)| !anew && at.elapsed() < FRESH)
+            .filter(|(at, _)| !refresh && at.elapsed() < MAX_AGE)
         {
-            return Ok(look.clone());
+            return Ok(snapshot.clone());
         }
         let (files, previous) = (
             self.files.clone(),
-            latest.as_ref().map(|(_, look)| look.clone()),
+            latest.as_ref().map(|(_, snapshot)| snapshot.clone()),
         );
-        let look = Arc::new(blocking(move || files.look(previous.as_deref())).await?);
-        *latest = Some((Instant::now(), look.clone()));
-        Ok(look)
+        let snapshot = Arc::new(blocking(move || files.snapshot(previous.as_deref())).await?);
+        *latest = Some((Instant::now(), snapshot.clone()));
+        Ok(snapshot)
     }
 }
 
 impl Files {
-    fn look(&self, previous: Option<&Look>) -> Result<Look> {
+    fn snapshot(&self, previous: Option<&FolderSnapshot>) -> Result<FolderSnapshot> {
         let folder = &self.folder;
         let checkpointed = folder.high_watermark()?.offset();
         let listing = Listing::read(folder.path())?;
         listing.check_start(folder.path())?;
-        let end = self.end(&listing, previous.map(|look| look.end))?;
+        let end = self.end(&listing, previous.map(|snapshot| snapshot.end))?;
         // After the batches, because Kafka notes a new epoch before it appends to it.
         let history = match (folder.checkpoint()?, previous) {
-            (Some(checkpoint), Some(look)) if look.explains(&listing, &checkpoint) => {
-                look.view.history.extended(&checkpoint)
+            (Some(checkpoint), Some(snapshot))
+                if snapshot.has_earlier_epochs(&listing, &checkpoint) =>
+            {
+                snapshot.view.history.extended(&checkpoint)
             }
             (Some(checkpoint), _) => folder.extend_history(&listing, &checkpoint)?,
-            (None, Some(look)) if look.end == end => look.view.history.clone(),
+            (None, Some(snapshot)) if snapshot.end == end => snapshot.view.history.clone(),
             (None, _) => folder.scan_history(&listing, i64::MAX)?,
         };
         folder.check_same_topic()?;
         let first = listing.bases.first().copied().unwrap_or(0);
         let moved_to = folder.checkpointed_start()?.min(end);
         let start = first.max(moved_to);
-        let deleted_below = match previous.map(|look| &look.view) {
+        let deleted_below = match previous.map(|snapshot| &snapshot.view) {
             Some(view) if view.start == start => view.deleted_below,
             _ if folder.was_deleted_on_request(&listing, moved_to)? => moved_to,
             _ => 0,
@@ -136,7 +138,7 @@ impl Files {
         let high_watermark = checkpointed.map_or(end, |offset| offset.clamp(start, end));
         let view = LogView::new(start..high_watermark, history).local_only();
         let view = view.with_deleted_below(deleted_below);
-        Ok(Look { listing, end, view })
+        Ok(FolderSnapshot { listing, end, view })
     }
 
     /// Finds the end of the active segment, reading on from where it was last seen.
@@ -157,8 +159,8 @@ impl Files {
         }
     }
 
-    fn read(&self, look: &Look, offset: i64, max_bytes: usize) -> Result<Page> {
-        let (listing, view) = (&look.listing, &look.view);
+    fn read(&self, snapshot: &FolderSnapshot, offset: i64, max_bytes: usize) -> Result<Page> {
+        let (listing, view) = (&snapshot.listing, &snapshot.view);
         view.check(Position::at(offset))
             .map_err(|error| error.context(self.folder.partition()))?;
         let mut page = Page::new(Vec::new(), offset);
@@ -168,7 +170,7 @@ impl Files {
                 .bases
                 .partition_point(|base| *base <= from)
                 .saturating_sub(1);
-            match self.fill(&mut page, look, index, max_bytes) {
+            match self.fill(&mut page, snapshot, index, max_bytes) {
                 // The next read meets the damage.
                 Err(error) if page.batches.is_empty() => return Err(error),
                 _ if page.next_offset == from => break,
@@ -179,9 +181,18 @@ impl Files {
     }
 
     /// Adds to `page` from one segment.
-    fn fill(&self, page: &mut Page, look: &Look, index: usize, max_bytes: usize) -> Result<()> {
-        let (offsets, limit) = (look.listing.offsets(index), look.view.high_watermark);
-        let mut file = self.seek(&look.listing, index, page.next_offset)?;
+    fn fill(
+        &self,
+        page: &mut Page,
+        snapshot: &FolderSnapshot,
+        index: usize,
+        max_bytes: usize,
+    ) -> Result<()> {
+        let (offsets, limit) = (
+            snapshot.listing.offsets(index),
+            snapshot.view.high_watermark,
+        );
+        let mut file = self.seek(&snapshot.listing, index, page.next_offset)?;
         let (mut bytes, mut last) = (0, None);
         while page.next_offset < limit {
             let position = file.position();
@@ -190,7 +201,8 @@ impl Files {
                     let message = format!("{} is being truncated", self.folder.path().display());
                     return Err(Error::new(ErrorKind::NotReady, message));
                 }
-                look.listing
+                snapshot
+                    .listing
                     .check_gap(self.folder.path(), file.next_offset()..offsets.end)?;
                 // A truncation deletes the later segments before it cuts this one.
                 let next = segment_file(self.folder.path(), offsets.end, "log");
@@ -206,7 +218,7 @@ impl Files {
                 page.next_offset = page.next_offset.max(batch.base_offset().min(limit));
                 break;
             }
-            check_epoch(&batch, &look.view.history)
+            check_epoch(&batch, &snapshot.view.history)
                 .map_err(|e| e.context(self.folder.path().display()))?;
             (page.next_offset, last) = (batch.next_offset(), Some(position));
             page.batches.push(batch);
@@ -259,15 +271,15 @@ impl LogSource for LocalLog {
     }
 
     async fn view(&self) -> Result<LogView> {
-        self.with_look(|look| async move { Ok(look.view.clone()) })
+        self.with_snapshot(|snapshot| async move { Ok(snapshot.view.clone()) })
             .await
     }
 
     async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {
-        self.with_look(|look| {
+        self.with_snapshot(|snapshot| {
             let files = self.files.clone();
             blocking(move || {
-                let page = files.read(&look, offset, max_bytes)?;
+                let page = files.read(&snapshot, offset, max_bytes)?;
                 files.folder.check_same_topic().map(|()| page)
             })
         })

@@ -40,7 +40,7 @@ impl Scanner {
         }
     }
 
-    /// The next batch, if it has at most `room` bytes. Never [`Split::Hungry`].
+    /// The next batch, if it has at most `room` bytes. Never [`Split::NeedsMore`].
     pub(super) async fn next(&mut self, room: u64) -> Result<Split> {
         if self.segment.is_opaque() {
             let message = "it is in a broker's own format, and has no record batches";
@@ -53,7 +53,7 @@ impl Scanner {
                 .next(room)
                 .map_err(|error| error.context(&self.segment))?
             {
-                Split::Hungry => {
+                Split::NeedsMore => {
                     let piece = self.bytes.try_next().await?.ok_or_else(|| {
                         let message = format!("{}: its stream ended early", self.segment);
                         Error::new(ErrorKind::Unavailable, message)

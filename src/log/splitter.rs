@@ -17,7 +17,7 @@ const HEADER: u64 = BatchHeader::SIZE as u64;
 pub(super) enum Split {
     Batch(Batch),
     /// Push more bytes and ask again.
-    Hungry,
+    NeedsMore,
     /// The next batch is larger than the room given.
     TooLarge,
     End,
@@ -76,7 +76,7 @@ impl Splitter {
             return Ok(Split::End);
         }
         let Some(header) = self.header_at(0).transpose()? else {
-            return Ok(Split::Hungry);
+            return Ok(Split::NeedsMore);
         };
         let BatchHeader {
             base_offset,
@@ -100,11 +100,11 @@ impl Splitter {
             return Ok(Split::TooLarge);
         }
         if size > self.buffered {
-            return Ok(Split::Hungry);
+            return Ok(Split::NeedsMore);
         }
         if base_offset > self.offsets.start && size < left {
             match self.header_at(size) {
-                None => return Ok(Split::Hungry),
+                None => return Ok(Split::NeedsMore),
                 Some(Ok(next)) if next.base_offset <= last_offset => {
                     return Err(Error::corrupt(format!(
                         "{}, which overlap the next",

@@ -61,11 +61,11 @@ pub fn time(milliseconds: i64) -> String {
 
 /// Whether a terminal may obey it: a control character, or a bidirectional embedding, override or
 /// isolate, which reorders the text after it.
-pub fn is_command(character: char) -> bool {
+pub fn controls_terminal(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// `bytes` with an escape for each [command](is_command), and for each byte that is not UTF-8.
+/// `bytes` with an escape for each [control character](controls_terminal), and for each byte that is not UTF-8.
 pub fn printable(bytes: &[u8]) -> String {
     escaped(bytes).to_string()
 }
@@ -75,7 +75,7 @@ pub fn escaped(bytes: &[u8]) -> impl Display {
     fmt::from_fn(move |f| {
         for chunk in bytes.utf8_chunks() {
             for character in chunk.valid().chars() {
-                match is_command(character) {
+                match controls_terminal(character) {
                     true => character.escape_default().fmt(f)?,
                     false => f.write_char(character)?,
                 }

@@ -200,7 +200,7 @@ impl RemoteLog {
     }
 
     /// Whether a read that began under `history` can go on without another look.
-    fn keeps_to(&self, history: &EpochHistory) -> bool {
+    fn still_uses(&self, history: &EpochHistory) -> bool {
         self.pinned.is_some() || self.timeline.is_current(history)
     }
 
@@ -230,7 +230,7 @@ impl RemoteLog {
             match last.filter(|last| last.start_offset + 1 == view.high_watermark) {
                 // Where that segment ends is not known.
                 Some(last) if offset > last.start_offset => {
-                    self.timeline.blame(last, offset..offset + 1)
+                    self.timeline.unreadable_error(last, offset..offset + 1)
                 }
                 _ => error.context(self.partition()),
             },
@@ -252,7 +252,7 @@ impl RemoteLog {
             let start = segment.start_offset;
             if start < span.offsets.end && timeline.find(&view.history, start).await?.is_some() {
                 if start <= offset {
-                    return Err(timeline.blame(segment, offset..view.high_watermark));
+                    return Err(timeline.unreadable_error(segment, offset..view.high_watermark));
                 }
                 span.offsets.end = start;
             }

@@ -260,13 +260,13 @@ impl Timeline {
             .map_or(resumes, |u| u.start_offset.min(resumes));
         let offsets = offset..end.max(offset + 1);
         match earlier.last().filter(|u| u.start_offset >= began) {
-            Some(segment) => self.blame(segment, offsets),
+            Some(segment) => self.unreadable_error(segment, offsets),
             None => hole(offsets).context(&self.partition),
         }
     }
 
     /// The error for `offsets` that cannot be read without the manifest of `segment`.
-    pub(super) fn blame(&self, segment: &Unreadable, offsets: Range<i64>) -> Error {
+    pub(super) fn unreadable_error(&self, segment: &Unreadable, offsets: Range<i64>) -> Error {
         let (partition, from) = (&self.partition, offsets.start);
         let error = segment.error.clone().with_offsets(offsets);
         error.context(format_args!("{partition}: offset {from} cannot be read"))

@@ -94,13 +94,15 @@ impl Walk {
     pub(super) async fn step(&mut self, room: u64) -> Result<Step> {
         let mut failed = None;
         match self.try_step(room, &mut failed).await {
-            Err(error) if is_gone(&error) => Box::pin(self.look_again(room, failed, error)).await,
+            Err(error) if is_gone(&error) => {
+                Box::pin(self.refresh_and_retry(room, failed, error)).await
+            }
             outcome => outcome,
         }
     }
 
     /// A segment that is gone may have been replaced, or taken by retention: the catalog will know.
-    async fn look_again(
+    async fn refresh_and_retry(
         &mut self,
         room: u64,
         mut failed: Option<Span>,
@@ -123,8 +125,8 @@ impl Walk {
                 Err(next) if is_gone(&next) => {}
                 // Only a fork makes a log shorter: otherwise its last segment is lost.
                 Ok(Step::CaughtUp) if self.view.history == history => {}
-                Err(next) if next.kind() == ErrorKind::BeyondEnd && self.log.keeps_to(&history) => {
-                }
+                Err(next)
+                    if next.kind() == ErrorKind::BeyondEnd && self.log.still_uses(&history) => {}
                 outcome => return outcome,
             }
             return Err(match failed {
@@ -140,7 +142,7 @@ impl Walk {
         let current = self
             .visit
             .take()
-            .filter(|_| self.log.keeps_to(&self.view.history));
+            .filter(|_| self.log.still_uses(&self.view.history));
         let mut visit = match current {
             Some(visit) => visit,
             None => match Box::pin(self.look_up(failed)).await? {
@@ -231,7 +233,7 @@ impl Walk {
             let batch = match visit.scanner.next(room).await? {
                 Split::Batch(batch) => batch,
                 Split::TooLarge => return Ok(Step::Full),
-                Split::End | Split::Hungry => break,
+                Split::End | Split::NeedsMore => break,
             };
             if visit.trust == Trust::Hint {
                 if batch.last_offset() >= self.offset {

@@ -1,7 +1,7 @@
 //! All that a partition folder holds, as a plan needs it. All of this blocks.
 //!
 //! Nothing in a folder changes atomically with anything else. So the inventory is taken under a
-//! [`Glance`], and stands only if the files are as they were when it has been taken.
+//! [`FolderState`], and stands only if the files are as they were when it has been taken.
 
 use std::collections::HashMap;
 
@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// What a folder's names and small files say.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) struct Glance {
+pub(super) struct FolderState {
     pub(super) listing: Listing,
     checkpoint: Option<EpochHistory>,
     pub(super) high_watermark: Row,
@@ -23,7 +23,7 @@ pub(super) struct Glance {
     pub(super) closed: usize,
 }
 
-impl Glance {
+impl FolderState {
     pub(super) fn take(folder: &PartitionFolder) -> Result<Self> {
         // Before the files, so that all below it is in them.
         let high_watermark = folder.high_watermark()?;
@@ -42,9 +42,9 @@ impl Glance {
     }
 
     /// Whether both have the same closed segments to offer.
-    pub(super) fn offers_the_same(&self, other: &Self) -> bool {
-        let offer = |glance: &Self| (glance.closed, glance.start);
-        offer(self) == offer(other)
+    pub(super) fn has_same_segments(&self, other: &Self) -> bool {
+        let key = |state: &Self| (state.closed, state.start);
+        key(self) == key(other)
             && (&self.listing, &self.checkpoint) == (&other.listing, &other.checkpoint)
     }
 
@@ -94,19 +94,19 @@ impl Inventory {
     /// Reads the files that `known` lacks, and leaves it with those that the folder has now.
     pub(super) fn take(
         folder: &PartitionFolder,
-        glance: &Glance,
+        state: &FolderState,
         scope: &Scope<impl Fn(&std::ops::Range<i64>) -> bool>,
         known: &mut Outlines,
     ) -> Result<Self> {
-        let (dir, listing) = (folder.path(), &glance.listing);
+        let (dir, listing) = (folder.path(), &state.listing);
         listing.check_start(dir)?;
         let mut inventory = Self {
             start: listing.bases.first().copied().unwrap_or(0),
             ..Self::default()
         };
-        inventory.take_start(folder, glance, scope)?;
+        inventory.take_start(folder, state, scope)?;
         known.retain(|base, _| listing.bases.binary_search(base).is_ok());
-        for index in 0..glance.closed {
+        for index in 0..state.closed {
             match outline_closed(folder, listing, index, known) {
                 Ok(outline) => inventory.files.push(outline),
                 Err(error) if error.is_bad_data() && (scope.is_tiered)(&listing.offsets(index)) => {
@@ -121,9 +121,9 @@ impl Inventory {
             }
         }
         if inventory.damage.is_none() {
-            inventory.damage = inventory.take_open(folder, glance, scope).err();
+            inventory.damage = inventory.take_open(folder, state, scope).err();
         }
-        inventory.settle_history(folder, glance)?;
+        inventory.settle_history(folder, state)?;
         folder.check_same_topic()?;
         Ok(inventory)
     }
@@ -131,11 +131,11 @@ impl Inventory {
     fn take_start<F>(
         &mut self,
         folder: &PartitionFolder,
-        glance: &Glance,
+        state: &FolderState,
         scope: &Scope<F>,
     ) -> Result<()> {
-        let start = glance.start;
-        if let Some(&active) = glance.listing.bases.last().filter(|base| **base < start) {
+        let start = state.start;
+        if let Some(&active) = state.listing.bases.last().filter(|base| **base < start) {
             let path = segment_file(folder.path(), active, "log");
             let end = Outline::of_open(&path, active, i64::MAX)?.end;
             if end < start {
@@ -149,7 +149,7 @@ impl Inventory {
         let follows = match scope.follow_deletes {
             Some(follows) => follows,
             None if start <= scope.tiered_start => return Ok(()),
-            None => folder.was_deleted_on_request(&glance.listing, start)?,
+            None => folder.was_deleted_on_request(&state.listing, start)?,
         };
         if follows {
             self.deleted_below = start;
@@ -167,14 +167,14 @@ impl Inventory {
     fn take_open<F>(
         &mut self,
         folder: &PartitionFolder,
-        glance: &Glance,
+        state: &FolderState,
         scope: &Scope<F>,
     ) -> Result<()> {
-        let (dir, bases) = (folder.path(), &glance.listing.bases);
-        let (Some(&base), Some(&active)) = (bases.get(glance.closed), bases.last()) else {
+        let (dir, bases) = (folder.path(), &state.listing.bases);
+        let (Some(&base), Some(&active)) = (bases.get(state.closed), bases.last()) else {
             return Ok(());
         };
-        let limit = glance.high_watermark.offset().unwrap_or(i64::MAX);
+        let limit = state.high_watermark.offset().unwrap_or(i64::MAX);
         let size = |base| std::fs::metadata(segment_file(dir, base, "log")).map_or(0, |m| m.len());
         self.active_left_out = !scope.include_active && size(active) > 0;
         let mut uncommitted = base < active;
@@ -209,13 +209,13 @@ impl Inventory {
     }
 
     /// Takes the checkpoint's history as far as the batches bear it out.
-    fn settle_history(&mut self, folder: &PartitionFolder, glance: &Glance) -> Result<()> {
-        let extend = |checkpoint: &EpochHistory| folder.extend_history(&glance.listing, checkpoint);
-        let extended = glance.checkpoint.as_ref().map(extend).transpose()?;
+    fn settle_history(&mut self, folder: &PartitionFolder, state: &FolderState) -> Result<()> {
+        let extend = |checkpoint: &EpochHistory| folder.extend_history(&state.listing, checkpoint);
+        let extended = state.checkpoint.as_ref().map(extend).transpose()?;
         let problem = match extended {
             Some(history) if self.outlines().all(|file| file.agrees_with(&history)) => {
-                let begins = glance.checkpoint.as_ref().and_then(EpochHistory::start);
-                if let Some(begins) = begins.filter(|at| *at > self.start.max(glance.start))
+                let begins = state.checkpoint.as_ref().and_then(EpochHistory::start);
+                if let Some(begins) = begins.filter(|at| *at > self.start.max(state.start))
                     && !self.files.is_empty()
                 {
                     self.warnings.push(format!(
@@ -230,7 +230,7 @@ impl Inventory {
             None if self.outlines().next().is_none() => return Ok(()),
             None => "is missing or damaged",
         };
-        self.history = folder.scan_history(&glance.listing, i64::MAX)?;
+        self.history = folder.scan_history(&state.listing, i64::MAX)?;
         if self.history.is_empty() {
             // Only files that compaction has emptied.
             self.history = EpochHistory::new([(0, self.start)])?;

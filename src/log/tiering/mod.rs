@@ -26,10 +26,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub use self::closed::ClosedSegment;
-use self::inventory::Glance;
+use self::inventory::FolderState;
 use self::outline::Stamp;
 use self::plan::Settings;
-use self::reconcile::{Memory, Watch};
+use self::reconcile::{Baseline, Cache};
 pub(crate) use self::segment::{Floor, now};
 use super::folder::segment_file;
 use super::log_directory::Row;
@@ -62,15 +62,15 @@ pub struct Tiering {
 
 #[derive(Default)]
 struct Known {
-    memory: Memory,
+    cache: Cache,
     /// The folder when it was last tiered in full.
-    tiered: Option<Offer>,
+    tiered: Option<FolderVersion>,
 }
 
 /// All that decides what a folder has to tier.
 #[derive(Clone)]
-struct Offer {
-    glance: Glance,
+struct FolderVersion {
+    state: FolderState,
     /// If the active segment is wanted: its stamp, and the high watermark.
     active: Option<(Option<Stamp>, Row)>,
 }
@@ -194,15 +194,16 @@ impl Tiering {
         let (mut known, mut report) = (known.unwrap_or_default(), UploadReport::default());
         let mut rounds = 0;
         let outcome = loop {
-            let offer = self.offer(folder).await?;
-            let watch = Watch::begin(folder, &offer.glance).await?;
-            let round = self.reconcile(&watch, &mut known.memory, &mut report);
+            let version = self.version(folder).await?;
+            let baseline = Baseline::begin(folder, &version.state).await?;
+            let round = self.reconcile(&baseline, &mut known.cache, &mut report);
             rounds += 1;
             match Box::pin(round).await {
                 // Retention or the cleaner has been at the files, which explains any error about them.
                 Err(error)
-                    if rounds < ROUNDS && (error.is_missing_file() || watch.is_stale().await?) => {}
-                outcome => break outcome.map(|()| offer),
+                    if rounds < ROUNDS
+                        && (error.is_missing_file() || baseline.is_stale().await?) => {}
+                outcome => break outcome.map(|()| version),
             }
         };
         if !self.dry_run {
@@ -226,24 +227,25 @@ impl Tiering {
     ///
     /// A partition that its broker has not given a high watermark yet has none.
     pub async fn has_news(&self, folder: &PartitionFolder) -> Result<bool> {
-        let now = self.offer(folder).await?;
+        let now = self.version(folder).await?;
         let folders = self.folders.lock();
         let tiered = folders
             .get(folder.path())
             .and_then(|known| known.tiered.as_ref());
-        let same =
-            |old: &Offer| old.glance.offers_the_same(&now.glance) && old.active == now.active;
-        Ok(now.glance.high_watermark != Row::Absent && !tiered.is_some_and(same))
+        let same = |old: &FolderVersion| {
+            old.state.has_same_segments(&now.state) && old.active == now.active
+        };
+        Ok(now.state.high_watermark != Row::Absent && !tiered.is_some_and(same))
     }
 
-    async fn offer(&self, folder: &PartitionFolder) -> Result<Offer> {
+    async fn version(&self, folder: &PartitionFolder) -> Result<FolderVersion> {
         let (folder, include_active) = (folder.clone(), self.include_active);
         blocking(move || {
-            let glance = Glance::take(&folder)?;
-            let last = glance.listing.bases.last().filter(|_| include_active);
+            let state = FolderState::take(&folder)?;
+            let last = state.listing.bases.last().filter(|_| include_active);
             let stamp = |base: &i64| Stamp::of(&segment_file(folder.path(), *base, "log")).ok();
-            let active = last.map(|base| (stamp(base), glance.high_watermark));
-            Ok(Offer { glance, active })
+            let active = last.map(|base| (stamp(base), state.high_watermark));
+            Ok(FolderVersion { state, active })
         })
         .await
     }

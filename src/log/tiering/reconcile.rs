@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::branch::Recording;
 use super::compare::{Content, compare};
-use super::inventory::{Glance, Inventory, Outlines, Scope};
+use super::inventory::{FolderState, Inventory, Outlines, Scope};
 use super::outline::{Outline, Stamp};
 use super::plan::{Damage, Sides, Step, Tiered, contains};
 use super::run::Run;
@@ -21,7 +21,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// What need not be read again while a folder is followed.
 #[derive(Default)]
-pub(super) struct Memory {
+pub(super) struct Cache {
     outlines: Outlines,
     /// By a file's content.
     compared: HashMap<(u64, u64), Comparison>,
@@ -31,20 +31,20 @@ pub(super) struct Memory {
 type Comparison = (Vec<Range<i64>>, Content);
 
 /// A folder as a round found it.
-pub(super) struct Watch {
+pub(super) struct Baseline {
     folder: PartitionFolder,
-    glance: Glance,
+    state: FolderState,
     stamps: Vec<Option<Stamp>>,
 }
 
-impl Watch {
-    pub(super) async fn begin(folder: &PartitionFolder, glance: &Glance) -> Result<Self> {
-        let (folder, glance) = (folder.clone(), glance.clone());
+impl Baseline {
+    pub(super) async fn begin(folder: &PartitionFolder, state: &FolderState) -> Result<Self> {
+        let (folder, state) = (folder.clone(), state.clone());
         let take = move || {
             Ok(Self {
-                stamps: glance.stamps(&folder),
+                stamps: state.stamps(&folder),
                 folder,
-                glance,
+                state,
             })
         };
         blocking(take).await
@@ -52,7 +52,7 @@ impl Watch {
 
     /// Whether a closed file has changed since.
     pub(super) async fn is_stale(&self) -> Result<bool> {
-        Ok(Self::begin(&self.folder, &self.glance).await?.stamps != self.stamps)
+        Ok(Self::begin(&self.folder, &self.state).await?.stamps != self.stamps)
     }
 }
 
@@ -61,16 +61,16 @@ impl Tiering {
     /// it was read.
     pub(super) async fn reconcile(
         &self,
-        watch: &Watch,
-        memory: &mut Memory,
+        baseline: &Baseline,
+        cache: &mut Cache,
         report: &mut UploadReport,
     ) -> Result<()> {
-        let Watch { folder, glance, .. } = watch;
+        let Baseline { folder, state, .. } = baseline;
         let catalog = &self.log.timeline.catalog;
         catalog.refresh(Depth::Newest).await?;
         // Offsets are called lost only after a whole listing.
         let tiered_end = self.bucket_view().await?.high_watermark;
-        if glance
+        if state
             .listing
             .bases
             .first()
@@ -78,8 +78,8 @@ impl Tiering {
         {
             catalog.refresh(Depth::Whole).await?;
         }
-        let mut inventory = self.take_inventory(folder, glance, memory).await?;
-        if watch.is_stale().await? {
+        let mut inventory = self.take_inventory(folder, state, cache).await?;
+        if baseline.is_stale().await? {
             let message = format!(
                 "{} keeps changing while it is read",
                 folder.path().display()
@@ -90,7 +90,7 @@ impl Tiering {
         let (bucket, contents) = loop {
             let bucket = self.take_tiered(inventory.start, &damage).await?;
             let sides = Sides::new(&inventory, &bucket, self.settings)?;
-            match self.compare_all(&sides, memory).await {
+            match self.compare_all(&sides, cache).await {
                 Ok(contents) => match sides.tiered_without_a_file(&contents) {
                     short if short.is_empty() => break (bucket, contents),
                     short => damage.extend(short),
@@ -136,8 +136,8 @@ impl Tiering {
     async fn take_inventory(
         &self,
         folder: &PartitionFolder,
-        glance: &Glance,
-        memory: &mut Memory,
+        state: &FolderState,
+        cache: &mut Cache,
     ) -> Result<Inventory> {
         let (view, shape) = (
             self.bucket_view().await?,
@@ -151,14 +151,14 @@ impl Tiering {
             tiered_end: view.high_watermark,
             is_tiered: move |offsets: &Range<i64>| offsets.end <= start || contains(&live, offsets),
         };
-        let (folder, glance, mut known) = (
+        let (folder, state, mut known) = (
             folder.clone(),
-            glance.clone(),
-            std::mem::take(&mut memory.outlines),
+            state.clone(),
+            std::mem::take(&mut cache.outlines),
         );
-        let take = move || Ok((Inventory::take(&folder, &glance, &scope, &mut known), known));
+        let take = move || Ok((Inventory::take(&folder, &state, &scope, &mut known), known));
         let inventory;
-        (inventory, memory.outlines) = blocking(take).await?;
+        (inventory, cache.outlines) = blocking(take).await?;
         inventory
     }
 
@@ -239,9 +239,9 @@ impl Tiering {
         Ok(damage)
     }
 
-    async fn compare_all(&self, sides: &Sides<'_>, memory: &mut Memory) -> Result<Vec<Content>> {
+    async fn compare_all(&self, sides: &Sides<'_>, cache: &mut Cache) -> Result<Vec<Content>> {
         let (log, mut contents) = (self.log.under(sides.history()), Vec::new());
-        let mut compared = std::mem::take(&mut memory.compared);
+        let mut compared = std::mem::take(&mut cache.compared);
         for (file, overlap) in sides.folder.outlines().zip(sides.overlaps()) {
             let content = match compared.remove(&file.content()) {
                 Some((over, content)) if over == overlap => content,
@@ -251,7 +251,7 @@ impl Tiering {
                 }
                 _ => compare(&log, file, &overlap).await?,
             };
-            memory.compared.insert(file.content(), (overlap, content));
+            cache.compared.insert(file.content(), (overlap, content));
             contents.push(content);
         }
         // What is left of a damaged segment still shows whether the folder holds the same log.
@@ -278,9 +278,9 @@ impl Tiering {
             bucket,
             history: sides.history(),
         };
-        let speaks = sides.branch.dead_from.is_none();
+        let is_live = sides.branch.dead_from.is_none();
         let dead = recording.dead();
-        if speaks && !dead.is_empty() && recording.overruling_epoch().is_some() {
+        if is_live && !dead.is_empty() && recording.overruling_epoch().is_some() {
             let (first, last) = (dead.start, dead.end - 1);
             report.warn(format!(
                 "the log has forked: what the bucket has at offsets {first} to {last} is a dead branch, \
@@ -292,7 +292,7 @@ impl Tiering {
             deleted_below: sides.deleted_below(),
             ..Bounds::default()
         };
-        let records = speaks && !self.dry_run;
+        let records = is_live && !self.dry_run;
         let reaches_below =
             |step: &Step| sides.folder.files[step.file].offsets.start < bounds.start;
         let forks = recording.overruling_epoch().is_some();

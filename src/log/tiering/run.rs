@@ -36,7 +36,7 @@ pub(super) struct Run<'a> {
 
 /// What one step hands to the next.
 #[derive(Default)]
-struct Baton {
+struct Handoff {
     /// The producers' state, and the offset that it holds for.
     producers: Option<(i64, ProducerState)>,
     gate: Option<Gate>,
@@ -57,12 +57,12 @@ impl Run<'_> {
         let (mut done, total) = (0, sizes().sum());
         self.tiering.report_progress(done, total);
 
-        let begin = |(index, mut baton): (usize, Baton)| async move {
-            let step = steps.get(index).filter(|_| !baton.failed)?;
-            let scanned = self.scan(step, &mut baton).await;
-            baton.failed = scanned.is_err();
+        let begin = |(index, mut handoff): (usize, Handoff)| async move {
+            let step = steps.get(index).filter(|_| !handoff.failed)?;
+            let scanned = self.scan(step, &mut handoff).await;
+            handoff.failed = scanned.is_err();
             let (open, opened) = oneshot::channel();
-            let gate = baton
+            let gate = handoff
                 .gate
                 .replace(opened.map_err(|_| stopped()).boxed().shared());
             let rest = async move {
@@ -71,9 +71,9 @@ impl Run<'_> {
                 let _ = open.send(());
                 Ok::<Done, crate::Error>(done)
             };
-            Some((rest, (index + 1, baton)))
+            Some((rest, (index + 1, handoff)))
         };
-        let begun = stream::unfold((0, Baton::default()), begin);
+        let begun = stream::unfold((0, Handoff::default()), begin);
         let mut finished = begun.buffered(at_once as usize).boxed();
         while let Some((uploaded, replaced)) = finished.try_next().await? {
             if let Some(segment) = &uploaded {
@@ -86,20 +86,20 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn scan(&self, step: &Step, baton: &mut Baton) -> Result<Option<Scanned>> {
+    async fn scan(&self, step: &Step, handoff: &mut Handoff) -> Result<Option<Scanned>> {
         if !step.upload || self.tiering.dry_run {
             return Ok(None);
         }
         let (folder, history) = (self.sides.folder, self.history.clone());
         let file = Arc::new(folder.files[step.file].clone());
-        let producers = match baton.producers.take() {
+        let producers = match handoff.producers.take() {
             Some((offset, producers)) if offset == file.offsets.start => producers,
             _ => self.producers_before(step.file).await?,
         };
         let (own, start) = (file.clone(), folder.start);
         let read = move || Scanned::read(&own, producers, &history)?.consult_broker(&own, start);
         let mut scanned = blocking(read).await?;
-        baton.producers = Some((file.offsets.end, std::mem::take(&mut scanned.producers)));
+        handoff.producers = Some((file.offsets.end, std::mem::take(&mut scanned.producers)));
         Ok(Some(scanned))
     }
 

@@ -41,10 +41,10 @@ const CONCURRENT: usize = 96;
 pub(crate) const BULK_READS: usize = 96;
 
 /// A read takes one more of those turns for each this many bytes, so together they hold 24 MiB.
-const TURN_BYTES: u64 = 256 << 10;
+const PERMIT_BYTES: u64 = 256 << 10;
 
 /// How often a read that waits for its turn checks that the queue is moving.
-const STUCK: Duration = Duration::from_secs(1);
+const STALL_CHECK: Duration = Duration::from_secs(1);
 
 /// Kafka's offset and time indexes have at most 20 bytes for each 4 KiB of log, by default.
 const LOG_PER_INDEX_BYTE: u64 = 200;
@@ -66,7 +66,7 @@ impl Manifests {
             client: client.clone(),
             hedging: hedging.clone(),
             seen: seen.clone(),
-            turns: Semaphore::new(permits),
+            permits: Semaphore::new(permits),
             done: AtomicU64::new(0),
         };
         Self {
@@ -182,7 +182,7 @@ struct SmallReads {
     client: Client,
     hedging: Arc<Mutex<Hedging>>,
     seen: Arc<Seen>,
-    turns: Semaphore,
+    permits: Semaphore,
     /// Counts the reads that have succeeded.
     done: AtomicU64,
 }
@@ -217,9 +217,9 @@ impl SmallReads {
         bytes: u64,
         read: impl Fn() -> F,
     ) -> Result<T> {
-        let turns = (1 + bytes / TURN_BYTES).min(CONCURRENT as u64) as u32;
-        let turn = {
-            let mut waiting = std::pin::pin!(self.turns.acquire_many(turns));
+        let permits = (1 + bytes / PERMIT_BYTES).min(CONCURRENT as u64) as u32;
+        let permit = {
+            let mut waiting = std::pin::pin!(self.permits.acquire_many(permits));
             let health = || {
                 (
                     self.done.load(Ordering::Relaxed),
@@ -228,8 +228,8 @@ impl SmallReads {
             };
             let (mut done, mut failed) = health();
             loop {
-                if let Ok(turn) = timeout(STUCK, &mut waiting).await {
-                    break Some(turn);
+                if let Ok(permit) = timeout(STALL_CHECK, &mut waiting).await {
+                    break Some(permit);
                 }
                 match health() {
                     (now, _) if now > done => (done, failed) = health(),
@@ -246,7 +246,7 @@ impl SmallReads {
         };
         self.done
             .fetch_add(u64::from(outcome.is_ok()), Ordering::Relaxed);
-        drop(turn);
+        drop(permit);
         outcome
     }
 

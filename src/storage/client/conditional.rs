@@ -73,7 +73,7 @@ impl Client {
             }
         }
         let message = "the store refuses a conditional write whose condition holds";
-        Err(self.blame(path, Error::new(ErrorKind::Unsupported, message)))
+        Err(self.add_context(path, Error::new(ErrorKind::Unsupported, message)))
     }
 }
 

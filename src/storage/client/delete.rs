@@ -92,7 +92,7 @@ impl Client {
                 Ok(_) => {
                     let message =
                         "the store answered a delete with \"not found\", and still has the object";
-                    return Err(self.blame(path, Error::new(ErrorKind::Unsupported, message)));
+                    return Err(self.add_context(path, Error::new(ErrorKind::Unsupported, message)));
                 }
             }
         }

@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio_util::io::ReaderStream;
 
 use super::conditional::version_of;
-use super::retry::{Attempts, Operation, Pulse};
+use super::retry::{Attempts, BodyTimer, Operation};
 use super::{Client, disk_error};
 use crate::storage::SegmentStream;
 use crate::{Error, ErrorKind, Result, limits};
@@ -40,7 +40,7 @@ impl Client {
             range,
             size,
             body: None,
-            pulse: Pulse::default(),
+            timer: BodyTimer::default(),
         };
         SegmentStream::new(stream::try_unfold(download, |mut download| async {
             Ok(download.next().await?.map(|piece| (piece, download)))
@@ -51,14 +51,14 @@ impl Client {
     /// one version.
     pub(crate) async fn get(&self, path: &Path, limit: u64) -> Result<Object> {
         let mut attempts = self.0.retry.begin(Duration::ZERO);
-        let (mut pulse, mut furthest) = (Pulse::default(), 0);
+        let (mut timer, mut furthest) = (BodyTimer::default(), 0);
         loop {
             match self
-                .try_get(path, limit, &mut attempts, (&mut pulse, &mut furthest))
+                .try_get(path, limit, &mut attempts, (&mut timer, &mut furthest))
                 .await
             {
                 Ok(object) => return Ok(object),
-                Err(error) => attempts.back_off(self.blame(path, error)).await?,
+                Err(error) => attempts.back_off(self.add_context(path, error)).await?,
             }
         }
     }
@@ -68,7 +68,7 @@ impl Client {
         path: &Path,
         limit: u64,
         attempts: &mut Attempts<'_>,
-        (pulse, furthest): (&mut Pulse, &mut usize),
+        (timer, furthest): (&mut BodyTimer, &mut usize),
     ) -> Result<Object> {
         let path = self.stored(path);
         let request = self.store().get_opts(&path, GetOptions::default());
@@ -78,7 +78,7 @@ impl Client {
         limits::check("the object", size, limit)?;
         let mut body = body_of(answer);
         let mut bytes = Vec::new();
-        while let Some(piece) = attempts.receive_body(pulse, body.try_next()).await? {
+        while let Some(piece) = attempts.receive_body(timer, body.try_next()).await? {
             bytes.extend_from_slice(&piece);
             if bytes.len() as u64 > size {
                 return Err(wrong_length("long"));
@@ -104,7 +104,7 @@ struct Download {
     range: Range<u64>,
     size: u64,
     body: Option<Body>,
-    pulse: Pulse,
+    timer: BodyTimer,
 }
 
 impl Download {
@@ -117,7 +117,11 @@ impl Download {
         loop {
             match self.try_next(&mut attempts).await {
                 Ok(piece) => return Ok(Some(piece)),
-                Err(error) => attempts.back_off(client.blame(&self.path, error)).await?,
+                Err(error) => {
+                    attempts
+                        .back_off(client.add_context(&self.path, error))
+                        .await?
+                }
             }
         }
     }
@@ -128,7 +132,7 @@ impl Download {
             None => self.request(attempts).await?,
         };
         let piece = attempts
-            .receive_body(&mut self.pulse, body.try_next())
+            .receive_body(&mut self.timer, body.try_next())
             .await?;
         let piece = piece.ok_or_else(|| wrong_length("short"))?;
         let length = piece.len() as u64;

@@ -221,7 +221,7 @@ impl Listing {
     fn cut(&self) -> Result<Error> {
         let message = "the store cut a listing short, and gave no way to go on with it";
         let error = Error::new(ErrorKind::Unsupported, message);
-        Ok(self.client.blame(&self.path()?, error))
+        Ok(self.client.add_context(&self.path()?, error))
     }
 
     async fn without_pages(&self) -> Result<Vec<Listed>> {
@@ -236,7 +236,11 @@ impl Listing {
         {
             match answer {
                 Ok(result) => return Ok(entries_of(result, &self.query)),
-                Err(error) => attempts.back_off(client.blame(&parent, error)).await?,
+                Err(error) => {
+                    attempts
+                        .back_off(client.add_context(&parent, error))
+                        .await?
+                }
             }
         }
         let objects = self.stream(&parent).await?;
@@ -275,7 +279,7 @@ impl Listing {
             }
             match next {
                 Ok(_) => return Ok(found),
-                Err(error) => attempts.back_off(client.blame(parent, error)).await?,
+                Err(error) => attempts.back_off(client.add_context(parent, error)).await?,
             }
         }
     }

@@ -161,7 +161,7 @@ impl Client {
     }
 
     /// Says which object of which store an error is about.
-    fn blame(&self, path: &Path, error: Error) -> Error {
+    fn add_context(&self, path: &Path, error: Error) -> Error {
         match (error.kind(), path.as_ref()) {
             (ErrorKind::StoreNotFound | ErrorKind::Unreachable, _) | (_, "") => {
                 error.context(self.name())
@@ -185,7 +185,7 @@ impl Client {
         loop {
             match attempts.send(operation, send()).await {
                 Ok(answer) => return Ok(answer),
-                Err(error) => attempts.back_off(self.blame(path, error)).await?,
+                Err(error) => attempts.back_off(self.add_context(path, error)).await?,
             }
         }
     }
@@ -200,7 +200,7 @@ impl Client {
         let admitted = self.0.retry.admit(operation);
         admitted.map_err(|error| self.blame(path, error))?;
         let outcome = blocking(move || work().map_err(|error| classify(&disk_error(error))));
-        outcome.await.map_err(|error| self.blame(path, error))
+        outcome.await.map_err(|error| self.add_context(path, error))
     }
 
     /// What the store calls the object at `path`.
@@ -232,7 +232,7 @@ impl Client {
             staged.commit()
         };
         self.on_disk(Operation::Put, path, write).await?;
-        self.0.retry.moved_up(size);
+        self.0.retry.count_uploaded(size);
         Ok(())
     }
 
@@ -244,7 +244,7 @@ impl Client {
                 .put_opts(path, bytes.clone().into(), options.clone())
         };
         let result = self.request(Operation::Put, path, allowance, send).await?;
-        self.0.retry.moved_up(size);
+        self.0.retry.count_uploaded(size);
         Ok(result)
     }
 }

@@ -17,10 +17,10 @@ use crate::{Error, ErrorKind, Result, metrics};
 
 /// How long the first attempt waits for an answer. Slow answers are hedging's business; this is for
 /// one that will never come, so it is above S3's slowest. It doubles each time it runs out.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long a body may be silent: two TCP retransmissions. It doubles each time it runs out.
-const BODY_PATIENCE: Duration = Duration::from_millis(500);
+const BODY_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A body must bring this much within its patience. One that only trickles counts as stalled.
 const MIN_PROGRESS: u64 = 4 << 10;
@@ -30,10 +30,10 @@ const MIN_PROGRESS: u64 = 4 << 10;
 const BURST: u64 = 1 << 20;
 
 /// The first pause before a retry is about one request long, and they double from there.
-const FIRST_PAUSE: Duration = Duration::from_millis(25);
+const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 
 /// The longest pause, and so the longest that the end of an outage goes unnoticed.
-const MAX_PAUSE: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
 /// An endpoint that has never been reached is more likely mistyped than down.
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
@@ -111,14 +111,14 @@ impl Retry {
             credit: allowance,
             first: true,
             last_progress: Instant::now(),
-            pause: FIRST_PAUSE,
-            answer_patience: ANSWER_PATIENCE,
+            backoff: FIRST_BACKOFF,
+            answer_timeout: ANSWER_TIMEOUT,
             last_failure: None,
         }
     }
 
     pub(super) fn throttling(&self) -> f64 {
-        self.throttled.lock().map_or(0.0, faded)
+        self.throttled.lock().map_or(0.0, decayed)
     }
 
     /// Fails if the store is read-only and `operation` would change it.
@@ -138,12 +138,12 @@ impl Retry {
         Ok(())
     }
 
-    fn moved_down(&self, bytes: u64) {
+    fn count_downloaded(&self, bytes: u64) {
         self.counts.downloaded.fetch_add(bytes, Relaxed);
         counter!(metrics::STORE_BYTES, "direction" => "down").increment(bytes);
     }
 
-    pub(super) fn moved_up(&self, bytes: u64) {
+    pub(super) fn count_uploaded(&self, bytes: u64) {
         self.counts.uploaded.fetch_add(bytes, Relaxed);
         counter!(metrics::STORE_BYTES, "direction" => "up").increment(bytes);
     }
@@ -154,27 +154,27 @@ impl Retry {
         }
         let refused = f64::from(u8::from(failure == Some(ErrorKind::Throttled)));
         let mut throttled = self.throttled.lock();
-        let share = throttled.map_or(0.0, faded);
+        let share = throttled.map_or(0.0, decayed);
         let share = share + (refused - share) * THROTTLE_WEIGHT;
         *throttled = (share > THROTTLE_WEIGHT / 100.0).then(|| (share, Instant::now()));
     }
 }
 
-fn faded((share, at): (f64, Instant)) -> f64 {
+fn decayed((share, at): (f64, Instant)) -> f64 {
     share * 0.5_f64.powf(at.elapsed().div_duration_f64(THROTTLE_HALF_LIFE))
 }
 
 /// How a body has been arriving since it last made [`MIN_PROGRESS`].
-pub(super) struct Pulse {
-    patience: Duration,
+pub(super) struct BodyTimer {
+    timeout: Duration,
     bytes: u64,
     waited: Duration,
 }
 
-impl Default for Pulse {
+impl Default for BodyTimer {
     fn default() -> Self {
         Self {
-            patience: BODY_PATIENCE,
+            timeout: BODY_TIMEOUT,
             bytes: 0,
             waited: Duration::ZERO,
         }
@@ -189,8 +189,8 @@ pub(super) struct Attempts<'a> {
     credit: Duration,
     first: bool,
     last_progress: Instant,
-    pause: Duration,
-    answer_patience: Duration,
+    backoff: Duration,
+    answer_timeout: Duration,
     /// Reported in place of an attempt that the deadline cut short, which says less.
     last_failure: Option<Error>,
 }
@@ -214,8 +214,8 @@ impl Attempts<'_> {
         &mut self,
         answer: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
-        let (began, patience) = (Instant::now(), self.answer_patience.min(self.time_left()));
-        let (outcome, moving) = while_moving(patience + self.allowance, answer).await;
+        let (began, timeout) = (Instant::now(), self.answer_timeout.min(self.time_left()));
+        let (outcome, moving) = while_moving(timeout + self.allowance, answer).await;
         // Only once, or a body that is always cut near its end would never fail.
         self.credit += if std::mem::take(&mut self.first) {
             moving
@@ -227,7 +227,7 @@ impl Attempts<'_> {
         match outcome {
             Some(outcome) => outcome.map_err(|error| classify(&error)),
             None => {
-                self.answer_patience = (self.answer_patience * 2).min(FOREVER);
+                self.answer_timeout = (self.answer_timeout * 2).min(FOREVER);
                 Err(Error::new(
                     ErrorKind::Unavailable,
                     "the store did not answer",
@@ -239,27 +239,27 @@ impl Attempts<'_> {
     /// Waits for more of a body.
     pub(super) async fn receive_body(
         &mut self,
-        pulse: &mut Pulse,
+        timer: &mut BodyTimer,
         piece: impl Future<Output = object_store::Result<Option<Bytes>>>,
     ) -> Result<Option<Bytes>> {
-        let (began, patience) = (Instant::now(), pulse.patience.saturating_sub(pulse.waited));
-        let Some(piece) = self.unless_stalled(patience, piece).await else {
-            *pulse = Pulse {
-                patience: (pulse.patience * 2).min(self.retry.deadline),
-                ..Pulse::default()
+        let (began, timeout) = (Instant::now(), timer.timeout.saturating_sub(timer.waited));
+        let Some(piece) = self.unless_stalled(timeout, piece).await else {
+            *timer = BodyTimer {
+                timeout: (timer.timeout * 2).min(self.retry.deadline),
+                ..BodyTimer::default()
             };
             return Err(Error::new(ErrorKind::Unavailable, "the body stalled"));
         };
         let piece = piece.map_err(|error| classify(&error))?;
         let length = piece.as_ref().map_or(0, Bytes::len) as u64;
-        self.retry.moved_down(length);
-        (pulse.bytes, pulse.waited) = (pulse.bytes + length, pulse.waited + began.elapsed());
-        if pulse.bytes >= MIN_PROGRESS {
+        self.retry.count_downloaded(length);
+        (timer.bytes, timer.waited) = (timer.bytes + length, timer.waited + began.elapsed());
+        if timer.bytes >= MIN_PROGRESS {
             // A slow link stays slow, so patience falls only as far as this stretch bears out.
-            let patience = (pulse.waited * 4).min(pulse.patience).max(BODY_PATIENCE);
-            *pulse = Pulse {
-                patience,
-                ..Pulse::default()
+            let timeout = (timer.waited * 4).min(timer.timeout).max(BODY_TIMEOUT);
+            *timer = BodyTimer {
+                timeout,
+                ..BodyTimer::default()
             };
         }
         Ok(piece)
@@ -280,14 +280,14 @@ impl Attempts<'_> {
             {
                 return None;
             }
-            (seen, time) = (moved, BODY_PATIENCE);
+            (seen, time) = (moved, BODY_TIMEOUT);
         }
     }
 
     /// Restarts the deadline.
     pub(super) fn progressed(&mut self) {
         self.last_progress = Instant::now();
-        self.pause = FIRST_PAUSE;
+        self.backoff = FIRST_BACKOFF;
         self.last_failure = None;
     }
 
@@ -304,11 +304,11 @@ impl Attempts<'_> {
         counter!(metrics::REQUEST_FAILURES, "cause" => cause).increment(1);
 
         let waited = self.last_progress.elapsed();
-        let pause = self
-            .pause
+        let backoff = self
+            .backoff
             .mul_f64(self.retry.jitter.lock().random_range(0.5..1.0));
         let mistyped = !self.retry.reached.load(Relaxed) && waited >= FIRST_CONTACT;
-        if mistyped || pause >= self.time_left() {
+        if mistyped || backoff >= self.time_left() {
             let cut_short = self.time_left().is_zero();
             let error = self
                 .last_failure
@@ -319,15 +319,15 @@ impl Attempts<'_> {
             return Err(Error::new(error.kind(), message));
         }
         // One failure is routine for S3; a run of them is worth an operator's attention, once.
-        let next_pause = (self.pause * 2).min(MAX_PAUSE);
-        if self.pause < MAX_PAUSE && next_pause == MAX_PAUSE {
+        let next_backoff = (self.backoff * 2).min(MAX_BACKOFF);
+        if self.backoff < MAX_BACKOFF && next_backoff == MAX_BACKOFF {
             tracing::warn!(%error, "still retrying");
         } else {
             tracing::debug!(%error, "retrying");
         }
-        self.pause = next_pause;
+        self.backoff = next_backoff;
         self.last_failure = Some(error);
-        sleep(pause).await;
+        sleep(backoff).await;
         Ok(())
     }
 

@@ -37,7 +37,7 @@ const PART_SIZES: std::ops::RangeInclusive<u64> = 5..=1024;
 const DEFAULT_PART: u64 = 8 << 20;
 
 /// An abort must not hold up a shutdown for long. A lifecycle rule removes what it misses.
-const ABORT_PATIENCE: Duration = Duration::from_secs(10);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a store's uploads share.
 #[derive(Debug)]
@@ -66,14 +66,14 @@ impl Uploads {
 
     /// Waits until the rate limit lets `bytes` go, and says how long they may take.
     pub(super) async fn admit(&self, bytes: u64) -> Duration {
-        if let Some((rate, paid_until)) = &self.rate {
-            let turn = {
-                let mut paid_until = paid_until.lock();
-                let turn = Instant::now().max(*paid_until);
-                *paid_until = turn + Duration::from_secs_f64(bytes as f64 / *rate as f64);
-                turn
+        if let Some((rate, busy_until)) = &self.rate {
+            let send_at = {
+                let mut busy_until = busy_until.lock();
+                let send_at = Instant::now().max(*busy_until);
+                *busy_until = send_at + Duration::from_secs_f64(bytes as f64 / *rate as f64);
+                send_at
             };
-            sleep_until(turn).await;
+            sleep_until(send_at).await;
         }
         let sharing = self.memory.parts_in_use().max(1);
         Duration::from_secs_f64(bytes as f64 * sharing as f64 / SLOWEST_RATE)
@@ -148,7 +148,7 @@ impl Client {
             if std::mem::take(&mut first_failure) {
                 attempts.progressed();
             }
-            attempts.back_off(self.blame(path, error)).await?;
+            attempts.back_off(self.add_context(path, error)).await?;
         }
         Ok(())
     }
@@ -177,7 +177,7 @@ impl Client {
                 staged.write(&part.bytes).map(|()| staged)
             };
             staged = self.on_disk(Operation::Put, path, write).await?;
-            self.0.retry.moved_up(size);
+            self.0.retry.count_uploaded(size);
         }
         self.on_disk(Operation::Put, path, || staged.commit()).await
     }
@@ -213,7 +213,7 @@ impl Client {
             let allowance = self.0.uploads.admit(size).await;
             let send = || store.put_part(path, id, number, part.bytes.clone().into());
             let stored = self.request(Operation::Put, path, allowance, send).await?;
-            self.0.retry.moved_up(size);
+            self.0.retry.count_uploaded(size);
             Ok::<_, Error>((number, stored))
         });
         let mut parts: Vec<_> = parts
@@ -260,7 +260,7 @@ impl Client {
             let sending = upload.lock().await.put_part(part.bytes.clone().into());
             Ok(async move {
                 retry.begin(allowance).send(Operation::Put, sending).await?;
-                retry.moved_up(size);
+                retry.count_uploaded(size);
                 drop(part);
                 Ok::<_, Error>(())
             })
@@ -315,7 +315,7 @@ impl Drop for AbortOnDrop {
                 }
             };
             let abort = client.request(Operation::Delete, &path, Duration::ZERO, send);
-            if !matches!(timeout(ABORT_PATIENCE, abort).await, Ok(Ok(()))) {
+            if !matches!(timeout(ABORT_TIMEOUT, abort).await, Ok(Ok(()))) {
                 tracing::warn!(%path, "could not abort a multipart upload");
             }
         };

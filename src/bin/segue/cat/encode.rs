@@ -9,7 +9,7 @@ use segue::format::Record;
 use serde::{Serialize, Serializer};
 use serde_json::ser::Formatter;
 
-use crate::text::{escaped, is_command};
+use crate::text::{controls_terminal, escaped};
 
 #[derive(Clone, Copy)]
 pub struct Encoder {
@@ -58,7 +58,7 @@ impl Formatter for ForTerminal {
         text: &str,
     ) -> io::Result<()> {
         text.chars()
-            .try_for_each(|character| match is_command(character) {
+            .try_for_each(|character| match controls_terminal(character) {
                 true => write!(out, "\\u{:04x}", u32::from(character)),
                 false => write!(out, "{character}"),
             })
@@ -145,7 +145,7 @@ mod tests {
     fn json_for_a_terminal_has_no_control_character_and_means_the_same() {
         let value = Some("é\u{1b}\u{7f}\u{9b}\u{202e}".as_bytes());
         let [plain, escaped] = [false, true].map(|tty| line(Encoder::json(tty), None, value));
-        assert!(!escaped.trim_end().contains(is_command));
+        assert!(!escaped.trim_end().contains(controls_terminal));
         let parse = |line: &str| serde_json::from_str::<serde_json::Value>(line).unwrap();
         assert_eq!(parse(&escaped), parse(&plain));
     }

@@ -32,7 +32,7 @@ pub struct Follower<'a> {
     console: &'a Console,
     /// For the uploads, and for the looks at folders, each of which takes a thread.
     uploads: Semaphore,
-    looks: Semaphore,
+    polls: Semaphore,
 }
 
 /// A partition between its uploads.
@@ -41,7 +41,7 @@ struct Followed {
     tiering: Option<Tiering>,
     /// After a failure: the last pause, and when it ends.
     pause: Option<(Duration, Instant)>,
-    said: BTreeSet<String>,
+    warned: BTreeSet<String>,
 }
 
 impl<'a> Follower<'a> {
@@ -51,7 +51,7 @@ impl<'a> Follower<'a> {
             flags,
             console,
             uploads: Semaphore::new(CONCURRENT),
-            looks: Semaphore::new(CONCURRENT),
+            polls: Semaphore::new(CONCURRENT),
         }
     }
 
@@ -59,7 +59,7 @@ impl<'a> Follower<'a> {
     pub async fn run(&self, dirs: &[PathBuf], mut topics: BTreeSet<String>) -> Outcome {
         // A partition that is at work has no entry.
         let mut partitions = BTreeMap::<TopicIdPartition, Option<Followed>>::new();
-        let (mut jobs, mut said) = (FuturesUnordered::new(), BTreeSet::new());
+        let (mut jobs, mut warned) = (FuturesUnordered::new(), BTreeSet::new());
         let ticks = futures::stream::unfold(interval(POLL), |mut ticks| async {
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             ticks.tick().await;
@@ -73,13 +73,13 @@ impl<'a> Follower<'a> {
                 }
                 Some((folders, errors)) = discoveries.next() => {
                     let errors = errors.iter().map(ToString::to_string).collect();
-                    say_once(&mut said, errors, |error| self.console.warn(error));
+                    warn_once(&mut warned, errors, |error| self.console.warn(error));
                     partitions.retain(|partition, idle| idle.is_none() || folders.contains_key(partition));
                     for (partition, folders) in folders {
                         let entry = partitions.entry(partition.clone());
                         if let Some(followed) = entry.or_insert_with(|| Some(Followed::default())).take() {
                             let new_topic = topics.insert(partition.topic().to_owned());
-                            jobs.push(self.tend(partition, folders, followed, new_topic));
+                            jobs.push(self.poll_partition(partition, folders, followed, new_topic));
                         }
                     }
                 }
@@ -87,7 +87,7 @@ impl<'a> Follower<'a> {
         }
     }
 
-    async fn tend(
+    async fn poll_partition(
         &self,
         partition: TopicIdPartition,
         folders: Vec<PartitionFolder>,
@@ -106,7 +106,7 @@ impl<'a> Follower<'a> {
         }
         let mut messages = BTreeSet::new();
         let outcome = self
-            .upload_news(&partition, &folders, &mut followed, &mut messages)
+            .upload_pending(&partition, &folders, &mut followed, &mut messages)
             .await;
         followed.pause = match &outcome {
             Ok(false) => return (partition, followed),
@@ -119,14 +119,14 @@ impl<'a> Follower<'a> {
                 Some((pause, Instant::now() + pause))
             }
         };
-        say_once(&mut followed.said, messages, |message| {
+        warn_once(&mut followed.warned, messages, |message| {
             self.console.warn(message)
         });
         (partition, followed)
     }
 
     /// Returns whether there was anything to do.
-    async fn upload_news(
+    async fn upload_pending(
         &self,
         partition: &TopicIdPartition,
         folders: &[PartitionFolder],
@@ -142,11 +142,11 @@ impl<'a> Follower<'a> {
         };
         let mut any = false;
         for folder in folders {
-            let look = self.looks.acquire().await;
+            let poll = self.polls.acquire().await;
             if !tiering.has_news(folder).await? {
                 continue;
             }
-            drop(look);
+            drop(poll);
             let _permit = self.uploads.acquire().await;
             let mut report = upload(tiering, folder, self.console).await?;
             // A live folder always has an active segment, and often one that is not committed yet.
@@ -166,7 +166,7 @@ impl<'a> Follower<'a> {
 }
 
 /// Says those of `now` that were not there `before`.
-fn say_once(before: &mut BTreeSet<String>, now: BTreeSet<String>, say: impl FnMut(&String)) {
-    now.difference(before).for_each(say);
+fn warn_once(before: &mut BTreeSet<String>, now: BTreeSet<String>, warn: impl FnMut(&String)) {
+    now.difference(before).for_each(warn);
     *before = now;
 }

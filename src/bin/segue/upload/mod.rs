@@ -161,12 +161,12 @@ impl Upload {
             return follower.run(dirs, topics).await.map(|()| 0);
         }
         let groups = stream::iter(folders.values());
-        let groups = groups.map(|group| self.upload_in_turn(&segue, group, console));
+        let groups = groups.map(|group| self.upload_in_sequence(&segue, group, console));
         let failed: Vec<usize> = groups.buffer_unordered(CONCURRENT).collect().await;
         Ok(failed.iter().sum())
     }
 
-    async fn upload_in_turn(
+    async fn upload_in_sequence(
         &self,
         segue: &Segue,
         folders: &[PartitionFolder],
