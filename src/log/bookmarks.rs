@@ -14,7 +14,7 @@ pub(super) struct Bookmark {
     pub(super) position: u64,
 }
 
-/// By whatever tells one segment's bytes from another's.
+/// Bookmarks by segment. `K` must identify a segment's bytes.
 pub(super) struct Bookmarks<K>(Mutex<VecDeque<(K, Bookmark)>>);
 
 impl<K> Default for Bookmarks<K> {

@@ -20,7 +20,7 @@ const PIECE: u64 = 128 << 10;
 /// How far after a bad batch to look for signs that it was not the last one written.
 const TAIL: u64 = 8 << 20;
 
-/// A folder that differs at this many readings in a row is given up for now.
+/// Listing fails as `NotReady` if the folder changes during this many attempts in a row.
 const READINGS: usize = 8;
 
 pub(crate) fn segment_file(dir: &Path, base_offset: i64, suffix: &str) -> PathBuf {
@@ -49,15 +49,16 @@ pub(crate) fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
 /// The segments of a folder at one moment.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(super) struct Listing {
-    /// Of the live segments, in order.
+    /// The base offsets of the live segments, in order.
     pub(super) bases: Vec<i64>,
-    /// Of the `.swap` files, which compaction is about to put in the place of live ones.
+    /// The base offsets of the `.swap` files, which compaction is about to put in the place of live
+    /// ones.
     swaps: Vec<i64>,
 }
 
 impl Listing {
-    /// Reading a directory can miss a file that is made or renamed meanwhile, and still see a later one.
-    /// So it is read until two readings agree, as far as the first goes.
+    /// Reading a directory can miss a file that is made or renamed meanwhile, and still see a later
+    /// one. So it is listed until two listings agree up to the newest segment of the first.
     pub(super) fn read(dir: &Path) -> Result<Self> {
         let mut listing = Self::read_once(dir)?;
         for _ in 0..READINGS {
@@ -68,7 +69,8 @@ impl Listing {
             if again.bases[..shared] == listing.bases && again.swaps == listing.swaps {
                 return Ok(listing);
             }
-            // All that is older than the first reading's newest was there throughout the second.
+            // Every file older than the first listing's newest existed throughout the second
+            // listing.
             listing = again;
             listing.bases.truncate(shared.max(1));
         }
@@ -227,13 +229,14 @@ impl SegmentFile {
         let (position, file) = (self.position(), self.file()?);
         file.seek(SeekFrom::Start(position))?;
         file.take(length).read_to_end(&mut tail)?;
-        // Kafka can preallocate a segment, so zeros at the end are nothing.
+        // Kafka can preallocate a segment, so trailing zeros are ignored.
         let written = tail
             .iter()
             .rposition(|byte| *byte != 0)
             .map_or(0, |last| last + 1);
         Ok(match BatchHeader::parse(&tail) {
-            // A damaged length can also claim all the rest, but then the next batch is in there.
+            // A damaged length can also span the rest of the file, but then the next batch's header
+            // is inside it.
             Ok(header) => {
                 let follows = |bytes: &[u8]| {
                     bytes.starts_with(&(header.last_offset + 1).to_be_bytes())

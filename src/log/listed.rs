@@ -20,16 +20,16 @@ use crate::{ErrorKind, Result};
 /// Segments whose place in a listing is remembered. Each takes about 200 bytes.
 const REMEMBERED: u64 = 65_536;
 
-/// A listing that shows no successor is believed for this long. A reader at the end of the tiered
-/// log would otherwise cause one a second.
+/// A listing that shows no successor is cached for this long. A reader at the end of the tiered log
+/// would otherwise cause one a second.
 const END_OF_LOG: Duration = Duration::from_secs(10);
 
-/// Manifests are loaded for about this many bytes of segments ahead. One at a time, they would hold
-/// small segments to one for each round trip.
+/// Manifests are loaded for about this many bytes of segments ahead. Loading them one at a time
+/// would limit small segments to one per round trip.
 const MANIFESTS_AHEAD_BYTES: u64 = 32 << 20;
 const MAX_MANIFESTS_AHEAD: u64 = 32;
 
-/// Copies by several leaders can start at or before one offset. This many are looked at.
+/// Copies by several leaders can start at or before one offset. This many are considered.
 const CANDIDATES: usize = 4;
 
 /// [`Successors`] that asks the bucket: its keys hold the start offsets, and its manifests the rest.

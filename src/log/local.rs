@@ -1,8 +1,8 @@
 //! A broker's partition folder as a log, read while the broker writes it.
 //!
-//! Nothing in a folder changes atomically with anything else. So each read works from one look at
-//! the folder and checks what it finds against that look; if a file has vanished or a batch
-//! contradicts the history, it looks again.
+//! Nothing in a folder changes atomically with anything else. So each read works from one snapshot
+//! of the folder and checks what it finds against it. If a file has vanished or a batch contradicts
+//! the history, the read is retried on a new snapshot.
 
 use std::fmt;
 use std::path::Path;
@@ -21,10 +21,10 @@ use crate::storage::TopicIdPartition;
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
-/// A look lists the folder and reads three files, so views that come closer than this share one.
+/// A snapshot lists the folder and reads three files, so it is reused for this long.
 const MAX_AGE: Duration = Duration::from_millis(20);
 
-/// What fails on this many looks in a row is no race with the broker.
+/// An error that persists over this many snapshots is not a race with the broker.
 const ATTEMPTS: usize = 3;
 
 /// A Kafka partition folder as a [`LogSource`]. It only reads, and a broker may be writing.
@@ -72,7 +72,7 @@ impl LocalLog {
         })
     }
 
-    /// Runs `work` on a recent look, and again on a new one if it fails.
+    /// Runs `work` on a recent snapshot, and again on a new one if it fails.
     async fn with_snapshot<T, F>(&self, work: impl Fn(Arc<FolderSnapshot>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -171,7 +171,7 @@ impl Files {
                 .partition_point(|base| *base <= from)
                 .saturating_sub(1);
             match self.fill(&mut page, snapshot, index, max_bytes) {
-                // The next read meets the damage.
+                // If there are batches to return, the next read reports the damage.
                 Err(error) if page.batches.is_empty() => return Err(error),
                 _ if page.next_offset == from => break,
                 _ => {}

@@ -77,8 +77,9 @@ impl Checkpoints {
     }
 }
 
-/// Whether the broker that owns `dir` may have followed another. It has not if its copy of the cluster's
-/// metadata has only ever registered one broker, or if `dir` is no broker's.
+/// Whether the broker that owns `dir` may have been a follower. It has not if its copy of the
+/// cluster metadata has only ever registered one broker, or if `dir` is not a broker's log
+/// directory.
 pub(super) fn may_have_followed(dir: &Path) -> bool {
     let brokers = || -> Result<HashSet<Vec<u8>>> {
         let mut ids = HashSet::new();

@@ -14,7 +14,7 @@ use crate::storage::{TopicIdPartition, TopicPartition};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
-/// Kafka gives these endings to folders that are being deleted or moved, or that it disowns.
+/// Kafka gives these endings to folders that are being deleted or moved, or that are strays.
 const NOT_LIVE: [&str; 3] = ["-delete", "-future", "-stray"];
 
 /// A Kafka partition folder, `<topic>-<partition>`. segue never writes to it.
@@ -124,7 +124,7 @@ impl PartitionFolder {
         Ok(history.filter(|history| !history.is_empty()))
     }
 
-    /// What the broker's log directory says of the high watermark.
+    /// The partition's entry in the broker's high watermark checkpoint.
     pub(super) fn high_watermark(&self) -> Result<Row> {
         self.row(HIGH_WATERMARKS)
     }
@@ -177,8 +177,8 @@ impl PartitionFolder {
         Ok(EpochHistory::new(oldest)?.extended(&below.extended(checkpoint)))
     }
 
-    /// Reads the batches below `limit` for their epochs. Each epoch is taken to start where the batches
-    /// before it end, since that is all that compaction leaves known.
+    /// Reads the batches below `limit` for their epochs. Each epoch is taken to start where the
+    /// batches before it end, since compaction may have removed its real start.
     pub(super) fn scan_history(&self, listing: &Listing, limit: i64) -> Result<EpochHistory> {
         let mut entries: Vec<(i32, i64)> = Vec::new();
         let mut end = listing.bases.first().copied().unwrap_or(0);

@@ -9,7 +9,7 @@ use crate::format::{Batch, EpochHistory, Position};
 use crate::storage::TopicIdPartition;
 use crate::{Error, ErrorKind, Result};
 
-/// How often a source that cannot say when it changes is looked at.
+/// The poll interval for a source that has no change notification.
 const POLL: Duration = Duration::from_millis(50);
 
 /// One partition's log. A broker implements it for its hot log.
@@ -44,20 +44,20 @@ pub trait LogSource: Send + Sync {
     }
 }
 
-/// Batches in order, and the offset that they vouch for.
+/// Batches in order, and the offset up to which they are complete.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Page {
     /// The first may begin below the offset that was asked for.
     pub batches: Vec<Batch>,
     /// Where to read next. Every batch of the log from the offset asked for up to here is in the
-    /// page. If it is the offset asked for, the page vouches for nothing: at the high watermark
-    /// that means caught up, and below it, ask again.
+    /// page. If it is the offset asked for, the page covers nothing: at the high watermark the
+    /// reader has caught up, and below it the reader should retry.
     pub next_offset: i64,
 }
 
 impl Page {
-    /// A page that vouches for the offsets below `next_offset`.
+    /// A page that is complete up to `next_offset`.
     pub fn new(batches: Vec<Batch>, next_offset: i64) -> Self {
         Self {
             batches,
@@ -65,7 +65,7 @@ impl Page {
         }
     }
 
-    /// Leaves out the batches that reach past `end`, and vouches no further than it.
+    /// Drops the batches that reach past `end`, and caps `next_offset` to match.
     pub(crate) fn cut_at(&mut self, end: i64) {
         let kept = self
             .batches

@@ -28,7 +28,7 @@ pub(super) struct Splitter {
     buffered: u64,
     /// From the next batch to the end of the segment.
     bytes: Range<u64>,
-    /// What the batches that are still to come may span.
+    /// The offsets that the remaining batches must lie within.
     offsets: Range<i64>,
 }
 
@@ -111,7 +111,7 @@ impl Splitter {
                         misplaced()
                     )));
                 }
-                // A damaged header is reported when its turn comes.
+                // A damaged header is reported when that batch is read.
                 Some(_) => {}
             }
         }

@@ -1,4 +1,4 @@
-//! Lets an upload prove that it sends the very bytes that its caller checked.
+//! Lets an upload verify that it sends exactly the bytes that its caller checked.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -13,14 +13,14 @@ use crate::Result;
 /// Bytes under one checksum. A part of an upload is a whole number of these.
 pub(super) const BLOCK: u64 = 1 << 20;
 
-/// Holds a manifest back until it is ready. If it fails, so does the upload.
+/// A future that must complete before the manifest is written. If it fails, so does the upload.
 pub(crate) type Gate = Shared<BoxFuture<'static, Result<()>>>;
 
 /// The CRC of each block of a file, from its bytes in order.
 #[derive(Debug, Default)]
 pub(crate) struct PartChecksums {
     parts: Vec<u64>,
-    /// Of the block that is not full yet, with its length.
+    /// The digest and length of the last, partial block.
     last: Option<(Digest, usize)>,
 }
 
@@ -41,7 +41,8 @@ impl PartChecksums {
 /// Not a batch's own CRC-32C: bytes that end in their own CRC all have the same one.
 const ALGORITHM: CrcAlgorithm = CrcAlgorithm::Crc64Nvme;
 
-/// An open file that has been read through. A rename or a delete cannot change it, and a write shows.
+/// An open file with checksums of its content. A rename or a delete does not affect it, and a write
+/// is detected.
 #[derive(Debug, Clone)]
 pub(crate) struct CheckedFile {
     file: Arc<Mutex<File>>,
@@ -69,7 +70,7 @@ impl CheckedFile {
         self.file.clone()
     }
 
-    /// Whether `bytes` are still those of the part that begins at `position`.
+    /// Whether `bytes` match the checksums of the part that begins at `position`.
     pub(super) fn has(&self, position: u64, bytes: &[u8]) -> bool {
         let mut expected = self.parts.iter().skip((position / BLOCK) as usize);
         let mut blocks = bytes.chunks(BLOCK as usize);

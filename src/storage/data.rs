@@ -95,8 +95,8 @@ impl LogSegmentData {
         }
     }
 
-    /// Has a [`Bucket`](super::Bucket) send only the bytes of `file` as they were checked, and hold the
-    /// manifest back until `gate` opens.
+    /// Makes a [`Bucket`](super::Bucket) verify the upload against the checksums of `file`, and
+    /// write the manifest only after `gate` completes.
     pub(crate) fn checked(mut self, file: Option<CheckedFile>, gate: Option<Gate>) -> Self {
         (self.file, self.gate) = (file, gate);
         self

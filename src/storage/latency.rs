@@ -1,4 +1,4 @@
-//! What requests have lately taken, and when one is late enough to race. No I/O and no clock.
+//! Tracks recent request latencies, and decides when to hedge. No I/O and no clock.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -21,7 +21,8 @@ const HEDGE_SHARE: f64 = 0.06;
 /// Late requests come in clusters, so hedges can be saved up, but not without end.
 const MAX_SAVED_HEDGES: f64 = 16.0;
 
-/// Hedges are earned barely faster than they are spent, so savings that start at nothing stay there.
+/// Hedges are earned barely faster than they are spent, so a budget that starts empty would stay
+/// empty.
 const FIRST_HEDGES: f64 = 4.0;
 
 /// A reader that is stuck behind one request makes no others, and so earns nothing. So a request
@@ -35,7 +36,7 @@ const LATE_QUANTILE: f64 = 0.95;
 /// Below this, lateness is the scheduler's and a second request would not help.
 const MIN_LATE: Duration = Duration::from_millis(5);
 
-/// From this share of throttled requests on, a hedge would only add to the load.
+/// At or above this share of throttled requests, a hedge would only add to the load.
 pub(crate) const THROTTLED: f64 = 0.01;
 
 /// The quantiles of recent durations.
@@ -68,7 +69,7 @@ impl Samples {
     }
 }
 
-/// Learns first-byte times, and rations second requests.
+/// Learns first-byte times, and limits hedges to a budget.
 #[derive(Debug)]
 pub(crate) struct Hedging {
     pub(crate) first_byte: Samples,
@@ -85,7 +86,7 @@ impl Default for Hedging {
 }
 
 impl Hedging {
-    /// Notes a first request.
+    /// Credits the budget for one original request.
     pub(crate) fn earn(&mut self) {
         self.saved = (self.saved + HEDGE_SHARE).min(MAX_SAVED_HEDGES);
     }

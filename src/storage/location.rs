@@ -132,7 +132,7 @@ impl Location {
     }
 }
 
-/// Whether `text` is such as `s3:/bucket` or `s3//bucket`, which nobody means as a folder.
+/// Whether `text` looks like `s3:/bucket` or `s3//bucket`, which nobody means as a folder.
 fn is_mistyped_url(text: &str) -> bool {
     let scheme = text.split_once(':').or_else(|| text.split_once("//"));
     let known = ["s3", "s3a", "gs", "az", "file", "http", "https"];

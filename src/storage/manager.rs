@@ -86,8 +86,9 @@ pub trait RemoteStorageManager: Send + Sync {
         let _ = meta;
     }
 
-    /// If the segment can only be read in whole chunks, as when it is compressed, their size. A prefetcher
-    /// puts its requests on their borders. It may be a guess; it is called often and must not block.
+    /// If the segment can only be read in whole chunks, as when it is compressed, their size. A
+    /// prefetcher aligns its requests to them. It may be a guess; it is called often and must not
+    /// block.
     fn chunk_size(&self, meta: &RemoteLogSegmentMetadata) -> Option<u64> {
         let _ = meta;
         None
@@ -100,8 +101,8 @@ pub trait RemoteStorageManager: Send + Sync {
         true
     }
 
-    /// The share of recent requests, from 0 to 1, that the store refused as too many. A prefetcher
-    /// backs off as it rises. It is called often and must not block.
+    /// The share of recent requests, from 0 to 1, that the store throttled. A prefetcher backs off
+    /// as it rises. It is called often and must not block.
     fn throttling(&self) -> f64 {
         0.0
     }

@@ -38,8 +38,8 @@ impl SegmentState {
     }
 }
 
-/// Stands for a segment's bytes in caches. It covers the object's name and size, so that wrong
-/// metadata given as a hint cannot answer for the right one.
+/// The cache key for a segment's bytes. It covers the object's name and size, so that bytes cached
+/// under a wrong hint are never served for the real segment.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct SegmentKey(Uuid);
 
@@ -73,7 +73,7 @@ struct Fields {
     state: SegmentState,
 }
 
-/// The size of a segment's data as it is stored, as far as is known. It is no part of what the segment is.
+/// The stored size of a segment's data, as far as it is known. Equality ignores it.
 #[derive(Debug, Clone, Eq)]
 struct StoredSize(u64);
 
@@ -149,7 +149,7 @@ impl RemoteLogSegmentMetadata {
         self.0.start_offset
     }
 
-    /// The last offset that the segment answers for, which is not always that of its last record.
+    /// The last offset that the segment covers, which is not always that of its last record.
     pub fn end_offset(&self) -> i64 {
         self.0.end_offset
     }
@@ -292,7 +292,7 @@ impl MetadataBuilder {
         self
     }
 
-    /// Gives it an id of its own, which still shows that it is a [copy](Uuid::is_copy_of).
+    /// Gives it a unique id, which can still be recognised as a [copy](Uuid::is_copy_of).
     pub(crate) fn unique(mut self) -> Self {
         self.0.id = self.0.id.salted();
         self

@@ -152,7 +152,8 @@ impl StoreOptions {
 }
 
 impl StoreOptions {
-    /// Such a store is not told to encrypt, for one, and must not seem to be. Where S3 is does not matter.
+    /// Rejects cloud settings on a folder or a host's store, where they would silently do nothing:
+    /// encryption, for example. The endpoint, region, access key and part size are accepted.
     pub(super) fn refuse_cloud_settings(&self) -> crate::Result<()> {
         let ignored = [
             "endpoint",

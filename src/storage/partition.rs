@@ -39,7 +39,7 @@ impl TopicPartition {
         self.partition
     }
 
-    /// Ties the name to one life of its topic.
+    /// Adds the topic id.
     pub fn with_id(self, topic_id: Uuid) -> TopicIdPartition {
         TopicIdPartition(Arc::new((self, topic_id)))
     }
@@ -84,7 +84,7 @@ impl fmt::Debug for TopicPartition {
     }
 }
 
-/// A partition of one life of a topic: a topic that is deleted and made again gets a new id.
+/// A partition with its topic id. A topic that is deleted and recreated gets a new id.
 ///
 /// It displays as `topic-partition`.
 // It is one pointer, since a catalog holds it for every segment.
@@ -97,7 +97,7 @@ impl TopicIdPartition {
         Ok(TopicPartition::new(topic, partition)?.with_id(topic_id))
     }
 
-    /// What a segment of the plain layout has for a partition.
+    /// The placeholder partition of a plain object.
     pub(super) fn none() -> Self {
         let (topic, partition) = ("".into(), 0);
         TopicPartition { topic, partition }.with_id(Uuid::default())

@@ -18,7 +18,7 @@ use crate::Result;
 #[must_use = "a stream does nothing until it is polled"]
 pub struct SegmentStream {
     pieces: Option<BoxStream<'static, Result<Bytes>>>,
-    /// How long the first piece lay waiting for a manifest, which says nothing of its own request.
+    /// How long the first piece waited for the manifest. That is not part of its request's latency.
     pub(crate) held_back: Duration,
 }
 
@@ -41,7 +41,8 @@ impl SegmentStream {
         Ok(all.into())
     }
 
-    /// Waits for the first piece, so that a fetch that cannot begin fails as a call.
+    /// Waits for the first piece, so that a fetch that cannot start fails at the call, not in the
+    /// stream.
     pub(crate) async fn begun(mut self) -> Result<Self> {
         let first = self.try_next().await?;
         Ok(Self::new(stream::iter(first.map(Ok)).chain(self)))

@@ -9,9 +9,9 @@ use crate::Result;
 
 /// Tells a prefetcher what follows a segment, so that it can look further ahead than `next_meta`.
 ///
-/// It is asked off the reader's path. A wrong answer or an error wastes bytes and changes no read.
-/// A call in flight keeps it alive.
-/// A `Vec` of segments in reading order implements it.
+/// It is called in the background, not on the read path. A wrong answer or an error wastes bytes
+/// and changes no read. A call in flight keeps it alive. A `Vec` of segments in reading order
+/// implements it.
 #[async_trait]
 pub trait Successors: Send + Sync {
     /// What a reader will want once it has read `segment`, or `None` at the end of the log.

@@ -75,7 +75,8 @@ impl Console {
         self.bars.add(bar)
     }
 
-    /// Shows a bar of bytes, which the returned function moves: it takes those done and all.
+    /// Shows a bar of bytes, and returns a function that updates it with the bytes done and the
+    /// total.
     pub fn byte_progress(&self, label: &dyn Display) -> impl Fn(u64, u64) + Send + Sync + use<> {
         let bar = self.bar(label, Unit::Bytes);
         move |done, total| {
@@ -89,7 +90,7 @@ impl Console {
         let text = printable(text.as_bytes()) + "\n";
         let write = || io::stderr().write_all(text.as_bytes());
         // The bars' own `println` pads a line in place of ending it. `suspend` panics on a terminal
-        // that has hung up, so that is asked each time.
+        // that has hung up, so that is checked each time.
         let _ = match io::stderr().is_terminal() {
             true => self.bars.suspend(write),
             false => write(),

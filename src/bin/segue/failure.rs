@@ -21,7 +21,7 @@ pub enum Failure {
     Usage(String),
     Fork(String),
     Stopped(Signal),
-    /// Whoever read stdout has all that they want.
+    /// The reader of stdout has closed the pipe.
     PipeClosed,
 }
 
@@ -31,7 +31,7 @@ impl Failure {
         Self::Failed(format!("cannot {action}: {error}"))
     }
 
-    /// For a call that can find nothing invalid but the command's own arguments.
+    /// For a call in which `InvalidInput` can only come from the command's arguments.
     pub fn of_arguments(error: Error) -> Self {
         match error.kind() {
             ErrorKind::InvalidInput => Self::Usage(error.to_string()),
@@ -46,7 +46,8 @@ impl Failure {
             .advise(REPAIR)
     }
 
-    /// A folder outlives its last file. In S3, such a partition is not found.
+    /// For a partition whose folder remains after its last file was deleted. In S3, such a
+    /// partition is not found.
     pub fn no_segments(bucket: &Bucket, partition: impl Display) -> Self {
         Self::Failed(format!("{bucket} has no segments of {partition}"))
     }
@@ -59,7 +60,7 @@ impl Failure {
         self
     }
 
-    /// For output that is no reason to leave the rest of the job undone or unreported.
+    /// Ignores a closed pipe, so that the rest of the job is still done and reported.
     pub fn unless_pipe_closed(self) -> Outcome {
         match self {
             Self::PipeClosed => Ok(()),

@@ -51,7 +51,7 @@ impl Ls {
         let segue = Segue::new(bucket.clone(), &PrefetchOptions::default())?;
         let surveys = stream::iter(partitions).map(|partition| Survey::of(&segue, partition));
         let mut surveys: Vec<Survey> = surveys.buffered(CONCURRENT).collect().await;
-        // A folder outlives its last file, and a prefix in S3 does not.
+        // An empty folder remains after its last file is deleted, unlike a prefix in S3.
         surveys.retain(|survey| !survey.is_absent());
 
         if surveys.is_empty() && !self.json {
@@ -253,7 +253,7 @@ impl<'a> SegmentRow<'a> {
     }
 }
 
-/// Branches that have parted never meet again, so a segment's two ends say how much of it is live.
+/// Branches never rejoin after a fork, so a segment's two ends say how much of it is live.
 fn branch(segment: &RemoteLogSegmentMetadata, view: &LogView) -> &'static str {
     let live = |offset| view.history.epoch_at(offset) == segment.leader_epochs().epoch_at(offset);
     let (first, last) = (segment.start_offset().max(view.start), segment.end_offset());

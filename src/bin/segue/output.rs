@@ -71,7 +71,7 @@ impl Output {
         if self.buffer.is_empty() {
             return Ok(());
         }
-        // Room for the append that passes the mark, too.
+        // Leaves room for the append that exceeds `CHUNK`.
         let room = 2 * CHUNK;
         let mut bytes = Bytes::from(mem::replace(&mut self.buffer, Vec::with_capacity(room)));
         // In pieces, so that the queue's length bounds its bytes whatever the size of a record.

@@ -250,7 +250,8 @@ impl Replicate {
     }
 }
 
-/// Names the flag where the library advises a rewind. It does not if the fork is out of reach.
+/// Replaces the library's advice to rewind with the flag. There is no such advice if the fork is
+/// out of reach.
 fn explain_fork(error: &Error) -> Failure {
     Failure::Fork(error.to_string().replace(
         "rewind to discard them",

@@ -1,6 +1,6 @@
 //! `segue retain`: deletes the oldest segments of partitions.
 //!
-//! The list of what went is written last, so that a closed pipe cannot end the job halfway.
+//! The list of deleted segments is written last, so that a closed pipe cannot end the job halfway.
 
 use clap::ArgGroup;
 use futures::{StreamExt, stream};

@@ -103,7 +103,7 @@ pub struct PartitionArgs {
 
 impl PartitionArgs {
     pub async fn open(&self, segue: &Segue) -> Outcome<RemoteLog> {
-        // The quickest way, if it works. The other has the better errors.
+        // The fast path. If it fails, the lookup below gives a better error.
         if self.id.topic_id.is_none() {
             match segue.log(&self.partition.to_string()).await {
                 Err(error) if error.is_retryable() => return Err(error.into()),

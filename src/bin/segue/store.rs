@@ -59,7 +59,8 @@ pub struct StoreFlags {
 }
 
 impl StoreFlags {
-    /// They are not read by clap, which would repeat a key that was given in place of its file.
+    /// Reads the key files. clap does not, since its error would echo a key given instead of a file
+    /// name.
     pub fn keys(&self) -> Outcome<Vec<EncryptionKey>> {
         let read = |text: &String| {
             let usage = || {
@@ -205,8 +206,8 @@ impl StateFlags {
 }
 
 /// Why a partition should not be changed, if a broker tiered it. The broker lists its segments in
-/// its own metadata and never looks at the bucket, so it would miss what is added and trip over
-/// what is deleted.
+/// its own metadata and never lists the bucket, so it would miss added segments and fail on deleted
+/// ones.
 pub async fn objection_to_change(log: &RemoteLog) -> Outcome<Option<String>> {
     let segments = log.segments().await?;
     let brokers = segments.iter().find(|segment| segment.broker_id() != -1);

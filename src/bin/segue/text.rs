@@ -59,7 +59,7 @@ pub fn time(milliseconds: i64) -> String {
     or_unknown(time.map(|time| time.to_rfc3339_opts(SecondsFormat::Secs, true)))
 }
 
-/// Whether a terminal may obey it: a control character, or a bidirectional embedding, override or
+/// Whether a terminal may act on it: a control character, or a bidirectional embedding, override or
 /// isolate, which reorders the text after it.
 pub fn controls_terminal(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')

@@ -57,7 +57,7 @@ pub struct Verify {
     prefetch: PrefetchFlags,
 }
 
-/// What came of one partition.
+/// The result for one partition.
 struct Checked<'a> {
     partition: &'a TopicIdPartition,
     found: Verification,
@@ -179,7 +179,7 @@ fn objects(found: &[(String, u64)]) -> Vec<Object<'_>> {
 }
 
 impl Checked<'_> {
-    /// A folder outlives its last file. An empty log that was tiered as such has an offset.
+    /// Whether only an empty folder remains. An empty log that was tiered has a non-zero offset.
     fn is_absent(&self) -> bool {
         let found = &self.found;
         found.segments == 0

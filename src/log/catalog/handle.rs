@@ -1,4 +1,4 @@
-//! What a log asks of its catalog, whether that is segue's own or the host's.
+//! A log's interface to its catalog, whether that is segue's own or the host's.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -57,13 +57,13 @@ impl Catalog {
         self.of_bucket().is_some()
     }
 
-    /// Whether a question would have to load it first.
+    /// Whether a lookup would have to load it first.
     pub(in crate::log) fn is_unloaded(&self) -> bool {
         self.of_bucket()
             .is_some_and(|own| own.mirror.checked() == Checked::Nothing)
     }
 
-    /// A shape that is right for reads at `through` and below.
+    /// A shape that is valid for reads at `through` and below.
     pub(in crate::log) async fn shape(&self, through: i64) -> Result<Arc<Shape>> {
         match self {
             Self::Own(own) => own.checked_through(through).await.map(|()| own.shape()),
@@ -101,7 +101,7 @@ impl Catalog {
         }
     }
 
-    /// Passes over those of `offsets` whose segments are known to index no abort.
+    /// Skips the leading `offsets` whose segments are known to index no abort.
     pub(in crate::log) fn skip_settled(&self, history: &EpochHistory, offsets: Range<i64>) -> i64 {
         let Self::Own(own) = self else {
             return offsets.start;
@@ -120,8 +120,8 @@ impl Catalog {
         own.is_some_and(|own| own.read(|state| state.incomplete.contains(&Key::of(segment))))
     }
 
-    /// Enters a step of a copy or a delete. Another writer may be taking the same steps, so it is no
-    /// error if the catalog is already past this one.
+    /// Records a state change of a copy or a delete. Another writer may be making the same changes,
+    /// so it is not an error if the catalog is already past this state.
     pub(in crate::log) async fn enter(
         &self,
         segment: &RemoteLogSegmentMetadata,
@@ -159,8 +159,8 @@ impl Catalog {
         }
     }
 
-    /// Returns at the first change after this call, or once a refresh that was due has been made. All
-    /// who wait share one timer, so neither their number nor their time-outs affect it.
+    /// Returns at the first change after this call, or once a refresh that was due has been made.
+    /// All waiters share one timer, so neither their number nor their time-outs affect it.
     pub(in crate::log) fn changed(&self) -> impl Future<Output = Result<()>> {
         let change = match self {
             Self::Own(own) => Some(own.mirror.changes.notified()),
@@ -201,7 +201,7 @@ impl Catalog {
         }
     }
 
-    /// Returns an error for each damaged record that `history` cannot put right.
+    /// Returns an error for each damaged record that `history` cannot repair.
     pub(in crate::log) async fn repair_records(
         &self,
         history: &EpochHistory,

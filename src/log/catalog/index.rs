@@ -1,4 +1,4 @@
-//! Finds a segment by epoch and offset, and takes one in or out, in logarithmic time.
+//! Finds a segment by epoch and offset, and inserts or removes one, in logarithmic time.
 //!
 //! For each epoch, segments that lie within another are set aside. What remains is a staircase, in
 //! which starts and ends both rise, so the last step that starts at or below an offset reaches
@@ -22,7 +22,8 @@ struct Step {
 }
 
 impl Step {
-    /// Of two that end together, one may go on into a later epoch, and so save a border.
+    /// Of two steps with the same end, the one whose segment continues into a later epoch wins,
+    /// which saves a segment switch.
     fn reach(&self) -> (i64, i64) {
         (self.end, self.segment.end_offset())
     }
@@ -32,11 +33,11 @@ impl Step {
 #[derive(Default)]
 struct Staircase {
     steps: BTreeMap<i64, Step>,
-    /// Each lies within a step, and comes back if that goes.
+    /// Each lies within a step, and is restored if that step is removed.
     covered: BTreeMap<(i64, Uuid), Step>,
     /// The steps whose segments may index an abort.
     with_aborts: BTreeSet<i64>,
-    /// The ends of the unbroken stretches.
+    /// The end of each contiguous range.
     stretches: BTreeMap<i64, i64>,
 }
 

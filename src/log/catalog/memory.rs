@@ -42,8 +42,8 @@ impl MemoryCatalog {
             .clone()
     }
 
-    /// The partition's catalog, if it has every segment. This trait cannot say that one is unreadable,
-    /// and the log would seem to end or begin at it.
+    /// The partition's catalog, if it has every segment. `SegmentCatalog` cannot report an
+    /// unreadable segment, so the log would seem to end or begin there.
     async fn whole(&self, partition: &TopicIdPartition) -> Result<Arc<PartitionCatalog>> {
         let catalog = self.of(partition);
         catalog.checked_through(i64::MAX).await?;

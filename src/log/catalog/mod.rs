@@ -47,7 +47,7 @@ pub trait SegmentCatalog: Send + Sync {
     async fn list(&self, partition: &TopicIdPartition) -> Result<Vec<RemoteLogSegmentMetadata>>;
 
     /// The offsets that the finished segments have. Every read asks for it, and the default goes
-    /// through [`list`](Self::list): keep it, and make it again only after a change.
+    /// through [`list`](Self::list): cache it, and rebuild it only after a change.
     async fn extent(&self, partition: &TopicIdPartition) -> Result<Extent> {
         Ok(Extent::of(&self.list(partition).await?))
     }
@@ -73,7 +73,7 @@ pub trait SegmentCatalog: Send + Sync {
 pub struct Extent(Arc<[(i32, Range<i64>)]>);
 
 impl Extent {
-    /// That of the segments whose copy has finished.
+    /// The extent of the segments whose copy has finished.
     pub fn of<'a>(segments: impl IntoIterator<Item = &'a RemoteLogSegmentMetadata>) -> Self {
         let (mut index, mut segments): (_, Vec<_>) =
             (Index::default(), segments.into_iter().collect());
@@ -84,7 +84,7 @@ impl Extent {
         index.extent()
     }
 
-    /// Unbroken stretches, by epoch and then offset.
+    /// Contiguous ranges, by epoch and then offset.
     pub(super) fn stretches(&self) -> &[(i32, Range<i64>)] {
         &self.0
     }

@@ -17,27 +17,28 @@ use crate::storage::{
 };
 use crate::{Error, ErrorKind, Result};
 
-/// Records that a newer one covers are deleted this many at a time. The newest of them always stays,
-/// because a listing is no snapshot, and can miss both a key that is added and one that is deleted.
+/// Records that a newer one covers are deleted this many at a time. The newest of them always
+/// stays, because a listing is not a snapshot, and can miss both a key that is added and one that
+/// is deleted.
 const OBSOLETE_RECORDS: usize = 4;
 
-/// The segments of one partition, kept the same as a bucket's or filled by the host.
+/// The segments of one partition, mirrored from a bucket or filled by the host.
 pub struct PartitionCatalog {
     pub(super) mirror: Arc<Mirror>,
     /// A caller joins a refresh only if that has not begun, since it must be as fresh as the call.
     refreshes: Flights<Refresh, ()>,
-    /// For each depth, one refresh runs at a time and counts itself as it begins.
+    /// For each depth, one refresh runs at a time, and increments a counter when it begins.
     queues: Arc<[Queue; 3]>,
     /// The history of the newest record, by its head.
     history: Mutex<Option<((i32, i64), EpochHistory)>>,
     summarising: tokio::sync::Mutex<()>,
-    /// Whether the first question loads it. Otherwise that is refused until it has been refreshed.
+    /// Whether the first lookup loads it. Otherwise lookups fail until it has been refreshed.
     loads_itself: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Refresh {
-    /// The one that begins after this many have.
+    /// The refresh that begins after this many have begun.
     Next(Depth, u64),
     /// The first whole listing, whenever it began.
     Check,
@@ -104,7 +105,7 @@ impl PartitionCatalog {
         self.refreshes.board(refresh, run, |()| {}).flight()
     }
 
-    /// Waits until all that decides a read at `offset` has been compared with a listing.
+    /// Waits until everything that a read at `offset` depends on has been compared with a listing.
     pub(super) async fn checked_through(&self, offset: i64) -> Result<()> {
         if self.loads_itself && self.mirror.checked() == Checked::Nothing {
             self.refresh(Depth::Ends).await?;
@@ -144,7 +145,7 @@ impl PartitionCatalog {
         Ok(found)
     }
 
-    /// Enters a change of state that Kafka allows.
+    /// Applies a state change, if Kafka allows it.
     pub(super) fn transition(&self, segment: RemoteLogSegmentMetadata, adding: bool) -> Result<()> {
         use SegmentState::{CopyFinished, CopyStarted, DeleteFinished};
         self.mirror.change(|state| {
@@ -173,7 +174,7 @@ impl PartitionCatalog {
         })
     }
 
-    /// Stores a record, unless those in the store say as much.
+    /// Stores a record, unless the stored records already cover it.
     pub(super) async fn record(&self, bounds: Bounds, history: &EpochHistory) -> Result<()> {
         let (known, partition) = (self.read(State::bounds), &self.mirror.partition);
         let Some(bucket) = self
@@ -184,7 +185,7 @@ impl PartitionCatalog {
         else {
             return Ok(());
         };
-        // The head must stay with its own history.
+        // The head is not merged, since it must match `history`.
         let bounds = Bounds {
             epoch: bounds.epoch,
             next_offset: bounds.next_offset,
@@ -192,7 +193,7 @@ impl PartitionCatalog {
         };
         self.overwrite_record(bucket, bounds, history).await?;
         let mut obsolete = self.read(|state| state.records().to_vec());
-        // The first record with this start says whose retention it was.
+        // The first record with this start is kept: its epoch tells which leader moved the start.
         let starting = obsolete.iter().filter(|old| old.start == bounds.start);
         let first = starting.min_by_key(|old| old.head()).copied();
         let first = first.filter(|first| first.start > 0);
@@ -209,8 +210,8 @@ impl PartitionCatalog {
         Ok(())
     }
 
-    /// Writes each damaged record again, with its epochs from `history`. Returns an error for each whose
-    /// latest epoch that lacks.
+    /// Writes each damaged record again, with its epochs from `history`. Returns an error for each
+    /// record whose latest epoch is not in `history`.
     pub(super) async fn repair_records(&self, history: &EpochHistory) -> Result<Vec<Error>> {
         let (Some(bucket), mut unrepaired) = (&self.mirror.bucket, Vec::new()) else {
             return Ok(Vec::new());
@@ -322,7 +323,8 @@ impl std::fmt::Debug for PartitionCatalog {
 pub(crate) struct OpenCatalogs(Mutex<HashMap<TopicIdPartition, Weak<PartitionCatalog>>>);
 
 impl OpenCatalogs {
-    /// Has later handles start from nothing. A catalog never lowers its start, even for a deleted log.
+    /// Makes later handles start with a new catalog. A catalog never lowers its start, even for a
+    /// deleted log.
     pub(crate) fn forget(&self, partition: &TopicIdPartition) {
         self.0.lock().remove(partition);
     }

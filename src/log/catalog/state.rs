@@ -1,4 +1,4 @@
-//! All that is known of one partition. It has no I/O, and changes by insertion and removal.
+//! The catalog's state for one partition. It has no I/O, and changes by insertion and removal.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Range, RangeBounds};
@@ -40,7 +40,7 @@ pub(in crate::log) struct Unreadable {
     pub(in crate::log) error: Error,
 }
 
-/// All that a view of the log is made from.
+/// The inputs from which a view of the log is built.
 #[derive(Debug, Default)]
 pub(in crate::log) struct Shape {
     pub(in crate::log) extent: Extent,
@@ -60,7 +60,7 @@ pub(super) struct State {
     pub(super) incomplete: BTreeSet<Key>,
     /// The records in the store.
     records: Vec<Bounds>,
-    /// What they say together. The start stays even if a listing misses its record.
+    /// The records' merged bounds. The start stays even if a listing misses its record.
     bounds: Bounds,
     /// The parts of the summary, each with how many segments of its range it is known to lack.
     pub(super) summaries: BTreeMap<SummaryPart, usize>,
@@ -141,7 +141,7 @@ impl State {
         shape.clone()
     }
 
-    /// Enters a segment in its state, in place of what was known of it.
+    /// Inserts a segment, replacing any earlier entry for it.
     pub(super) fn put(&mut self, segment: RemoteLogSegmentMetadata) {
         let key = Key::of(&segment);
         // A copy that has only begun has not replaced a manifest yet.
@@ -161,7 +161,8 @@ impl State {
         self.segments.insert(key, segment);
     }
 
-    /// Enters what a summary says of a segment, unless more is known. A listing can overrule it.
+    /// Inserts a segment from a summary, unless it is already known or has just changed. A listing
+    /// can override it.
     pub(super) fn seed(&mut self, segment: RemoteLogSegmentMetadata) {
         let key = Key::of(&segment);
         if !self.segments.contains_key(&key) && !self.changed.contains_key(&key) {
@@ -188,7 +189,7 @@ impl State {
         }
     }
 
-    /// Makes the records those that a listing found, which began at `version`.
+    /// Sets the records to those found by a listing that began at `version`.
     pub(super) fn set_records(&mut self, mut records: Vec<Bounds>, version: u64) {
         if self.records_changed > version {
             records.retain(|listed| !self.records.contains(listed));

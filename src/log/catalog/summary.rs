@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use super::state::State;
 use crate::storage::{RemoteLogSegmentMetadata, SummaryPart};
 
-/// Fewer manifests than this are read side by side about as fast as a part.
+/// Fewer manifests than this are read concurrently about as fast as a part.
 const SMALLEST: usize = 16;
 
 /// About 1 MB, which is read and parsed in a few round trips' time.

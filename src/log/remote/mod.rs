@@ -40,14 +40,14 @@ use crate::{ErrorKind, Result};
 /// The live branch is the one that the host [names](Self::set_history). With only a bucket, it is
 /// that of the segment or the partition record with the highest epoch and end offset.
 ///
-/// Before it reports that an offset is below the start, beyond the end or in a hole, it has its catalog
-/// catch up.
+/// Before it reports that an offset is below the start, beyond the end or in a hole, it refreshes
+/// its catalog.
 #[derive(Clone)]
 pub struct RemoteLog {
     pub(super) timeline: Arc<Timeline>,
     bookmarks: Arc<Bookmarks<SegmentKey>>,
     stable: Arc<StableOffset>,
-    /// A history that this clone keeps to, whatever is set later.
+    /// A history that this clone always uses, whatever is set later.
     pinned: Option<EpochHistory>,
     _open: Arc<DropGuard>,
 }
@@ -105,7 +105,7 @@ impl RemoteLog {
         self.timeline.set_history(history);
     }
 
-    /// Has the catalog catch up with what others have tiered and deleted. On a bucket that is one
+    /// Refreshes the catalog with what others have tiered and deleted. On a bucket that is one
     /// listing of the newest keys, unless those show a change elsewhere.
     pub async fn refresh(&self) -> Result<()> {
         self.timeline.catalog.refresh(Depth::Newest).await?;
@@ -127,7 +127,8 @@ impl RemoteLog {
         self.view_through(i64::MAX).await
     }
 
-    /// A view that waits only for the part of the catalog which decides reads at `offset` and below.
+    /// A view that waits only for the part of the catalog that reads at `offset` and below depend
+    /// on.
     pub(super) async fn view_through(&self, offset: i64) -> Result<LogView> {
         self.timeline.view(self.pinned.as_ref(), offset).await
     }
@@ -167,7 +168,8 @@ impl RemoteLog {
                     batches.push(batch);
                 }
                 Ok(Step::Border) if batches.is_empty() => {}
-                // The next read meets the same error, unless it has passed by then.
+                // If there are batches to return, the next read reports the error, unless it was
+                // transient.
                 Err(error) if batches.is_empty() || error.kind() == ErrorKind::Diverged => {
                     return Err(error);
                 }
@@ -199,12 +201,13 @@ impl RemoteLog {
         }
     }
 
-    /// Whether a read that began under `history` can go on without another look.
+    /// Whether a read that began under `history` can continue without a new view.
     fn still_uses(&self, history: &EpochHistory) -> bool {
         self.pinned.is_some() || self.timeline.is_current(history)
     }
 
-    /// A view in which a reader at `position` can go on. That it cannot is concluded from a fresh one.
+    /// A view in which `position` is valid. The catalog is refreshed before the position is
+    /// rejected, if that could change the result.
     async fn checked_view(&self, position: Position) -> Result<LogView> {
         let (catalog, offset) = (&self.timeline.catalog, position.offset);
         let view = self.view_through(offset).await?;

@@ -1,10 +1,12 @@
 //! Deletes the oldest segments.
 //!
-//! On a bucket the new log start is recorded first. All below it is then dead, and goes in any order.
+//! On a bucket the new log start is recorded first. Everything below it is then unreachable, and
+//! can be deleted in any order.
 //!
-//! A host's catalog has no record, so there the order makes every moment in between a valid log. Dead
-//! branches go first and the head last, because the head's history is what keeps them dead; and live
-//! segments go by their ends, so that the start only ever rises and no hole opens.
+//! A host's catalog has no partition record, so there the order of deletes must keep the log valid
+//! at every step. Dead branches are deleted first and the head last, because the head's history is
+//! what marks them dead. Live segments are deleted by end offset, so that the start only rises and
+//! no hole opens.
 
 use std::ops::Range;
 
@@ -21,7 +23,7 @@ use crate::{Error, ErrorKind, Result};
 /// Segments that are deleted at once. S3 allows a prefix 3,500 deletes a second, and this makes 1,500.
 const DELETES_AT_ONCE: usize = 16;
 
-/// Which part of a log to give up. Only whole segments are deleted.
+/// Which part of a log to delete. Only whole segments are deleted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Retention {
@@ -33,7 +35,7 @@ pub enum Retention {
     OlderThan(i64),
 }
 
-/// What retention gives up.
+/// What retention will delete.
 struct Expiry {
     view: LogView,
     segments: Vec<RemoteLogSegmentMetadata>,
@@ -42,7 +44,7 @@ struct Expiry {
 }
 
 impl RemoteLog {
-    /// The segments that `retention` gives up, in the order in which to
+    /// The segments that `retention` expires, in the order in which to
     /// [`delete`](Self::delete_segment) them. Nothing is changed.
     pub async fn expired_segments(
         &self,
@@ -51,7 +53,7 @@ impl RemoteLog {
         Ok(self.fresh_expiry(retention).await?.segments)
     }
 
-    /// Whatever is given up is given up from a whole listing.
+    /// Computes the expiry. If anything has expired, it is computed again from a full listing.
     async fn fresh_expiry(&self, retention: Retention) -> Result<Expiry> {
         self.timeline.catalog.refresh(Depth::Newest).await?;
         let expiry = self.expiry(retention).await?;
@@ -67,7 +69,7 @@ impl RemoteLog {
         let shape = self.timeline.catalog.shape(i64::MAX).await?;
         let unreadable = shape.unreadable.iter().map(|segment| segment.start_offset);
         let mut segments = self.segments().await?;
-        // One in a newer epoch than the history's is not dead: the history is out of date.
+        // A segment in a newer epoch than the history's is not dead: the history is out of date.
         segments.retain(|segment| {
             segment.state() != SegmentState::CopyStarted
                 && segment.leader_epochs().epoch_at(segment.end_offset())
@@ -90,7 +92,7 @@ impl RemoteLog {
         };
         let has_live = segments.iter().any(|segment| end_of(segment).is_some());
         let everything = has_live && cut >= view.high_watermark;
-        // With no live segment to say where the cut is, a dead one goes by its own age.
+        // With no live segment to say where the cut is, a dead one expires by its own age.
         let is_old = |segment: &RemoteLogSegmentMetadata| match retention {
             Retention::OlderThan(time) if !has_live => age_counts_from(segment) < time,
             _ => true,
@@ -193,7 +195,7 @@ impl RemoteLog {
             .await
     }
 
-    /// Gives up the offsets below `cut`, unless a later leader than that of `history` has been here.
+    /// Expires the offsets below `cut`, unless the catalog has a later epoch than `history`.
     pub(crate) async fn retain_as_leader(&self, history: &EpochHistory, cut: i64) -> Result<()> {
         self.timeline.catalog.refresh(Depth::Whole).await?;
         let log = self.under(history);
@@ -202,7 +204,7 @@ impl RemoteLog {
         log.expire(expiry, |_, _| {}).await.map(drop)
     }
 
-    /// The log start, if segments that retention gave up are still in the store.
+    /// The log start, if segments that retention expired are still in the store.
     pub(crate) async fn unfinished_retention(&self) -> Result<Option<i64>> {
         let catalog = &self.timeline.catalog;
         let start = catalog.shape(i64::MAX).await?.bounds.start;
@@ -252,7 +254,8 @@ impl RemoteLog {
             let counts =
                 segment.state() == SegmentState::CopyFinished && start < limit && !live.is_empty();
             let live = Some(live).filter(|_| counts)?;
-            // What is dead, or is in an earlier segment too, is no part of the log's size.
+            // Offsets that are dead, or also in an earlier segment, do not count towards the log's
+            // size.
             let own = (live.end - live.start.max(reached)).max(0);
             reached = reached.max(live.end);
             let share = own as f64 / (segment.offsets().end - segment.start_offset()) as f64;
@@ -304,7 +307,8 @@ impl RemoteLog {
     }
 }
 
-/// No record was written after it was tiered, whatever its timestamp says.
+/// The time that a segment's age counts from. No record is newer than the upload, whatever its
+/// timestamp.
 fn age_counts_from(segment: &RemoteLogSegmentMetadata) -> i64 {
     match (segment.max_timestamp(), segment.event_timestamp()) {
         (..0, tiered) => tiered,

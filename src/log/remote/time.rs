@@ -13,7 +13,8 @@ impl RemoteLog {
     /// The first offset whose record has `timestamp` or a later one, in milliseconds since the Unix
     /// epoch; `None` if the tiered log has no such record.
     ///
-    /// A hole is an error if the record may have been in it. It was not if an earlier record follows.
+    /// A hole is an error if the record may have been in it. That is ruled out if a record with an
+    /// earlier timestamp follows the hole.
     pub async fn offset_for_timestamp(&self, timestamp: i64) -> Result<Option<i64>> {
         let view = self.view().await?;
         let found = self.find_time(&view, timestamp).await;
@@ -90,7 +91,7 @@ impl RemoteLog {
     }
 
     /// A walk that has passed only earlier records, if the time index has an entry for that and the
-    /// batch which it names bears it out.
+    /// batch that it points to confirms it.
     async fn skip_by_index(&self, span: &Span, timestamp: i64) -> Result<Option<Walk>> {
         let index = hints(&*self.timeline.storage, &span.segment, IndexType::Timestamp).await?;
         let entry = time_index_floor(&index, span.segment.start_offset(), timestamp);

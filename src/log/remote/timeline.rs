@@ -18,8 +18,8 @@ use crate::storage::{
 };
 use crate::{Error, ErrorKind, Result};
 
-/// Retention or a replacement can take the newest segment as its history is read, but hardly this
-/// many times in a row.
+/// Retention or a replacement can delete the newest segment while its history is read, but rarely
+/// this many times in a row.
 const HEADS_TRIED: usize = 3;
 
 /// Offsets of the log, and the segment that has them.
@@ -79,8 +79,8 @@ impl Timeline {
         self.known.lock().host.is_some()
     }
 
-    /// The view under `pinned`, or else under the history in force. It is right for reads at `through`
-    /// and below.
+    /// The view under `pinned`, or else under the history in force. It is valid for reads at
+    /// `through` and below.
     pub(super) async fn view(
         &self,
         pinned: Option<&EpochHistory>,
@@ -109,8 +109,8 @@ impl Timeline {
         Ok(self.shape_and_history(i64::MAX).await?.1)
     }
 
-    /// A guess at the history, for when the one that is stored is damaged: each epoch is taken to start
-    /// with the first offset that a segment has of it.
+    /// A guess at the history, for when the one that is stored is damaged: each epoch is taken to
+    /// start at its first offset in any segment.
     pub(in crate::log) async fn latest_claims(&self) -> Result<EpochHistory> {
         let shape = self.catalog.shape(i64::MAX).await?;
         let mut entries: Vec<(i32, i64)> = Vec::new();
@@ -174,7 +174,8 @@ impl Timeline {
             .await
         {
             Err(error) if error.kind() == ErrorKind::Corrupt => None,
-            // Records and manifests are in clear text, and enough for all that needs no key.
+            // Records and manifests are in clear text, and suffice for every operation that needs
+            // no key.
             Err(error) if error.is_missing_key() => {
                 return match shape.bounds.epoch == epoch {
                     true => self.catalog.recorded_history(shape.bounds).await,
@@ -287,7 +288,8 @@ fn view_of(shape: &Shape, history: EpochHistory, ended: i64) -> LogView {
         ..0 => first.or(recorded).unwrap_or(ended).max(floor),
         _ => floor.max(history.start().unwrap_or(0)),
     };
-    // An unreadable segment has at least its first offset, so a reader meets it and not the end.
+    // An unreadable segment has at least its first offset, so a reader gets its error instead of
+    // the end of the log.
     let ends = live.last().map(|stretch| stretch.end).into_iter();
     let ends = ends
         .chain(recorded)
@@ -298,7 +300,8 @@ fn view_of(shape: &Shape, history: EpochHistory, ended: i64) -> LogView {
         .with_deleted_below(bounds.deleted_below)
 }
 
-/// A segment's offset or time index. These are only hints, so one that is damaged or gone is empty.
+/// A segment's offset or time index. These are only hints, so one that is damaged or missing is
+/// returned as empty.
 pub(super) async fn hints(
     storage: &dyn RemoteStorageManager,
     segment: &RemoteLogSegmentMetadata,

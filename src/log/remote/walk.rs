@@ -28,7 +28,7 @@ pub(super) struct Walk {
     visit: Option<Box<Visit>>,
 }
 
-/// The reading of one segment.
+/// The state of reading one segment.
 struct Visit {
     span: Span,
     scanner: Scanner,
@@ -40,7 +40,7 @@ struct Visit {
 enum Trust {
     /// An index gave it. The batch there must be a good one that ends before the offset wanted.
     Hint,
-    /// That was so, but no batch has been returned yet.
+    /// The hint passed that check, but no batch has been returned yet.
     Anchored,
     Proven,
 }
@@ -65,7 +65,7 @@ impl Walk {
         &self.view
     }
 
-    /// Notes where the walk stands, for the read that will continue it.
+    /// Saves the walk's position, for the read that will continue it.
     pub(super) fn leave_bookmark(&self) {
         if let Some(Visit {
             span,
@@ -101,7 +101,8 @@ impl Walk {
         }
     }
 
-    /// A segment that is gone may have been replaced, or taken by retention: the catalog will know.
+    /// Refreshes the catalog and retries, since a missing segment may have been replaced or deleted
+    /// by retention.
     async fn refresh_and_retry(
         &mut self,
         room: u64,
@@ -151,7 +152,7 @@ impl Walk {
             },
         };
         let step = match self.advance(&mut visit, room).await {
-            // The fault may be the index's.
+            // The index may be wrong, so retry without it.
             Err(error) if visit.trust != Trust::Proven && error.is_bad_data() => {
                 async {
                     visit = Box::pin(self.enter(visit.span.clone(), false)).await?;
@@ -258,7 +259,7 @@ impl Walk {
     }
 }
 
-/// Whether a segment is missing, or its manifest unreadable. A fresh catalog may know better.
+/// Whether a segment is missing, or its manifest unreadable. A catalog refresh may resolve it.
 pub(super) fn is_gone(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Missing)
         || (error.is_bad_data() && error.offsets().is_some())

@@ -63,8 +63,8 @@ impl TieredLog {
         if !hot.local_only {
             self.cold.set_history(hot.history.clone());
             let cold = self.cold.under(&hot.history);
-            // A host that counts offsets below its local start is believed, unless they are known to
-            // be deleted: otherwise they are missing.
+            // The host's log start is trusted unless the offsets below its local start are known to
+            // be deleted. If they are merely absent, they are reported as missing.
             if !cold.timeline.catalog.is_unloaded()
                 && let Some(Ok(cold)) = cold.view_through(-1).now_or_never()
             {
@@ -95,7 +95,8 @@ impl TieredLog {
                 .await
         };
         let mut cold = cold_view().await?;
-        // The catalog must know of what has left the hot log, or it would seem to be lost.
+        // The catalog must include the segments that have left the hot log, or they would seem
+        // lost.
         let seen = self.joined.lock().as_ref().map(|view| view.local_start);
         if cold.high_watermark < hot.local_start && seen != Some(hot.local_start) {
             self.cold.timeline.catalog.refresh(Depth::Newest).await?;
@@ -114,7 +115,8 @@ impl TieredLog {
         Ok(view)
     }
 
-    /// A view in which `offset` can be read. That it is below the start is concluded from a fresh one.
+    /// A view in which `offset` can be read. The catalog is refreshed before the offset is rejected
+    /// as below the start.
     async fn checked_view(&self, offset: i64) -> Result<LogView> {
         let mut view = self.view_at(offset).await?;
         if (view.deleted_below..view.start).contains(&offset) {
@@ -129,7 +131,7 @@ impl TieredLog {
         Ok(view)
     }
 
-    /// A page of a scan, which must get further.
+    /// Reads one page of a scan. It fails if the page makes no progress.
     async fn scan(&self, offset: i64) -> Result<Page> {
         let page = self.read(offset, SCAN_BYTES).await?;
         if page.next_offset > offset {
@@ -208,7 +210,7 @@ impl LogSource for TieredLog {
     }
 
     async fn changed(&self, seen: &LogView) -> Result<()> {
-        // In this order, so that a change between the two looks is not slept through.
+        // In this order, so that a change between the two checks is not missed.
         let hot = self.hot.view().await?;
         if self.without_waiting(hot.clone()) == *seen {
             self.hot.changed(&hot).await?;

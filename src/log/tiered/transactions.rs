@@ -10,10 +10,10 @@ use crate::format::{AbortedTransaction, Batch, Position, ProducerState};
 use crate::log::{Aborted, LogSource, LogView, Page};
 use crate::{Error, ErrorKind, Result};
 
-/// A log that forks during this many attempts in a row is given up for now.
+/// A read fails as `NotReady` if the log forks during this many attempts in a row.
 const ATTEMPTS: usize = 4;
 
-/// What the log says of transactions from where the cold tier ended.
+/// The transaction state of the log after the end of the cold tier.
 pub(super) struct Untiered {
     /// The cold tier has the markers below this offset.
     from: i64,
@@ -112,7 +112,8 @@ impl TieredLog {
         let mut known = self.untiered.lock().await;
         let cold = self.cold.under(&view.history);
         let tiered = cold.view().await?;
-        // While the hot log has offsets that retention took from the cold tier, it must answer for them.
+        // While the hot log has offsets that retention took from the cold tier, their aborts must
+        // come from the hot log.
         let in_cold = tiered.start <= view.start || view.local_start > view.start;
         let from = match in_cold {
             true => tiered
@@ -161,7 +162,7 @@ impl TieredLog {
 }
 
 impl Untiered {
-    /// Takes in the next page, as far as it is below the high watermark of `view`.
+    /// Applies the next page, as far as it is below the high watermark of `view`.
     fn apply(&mut self, page: &Page, view: &LogView) -> Result<()> {
         for batch in page
             .batches

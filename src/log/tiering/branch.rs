@@ -1,8 +1,8 @@
-//! How a folder's epochs stand to the bucket's. It has no I/O.
+//! Compares a folder's epoch history with the bucket's. It has no I/O.
 //!
 //! An epoch has one leader, so two logs that share an epoch share all before it. They may still
 //! disagree on where an epoch starts, or lack one, since a follower learns epochs from the batches
-//! that compaction has left. That is no fork, and the bucket's account is kept.
+//! that compaction has left. That is not a fork, and the bucket's version is kept.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 pub(super) struct Branch {
     /// The folder's history, with what the bucket knows of the time before it.
     pub(super) history: EpochHistory,
-    /// If the bucket has a newer leader's log: where the folder's leaves it.
+    /// If the bucket has a newer leader's log: the offset at which the folder diverges from it.
     pub(super) dead_from: Option<i64>,
 }
 
@@ -27,7 +27,8 @@ impl Branch {
         let older =
             !ours.is_empty() && folder.history.latest_epoch() < bucket.history.latest_epoch();
         let Some(&(common, _)) = ours.iter().rfind(shared) else {
-            // A newer folder that would leave nothing of the tiered log alive is no branch of it.
+            // A newer folder that would make the whole tiered log dead is a different log, not a
+            // fork.
             let replaces_all = bucket.start < bucket.high_watermark
                 && ours.first().is_some_and(|first| first.1 <= bucket.start);
             let reaches_in = folder.outlines().any(|file| file.end > bucket.start);
@@ -60,8 +61,8 @@ impl Branch {
         })
     }
 
-    /// With the folder's account of the epochs that both have, for when the batches that the bucket
-    /// lacks contradict its own.
+    /// Takes the folder's start offsets for the shared epochs. It is used when untiered batches
+    /// contradict the bucket's.
     pub(super) fn by_folder(self, folder: &Inventory, bucket: &LogView) -> Self {
         let history = bucket.history.extended(&folder.history);
         Self { history, ..self }
@@ -86,7 +87,7 @@ pub(super) fn conflict(difference: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Conflict, message)
 }
 
-/// What the partition record should say of a log that is tiered under `history`.
+/// Builds the partition record for a log that is tiered under `history`.
 pub(super) struct Recording<'a> {
     pub(super) bucket: &'a LogView,
     pub(super) history: &'a EpochHistory,
@@ -100,8 +101,8 @@ impl Recording<'_> {
         fork.map_or(end, |fork| fork.max(bucket.start))..end
     }
 
-    /// The epoch that the record must have for readers to take `history`, if theirs would mislead
-    /// them: it has offsets that are dead, or ends in an epoch that is.
+    /// The epoch that the record needs for readers to switch to `history`. It is `None` unless the
+    /// bucket's history has dead offsets or ends in a dead epoch.
     pub(super) fn overruling_epoch(&self) -> Option<i32> {
         let latest = self.bucket.history.latest_epoch()?;
         let mut epochs = self.history.entries().iter().map(|entry| entry.0);
@@ -109,7 +110,7 @@ impl Recording<'_> {
         epochs.find(|epoch| *epoch > latest).filter(|_| forked)
     }
 
-    /// `bounds`, for a log that reaches at least as far as they say, with the history to store.
+    /// The bounds and the history to store, for a log that reaches at least as far as `bounds`.
     pub(super) fn record(&self, mut bounds: Bounds) -> (Bounds, EpochHistory) {
         bounds.next_offset = bounds.next_offset.max(self.dead().start).max(bounds.start);
         let least = self

@@ -73,7 +73,7 @@ impl ClosedSegment {
         self.offsets.clone()
     }
 
-    /// Its path, or what stands for that in messages.
+    /// Its path, or a description if it is in memory, for messages.
     pub(super) fn name(&self) -> PathBuf {
         match self.memory {
             Some(_) => format!("the segment at offset {}", self.offsets.start).into(),
@@ -93,7 +93,8 @@ impl ClosedSegment {
         self.opaque.is_some()
     }
 
-    /// Reads an opaque segment through for its id, and keeps its file open for the upload. It blocks.
+    /// Reads a whole opaque segment to compute its id, and keeps its file open for the upload. It
+    /// blocks.
     pub(super) fn read_opaque(
         &self,
         partition: TopicIdPartition,

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// Bytes of a file that are read at a time.
 const PAGE: usize = 1 << 20;
 
-/// How a file stands to the bucket's copy of its offsets.
+/// How a file compares with the bucket's copy of its offsets.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Content {
     /// They have the same records, as far as both go.
@@ -42,7 +42,7 @@ impl Content {
     }
 }
 
-/// What the comparison has met so far.
+/// What the comparison has found so far.
 #[derive(Default)]
 struct Seen {
     in_both: bool,
@@ -50,7 +50,7 @@ struct Seen {
     only_in_bucket: bool,
 }
 
-/// Reads `overlap` on both sides. Other records at one offset are a conflict.
+/// Reads `overlap` on both sides. Different records at the same offset are a conflict.
 pub(super) async fn compare(
     log: &RemoteLog,
     file: &Outline,
@@ -107,7 +107,8 @@ impl Seen {
             self.in_both = true;
             return Ok(true);
         }
-        // The cleaner keeps a batch's span and producer. An old message has no span but its records'.
+        // The cleaner keeps a batch's span and producer. A legacy message spans only the records
+        // that remain.
         let kept = |batch: &Batch| {
             (
                 batch.base_offset(),
@@ -131,8 +132,8 @@ impl Seen {
     }
 }
 
-/// The batches that have any of `offsets`. What lies after those is not read if it need not be, and an
-/// error that is about it does not count.
+/// The batches that have any of `offsets`. Later batches are read only if necessary, and errors
+/// about them are ignored.
 fn within(
     batches: BoxStream<'static, Result<Batch>>,
     offsets: &Range<i64>,

@@ -1,7 +1,7 @@
-//! All that a partition folder holds, as a plan needs it. All of this blocks.
+//! The contents of a partition folder, as input to a plan. All of this blocks.
 //!
-//! Nothing in a folder changes atomically with anything else. So the inventory is taken under a
-//! [`FolderState`], and stands only if the files are as they were when it has been taken.
+//! Nothing in a folder changes atomically with anything else. So the inventory is based on one
+//! [`FolderState`], and is valid only if the files are unchanged afterwards.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use crate::log::folder::{Listing, segment_file};
 use crate::log::log_directory::Row;
 use crate::{Error, ErrorKind, Result};
 
-/// What a folder's names and small files say.
+/// A folder's listing and checkpoints.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct FolderState {
     pub(super) listing: Listing,
@@ -25,7 +25,7 @@ pub(super) struct FolderState {
 
 impl FolderState {
     pub(super) fn take(folder: &PartitionFolder) -> Result<Self> {
-        // Before the files, so that all below it is in them.
+        // Read before the listing, so that every offset below it is in a listed file.
         let high_watermark = folder.high_watermark()?;
         let listing = Listing::read(folder.path())?;
         let limit = high_watermark.offset().unwrap_or(i64::MAX);
@@ -41,14 +41,14 @@ impl FolderState {
         })
     }
 
-    /// Whether both have the same closed segments to offer.
+    /// Whether both have the same closed segments to tier.
     pub(super) fn has_same_segments(&self, other: &Self) -> bool {
         let key = |state: &Self| (state.closed, state.start);
         key(self) == key(other)
             && (&self.listing, &self.checkpoint) == (&other.listing, &other.checkpoint)
     }
 
-    /// Those of the closed files. A file that is gone has none.
+    /// The stamps of the closed files. A file that is gone has none.
     pub(super) fn stamps(&self, folder: &PartitionFolder) -> Vec<Option<Stamp>> {
         let closed = self.listing.bases[..self.closed].iter();
         closed
@@ -77,7 +77,7 @@ pub(super) struct Inventory {
     pub(super) warnings: Vec<String>,
 }
 
-/// What to take of a folder.
+/// Which parts of a folder to include.
 pub(super) struct Scope<F> {
     pub(super) include_active: bool,
     /// Whether a checkpointed log start counts as a request to delete, if the caller has said.
@@ -91,7 +91,7 @@ pub(super) struct Scope<F> {
 }
 
 impl Inventory {
-    /// Reads the files that `known` lacks, and leaves it with those that the folder has now.
+    /// Reads the files that `known` lacks, and updates `known` to match the folder.
     pub(super) fn take(
         folder: &PartitionFolder,
         state: &FolderState,
@@ -208,7 +208,8 @@ impl Inventory {
         self.files.iter().chain(&self.withheld)
     }
 
-    /// Takes the checkpoint's history as far as the batches bear it out.
+    /// Uses the checkpoint's history if the batches agree with it, and otherwise rebuilds it from
+    /// them.
     fn settle_history(&mut self, folder: &PartitionFolder, state: &FolderState) -> Result<()> {
         let extend = |checkpoint: &EpochHistory| folder.extend_history(&state.listing, checkpoint);
         let extended = state.checkpoint.as_ref().map(extend).transpose()?;

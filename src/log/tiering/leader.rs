@@ -53,8 +53,8 @@ impl Tiering {
         Ok(self.bucket_view().await?.history.extended(history))
     }
 
-    /// Whether, as far as the catalog knows, all of `offsets` are tiered under `history` or were given
-    /// up by retention.
+    /// Whether, as far as the catalog knows, all of `offsets` are tiered under `history` or were
+    /// expired by retention.
     pub(crate) async fn has(&self, offsets: Range<i64>, history: &EpochHistory) -> Result<bool> {
         let catalog = &self.log.timeline.catalog;
         let shape = catalog.shape(i64::MAX).await?;

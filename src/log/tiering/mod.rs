@@ -1,9 +1,9 @@
 //! Makes a bucket agree with a partition folder.
 //!
-//! Each round takes an [`inventory`] of the folder and one of the bucket, settles which [`branch`] is
-//! live, [`compare`]s the content that both have, and makes a [`plan`]. Nothing is written before that
-//! has succeeded. A segment's indexes are built from its batches, so a broker's own, which may be
-//! padded, missing or wrong, are never needed.
+//! Each round takes an [`inventory`] of the folder and one of the bucket, decides which [`branch`]
+//! is live, [`compare`]s the content that both have, and makes a [`plan`]. Nothing is written
+//! before that has succeeded. A segment's indexes are built from its batches, so a broker's own,
+//! which may be padded, missing or wrong, are never needed.
 
 mod branch;
 mod closed;
@@ -38,7 +38,7 @@ use crate::storage::RemoteLogSegmentMetadata;
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
-/// A folder whose closed files change during this many rounds in a row is given up for now.
+/// An upload fails if the folder's closed files change during this many rounds in a row.
 const ROUNDS: usize = 4;
 
 type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
@@ -67,7 +67,7 @@ struct Known {
     tiered: Option<FolderVersion>,
 }
 
-/// All that decides what a folder has to tier.
+/// Everything that determines what a folder has to tier. While it is unchanged, no upload is due.
 #[derive(Clone)]
 struct FolderVersion {
     state: FolderState,
@@ -199,7 +199,7 @@ impl Tiering {
             let round = self.reconcile(&baseline, &mut known.cache, &mut report);
             rounds += 1;
             match Box::pin(round).await {
-                // Retention or the cleaner has been at the files, which explains any error about them.
+                // Retention or the cleaner changed the files during the round, so retry.
                 Err(error)
                     if rounds < ROUNDS
                         && (error.is_missing_file() || baseline.is_stale().await?) => {}
@@ -225,7 +225,7 @@ impl Tiering {
     /// Whether `folder` has more to tier than at the last [`upload`](Self::upload) that succeeded. It
     /// asks nothing of the store.
     ///
-    /// A partition that its broker has not given a high watermark yet has none.
+    /// A partition that its broker has not given a high watermark yet has nothing to tier.
     pub async fn has_news(&self, folder: &PartitionFolder) -> Result<bool> {
         let now = self.version(folder).await?;
         let folders = self.folders.lock();

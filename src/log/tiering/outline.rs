@@ -1,4 +1,4 @@
-//! What a segment file holds, in brief: enough to plan with, and to tell it from any other. All of this
+//! A summary of a segment file: enough to plan with, and to identify its content. All of this
 //! blocks.
 
 use std::fs::Metadata;
@@ -32,11 +32,11 @@ pub(super) struct Outline {
     pub(super) path: PathBuf,
     /// The segment itself, if it is in no file. The path is then only a name.
     pub(super) memory: Option<Bytes>,
-    /// The offsets that it answers for.
+    /// The offsets that it covers.
     pub(super) offsets: Range<i64>,
     /// The bytes of its batches in those offsets.
     pub(super) size: u64,
-    /// Of every batch's offset, epoch and CRC.
+    /// A digest of every batch's offset, epoch and CRC.
     digest: u64,
     /// The offset after the last batch.
     pub(super) end: i64,
@@ -46,7 +46,7 @@ pub(super) struct Outline {
     pub(super) runs: Vec<(i32, Range<i64>)>,
     /// Whether a record is missing before the end of the last batch.
     pub(super) has_gaps: bool,
-    /// Bytes after the last batch that are no whole batch.
+    /// Bytes after the last batch that do not form a whole batch.
     pub(super) torn: u64,
 }
 
@@ -93,7 +93,7 @@ impl Outliner {
 }
 
 impl Outline {
-    /// Reads a closed file through, and so checks it.
+    /// Reads and validates a whole closed file.
     pub(super) fn of_closed(path: &Path, offsets: Range<i64>) -> Result<Self> {
         Self::of_whole(path, None, offsets)
     }
@@ -143,13 +143,13 @@ impl Outline {
         format!("{:020}.log", self.offsets.start)
     }
 
-    /// Tells its content from any other's.
+    /// Identifies its content.
     pub(super) fn content(&self) -> (u64, u64) {
         (self.size, self.digest)
     }
 
-    /// The segment's id, which is a digest of it. So a listing shows that a file is tiered, and a second
-    /// try replaces what a first left behind.
+    /// The segment's id, which is a digest of it. So a listing shows that a file is tiered, and a
+    /// retry overwrites what a failed attempt left.
     pub(super) fn id(&self, history: &EpochHistory) -> Uuid {
         let name = format!("{} {:016x}", self.describe(history), self.digest);
         Uuid::from_name(name.as_bytes())
@@ -178,7 +178,7 @@ impl Outline {
             && runs.all(|(epoch, run)| owns(*epoch, run.start) && owns(*epoch, run.end - 1))
     }
 
-    /// Whether some offset that it answers for has no record.
+    /// Whether some offset that it covers has no record.
     pub(super) fn is_sparse(&self) -> bool {
         self.has_gaps || self.end < self.offsets.end
     }

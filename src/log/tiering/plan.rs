@@ -38,7 +38,7 @@ pub(super) struct Settings {
 pub(super) struct Step {
     pub(super) file: usize,
     pub(super) upload: bool,
-    /// Segments of which the files up to this one are a later copy.
+    /// The segments that this file and the earlier ones supersede.
     pub(super) replaces: Vec<RemoteLogSegmentMetadata>,
 }
 
@@ -46,7 +46,7 @@ pub(super) struct Step {
 pub(super) struct Plan {
     pub(super) steps: Vec<Step>,
     pub(super) already_tiered: usize,
-    /// Offsets that the folder has given up and the bucket never had.
+    /// Offsets that were deleted from the folder before they were tiered.
     pub(super) lost: Option<Range<i64>>,
     pub(super) warnings: Vec<String>,
 }
@@ -57,7 +57,7 @@ pub(super) struct Sides<'a> {
     pub(super) bucket: &'a Tiered,
     pub(super) branch: Branch,
     settings: Settings,
-    /// What the bucket has, and will still have.
+    /// The offsets that the bucket has, except in segments to be repaired.
     covered: Vec<Range<i64>>,
 }
 
@@ -125,7 +125,7 @@ impl<'a> Sides<'a> {
         start..live_end(segment, self.history(), start)
     }
 
-    /// Whether `segment` is damaged, and is to be made again from the folder.
+    /// Whether `segment` is damaged, and is to be uploaded again from the folder.
     pub(super) fn repairs(&self, segment: &RemoteLogSegmentMetadata) -> bool {
         self.settings.repair && self.bucket.damaged.contains(&segment.id()) && {
             let (files, live) = (self.folder.files.iter(), self.live(segment));
@@ -138,7 +138,7 @@ impl<'a> Sides<'a> {
         !wanted.is_empty() && !contains(&self.covered, &wanted)
     }
 
-    /// The segments that start where `file` does and are as long and as large.
+    /// The segments that start where `file` does and have the same end offset and size.
     pub(super) fn twins(
         &self,
         file: &Outline,
@@ -162,7 +162,8 @@ impl<'a> Sides<'a> {
         self.overlaps_with(&Vec::from_iter(repaired.map(|s| self.live(s))))
     }
 
-    /// Records that the folder says to delete count too: that may be said of another log.
+    /// Records below the folder's log start are compared too, since the folder may hold a different
+    /// log.
     fn overlaps_with(&self, stretches: &[Range<i64>]) -> Vec<Vec<Range<i64>>> {
         let overlap = |file: &Outline| {
             let start = file.offsets.start.max(self.bucket.view.start);
@@ -199,8 +200,9 @@ impl<'a> Sides<'a> {
         let files = &self.folder.files;
         let mut plan = Plan::default();
         self.note_what_is_left_out(&mut plan);
-        // A marker or a tombstone goes only after the records that it ends. So once a file is tiered
-        // as the cleaner left it, all before it must be, or those records would come back.
+        // The cleaner removes a marker or a tombstone only after the records that it cancels. So
+        // once a compacted file is tiered, all earlier files must be tiered compacted too, or those
+        // records would reappear.
         let cleaned_to = files
             .iter()
             .rposition(|file| self.lacks(file) && file.is_sparse());
@@ -284,8 +286,8 @@ impl<'a> Sides<'a> {
         Ok(plan)
     }
 
-    /// Whether anything shows that the cleaner has been here. A file that just ends early does not: that
-    /// is also what a missing file looks like.
+    /// Whether there is evidence of compaction. A file that just ends early is not evidence, since
+    /// a missing file has the same effect.
     fn is_compacted(&self) -> bool {
         self.settings.compacted || self.folder.files.iter().any(|file| file.has_gaps)
     }
@@ -299,16 +301,16 @@ impl<'a> Sides<'a> {
         segments.filter(|segment| self.repairs(segment) && intersect(&segment.offsets(), offsets))
     }
 
-    /// Whether `file` would stand in for a damaged segment that may have records after the file's last.
+    /// Whether `file` would replace a damaged segment that may have records after the file's last.
     fn repairs_more_than(&self, file: &Outline) -> bool {
         let tail = file.end..file.offsets.end;
         let is_twin = |segment| self.twins(file).any(|twin| twin == segment);
         !self.repairs_within(&tail).all(is_twin)
     }
 
-    /// Gives each step the segments that it makes needless. `own` has, for each step, the offsets and
-    /// the age of the folder's own copy. A segment gives way only to later ones, so two writers cannot
-    /// delete each other's.
+    /// Gives each step the segments that it supersedes. `own` has, for each step, the offsets and
+    /// the age of the folder's own copy. A segment is replaced only by later ones, so two writers
+    /// cannot delete each other's.
     fn find_replaced(
         &self,
         steps: &mut [Step],
@@ -395,7 +397,7 @@ fn intersect(one: &Range<i64>, other: &Range<i64>) -> bool {
     one.start.max(other.start) < one.end.min(other.end)
 }
 
-/// Ranges in order, as unbroken stretches.
+/// Ranges in order, merged where they meet.
 fn joined(ranges: impl Iterator<Item = Range<i64>>) -> Vec<Range<i64>> {
     let mut stretches: Vec<Range<i64>> = Vec::new();
     for range in ranges.filter(|range| !range.is_empty()) {

@@ -19,7 +19,7 @@ use crate::storage::{Bounds, RemoteLogSegmentMetadata, SegmentState};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
-/// What need not be read again while a folder is followed.
+/// Results that are reused between rounds while a folder is followed.
 #[derive(Default)]
 pub(super) struct Cache {
     outlines: Outlines,
@@ -30,7 +30,7 @@ pub(super) struct Cache {
 /// The overlap that a file was compared over, and the result.
 type Comparison = (Vec<Range<i64>>, Content);
 
-/// A folder as a round found it.
+/// A folder's state at the start of a round, for detecting changes.
 pub(super) struct Baseline {
     folder: PartitionFolder,
     state: FolderState,
@@ -68,7 +68,7 @@ impl Tiering {
         let Baseline { folder, state, .. } = baseline;
         let catalog = &self.log.timeline.catalog;
         catalog.refresh(Depth::Newest).await?;
-        // Offsets are called lost only after a whole listing.
+        // Offsets are reported lost only after a full listing.
         let tiered_end = self.bucket_view().await?.high_watermark;
         if state
             .listing
@@ -95,7 +95,7 @@ impl Tiering {
                     short if short.is_empty() => break (bucket, contents),
                     short => damage.extend(short),
                 },
-                // The comparison has met damage that no listing shows, or a change.
+                // The comparison has found damage that no listing shows, or a change.
                 Err(error)
                     if is_problem(&error) && damage.iter().all(|d| d.1.kind() != error.kind()) =>
                 {
@@ -180,7 +180,8 @@ impl Tiering {
         Ok(segments)
     }
 
-    /// What a listing shows to be damaged; and for a repair, all that the folder could put back.
+    /// Finds the damage that a listing shows. A repair also checks every segment that the folder
+    /// could restore.
     async fn find_damage(&self, folder: &Inventory) -> Result<Vec<Damage>> {
         let catalog = &self.log.timeline.catalog;
         if self.settings.repair {
@@ -200,8 +201,8 @@ impl Tiering {
         self.check(suspects).await
     }
 
-    /// Reads `segments` through. One that someone else has deleted meanwhile is not damaged, and one
-    /// that this version cannot decode may be sound.
+    /// Reads and verifies `segments`. One that someone else has deleted meanwhile is not damaged,
+    /// and one that this version cannot decode may be sound.
     async fn check(&self, segments: Vec<RemoteLogSegmentMetadata>) -> Result<Vec<Damage>> {
         let (storage, mut damage) = (&*self.log.timeline.storage, Vec::new());
         segments.iter().for_each(|segment| storage.forget(segment));
@@ -216,7 +217,8 @@ impl Tiering {
                         error.kind(),
                         ErrorKind::Unsupported | ErrorKind::LimitExceeded
                     ) => {}
-                // A writer with only the public key cannot look closer than the listing did.
+                // A writer with only the public key cannot read the segment, so it relies on the
+                // listing.
                 Err(error)
                     if error.is_missing_key()
                         && self.log.timeline.catalog.is_incomplete(segment) =>
@@ -266,7 +268,8 @@ impl Tiering {
         Ok(contents)
     }
 
-    /// Uploads between two records: one that readers must have first, and one of how far it came.
+    /// Runs the uploads. One partition record is written before them if readers need it first, and
+    /// one after them with the offset reached.
     async fn apply(
         &self,
         sides: &Sides<'_>,
@@ -325,8 +328,8 @@ impl Tiering {
         outcome
     }
 
-    /// Reports the manifests that cannot be read. A repair deletes those whose offsets the folder has
-    /// put back.
+    /// Reports the manifests that cannot be read. A repair deletes those whose offsets the folder
+    /// has restored.
     async fn settle_unreadable(&self, sides: &Sides<'_>, report: &mut UploadReport) -> Result<()> {
         let catalog = &self.log.timeline.catalog;
         let holes = match self.settings.repair && !self.dry_run {

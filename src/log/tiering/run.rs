@@ -1,5 +1,5 @@
-//! Carries out a plan. Files are scanned in order and uploaded side by side, and each becomes visible
-//! only after the one before it, so that a reader of the bucket never meets a hole.
+//! Carries out a plan. Files are scanned in order and uploaded concurrently, and each becomes
+//! visible only after the one before it, so that a reader of the bucket never sees a hole.
 
 use std::sync::Arc;
 
@@ -14,8 +14,8 @@ use crate::format::{EpochHistory, ProducerState};
 use crate::storage::{Gate, RemoteLogSegmentMetadata};
 use crate::task::{blocking, stopped};
 
-/// Segments of one partition that are on their way at once, each with its file open and its indexes in
-/// memory. It takes three to keep the manifests going up back to back.
+/// Segments of one partition that are in flight at once, each with its file open and its indexes in
+/// memory. At least three are needed to keep manifest writes back to back.
 const SEGMENTS_AT_ONCE: u64 = 8;
 
 /// Fewer go at once if they are large, since the parts of two then fill the link.
@@ -67,7 +67,7 @@ impl Run<'_> {
                 .replace(opened.map_err(|_| stopped()).boxed().shared());
             let rest = async move {
                 let done = self.finish(step, scanned?, gate).await?;
-                // The last step has nobody to tell.
+                // The last step has no receiver.
                 let _ = open.send(());
                 Ok::<Done, crate::Error>(done)
             };

@@ -1,4 +1,5 @@
-//! Reads a segment file through for its indexes, and keeps it open for its upload. All of this blocks.
+//! Reads a whole segment file to build its indexes, and keeps it open for its upload. All of this
+//! blocks.
 
 use std::collections::BTreeMap;
 

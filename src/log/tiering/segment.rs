@@ -1,4 +1,4 @@
-//! Uploads one segment with the indexes that its batches give, and enters it in the catalog.
+//! Uploads one segment with the indexes that its batches give, and adds it to the catalog.
 
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
@@ -20,7 +20,7 @@ use crate::storage::{
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
-/// Below which nothing is uploaded, in a bucket that has no recorded start.
+/// The offset below which nothing is uploaded, in a bucket that has no recorded start.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Floor {
     /// Its oldest segment: retention by 0.1.0 may have taken what was before that.
@@ -30,7 +30,7 @@ pub(crate) enum Floor {
 }
 
 impl Tiering {
-    /// Tiers one closed file of batches, for a broker that keeps no Kafka folder. It answers for
+    /// Tiers one closed file of batches, for a broker that keeps no Kafka folder. It covers
     /// `offsets`, and `history` runs from the log start.
     ///
     /// Tier a partition's segments in order: which transactions are open at a segment's start is
@@ -61,7 +61,8 @@ impl Tiering {
         let content = self.read_closed(closed, history).await?;
         let (timeline, catalog) = (&log.timeline, &log.timeline.catalog);
         catalog.refresh(Depth::Newest).await?;
-        // That nothing is tiered just below would mean that no transaction is open there.
+        // If nothing is tiered just below, no transaction is taken to be open there. Confirm that
+        // with a full listing.
         if timeline.find(history, offsets.start - 1).await?.is_none() && offsets.start > 0 {
             catalog.refresh(Depth::Whole).await?;
         }
@@ -98,7 +99,8 @@ impl Tiering {
                 compare(&log, outline, &overlap).await?;
             }
             Content::Opaque(..) => {
-                // Only this leader wrote its epoch, so other borders there mean other records.
+                // Only this leader wrote its epoch, so different segment boundaries there mean
+                // different records.
                 let own = history.entries().last().map_or(0, |(_, start)| *start);
                 let own = wanted.start.max(own)..wanted.end;
                 let overlaps = |s: &Range<i64>| s.start.max(own.start) < s.end.min(own.end);
@@ -116,7 +118,7 @@ impl Tiering {
             return Ok(tiered.map_or(new, |span| span.segment));
         }
 
-        // A deposed leader may still add its segment, but has nothing to say of the log.
+        // A deposed leader may still add its segment, but must not write a partition record.
         let bucket = self.bucket_view().await?;
         let recording = Recording {
             bucket: &bucket,
@@ -157,7 +159,7 @@ impl Tiering {
         Ok(segment)
     }
 
-    /// Reads a segment through, and so checks it.
+    /// Reads and validates a whole segment.
     async fn read_closed(&self, closed: &ClosedSegment, history: &EpochHistory) -> Result<Content> {
         let (offsets, name) = (closed.offsets(), closed.name());
         let (first, last) = (offsets.start, offsets.end - 1);
@@ -206,7 +208,7 @@ impl Tiering {
         let (id, offsets) = (file.id(history), file.offsets.clone());
         let before = &tiered[..tiered.partition_point(|s| s.start_offset() < offsets.end)];
         let overlapped = before.iter().filter(|s| s.end_offset() >= offsets.start);
-        // A repair in place leaves the manifest as it was, and so the summary true.
+        // A repair in place leaves the manifest as it was, so the summary stays valid.
         let in_place = self.log.timeline.storage.copies_are_identical();
         let time = match overlapped
             .clone()
@@ -270,7 +272,8 @@ impl Tiering {
             .storage
             .copy_log_segment_data(&started, &data)
             .await?;
-        // A host's own storage has read the file by its name, which may have been another's by then.
+        // A host's own storage has read the file by its name, which may have referred to another
+        // file by then.
         if scanned.file.is_some_and(|file| !file.was_read()) {
             let (path, offsets) = (outline.path.clone(), outline.offsets.clone());
             let now = blocking(move || Outline::of_open(&path, offsets.start, offsets.end)).await;
@@ -322,7 +325,7 @@ enum Content {
     Opaque(MetadataBuilder, Box<LogSegmentData>),
 }
 
-/// Opaque segments can be compared only if they have the same borders. `other` has another id.
+/// Opaque segments can be compared only if they have the same boundaries. `other` has another id.
 fn compare_opaque(
     segment: &RemoteLogSegmentMetadata,
     other: Option<&RemoteLogSegmentMetadata>,

@@ -1,4 +1,4 @@
-//! Tries each thing that segue needs of a store.
+//! Tests each capability that segue needs from a store.
 
 use bytes::Bytes;
 use object_store::path::Path;
@@ -26,10 +26,10 @@ pub struct Capability {
 }
 
 impl Bucket {
-    /// Tries all that segue needs of the store, under a scratch key that it then deletes. It uploads a
-    /// little more than one part.
+    /// Tests every capability that segue needs from the store, under a scratch key that it then
+    /// deletes. It uploads a little more than one part.
     ///
-    /// If nothing can be written, that is all that it reports.
+    /// If writes fail, only that failure is reported.
     pub async fn check(&self) -> Vec<Capability> {
         let scratch = Scratch {
             client: &self.0.client,
@@ -99,7 +99,7 @@ impl Scratch<'_> {
     }
 
     async fn write(&self) -> Result<()> {
-        // As a segment's data is, with its storage class.
+        // Uploaded like segment data, so that the storage class applies.
         let data = LogSegmentData::from_bytes(SMALL);
         self.client
             .upload(&self.path("a")?, &data, SMALL.len() as u64)
@@ -160,7 +160,7 @@ impl Scratch<'_> {
             .into_bytes()
             .await
         {
-            // That is reported of ranges.
+            // The `ranges` check reports this.
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(()),
             end => require(end? == SMALL, "the store joined the parts wrongly"),
         }
@@ -169,7 +169,7 @@ impl Scratch<'_> {
     async fn conditional(&self) -> Result<()> {
         let (client, path) = (self.client, self.path("swapped")?);
         if client.is_folder() {
-            // Cursors in a folder use locks in their place.
+            // Cursors in a folder use file locks instead of conditional writes.
             let file = std::path::Path::new(client.name()).join(self.path("b")?.as_ref());
             let lock = move || {
                 let locked = std::fs::File::options()

@@ -26,7 +26,7 @@ impl Bucket {
         if meta.plain_key().is_some() {
             return self.copy_plain(meta, data, &indexes).await.map(|()| None);
         }
-        // One that would be too long is refused before anything is written.
+        // Rejects oversized custom metadata before anything is written.
         self.custom_metadata(meta, 2 * limits::SEGMENT_BYTES)?;
         let mut encoder = None;
         if !self.copies_are_identical() {
@@ -34,7 +34,7 @@ impl Bucket {
                 data.stored_size.get_or_init(|| data_bytes);
                 return self.custom_metadata(meta, all_bytes);
             }
-            // The bytes of a broker's own format say nothing of a codec.
+            // An opaque segment has no batch header to read a codec from.
             let length = if meta.is_opaque() {
                 0
             } else {
@@ -45,7 +45,8 @@ impl Bucket {
         }
         let stored = self.store_data(meta, data, indexes, encoder).await;
         if stored.is_err() && !self.copies_are_identical() {
-            // The next attempt has another id, and will not overwrite these. What stays is an orphan.
+            // The next attempt has another id, and will not overwrite these. If this delete fails,
+            // they are orphans.
             let _ = self
                 .0
                 .client
@@ -83,7 +84,8 @@ impl Bucket {
         Err(Error::invalid(problem).context(meta))
     }
 
-    /// Stores all but the manifest. Returns that, and the bytes of the three objects together.
+    /// Stores the data and the indexes. Returns the manifest, and the total size of all three
+    /// objects.
     async fn store_data(
         &self,
         meta: &RemoteLogSegmentMetadata,
@@ -128,8 +130,9 @@ impl Bucket {
         Ok((manifest, all_bytes))
     }
 
-    /// New data under an old manifest could not be read. So an earlier copy with this id is kept if it has
-    /// its objects, and otherwise loses its manifest first. Returns the size of its data, and of all of it.
+    /// New data would be unreadable under an old manifest. So an earlier copy with this id is kept
+    /// if it is complete; otherwise its manifest is deleted first. Returns the kept copy's data
+    /// size and total size.
     async fn keep_earlier_copy(
         &self,
         meta: &RemoteLogSegmentMetadata,

@@ -1,4 +1,4 @@
-//! What a partition's keys say, before any object is read.
+//! Lists a partition's keys and parses them, without reading any object.
 
 use std::ops::Range;
 
@@ -26,15 +26,15 @@ pub(crate) struct Keys {
     /// Every segment that starts in this range is in the page.
     pub(crate) starts: Range<i64>,
     pub(crate) segments: Vec<ListedSegment>,
-    /// All come on the pages at the end.
+    /// These sort last, so they are on the last pages.
     pub(crate) records: Vec<Bounds>,
-    /// All come on the pages at the start.
+    /// These sort first, so they are on the first pages.
     pub(crate) summaries: Vec<SummaryPart>,
     /// Objects of segments that have no manifest.
     pub(super) orphans: Vec<Orphan>,
     /// Objects that are no part of the layout.
     pub(super) foreign: Vec<Listed>,
-    /// How many keys the store sent, if it had more.
+    /// The number of keys that the store sent, unless this is its last page.
     pub(crate) page_size: Option<usize>,
 }
 
@@ -53,15 +53,16 @@ impl Keys {
 pub(crate) struct KeyListing {
     listing: Listing,
     folder: String,
-    /// What is left.
+    /// The start offsets not listed yet.
     starts: Range<i64>,
-    /// The keys of the last page's last start offset, which may go on in the next.
+    /// The keys of the previous page's last start offset, held back because the next page may have
+    /// more.
     held: Vec<Listed>,
 }
 
 impl Bucket {
-    /// Lists the segments that start in `starts`. A range from 0 takes in the summary, and one to
-    /// `i64::MAX` the records.
+    /// Lists the segments that start in `starts`. A range from 0 includes the summary, and a range
+    /// up to `i64::MAX` includes the partition records.
     pub(crate) fn keys(&self, partition: &TopicIdPartition, starts: Range<i64>) -> KeyListing {
         let folder = layout::folder(partition);
         let after = (starts.start > 0).then(|| layout::offset_key(partition, starts.start));
@@ -73,7 +74,7 @@ impl Bucket {
         }
     }
 
-    /// Whether a listing of a range costs only what it returns.
+    /// Whether a range can be listed without listing the whole partition.
     pub(crate) fn lists_ranges(&self) -> bool {
         self.0.client.lists_ranges()
     }

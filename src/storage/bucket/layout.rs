@@ -14,7 +14,7 @@ pub(super) const MANIFEST: &str = ".rsm-manifest";
 const ID_LENGTH: usize = 22;
 const OFFSET_LENGTH: usize = 20;
 
-/// A segment as its keys name it.
+/// A segment's identity, as encoded in its keys.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Name {
     pub(crate) partition: TopicIdPartition,
@@ -57,7 +57,7 @@ pub(super) fn folder(partition: &TopicIdPartition) -> String {
     format!("{topic}-{id}/{}", partition.partition())
 }
 
-/// What the keys of the segments that start at `offset` begin with.
+/// The key prefix of the segments that start at `offset`.
 pub(super) fn offset_key(partition: &TopicIdPartition, offset: i64) -> String {
     format!("{}/{offset:020}-", folder(partition))
 }
@@ -76,11 +76,11 @@ pub(super) fn parse_folder(folder: &str) -> Option<TopicIdPartition> {
     (self::folder(&partition) == folder).then_some(partition)
 }
 
-/// What a copy can note in its custom metadata, as Aiven's plugin does.
+/// A field that a copy can record in its custom metadata, as Aiven's plugin does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum CustomField {
-    /// The bytes of the segment's objects together.
+    /// The total size of the segment's objects.
     RemoteSize,
     /// The prefix of its keys, so that it is still found once that setting has changed.
     ObjectPrefix,
@@ -121,7 +121,7 @@ fn varint(mut number: u64) -> Vec<u8> {
     bytes
 }
 
-/// Where Aiven's plugin noted that it put a segment, if not where its settings now say.
+/// The location that Aiven's plugin recorded for a segment. It overrides the current settings.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Relocation<'a> {
     pub(super) prefix: Option<&'a str>,
@@ -129,8 +129,8 @@ pub(super) struct Relocation<'a> {
 }
 
 impl<'a> Relocation<'a> {
-    /// Reads custom metadata as Kafka's tagged fields. Anything else is another writer's, and moves
-    /// nothing.
+    /// Reads custom metadata as Kafka's tagged fields. Anything else is from another writer, and is
+    /// ignored.
     pub(super) fn parse(custom: &'a [u8]) -> Self {
         Self::try_parse(custom).unwrap_or_default()
     }

@@ -17,7 +17,7 @@ const TOPICS_AT_ONCE: usize = 32;
 /// A partition that keeps changing while it is read is listed this many times at most.
 const LISTINGS: usize = 4;
 
-/// What came of reading a manifest that was listed.
+/// The result of reading a listed manifest.
 #[derive(Debug)]
 pub(crate) enum Described {
     Segment(RemoteLogSegmentMetadata),
@@ -36,7 +36,7 @@ pub(crate) struct Orphan {
     pub(crate) modified: SystemTime,
 }
 
-/// All that a bucket holds of a partition.
+/// Everything that a bucket holds for a partition.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Inventory {
@@ -44,17 +44,17 @@ pub struct Inventory {
     pub segments: Vec<RemoteLogSegmentMetadata>,
     /// An error for each manifest that is damaged or of an unknown version.
     pub unreadable: Vec<Error>,
-    /// The key and size of each object that belongs to no manifest: what an upload or a delete in
-    /// progress has, what an interrupted one left, or another program's.
+    /// The key and size of each object that belongs to no manifest: part of an upload or a delete
+    /// that is running or was interrupted, or another program's object.
     pub orphans: Vec<(String, u64)>,
     /// The segment of each of `unreadable`.
     pub(crate) unreadable_names: Vec<Name>,
-    /// Those of `orphans` that are in the layout.
+    /// The `orphans` whose keys follow the layout.
     pub(crate) own_orphans: Vec<Orphan>,
     pub(crate) bounds: Bounds,
-    /// The newest record's, unless that is damaged.
+    /// The history in the newest partition record, unless that is damaged.
     pub(crate) recorded_history: Option<EpochHistory>,
-    /// Why it could not be read.
+    /// Why that record could not be read.
     pub(crate) record_problem: Option<Error>,
 }
 
@@ -85,8 +85,8 @@ impl Bucket {
         Ok(folders)
     }
 
-    /// What the partition `name` must be if it exists, when its topic has just one id. That saves
-    /// [`find_partition`](Self::find_partition)'s second request.
+    /// Infers the partition's id if its topic has just one, without checking that it exists. That
+    /// saves [`find_partition`](Self::find_partition)'s second request.
     pub(crate) async fn guess_partition(
         &self,
         name: &TopicPartition,
@@ -103,7 +103,7 @@ impl Bucket {
         let mut found = self.partitions(Some(name.topic())).await?;
         found.retain(|partition| partition.name() == name);
         if found.len() > 1 {
-            // A folder outlives its last file, and is then no rival.
+            // A folder remains after its last file is deleted, so empty ones are ignored.
             let mut with_segments = Vec::new();
             for partition in found {
                 let first = self.keys(&partition, 0..i64::MAX).next().await?;
@@ -140,7 +140,7 @@ impl Bucket {
         Ok(self.take_inventory(partition).await?.0)
     }
 
-    /// Also says whether an object was gone by the time that it was read.
+    /// Also returns whether a listed object was deleted before it could be read.
     async fn take_inventory(&self, partition: &TopicIdPartition) -> Result<(Inventory, bool)> {
         let (mut inventory, mut names, mut records) =
             (Inventory::default(), Vec::new(), Vec::new());
@@ -204,8 +204,8 @@ impl Bucket {
         Ok(page.names(partition).collect())
     }
 
-    /// Reads one of many manifests, which yield to those that a reader waits for. It fails only if
-    /// the store does.
+    /// Reads a manifest as part of a bulk load, which does not delay readers. Only a store failure
+    /// is an error.
     pub(crate) async fn describe_in_bulk(&self, name: &Name, cache: bool) -> Result<Described> {
         let path = self.0.client.path(&(name.stem() + MANIFEST))?;
         match self.0.manifests.get_in_bulk(&path, name, cache).await {

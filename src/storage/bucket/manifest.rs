@@ -18,11 +18,11 @@ const VERSION: &str = "1";
 pub(super) struct Manifest {
     pub(super) segment: RemoteLogSegmentMetadata,
     indexes: Indexes,
-    /// How its data is stored, unless as it is. A segment that cannot be read can still be listed.
+    /// How its data is transformed, if it is. A segment that cannot be read can still be listed.
     pub(super) stored: Option<Result<Arc<Stored>>>,
 }
 
-/// What a manifest says of how the data was stored.
+/// The manifest fields that describe how the data is stored.
 pub(super) struct Form {
     pub(super) chunks: ChunkIndex,
     pub(super) compressed: bool,

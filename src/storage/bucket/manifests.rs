@@ -1,6 +1,7 @@
 //! Loads manifests and indexes: the small objects that a read waits for before its data.
 //!
-//! Each is loaded once for all who ask, by a task that outlives them, and a late request is hedged.
+//! Concurrent callers share one load, which continues if they are dropped. A slow request is
+//! hedged.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -25,11 +26,12 @@ use crate::{Error, Result, limits, metrics};
 /// At about 500 bytes each, this many manifests take 32 MiB.
 const CACHED: u64 = 65_536;
 
-/// A transformed segment counts as this many for its key, and as one more for each so many chunks.
+/// The cache weight of a transformed segment: this for its key, plus one per `CHUNKS_PER_WEIGHT`
+/// chunks.
 const KEY_WEIGHT: usize = 4;
 const CHUNKS_PER_WEIGHT: usize = 128;
 
-/// A larger read's time is in its transfer, which a second request would only repeat.
+/// Larger reads are not hedged: their time is mostly transfer, which a second request would repeat.
 const HEDGED_BYTES: u64 = 1 << 20;
 
 /// Small reads that readers may have in flight at once. Each is a connection, which goes back to the
@@ -40,10 +42,10 @@ const CONCURRENT: usize = 96;
 /// reader queues behind them. Their time is all latency, so this sets how fast they load.
 pub(crate) const BULK_READS: usize = 96;
 
-/// A read takes one more of those turns for each this many bytes, so together they hold 24 MiB.
+/// A read takes one extra permit per this many bytes, so the reads in flight hold 24 MiB.
 const PERMIT_BYTES: u64 = 256 << 10;
 
-/// How often a read that waits for its turn checks that the queue is moving.
+/// How often a read that waits for a permit checks that the queue is moving.
 const STALL_CHECK: Duration = Duration::from_secs(1);
 
 /// Kafka's offset and time indexes have at most 20 bytes for each 4 KiB of log, by default.
@@ -90,8 +92,8 @@ impl Manifests {
         self.cache.get(path)
     }
 
-    /// The chunk size of a transformed segment: by its manifest if that is cached, or else as in the last
-    /// one that was read.
+    /// The chunk size of a transformed segment: from its manifest if that is cached, or else from
+    /// the last manifest read.
     pub(super) fn likely_chunk(&self, path: impl FnOnce() -> Option<Path>) -> Option<u64> {
         let seen = &self.reads.seen;
         let path = seen.any_transformed.load(Ordering::Relaxed).then(path)??;
@@ -109,7 +111,7 @@ impl Manifests {
         self.board(path, name).flight().await
     }
 
-    /// As [`get`](Self::get), for one of many. It is added to the cache only if `cache` is set.
+    /// As [`get`](Self::get), for a bulk load. It is added to the cache only if `cache` is set.
     pub(super) async fn get_in_bulk(
         &self,
         path: &Path,
@@ -135,8 +137,8 @@ impl Manifests {
         })
     }
 
-    /// Starts to read all indexes of a segment of `size` bytes, for when their places are not known
-    /// yet, unless they may be large.
+    /// Starts to read the whole index object of a segment of `size` bytes, before the manifest
+    /// gives each index's position. Returns `None` if the object may be large.
     pub(super) fn all_indexes(&self, path: &Path, size: u64) -> Option<Flight<Bytes>> {
         let bytes = Some(size / LOG_PER_INDEX_BYTE).filter(|bytes| *bytes <= HEDGED_BYTES)?;
         let (reads, own_path) = (self.reads.clone(), path.clone());
@@ -170,11 +172,11 @@ impl Manifests {
     }
 }
 
-/// What the manifests so far suggest of the next.
+/// Hints from the manifests read so far, used to predict how the next segment is stored.
 #[derive(Default)]
 struct Seen {
     any_transformed: AtomicBool,
-    /// The chunk size in the last one, or 0 if its segment is stored as it is.
+    /// The chunk size in the last one, or 0 if its segment is not transformed.
     last_chunk: AtomicU64,
 }
 
@@ -211,7 +213,7 @@ impl SmallReads {
             .bytes)
     }
 
-    /// Runs a read of about `bytes` in its turn.
+    /// Runs a read of about `bytes` once it has its permits.
     async fn run<T, F: Future<Output = Result<T>>>(
         &self,
         bytes: u64,
@@ -233,7 +235,8 @@ impl SmallReads {
                 }
                 match health() {
                     (now, _) if now > done => (done, failed) = health(),
-                    // Requests fail and none succeeds: in an outage, the queue must not add to the deadline.
+                    // During an outage, queued reads skip the semaphore, so that all fail within
+                    // one deadline.
                     (_, now) if now > failed => break None,
                     _ => {}
                 }
@@ -250,7 +253,7 @@ impl SmallReads {
         outcome
     }
 
-    /// Runs `read`, and a second time beside the first if that is late.
+    /// Runs `read`, and hedges it with a second request if it is slow.
     async fn hedged<T, F: Future<Output = Result<T>>>(&self, read: impl Fn() -> F) -> Result<T> {
         let began = Instant::now();
         let late = {

@@ -1,4 +1,4 @@
-//! The partition record: what no manifest can say of a log.
+//! The partition record: the log-wide state that no manifest holds.
 //!
 //! A record is never overwritten. A writer adds one, and readers take the greatest of each value, so
 //! nothing moves back even on a store without conditional writes. The offsets are in the key, which
@@ -18,7 +18,7 @@ const START: &str = "partition_";
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Bounds {
-    /// The log start, or -1 if it is that of the first segment. Whatever lies below it is dead.
+    /// The log start, or -1 if it is that of the first segment. Nothing below it is served.
     pub(crate) start: i64,
     /// The offset below which records were deleted on purpose, and not by retention.
     pub(crate) deleted_below: i64,
@@ -29,7 +29,7 @@ pub(crate) struct Bounds {
 }
 
 impl Default for Bounds {
-    /// Those of a partition with no record.
+    /// The bounds of a partition with no record.
     fn default() -> Self {
         Self {
             start: -1,
@@ -46,7 +46,7 @@ impl Bounds {
         (self.epoch, self.next_offset)
     }
 
-    /// What both say together.
+    /// The greater of each bound, and the greater head.
     pub(crate) fn merge(self, other: Self) -> Self {
         let (epoch, next_offset) = self.head().max(other.head());
         Self {
@@ -62,7 +62,7 @@ impl Bounds {
         self.merge(other) == self
     }
 
-    /// The key's checksum covers the folder too, so a record that is copied elsewhere is none.
+    /// The key's checksum covers the folder too, so a record that is copied elsewhere is ignored.
     fn key(self, folder: &str) -> String {
         let (start, deleted, next) = (self.start, self.deleted_below, self.next_offset);
         let stem = format!("{folder}/{START}{start}_{deleted}_{}_{next}", self.epoch);

@@ -33,7 +33,7 @@ pub(super) fn open<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     if stored != Some(checksum(json).as_bytes()) {
         return Err(Error::corrupt("it fails its checksum"));
     }
-    // What has its checksum and cannot be read is a later version's.
+    // Content that passes its checksum but does not parse was written by a later version.
     match serde_json::from_slice::<Versioned<T>>(json) {
         Ok(found) if found.version == VERSION => Ok(found.content),
         _ => {

@@ -1,4 +1,4 @@
-//! The summary: what many manifests say, in a few objects. It is only a cache.
+//! The summary: the metadata of many manifests, in a few objects. It is only a cache.
 //!
 //! Each part covers the segments whose start offsets lie in a range. Its key sorts before every
 //! segment's, so the first page of a listing names all parts.

@@ -1,7 +1,7 @@
-//! What a store's error means.
+//! Maps a store's error to an [`ErrorKind`].
 //!
-//! A store that segue set up gives a [`Refusal`]. For one that the host did, object_store keeps the type
-//! that holds an HTTP status private, so the status is read from the error's text.
+//! A store that segue set up gives a [`Refusal`]. For one that the host set up, object_store keeps
+//! the type that holds an HTTP status private, so the status is read from the error's text.
 
 use std::error::Error as StdError;
 use std::io;
@@ -100,7 +100,7 @@ fn endpoint(text: &str) -> String {
 fn could_not_connect(error: &object_store::Error) -> bool {
     #[cfg(feature = "_cloud")]
     if let Some(http) = find::<object_store::client::HttpError>(error) {
-        // A connection that timed out has the kind of a time-out, and says so only in its causes.
+        // A connect time-out has the generic time-out kind; only its causes identify it.
         return http.kind() == object_store::client::HttpErrorKind::Connect
             || chain(error).any(|cause| cause.to_string() == "client error (Connect)");
     }

@@ -12,7 +12,7 @@ use object_store::{PutMode, UpdateVersion};
 use super::Client;
 use crate::{Error, ErrorKind, Result};
 
-/// Stands in an answer for an ETag that the store left out, which object_store would not accept.
+/// A placeholder for an ETag that the store omitted, since object_store requires one.
 pub(in crate::storage) const NO_ETAG: &str = "\"none\"";
 
 /// An ETag and, on a line of its own, the generation by which Google Cloud Storage compares instead.
@@ -39,8 +39,9 @@ impl Client {
         Ok(Some((object.bytes, version?)))
     }
 
-    /// Writes `bytes`, which no other write has, in place of the version `expected`. Returns the new
-    /// version, or `None` if another was there. An object has at most `limit` bytes.
+    /// Writes `bytes`, which must be unique to this write, if the object has the version
+    /// `expected`. Returns the new version, or `None` if it had another. An object has at most
+    /// `limit` bytes.
     pub(crate) async fn swap(
         &self,
         path: &Path,

@@ -1,4 +1,4 @@
-//! Deletes objects, and never takes a refused request for objects that were not there.
+//! Deletes objects, without mistaking a rejected request for objects that were already gone.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -56,7 +56,8 @@ impl Client {
         }
     }
 
-    /// Returns false if the store said "not found", which may be of a key or of the request itself.
+    /// Returns false if the store said "not found", which may refer to a key or to the request
+    /// itself.
     async fn delete_from(
         &self,
         store: &Arc<dyn ObjectStore>,

@@ -1,6 +1,6 @@
-//! Reads an object: every byte counted, and a broken body resumed from where it stopped.
+//! Reads an object, checks its length, and resumes a broken body from where it stopped.
 //!
-//! Time counts only while the caller waits, so a slow reader is never mistaken for a silent store.
+//! Time counts only while the caller waits, so a slow reader is never mistaken for a stalled store.
 
 use std::io::SeekFrom;
 use std::ops::Range;
@@ -100,7 +100,7 @@ impl Client {
 struct Download {
     client: Client,
     path: Path,
-    /// What is still to come.
+    /// The bytes not received yet.
     range: Range<u64>,
     size: u64,
     body: Option<Body>,

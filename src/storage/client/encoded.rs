@@ -1,4 +1,4 @@
-//! Compresses and encrypts a log on its way into parts. Nothing of it goes to a local disk.
+//! Compresses and encrypts a log while it is split into parts. Nothing is written to a local disk.
 
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ impl Encoded {
         self.sizes.lock().lock().clone()
     }
 
-    /// Starts over. A pass that was given up may still be running, so each has its own list.
+    /// Starts over. An abandoned pass may still be running, so each has its own list.
     pub(super) fn begin(&self, log: &Log, size: u64) -> Pass {
         let sizes = Arc::<Mutex<Vec<u32>>>::default();
         *self.sizes.lock() = sizes.clone();

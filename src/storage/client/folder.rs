@@ -22,13 +22,13 @@ const NAME_MAX: usize = 255;
 /// and [`CONTINUED`], and the rest inside that.
 const SPLIT_AT: usize = 200;
 
-/// No topic's name has it.
+/// It is not legal in a topic name.
 const CONTINUED: char = '+';
 
 #[derive(Debug)]
 pub(in crate::storage) struct Folder {
     root: PathBuf,
-    /// The folders that have been cleared of what killed writers left.
+    /// The folders already cleared of stale staged files.
     swept: Mutex<HashSet<PathBuf>>,
 }
 
@@ -52,16 +52,17 @@ impl Folder {
         loop {
             let path = dir.join(format!("staged#{}", rand::random::<u64>()));
             let file = File::create_new(&path)?;
-            // Where there are no locks, no sweep can take one either.
+            // If the file system has no locks, a sweep cannot lock the file either, and leaves it.
             let _ = file.lock();
-            // A sweep may have come between the two.
+            // A sweep may have removed the file before it was locked.
             if path.try_exists()? {
                 return Ok(Staged { file, path, target });
             }
         }
     }
 
-    /// Removes what killed writers left in the folder of `key`, once. It is only tidying, so it cannot fail.
+    /// Removes the staged files that killed writers left in the folder of `key`, once per folder.
+    /// Errors are ignored.
     pub(super) fn sweep_beside(&self, key: &str) {
         let dir = self.root.join(&*file_name(key)).with_file_name("");
         if !self.swept.lock().insert(dir.clone()) {
@@ -122,7 +123,7 @@ impl Staged {
         self.file.write_all(bytes)
     }
 
-    /// Makes it the object, durably.
+    /// Renames it into place, durably.
     pub(super) fn commit(self) -> io::Result<()> {
         self.file.sync_all()?;
         fs::rename(&self.path, &self.target)?;
@@ -150,7 +151,7 @@ fn is_staged(name: &str) -> bool {
         .is_some_and(|(_, number)| !number.is_empty() && number.bytes().all(|b| b.is_ascii_digit()))
 }
 
-/// Adds what `query` wants of `dir`, whose entries' keys begin with `start`.
+/// Adds the entries of `dir` that match `query`. Their keys begin with `start`.
 fn walk(dir: &Path, start: &str, query: &Query, found: &mut Vec<Listed>) -> io::Result<()> {
     let Some(entries) = unless_gone(fs::read_dir(dir))? else {
         return Ok(());

@@ -1,5 +1,5 @@
-//! Lists keys a page at a time. Each page has a deadline of its own, so a long listing never runs out
-//! of time while it is moving.
+//! Lists keys a page at a time. Each page has a deadline of its own, so a long listing never times
+//! out while it makes progress.
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,8 +16,8 @@ use super::retry::Operation;
 use super::{Client, exact_path};
 use crate::{Error, ErrorKind, Result};
 
-/// A store without pages names its folders in one call, which shows no progress. After this long the
-/// folders are taken from a listing of all keys, which does.
+/// A store without pagination lists its folders in one call, which reports no progress. After this
+/// long the folders are derived from a listing of all keys, which does report it.
 const FOLDERS_AT_ONCE: Duration = Duration::from_secs(10);
 
 /// An object or, in a listing of folders, a folder.
@@ -48,7 +48,7 @@ impl From<ObjectMeta> for Listed {
     }
 }
 
-/// What to list. Its keys are whole: they include the client's prefix.
+/// What to list. Its keys include the client's prefix.
 #[derive(Debug, Clone)]
 pub(in crate::storage) struct Query {
     pub(in crate::storage) prefix: String,
@@ -179,7 +179,8 @@ impl Listing {
 
     async fn next_page(&mut self, pages: &Arc<dyn Pages>) -> Result<Vec<Listed>> {
         let page = self.request(pages, &self.query).await?;
-        // Some stores say that there is more and give no token. The last key serves as one.
+        // Some stores truncate a page but give no token. The listing then resumes after the last
+        // key.
         let last = page.entries.iter().map(|entry| &entry.key).max();
         let resume = last.map(|key| match self.query.folders {
             true => format!("{key}/{}", char::MAX),
@@ -311,7 +312,8 @@ impl Client {
         }
     }
 
-    /// Whether a listing can start at any key and stop early, at a cost that follows what it returns.
+    /// Whether a listing can start at any key and stop early, at a cost proportional to what it
+    /// returns.
     pub(crate) fn lists_ranges(&self) -> bool {
         self.0.backend.ordered
     }

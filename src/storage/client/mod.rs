@@ -88,7 +88,7 @@ struct Inner {
     backend: Backend,
     retry: Retry,
     uploads: Uploads,
-    /// What the store has turned out to need: no bulk deletes, and ETags without their quotes.
+    /// Workarounds learned from the store's responses: no bulk deletes, and unquoted ETags.
     deletes_singly: AtomicBool,
     unquotes: AtomicBool,
 }
@@ -99,7 +99,7 @@ struct Inner {
 pub struct BucketStats {
     /// Requests, with retries and hedges. Each page of a listing is one.
     pub requests: u64,
-    /// Requests that failed in a way that a retry may mend.
+    /// Requests that failed in a way that a retry may fix.
     pub failed_requests: u64,
     /// Bytes of data, indexes and manifests received.
     pub bytes_downloaded: u64,
@@ -160,7 +160,7 @@ impl Client {
         &self.0.backend.store
     }
 
-    /// Says which object of which store an error is about.
+    /// Adds the store's name and the object's path to an error.
     fn add_context(&self, path: &Path, error: Error) -> Error {
         match (error.kind(), path.as_ref()) {
             (ErrorKind::StoreNotFound | ErrorKind::Unreachable, _) | (_, "") => {
@@ -170,7 +170,7 @@ impl Client {
         }
     }
 
-    /// Runs one request, again and again while that may help. `allowance` is time for its body.
+    /// Runs one request, with retries. `allowance` is extra time for sending its body.
     async fn request<T, F>(
         &self,
         operation: Operation,
@@ -190,7 +190,7 @@ impl Client {
         }
     }
 
-    /// Does a folder store's counterpart of one request.
+    /// Runs a folder store's equivalent of one request.
     async fn on_disk<T: Send + 'static>(
         &self,
         operation: Operation,
@@ -203,7 +203,7 @@ impl Client {
         outcome.await.map_err(|error| self.add_context(path, error))
     }
 
-    /// What the store calls the object at `path`.
+    /// The name under which the store keeps the object at `path`.
     fn stored<'a>(&self, path: &'a Path) -> Cow<'a, Path> {
         let name = self.0.backend.folder.as_ref();
         match name.map(|_| folder::file_name(path.as_ref())) {
@@ -212,7 +212,7 @@ impl Client {
         }
     }
 
-    /// Writes a small object, over any that is there.
+    /// Writes a small object, replacing any that exists.
     pub(crate) async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
         self.put_with(path, bytes, Attributes::new()).await
     }

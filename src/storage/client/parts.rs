@@ -25,8 +25,8 @@ const MAX_PARTS: u64 = 10_000;
 /// Parts in memory at once, for all uploads to a store together.
 pub(super) const PARTS_IN_FLIGHT: usize = 8;
 
-/// Buffers to use again. New ones would come from each thread's own arena of the allocator, which
-/// keeps what it frees, and so take twice the memory.
+/// Buffers for reuse. New ones would come from the allocator's per-thread arenas, which retain
+/// freed memory, and so double the memory used.
 type Spares = Mutex<Vec<BytesMut>>;
 
 #[derive(Debug)]
@@ -111,7 +111,8 @@ impl Log {
         Ok(())
     }
 
-    /// The same for whole blocks, which must be as they were when the file was checked.
+    /// As `read_unchecked`, for whole blocks. It fails if they have changed since the file was
+    /// checked.
     pub(super) fn read(&self, position: u64, bytes: &mut [u8]) -> Result<()> {
         self.read_unchecked(position, bytes)?;
         if self
@@ -186,7 +187,7 @@ impl Source {
         }
     }
 
-    /// Its parts in order, from the first. Those that need no encoding can be read side by side.
+    /// Its parts in order, from the first. Those that need no encoding can be read concurrently.
     pub(super) fn parts(&self) -> BoxStream<'_, BoxFuture<'_, Result<Part>>> {
         let (size, part) = (self.size, self.part);
         let Some(encoded) = &self.encoded else {
@@ -200,7 +201,7 @@ impl Source {
         stream::unfold(Some(encoded.begin(&self.log, size)), next).boxed()
     }
 
-    /// The next `most` bytes of `pass`, which a failure ends.
+    /// The next `most` bytes of `pass`, which is left `None` after a failure.
     async fn encode(&self, pass: &mut Option<Pass>, most: u64) -> Result<Part> {
         let (mut part, mut own) = (self.admit().await?, pass.take().ok_or_else(stopped)?);
         let (part, own) = blocking(move || {
@@ -241,7 +242,7 @@ impl Source {
             .acquire_owned()
             .await
             .map_err(|_| stopped())?;
-        // Encoded parts are in buffers that nothing takes up again.
+        // The buffers of encoded parts are not reused.
         let spares = self
             .encoded
             .as_ref()

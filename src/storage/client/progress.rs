@@ -1,4 +1,4 @@
-//! Lets the HTTP layer show that a request's body is moving, which object_store hides.
+//! Lets the HTTP layer report the progress of a request's body, which object_store hides.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ tokio::task_local! {
     static CURRENT: Progress;
 }
 
-/// When the request that is being awaited last moved.
+/// When the request that is being awaited last made progress.
 #[derive(Clone)]
 pub(in crate::storage) struct Progress(Arc<Mutex<Instant>>);
 
@@ -25,7 +25,8 @@ impl Progress {
     }
 }
 
-/// Waits for `answer` until `time` has passed with no progress. Also returns for how long it moved.
+/// Waits for `answer` until `time` has passed with no progress. Also returns the time from its
+/// start to its last progress.
 pub(super) async fn while_moving<T>(
     time: Duration,
     answer: impl Future<Output = T>,

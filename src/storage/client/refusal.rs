@@ -1,15 +1,15 @@
-//! What a store's refusal means: whether to retry, and what to advise.
+//! Classifies a store's error response: whether to retry, and what to advise.
 //!
-//! What is retried is what the AWS SDKs retry in their standard mode, and 408 and 429 besides, which
-//! other stores use. Of an answer's body only the code and message are kept, since the rest can echo the
-//! session token.
+//! It retries what the AWS SDKs retry in their standard mode, plus 408 and 429, which other stores
+//! use. Only the code and message of a response body are kept, since the rest can echo the session
+//! token.
 
 use std::fmt;
 
 use crate::Error;
 use crate::ErrorKind::{self, *};
 
-/// An answer that is no success.
+/// An error response.
 #[derive(Debug, Clone, Default)]
 pub(in crate::storage) struct Refusal {
     pub(in crate::storage) status: u16,
@@ -18,9 +18,9 @@ pub(in crate::storage) struct Refusal {
     pub(in crate::storage) request_id: Option<String>,
     /// Where the store says that the bucket is.
     pub(in crate::storage) region: Option<String>,
-    /// Whether it came from where credentials are fetched, and so says nothing of an object.
+    /// Whether it came from a credentials endpoint, and so says nothing about an object.
     pub(in crate::storage) of_credentials: bool,
-    /// Whether what was refused has been put right since, as by new credentials.
+    /// Whether the cause has since been fixed, for example by new credentials.
     pub(in crate::storage) remedied: bool,
 }
 
@@ -33,7 +33,7 @@ const CHANGED: &str = "the object was changed by another writer";
 /// Credentials that the store refuses with one of these are worth loading again.
 const EXPIRED: &[&str] = &["ExpiredToken", "InvalidToken", "TokenRefreshRequired"];
 
-/// The codes that decide, whatever the status. KMS's come with the prefix `KMS.`.
+/// Error codes that take precedence over the status. KMS's come with the prefix `KMS.`.
 const BY_CODE: &[(&[&str], ErrorKind, &str)] = &[
     (
         &["NoSuchBucket", "ContainerNotFound"],

@@ -1,4 +1,4 @@
-//! The one retry policy: how long to wait for an answer, when to ask again and when to give up.
+//! The one retry policy: how long to wait for an answer, when to retry and when to give up.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -15,24 +15,25 @@ use super::classify::classify;
 use super::progress::while_moving;
 use crate::{Error, ErrorKind, Result, metrics};
 
-/// How long the first attempt waits for an answer. Slow answers are hedging's business; this is for
-/// one that will never come, so it is above S3's slowest. It doubles each time it runs out.
+/// How long the first attempt waits for an answer. Hedging handles slow answers; this catches lost
+/// ones, so it is above S3's slowest. It doubles each time it expires.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How long a body may be silent: two TCP retransmissions. It doubles each time it runs out.
+/// How long a body may be silent: two TCP retransmissions. It doubles each time it expires.
 const BODY_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// A body must bring this much within its patience. One that only trickles counts as stalled.
+/// A body must deliver this many bytes within its time-out. One that only trickles counts as
+/// stalled.
 const MIN_PROGRESS: u64 = 4 << 10;
 
-/// A full link serves its connections in bursts. One is only waiting for its own until the link has
-/// moved this much for each of them.
+/// A saturated link serves its connections in bursts. A silent body does not count as stalled until
+/// the link has delivered this much for each of the others.
 const BURST: u64 = 1 << 20;
 
-/// The first pause before a retry is about one request long, and they double from there.
+/// The first backoff is about as long as one request. Each later one doubles.
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 
-/// The longest pause, and so the longest that the end of an outage goes unnoticed.
+/// The longest backoff, and so the longest that the end of an outage goes unnoticed.
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
 /// An endpoint that has never been reached is more likely mistyped than down.
@@ -74,13 +75,13 @@ pub(super) struct Counts {
     pub(super) uploaded: AtomicU64,
 }
 
-/// The policy, and what all of a store's requests have shown of its health.
+/// The policy, and the store's health as seen by all its requests.
 #[derive(Debug)]
 pub(super) struct Retry {
     deadline: Duration,
     read_only: bool,
     reached: AtomicBool,
-    /// Has a reference for each body that is being waited for.
+    /// Its reference count tracks the bodies that are being awaited.
     bodies: Arc<()>,
     /// The throttled share when it was last updated; `None` while it is zero.
     throttled: Mutex<Option<(f64, Instant)>>,
@@ -164,7 +165,7 @@ fn decayed((share, at): (f64, Instant)) -> f64 {
     share * 0.5_f64.powf(at.elapsed().div_duration_f64(THROTTLE_HALF_LIFE))
 }
 
-/// How a body has been arriving since it last made [`MIN_PROGRESS`].
+/// A body's time-out, and its bytes and waiting time since it last made [`MIN_PROGRESS`].
 pub(super) struct BodyTimer {
     timeout: Duration,
     bytes: u64,
@@ -191,7 +192,8 @@ pub(super) struct Attempts<'a> {
     last_progress: Instant,
     backoff: Duration,
     answer_timeout: Duration,
-    /// Reported in place of an attempt that the deadline cut short, which says less.
+    /// Reported instead of the error of an attempt that the deadline cut short, which is less
+    /// informative.
     last_failure: Option<Error>,
 }
 
@@ -255,7 +257,8 @@ impl Attempts<'_> {
         self.retry.count_downloaded(length);
         (timer.bytes, timer.waited) = (timer.bytes + length, timer.waited + began.elapsed());
         if timer.bytes >= MIN_PROGRESS {
-            // A slow link stays slow, so patience falls only as far as this stretch bears out.
+            // A slow link stays slow, so the time-out shrinks only as far as the measured rate
+            // allows.
             let timeout = (timer.waited * 4).min(timer.timeout).max(BODY_TIMEOUT);
             *timer = BodyTimer {
                 timeout,
@@ -265,7 +268,7 @@ impl Attempts<'_> {
         Ok(piece)
     }
 
-    /// Waits for `time`, and again for as long as a full link explains the silence.
+    /// Waits for `time`, and longer while a saturated link explains the silence.
     async fn unless_stalled<T>(&self, time: Duration, piece: impl Future<Output = T>) -> Option<T> {
         let (bodies, mut piece) = (self.retry.bodies.clone(), std::pin::pin!(piece));
         let downloaded = || self.retry.counts.downloaded.load(Relaxed);
@@ -291,7 +294,7 @@ impl Attempts<'_> {
         self.last_failure = None;
     }
 
-    /// Pauses before the next attempt, or gives up with the error.
+    /// Sleeps before the next attempt, or gives up with the error.
     pub(super) async fn back_off(&mut self, error: Error) -> Result<()> {
         if !error.is_retryable() {
             return Err(error);

@@ -23,14 +23,14 @@ use crate::storage::{LogSegmentData, StoreOptions};
 use crate::task::{blocking, stopped};
 use crate::{Error, ErrorKind, Result};
 
-/// A body shows no progress once the kernel has it, nor ever on a store that the host set up. So it is
-/// given time for a link of this many bytes a second, which the parts in flight share.
+/// Progress is invisible once the kernel has the body, and always on a store that the host set up.
+/// So the time-out allows for a link of this many bytes a second, shared by the parts in flight.
 const SLOWEST_RATE: f64 = 256.0 * 1024.0;
 
-/// A store can take minutes to join the parts, and not all send something meanwhile.
+/// A store can take minutes to join the parts, and not all stores send keep-alive bytes meanwhile.
 const COMPLETE_ALLOWANCE: Duration = Duration::from_secs(120);
 
-/// In MiB. The least is S3's.
+/// In MiB. The minimum is S3's.
 const PART_SIZES: std::ops::RangeInclusive<u64> = 5..=1024;
 
 /// Large enough that a part's transfer outweighs its first byte.
@@ -44,7 +44,7 @@ const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) struct Uploads {
     part: u64,
     memory: PartMemory,
-    /// Bytes a second, and when the bytes admitted so far will have been paid for.
+    /// Bytes a second, and when the bytes admitted so far will have been sent at that rate.
     rate: Option<(u64, Mutex<Instant>)>,
     aborts: TaskTracker,
 }
@@ -64,7 +64,7 @@ impl Uploads {
         })
     }
 
-    /// Waits until the rate limit lets `bytes` go, and says how long they may take.
+    /// Waits until the rate limit admits `bytes`. Returns the time to allow for sending them.
     pub(super) async fn admit(&self, bytes: u64) -> Duration {
         if let Some((rate, busy_until)) = &self.rate {
             let send_at = {
@@ -200,7 +200,8 @@ impl Client {
             let open = Open::Numbered(own_store, id.clone());
             Ok::<_, Error>((id, AbortOnDrop::new(&client, &own_path, open)))
         };
-        // If nobody waits any more, the guard is dropped inside the task, while that is tracked.
+        // If the caller is gone, the guard is dropped inside this task, which `aborts` still
+        // tracks.
         self.0
             .uploads
             .aborts

@@ -54,7 +54,7 @@ pub(super) fn connect(container: &str, name: &str, mut settings: Settings) -> Re
         keys.retain(|(key, _)| !is_secret(key));
     }
 
-    // This comes after every other source but a managed identity.
+    // The Azure CLI is tried after every other credential source except a managed identity.
     let mut builder = MicrosoftAzureBuilder::new().with_use_azure_cli(is_logged_in());
     for (key, value) in keys.into_iter().chain(own) {
         builder = match key {
@@ -120,7 +120,7 @@ fn from_connection_string(text: &str) -> Vec<Pair> {
         );
         Some(format!("{protocol}://{}.blob.{suffix}", account.as_ref()?))
     });
-    // One with a shared access signature names its account only in its endpoint.
+    // A connection string with a shared access signature names its account only in its endpoint.
     let account = account.or_else(|| Some(endpoint.as_ref()?.split(['/', '.']).nth(2)?.to_owned()));
     let keys = [
         (AccountName, account),

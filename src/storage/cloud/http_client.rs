@@ -17,8 +17,8 @@ use crate::{Error, Result};
 /// Shorter than the wait for an answer, so that a host that drops packets reads as unreachable.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// That time is divided among a name's addresses of one family, and S3's names have up to eight. A retry
-/// draws others.
+/// That time is divided among a name's addresses of one family, and S3's names have up to eight. A
+/// retry picks new ones at random.
 const ADDRESSES: usize = 2;
 
 /// S3 closes a connection after about 20 s idle, and each one that is kept holds its buffers.
@@ -27,7 +27,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 /// A proxy must not see a machine's tokens, and could not get them.
 const METADATA_HOSTS: &str = "169.254.169.254,metadata.google.internal";
 
-/// Takes its own out of `settings`. It has no other time-out: those are the client module's.
+/// Removes the settings that it uses from `settings`. Request time-outs are left to the client
+/// module.
 pub(super) fn build(settings: &mut Settings, default_bundle: Option<String>) -> Result<Client> {
     let agent = settings.take("user_agent");
     let mut builder = Client::builder()

@@ -1,8 +1,8 @@
 //! Reads listings: S3's, which are Google's too, and Azure's.
 //!
-//! object_store's reader fails a whole page for one key that is no valid path, such as `a//b`, and
-//! takes a page that is cut short but has no token for the last. So it signs and sends the request,
-//! and the answer is taken from it at the HTTP layer and read here.
+//! object_store's parser fails a whole page if one key is not a valid path, such as `a//b`, and
+//! treats a truncated page without a token as the last. So object_store only signs and sends the
+//! request; the response is intercepted at the HTTP layer and parsed here.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -16,11 +16,11 @@ use serde::Deserialize;
 use crate::storage::client::list::{Listed, Page, Pages, Query};
 use crate::{Error, ErrorKind};
 
-/// A listing with nothing in it, to either of object_store's readers.
+/// An empty listing that both of object_store's parsers accept.
 const EMPTY: &[u8] = b"<ListBucketResult><Blobs/></ListBucketResult>";
 
-/// On a request, asks for the body of its answer, and has what to put in its place. On the answer, has
-/// that body.
+/// On a request: asks for the raw response body, and holds the substitute to give object_store. On
+/// the response: holds the raw body.
 #[derive(Debug, Clone, Default)]
 pub(super) struct RawBody(pub(super) Bytes);
 

@@ -64,7 +64,7 @@ where
     backend
 }
 
-/// Retries are the client module's.
+/// The client module does the retries.
 fn no_retries() -> RetryConfig {
     RetryConfig {
         max_retries: 0,

@@ -1,5 +1,5 @@
-//! Puts a successful answer in the form that object_store insists on, where stores differ and the meaning
-//! is clear; and finds the failures that come with status 200.
+//! Normalises successful responses to the form that object_store requires, where stores differ and
+//! the meaning is clear. Also detects errors that come with status 200.
 
 use bytes::Bytes;
 use futures::TryStreamExt;
@@ -17,8 +17,9 @@ use crate::{Error, limits};
 /// segue takes an object's age from listings alone.
 const ANY_TIME: &str = "Thu, 01 Jan 1970 00:00:00 GMT";
 
-/// object_store takes these answers for failures if a key in them has `SlowDown` or `InternalError`, and
-/// needs nothing from them. Each has the query that asks for it, its root, and what to put in its place.
+/// object_store treats these responses as failures if a key in them contains `SlowDown` or
+/// `InternalError`, and needs nothing from them. Each entry has the request's query parameter, the
+/// response's root element, and a substitute body.
 const SUMMARISED: [(&str, &str, &str); 2] = [
     (
         "delete",

@@ -1,6 +1,6 @@
 //! Sends the requests that object_store has signed, and sees the answers before it does.
 //!
-//! Here a refusal keeps its code and request id, and a body shows its progress.
+//! This preserves an error's code and request id, and reports a body's progress.
 
 use std::fmt;
 use std::sync::Arc;
@@ -39,7 +39,7 @@ pub(super) trait Remedies: Send + Sync {
     /// Adds to a request that is about to be sent.
     async fn prepare(&self, request: Parts, body: &[Bytes]) -> object_store::Result<Parts>;
 
-    /// Puts right what `request` was refused for, if it can. Returns whether to send it again.
+    /// Fixes the cause of `refusal`, if it can. Returns whether to send it again.
     async fn remedy(&self, request: &Parts, refusal: &Refusal) -> bool;
 }
 
@@ -47,7 +47,8 @@ pub(super) trait Remedies: Send + Sync {
 pub(super) struct Transport {
     pub(super) client: reqwest::Client,
     pub(super) remedies: Option<Arc<dyn Remedies>>,
-    /// If tokens are fetched through this too: the bucket, which the path of every other request has.
+    /// The bucket, if token requests also use this transport. A request whose path lacks it is a
+    /// token request.
     pub(super) bucket: Option<String>,
 }
 

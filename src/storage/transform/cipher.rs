@@ -92,7 +92,7 @@ impl RsaKey {
     }
 }
 
-/// One segment's. What it seals is a random nonce, the cipher text and a tag.
+/// One segment's cipher. Its output is a random nonce, the cipher text and a tag.
 pub(super) struct Cipher {
     key: LessSafeKey,
     aad: Vec<u8>,
@@ -125,7 +125,7 @@ impl Cipher {
         Ok(())
     }
 
-    /// Decrypts in place. `None` if the tag does not hold.
+    /// Decrypts in place. `None` if authentication fails.
     pub(super) fn open<'a>(&self, sealed: &'a mut [u8]) -> Option<&'a [u8]> {
         let (nonce, rest) = sealed.split_first_chunk_mut::<NONCE_LEN>()?;
         let nonce = Nonce::assume_unique_for_key(*nonce);

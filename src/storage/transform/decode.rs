@@ -1,4 +1,4 @@
-//! Gives a transformed segment's original bytes. A chunk is served only once all of it has been checked.
+//! Decodes a transformed segment. A chunk is served only once all of it has been checked.
 
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
@@ -140,10 +140,10 @@ struct Reading {
     decoder: Decoder,
     segment: RemoteLogSegmentMetadata,
     range: Range<u64>,
-    /// Those that are still to come.
+    /// The chunks not decoded yet.
     chunks: Range<u64>,
     body: SegmentStream,
-    /// What has arrived of the next chunks.
+    /// Bytes received for the next chunks.
     arrived: Bytes,
     spare: Vec<u8>,
 }

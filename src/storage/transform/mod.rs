@@ -33,11 +33,11 @@ pub enum Compression {
     Off,
     /// All, with Zstandard.
     Zstd,
-    /// Those whose first batch its producer did not compress.
+    /// Those whose first batch is not already compressed.
     Auto,
 }
 
-/// What a [`StoreOptions`](super::StoreOptions) says of transforms.
+/// The transform settings of a [`StoreOptions`](super::StoreOptions).
 #[derive(Debug, Clone, Default)]
 pub(super) struct Options {
     pub(super) compression: Compression,
@@ -84,7 +84,7 @@ impl Transforms {
                 "the chunk size must be from {least} to {most} bytes"
             )));
         }
-        // What would fail every upload fails now.
+        // Fails early on settings that would fail every upload.
         transforms.encoder(&[])?;
         if options.compression != Compression::Off {
             compress::compress(&[], false)?;
@@ -100,7 +100,8 @@ impl Transforms {
         self.encrypts() || self.compression != Compression::Off
     }
 
-    /// How to store a segment that begins with `head`, unless as it is. Each call makes a new data key.
+    /// The encoder for a segment that begins with `head`, or `None` to store it unchanged. Each
+    /// call makes a new data key.
     pub(super) fn encoder(&self, head: &[u8]) -> Result<Option<Encoder>> {
         let compresses = match self.compression {
             Compression::Off => false,
@@ -120,7 +121,8 @@ impl Transforms {
 /// Bytes of a segment that show whether its first batch is compressed.
 pub(super) const HEAD_BYTES: u64 = 23;
 
-/// Every version of Kafka's format has its number at byte 16, and the codec in its attributes' low bits.
+/// Every version of Kafka's format has its magic at byte 16, and the codec in its attributes' low
+/// bits.
 fn has_codec(head: &[u8]) -> bool {
     let attributes = match head.get(16) {
         Some(0 | 1) => head.get(17),

@@ -11,13 +11,13 @@ use super::SEAL_BYTES;
 use super::compress::{compress, decompress};
 use crate::{Error, ErrorKind, Result, limits};
 
-/// For a segment that is stored as it is. Aiven's plugin fetches in chunks of this size.
+/// For a segment that is not transformed. Aiven's plugin fetches in chunks of this size.
 const PLAIN_CHUNK: u64 = 4 << 20;
 
 const FIXED: &str = "fixed";
 const VARIABLE: &str = "variable";
 
-/// As it is in a manifest.
+/// The chunk index in its manifest form.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(in crate::storage) struct ChunkIndex {
@@ -173,8 +173,8 @@ impl Table {
     }
 }
 
-/// The count; all sizes but the last, as differences from their least, in as few bytes as hold them; and
-/// the last.
+/// Encodes the count, then all sizes but the last as differences from their minimum in the fewest
+/// bytes that fit, then the last size.
 pub(super) fn pack(sizes: &[u32]) -> Vec<u8> {
     let mut packed = Vec::new();
     packed.put_u32(sizes.len() as u32);

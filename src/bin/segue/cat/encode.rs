@@ -1,5 +1,5 @@
 //! A record as a line. Its contents stay data: JSON is valid and lossless for any bytes, and
-//! nothing in a record can command a terminal.
+//! nothing in a record can control a terminal.
 
 use std::io::{self, Write};
 
@@ -48,7 +48,7 @@ impl Encoder {
     }
 }
 
-/// JSON lets most characters that command a terminal stand in a string, but allows their escapes too.
+/// Escapes the characters that control a terminal, most of which JSON would allow unescaped.
 struct ForTerminal;
 
 impl Formatter for ForTerminal {

@@ -151,7 +151,7 @@ impl Cat {
 }
 
 struct Transfer {
-    /// Those that are still wanted.
+    /// The offsets that are still wanted.
     offsets: Range<i64>,
     /// How many more records are wanted, if there is a limit.
     remaining: Option<u64>,
@@ -161,7 +161,7 @@ struct Transfer {
 }
 
 impl Transfer {
-    /// Returns where the transaction began that stopped it, if one did.
+    /// If an open transaction stopped the read, returns its first offset.
     async fn run_committed(&mut self, log: &RemoteLog, bar: &ProgressBar) -> Outcome<Option<i64>> {
         let mut known = self.offsets.start;
         loop {
@@ -190,7 +190,7 @@ impl Transfer {
         while self.offsets.start < end && self.remaining != Some(0) {
             let next = match batches.next().now_or_never() {
                 Some(next) => next,
-                // What has been read is not held back while the store is waited for.
+                // Flushes what has been read before waiting for the store.
                 None => {
                     self.output.flush().await?;
                     batches.next().await
@@ -241,7 +241,7 @@ impl Transfer {
         self.output.flush_if_full().await
     }
 
-    /// The batch's records that are wanted, which are counted off.
+    /// The batch's records that are wanted, which are subtracted from `remaining`.
     fn take_records(&mut self, log: &RemoteLog, batch: &Batch) -> Outcome<Vec<Record>> {
         if batch.is_control() {
             return Ok(Vec::new());

@@ -1,7 +1,7 @@
 //! `segue upload --follow`: tiers segments as they close, and partitions as they appear.
 //!
-//! A partition with nothing new costs a look at its folder and no request. One that fails is tried
-//! again, and holds up no other. What has been said of a partition is not said again while it lasts.
+//! A partition with nothing new costs one folder listing and no request. One that fails is retried,
+//! and delays no other. A warning is not repeated while its cause persists.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -30,7 +30,7 @@ pub struct Follower<'a> {
     segue: &'a Segue,
     flags: JobFlags,
     console: &'a Console,
-    /// For the uploads, and for the looks at folders, each of which takes a thread.
+    /// Permits for uploads, and for folder polls, each of which takes a thread.
     uploads: Semaphore,
     polls: Semaphore,
 }
@@ -57,7 +57,7 @@ impl<'a> Follower<'a> {
 
     /// Runs until it is dropped. `topics` have been checked for other ids.
     pub async fn run(&self, dirs: &[PathBuf], mut topics: BTreeSet<String>) -> Outcome {
-        // A partition that is at work has no entry.
+        // A partition's value is `None` while its job runs.
         let mut partitions = BTreeMap::<TopicIdPartition, Option<Followed>>::new();
         let (mut jobs, mut warned) = (FuturesUnordered::new(), BTreeSet::new());
         let ticks = futures::stream::unfold(interval(POLL), |mut ticks| async {
@@ -165,7 +165,7 @@ impl<'a> Follower<'a> {
     }
 }
 
-/// Says those of `now` that were not there `before`.
+/// Reports the messages in `now` that are not in `before`.
 fn warn_once(before: &mut BTreeSet<String>, now: BTreeSet<String>, warn: impl FnMut(&String)) {
     now.difference(before).for_each(warn);
     *before = now;

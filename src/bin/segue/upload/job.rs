@@ -1,4 +1,4 @@
-//! The tiering of one partition, and what is said of it.
+//! The tiering of one partition, and its report.
 
 use segue::Segue;
 use segue::log::{PartitionFolder, RemoteLog, Tiering, UploadReport};
@@ -40,7 +40,7 @@ pub struct JobFlags {
 }
 
 impl JobFlags {
-    /// Opens the log of `partition`, unless it is a broker's.
+    /// Opens the log of `partition`, unless a broker tiered it.
     pub async fn open(
         self,
         segue: &Segue,

@@ -1,7 +1,8 @@
 //! `segue upload`: tiers partition folders.
 //!
 //! Partitions are independent, so several go at once and one's failure is not another's. Folders of
-//! the same partition, such as two replicas', take turns: each must see what the last one tiered.
+//! the same partition, such as two replicas', are uploaded in sequence: each must see what the last
+//! one tiered.
 
 mod follow;
 mod job;
@@ -29,8 +30,9 @@ use crate::store::StoreFlags;
 use crate::text::count;
 use crate::values;
 
-/// Partitions in progress at once, each with up to eight files open. This hides one partition's scan
-/// behind another's upload, and bounds files, threads and memory however many have news.
+/// Partitions in progress at once, each with up to eight files open. This hides one partition's
+/// scan behind another's upload, and bounds files, threads and memory however many have data to
+/// tier.
 const CONCURRENT: usize = 4;
 
 const EXAMPLES: &str = "\

@@ -13,7 +13,7 @@ enum Compress {
     Off,
     /// Compress every segment
     Zstd,
-    /// Compress those whose first batch its producer did not
+    /// Compress segments whose first batch is not already compressed
     Auto,
 }
 
@@ -39,7 +39,7 @@ pub struct TransformFlags {
 }
 
 impl TransformFlags {
-    /// Whoever gives a key must not find the segments in clear text.
+    /// Any key turns encryption on, so that a user who gives one never gets clear-text segments.
     pub fn apply(&self, options: StoreOptions, keys: &[EncryptionKey]) -> Outcome<StoreOptions> {
         let options = options.compression(match self.compression {
             Compress::Off => Compression::Off,

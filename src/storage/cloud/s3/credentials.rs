@@ -2,7 +2,7 @@
 //!
 //! aws-config's provider does not cache: each call may be a request to STS. So credentials are
 //! kept, and renewed in the background minutes before they expire, one renewal at a time. While the
-//! old ones are valid, neither a slow provider nor a failing one is felt by a read.
+//! old ones are valid, a slow or failing provider does not affect reads.
 
 use std::fmt;
 use std::sync::Arc;
@@ -53,7 +53,8 @@ impl Credentials {
         }
     }
 
-    /// The store says that those with `token` have expired. Returns whether there are others now.
+    /// Handles the store's report that the credentials with `token` have expired. Returns whether
+    /// different ones are now available.
     pub(super) async fn replace(&self, token: Option<&str>) -> bool {
         let is_other = |held: &Held| held.credential.token.as_deref() != token;
         if self.held.lock().as_ref().is_some_and(is_other) {

@@ -27,7 +27,7 @@ use crate::{Error, Result};
 /// What the AWS CLI signs for when no region is set, and what most other stores expect.
 const DEFAULT_REGION: &str = "us-east-1";
 
-/// Parts of the names of object_store's settings for what is decided here.
+/// Fragments of the names of the object_store settings that this module sets itself.
 const NOT_PASSED_ON: &[&str] = &[
     "bucket_name",
     "endpoint",

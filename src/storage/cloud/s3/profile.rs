@@ -25,7 +25,8 @@ pub(super) async fn load_config(region: Option<&str>) -> SdkConfig {
     loader.load().await
 }
 
-/// The environment goes before a profile's `services` section, and that before its `endpoint_url`.
+/// The order of precedence is the environment, a profile's `services` section, then its
+/// `endpoint_url`.
 pub(super) fn endpoint(config: &SdkConfig) -> Option<String> {
     let key = ServiceConfigKey::builder()
         .service_id("S3")

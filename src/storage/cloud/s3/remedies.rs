@@ -1,4 +1,4 @@
-//! Two refusals of S3's that a second attempt can avoid.
+//! Fixes two S3 errors before the retry: expired credentials and a missing `Content-MD5`.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
