@@ -328,7 +328,7 @@ impl Fields {
         let (start, end) = (self.start_offset, self.end_offset);
         if start < 0 || end < start || end == i64::MAX {
             return Err(Error::invalid(format!(
-                "{start} to {end} is no range of offsets"
+                "{start} to {end} is not a valid range of offsets"
             )));
         }
         if self.leader_epochs.is_empty() {

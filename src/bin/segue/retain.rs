@@ -133,8 +133,9 @@ impl Retain {
         };
         let expired = match self.dry_run {
             true => log.expired_segments(retention).await?,
-            false => (log.apply_retention_with(retention, progress).await)
-                .map_err(|error| Failure::from(error.context(name)).advise("a rerun goes on"))?,
+            false => (log.apply_retention_with(retention, progress).await).map_err(|error| {
+                Failure::from(error.context(name)).advise("run it again to finish")
+            })?,
         };
         let bytes = expired.iter().map(RemoteLogSegmentMetadata::size).sum();
         let amount = format!("{} ({})", count(expired.len(), "segment"), size(bytes));

@@ -183,7 +183,7 @@ impl Inventory {
             if scope.include_active && outline.torn > 0 {
                 let (name, torn, whole) = (outline.name(), outline.torn, outline.size);
                 self.warnings.push(format!(
-                    "{name}: the {torn} bytes from position {whole} are no whole batch, and are left out"
+                    "{name}: the {torn} bytes from position {whole} are not a whole batch, and are left out"
                 ));
             }
             uncommitted |= scope.include_active

@@ -146,7 +146,7 @@ impl Refusal {
         match (self.status, by_code) {
             _ if self.remedied => (
                 Unavailable,
-                "the store refused a request that has since been put right",
+                "the store refused the request, and the cause has since been fixed",
             ),
             // Azure's metadata service answers 404 and 410 while it is being updated.
             (404 | 408 | 410 | 429 | 500.., _) if self.of_credentials => {

@@ -26,7 +26,7 @@ impl EncryptionKey {
     pub fn from_pem(id: &str, pem: impl AsRef<[u8]>) -> Result<Self> {
         if id.is_empty() || id.contains(':') {
             return Err(Error::invalid(format!(
-                "{id:?} is no key id: it must not be empty or have a colon"
+                "{id:?} is not a valid key id: it must not be empty or have a colon"
             )));
         }
         let rsa = RsaKey::from_pem(pem.as_ref())
