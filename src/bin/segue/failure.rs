@@ -7,13 +7,31 @@ use segue::storage::Bucket;
 use segue::{Error, ErrorKind};
 
 use crate::console::Console;
-use crate::signal::Signal;
 
 /// The remedy for damage.
 pub const REPAIR: &str =
     "`segue upload --repair` puts a segment back from a folder that still has it";
 
 pub type Outcome<T = ()> = Result<T, Failure>;
+
+/// A signal that stops a subcommand.
+#[derive(Debug, Clone, Copy)]
+pub enum Signal {
+    Interrupt,
+    #[cfg(unix)]
+    Terminate,
+}
+
+impl Signal {
+    /// What a shell reports for a process that the signal killed.
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Interrupt => 130,
+            #[cfg(unix)]
+            Self::Terminate => 143,
+        }
+    }
+}
 
 #[derive(Debug)]
 pub enum Failure {

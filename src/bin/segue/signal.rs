@@ -6,25 +6,7 @@ use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tokio::sync::watch;
 
-use crate::failure::{Failure, Outcome};
-
-#[derive(Debug, Clone, Copy)]
-pub enum Signal {
-    Interrupt,
-    #[cfg(unix)]
-    Terminate,
-}
-
-impl Signal {
-    /// What a shell reports for a process that the signal killed.
-    pub fn exit_code(self) -> u8 {
-        match self {
-            Self::Interrupt => 130,
-            #[cfg(unix)]
-            Self::Terminate => 143,
-        }
-    }
-}
+use crate::failure::{Failure, Outcome, Signal};
 
 /// The request to stop.
 pub struct Stop(watch::Receiver<Option<Signal>>);
