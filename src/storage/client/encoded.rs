@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::parts::Log;
+use super::log::Log;
 use crate::Result;
 use crate::storage::checked::BLOCK;
 use crate::storage::transform::Encoder;

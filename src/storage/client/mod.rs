@@ -10,6 +10,7 @@ mod download;
 mod encoded;
 mod folder;
 pub(super) mod list;
+mod log;
 mod parts;
 pub(super) mod progress;
 pub(super) mod refusal;

@@ -1,9 +1,6 @@
 //! Reads a file in parts, within the memory that a store's uploads share.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use bytes::{Bytes, BytesMut};
@@ -14,10 +11,11 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::encoded::{Encoded, Pass};
+use super::log::Log;
+use crate::Result;
+use crate::storage::LogSegmentData;
 use crate::storage::checked::BLOCK;
-use crate::storage::{CheckedFile, LogSegmentData};
 use crate::task::{blocking, stopped};
-use crate::{Error, ErrorKind, Result};
 
 /// S3's limit. Only plain objects can be large enough to need larger parts.
 const MAX_PARTS: u64 = 10_000;
@@ -55,75 +53,6 @@ impl PartMemory {
         let spares = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&spares);
         spares
-    }
-}
-
-#[derive(Clone)]
-enum Origin {
-    File(Arc<Mutex<File>>),
-    Memory(Bytes),
-}
-
-/// A log. A file is opened once, so that a rename or a delete cannot change it midway.
-#[derive(Clone)]
-pub(super) struct Log {
-    origin: Origin,
-    path: PathBuf,
-    checked: Option<CheckedFile>,
-}
-
-impl Log {
-    /// It must have at least `size` bytes.
-    pub(super) async fn open(data: &LogSegmentData, size: u64) -> Result<Self> {
-        let origin = match (data.log_bytes(), &data.file) {
-            (Some(bytes), _) if (bytes.len() as u64) < size => {
-                let message = format!(
-                    "the log has {} bytes, but its metadata says {size}",
-                    bytes.len()
-                );
-                return Err(Error::invalid(message));
-            }
-            (Some(bytes), _) => Origin::Memory(bytes.clone()),
-            (None, Some(checked)) => Origin::File(checked.file()),
-            (None, None) => {
-                Origin::File(Arc::new(Mutex::new(open_at_least(data.log(), size).await?)))
-            }
-        };
-        Ok(Self {
-            origin,
-            path: data.log().to_owned(),
-            checked: data.file.clone(),
-        })
-    }
-
-    /// Fills `bytes` from `position`. It blocks.
-    pub(super) fn read_unchecked(&self, position: u64, bytes: &mut [u8]) -> Result<()> {
-        match &self.origin {
-            Origin::Memory(all) => bytes.copy_from_slice(&all[position as usize..][..bytes.len()]),
-            Origin::File(file) => {
-                let mut file = file.lock();
-                let read = file
-                    .seek(SeekFrom::Start(position))
-                    .and_then(|_| file.read_exact(bytes));
-                read.map_err(|error| Error::io("read", &self.path, error))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// As `read_unchecked`, for whole blocks. It fails if they have changed since the file was
-    /// checked.
-    pub(super) fn read(&self, position: u64, bytes: &mut [u8]) -> Result<()> {
-        self.read_unchecked(position, bytes)?;
-        if self
-            .checked
-            .as_ref()
-            .is_some_and(|checked| !checked.has(position, bytes))
-        {
-            let message = format!("{} was rewritten during its upload", self.path.display());
-            return Err(Error::new(ErrorKind::Conflict, message));
-        }
-        Ok(())
     }
 }
 
@@ -215,7 +144,7 @@ impl Source {
 
     async fn read(&self, range: Range<u64>) -> Result<Part> {
         let mut part = self.admit().await?;
-        if let Origin::Memory(bytes) = &self.log.origin {
+        if let Some(bytes) = self.log.memory() {
             part.bytes = bytes.slice(range.start as usize..range.end as usize);
             return Ok(part);
         }
@@ -253,16 +182,4 @@ impl Source {
             _permit: permit,
         })
     }
-}
-
-async fn open_at_least(path: &std::path::Path, size: u64) -> Result<File> {
-    let failed = |error| Error::io("read", path, error);
-    let file = tokio::fs::File::open(path).await.map_err(failed)?;
-    let length = file.metadata().await.map_err(failed)?.len();
-    if length < size {
-        let path = path.display();
-        let message = format!("{path} has {length} bytes, but its metadata says {size}");
-        return Err(Error::invalid(message));
-    }
-    Ok(file.into_std().await)
 }

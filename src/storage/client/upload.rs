@@ -15,7 +15,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
 
 use super::encoded::Encoded;
-use super::parts::{Log, PARTS_IN_FLIGHT, PartMemory, Source};
+use super::log::Log;
+use super::parts::{PARTS_IN_FLIGHT, PartMemory, Source};
 use super::retry::Operation;
 use super::{Client, Folder, PartStore};
 use crate::storage::transform::Encoder;
