@@ -1,11 +1,12 @@
 //! Lists a partition's keys and parses them, without reading any object.
 
 use std::ops::Range;
+use std::time::SystemTime;
 
 use futures::{Stream, stream};
 
 use super::layout::{self, INDEXES, LOG, MANIFEST};
-use super::{Bounds, Bucket, Name, Orphan, SummaryPart};
+use super::{Bounds, Bucket, Name, SummaryPart};
 use crate::Result;
 use crate::format::Uuid;
 use crate::storage::TopicIdPartition;
@@ -18,6 +19,15 @@ pub(crate) struct ListedSegment {
     pub(crate) id: Uuid,
     /// The size of its `.log`, if that and its `.indexes` are listed too.
     pub(crate) size: Option<u64>,
+}
+
+/// An object of a segment that has no manifest.
+#[derive(Debug, Clone)]
+pub(crate) struct Orphan {
+    pub(crate) key: String,
+    pub(crate) size: u64,
+    pub(crate) start_offset: i64,
+    pub(crate) modified: SystemTime,
 }
 
 /// One page of a partition's keys.

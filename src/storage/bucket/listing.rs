@@ -1,9 +1,8 @@
 //! Finds out what a bucket holds.
 
-use std::time::SystemTime;
-
 use futures::{StreamExt, TryStreamExt, stream};
 
+pub(crate) use super::keys::Orphan;
 use super::layout::{self, MANIFEST, Name};
 use super::manifests::BULK_READS;
 use super::{Bounds, Bucket};
@@ -25,15 +24,6 @@ pub(crate) enum Described {
     Unreadable(Error),
     /// It was deleted since the listing.
     Gone,
-}
-
-/// An object of a segment that has no manifest.
-#[derive(Debug, Clone)]
-pub(crate) struct Orphan {
-    pub(crate) key: String,
-    pub(crate) size: u64,
-    pub(crate) start_offset: i64,
-    pub(crate) modified: SystemTime,
 }
 
 /// Everything that a bucket holds for a partition.
