@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Tiering;
 use super::branch::{Recording, conflict};
-use super::plan::contains;
+use super::plan::{contains, incomplete};
 use crate::format::EpochHistory;
 use crate::log::catalog::Depth;
 use crate::log::remote::timeline::live_stretches;
@@ -76,8 +76,7 @@ impl Tiering {
         while offset < wanted.end {
             match self.log.timeline.find(history, offset).await? {
                 Some(span) if catalog.is_incomplete(&span.segment) => {
-                    let message = format!("{} has lost its data or its indexes", span.segment);
-                    return Err(Error::corrupt(message).with_offsets(span.offsets));
+                    return Err(incomplete(&span.segment).with_offsets(span.offsets));
                 }
                 Some(span) => offset = span.offsets.end,
                 None => return Ok(false),

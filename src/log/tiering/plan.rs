@@ -26,6 +26,11 @@ pub(super) struct Tiered {
 /// A tiered segment that is damaged, and how.
 pub(super) type Damage = (RemoteLogSegmentMetadata, Error);
 
+/// The error for a segment that a listing shows without its data or its indexes.
+pub(super) fn incomplete(segment: &RemoteLogSegmentMetadata) -> Error {
+    Error::corrupt(format!("{segment} has lost its data or its indexes"))
+}
+
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Settings {
     pub(super) broker_id: i32,

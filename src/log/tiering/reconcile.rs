@@ -8,7 +8,7 @@ use super::branch::Recording;
 use super::compare::{Content, compare};
 use super::inventory::{FolderState, Inventory, Outlines, Scope};
 use super::outline::{Outline, Stamp};
-use super::plan::{Damage, Sides, Step, Tiered, contains};
+use super::plan::{Damage, Sides, Step, Tiered, contains, incomplete};
 use super::run::Run;
 use super::{Tiering, UploadReport};
 use crate::log::catalog::Depth;
@@ -223,9 +223,7 @@ impl Tiering {
                     if error.is_missing_key()
                         && self.log.timeline.catalog.is_incomplete(segment) =>
                 {
-                    let error =
-                        Error::corrupt(format!("{segment} has lost its data or its indexes"));
-                    damage.push((segment.clone(), error));
+                    damage.push((segment.clone(), incomplete(segment)));
                 }
                 Err(error) if is_problem(&error) => damage.push((segment.clone(), error)),
                 outcome => outcome?,
