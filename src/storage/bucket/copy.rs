@@ -35,12 +35,12 @@ impl Bucket {
                 return self.custom_metadata(meta, all_bytes);
             }
             // An opaque segment has no batch header to read a codec from.
-            let length = if meta.is_opaque() {
-                0
+            let head = if self.0.transforms.needs_head() && !meta.is_opaque() {
+                let length = HEAD_BYTES.min(meta.size());
+                self.0.client.head_of(data, length).await?
             } else {
-                HEAD_BYTES.min(meta.size())
+                Vec::new()
             };
-            let head = self.0.client.head_of(data, length).await?;
             encoder = self.0.transforms.encoder(&head)?.map(Arc::new);
         }
         let stored = self.store_data(meta, data, indexes, encoder).await;

@@ -100,6 +100,11 @@ impl Transforms {
         self.encrypts() || self.compression != Compression::Off
     }
 
+    /// Whether [`encoder`](Self::encoder) depends on a segment's first bytes.
+    pub(super) fn needs_head(&self) -> bool {
+        self.compression == Compression::Auto
+    }
+
     /// The encoder for a segment that begins with `head`, or `None` to store it unchanged. Each
     /// call makes a new data key.
     pub(super) fn encoder(&self, head: &[u8]) -> Result<Option<Encoder>> {
