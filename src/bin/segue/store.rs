@@ -76,14 +76,15 @@ impl StoreFlags {
         self.keys.iter().map(read).collect()
     }
 
-    pub fn options(&self) -> Outcome<StoreOptions> {
+    pub fn options(&self, keys: &[EncryptionKey]) -> StoreOptions {
         let prefix = self.key_prefix.clone().unwrap_or_default();
         let options = self.client.options().key_prefix(prefix);
-        Ok(self.keys()?.into_iter().fold(options, StoreOptions::key))
+        keys.iter().cloned().fold(options, StoreOptions::key)
     }
 
     pub async fn open(&self, store: &str) -> Outcome<Bucket> {
-        let bucket = Bucket::open(store, &self.options()?).await;
+        let options = self.options(&self.keys()?);
+        let bucket = Bucket::open(store, &options).await;
         bucket.map_err(Failure::of_arguments)
     }
 }

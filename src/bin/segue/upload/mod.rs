@@ -129,9 +129,10 @@ impl Upload {
                 )));
             }
         }
-        let options = self.flags.options()?.create(!self.job.dry_run);
+        let keys = self.flags.keys()?;
+        let options = self.flags.options(&keys).create(!self.job.dry_run);
         let options = options.upload_rate(self.upload_rate.unwrap_or(0));
-        let options = self.transforms.apply(options, &self.flags.keys()?)?;
+        let options = self.transforms.apply(options, &keys)?;
         let bucket = match Bucket::open(store, &options).await {
             // A dry run does not make the folder, which would be empty.
             Err(error) if error.kind() == ErrorKind::StoreNotFound && self.job.dry_run => {
