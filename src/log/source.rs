@@ -139,7 +139,7 @@ impl LogView {
     ///
     /// - [`BelowStart`](ErrorKind::BelowStart), with the offsets that are gone.
     /// - [`Diverged`](ErrorKind::Diverged) if it has read from a dead branch, with the offsets that
-    ///   are known to be dead. A lone position can understate them.
+    ///   are known to be dead. A position alone may not reveal all of them.
     /// - [`BeyondEnd`](ErrorKind::BeyondEnd) if it is ahead on the same timeline or in a newer epoch.
     ///   The source may only be behind, so this is no reason to discard anything.
     pub fn check(&self, position: Position) -> Result<()> {
