@@ -29,12 +29,12 @@ pub(crate) struct Flights<K, V> {
 type Table<K, V> = HashMap<K, (Weak<()>, Flight<V>)>;
 
 /// Whether a caller started a load or joined one in flight.
-pub(crate) enum Boarded<V> {
+pub(crate) enum Load<V> {
     Started(Flight<V>),
     Joined(Flight<V>),
 }
 
-impl<V> Boarded<V> {
+impl<V> Load<V> {
     pub(crate) fn flight(self) -> Flight<V> {
         let (Self::Started(flight) | Self::Joined(flight)) = self;
         flight
@@ -57,18 +57,18 @@ where
 {
     /// Joins the load of `key`, or starts `load`. Its value is given to `keep` before any waiter
     /// has it, unless the key was forgotten meanwhile.
-    pub(crate) fn board(
+    pub(crate) fn start_or_join(
         &self,
         key: K,
         load: impl Future<Output = Result<V>> + Send + 'static,
         keep: impl FnOnce(&V) + Send + 'static,
-    ) -> Boarded<V> {
+    ) -> Load<V> {
         let mut table = self.table.lock();
         if let Some((_, flight)) = table
             .get(&key)
             .filter(|(token, _)| token.strong_count() > 0)
         {
-            return Boarded::Joined(flight.clone());
+            return Load::Joined(flight.clone());
         }
         let token = Arc::new(());
         let alive = Arc::downgrade(&token);
@@ -91,7 +91,7 @@ where
         });
         let flight = flight.boxed().shared();
         table.insert(key, (alive, flight.clone()));
-        Boarded::Started(flight)
+        Load::Started(flight)
     }
 
     /// Detaches the load of `key`: its waiters still get its outcome, but nobody else will.

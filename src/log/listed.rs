@@ -83,7 +83,7 @@ impl ListedSuccessors {
             }
             Ok(listing)
         };
-        self.loads.board(key, load, |_| {}).flight().await
+        self.loads.start_or_join(key, load, |_| {}).flight().await
     }
 
     /// The segment of `listing` that best continues `segment`.

@@ -24,7 +24,7 @@ use super::download::{Receiver, drain};
 use super::indexes::{Indexes, WARMED};
 use super::planner::{Action, Fetch, LONG_WAIT, Next, Place, Planner, ReaderId, RequestId, Time};
 use super::pool::Pool;
-use crate::flight::Boarded;
+use crate::flight::Load;
 use crate::metrics::{self, GaugeShare};
 use crate::storage::{
     IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, Successor, Successors,
@@ -155,9 +155,9 @@ impl Driver {
         }
         let began = Instant::now();
         match self.load_index(segment, index) {
-            Boarded::Started(own) => own.await,
+            Load::Started(own) => own.await,
             // The joined load may be a prefetch, whose failure a reader should not see.
-            Boarded::Joined(other) => match other.await {
+            Load::Joined(other) => match other.await {
                 Err(_) if began.elapsed() < LONG_WAIT => {
                     self.load_index(segment, index).flight().await
                 }
@@ -175,7 +175,7 @@ impl Driver {
         self: &Arc<Self>,
         segment: &RemoteLogSegmentMetadata,
         index: IndexType,
-    ) -> Boarded<Bytes> {
+    ) -> Load<Bytes> {
         let (key, weak) = ((segment.key(), index), Arc::downgrade(self));
         let keep = move |bytes: &Bytes| {
             if let Some(driver) = weak.upgrade() {

@@ -8,7 +8,7 @@ use moka::sync::Cache;
 use parking_lot::Mutex;
 
 use super::cache::{UNIT, weight};
-use crate::flight::{Boarded, Flights};
+use crate::flight::{Flights, Load};
 use crate::storage::{IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey};
 
 /// Indexes may take this fraction of the budget. Those of a 1 GiB segment have about 5 MiB.
@@ -64,10 +64,10 @@ impl Indexes {
         segment: RemoteLogSegmentMetadata,
         index: IndexType,
         keep: impl FnOnce(&Bytes) + Send + 'static,
-    ) -> Boarded<Bytes> {
+    ) -> Load<Bytes> {
         let key = (segment.key(), index);
         let load = async move { storage.fetch_index(&segment, index).await };
-        self.loads.board(key, load, keep)
+        self.loads.start_or_join(key, load, keep)
     }
 
     /// Caches an index, if `reserve` grants the bytes that the cache would then take.

@@ -102,7 +102,7 @@ impl PartitionCatalog {
             *queue.begun.lock() += u64::from(!once);
             mirror.refresh(depth).await
         };
-        self.refreshes.board(refresh, run, |()| {}).flight()
+        self.refreshes.start_or_join(refresh, run, |()| {}).flight()
     }
 
     /// Waits until everything that a read at `offset` depends on has been compared with a listing.

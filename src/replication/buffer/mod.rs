@@ -23,7 +23,7 @@ use tokio::time::Instant;
 use self::fill::Filled;
 use self::pages::{Pages, take};
 use super::budget::{Evict, ReplicationBudget};
-use crate::flight::{Boarded, Flights};
+use crate::flight::{Flights, Load};
 use crate::format::{Batch, Position};
 use crate::log::{LogSource, LogView, Page};
 use crate::{Error, ErrorKind, Result, metrics};
@@ -245,9 +245,9 @@ impl ReadBuffer {
         let on = self.core.state.lock().pages.is_on();
         let (filled, joined) = match on {
             false => (fill.await?, false),
-            true => match self.fills.board((generation, offset), fill, |_| {}) {
-                Boarded::Started(own) => (own.await?, false),
-                Boarded::Joined(other) => (other.await?, true),
+            true => match self.fills.start_or_join((generation, offset), fill, |_| {}) {
+                Load::Started(own) => (own.await?, false),
+                Load::Joined(other) => (other.await?, true),
             },
         };
         let Some((page, filled_under)) = filled.as_deref() else {

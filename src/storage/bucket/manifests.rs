@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 
 use super::layout::Name;
 use super::manifest::Manifest;
-use crate::flight::{Boarded, Flight, Flights};
+use crate::flight::{Flight, Flights, Load};
 use crate::storage::client::Client;
 use crate::storage::latency::{Hedging, THROTTLED};
 use crate::{Error, Result, limits, metrics};
@@ -108,7 +108,7 @@ impl Manifests {
         if let Some(manifest) = self.cached(path) {
             return Ok(manifest);
         }
-        self.board(path, name).flight().await
+        self.start_or_join(path, name).flight().await
     }
 
     /// As [`get`](Self::get), for a bulk load. It is added to the cache only if `cache` is set.
@@ -128,11 +128,11 @@ impl Manifests {
         Ok(manifest)
     }
 
-    fn board(&self, path: &Path, name: &Name) -> Boarded<Arc<Manifest>> {
+    fn start_or_join(&self, path: &Path, name: &Name) -> Load<Arc<Manifest>> {
         let (reads, own_path, name) = (self.reads.clone(), path.clone(), name.clone());
         let load = async move { reads.manifest(&own_path, &name).await };
         let (cache, key) = (self.cache.clone(), path.clone());
-        self.loads.board(path.clone(), load, move |new| {
+        self.loads.start_or_join(path.clone(), load, move |new| {
             cache.insert(key, new.clone())
         })
     }
@@ -143,7 +143,11 @@ impl Manifests {
         let bytes = Some(size / LOG_PER_INDEX_BYTE).filter(|bytes| *bytes <= HEDGED_BYTES)?;
         let (reads, own_path) = (self.reads.clone(), path.clone());
         let load = async move { reads.whole(&own_path, bytes, limits::INDEX_BYTES).await };
-        Some(self.index_loads.board(path.clone(), load, |_| {}).flight())
+        Some(
+            self.index_loads
+                .start_or_join(path.clone(), load, |_| {})
+                .flight(),
+        )
     }
 
     /// Reads `range` of an object of `size` bytes.

@@ -21,7 +21,7 @@ impl Client {
             return Ok(());
         };
         let allowed = self.0.retry.allow(Operation::Delete);
-        allowed.map_err(|error| self.blame(first, error))?;
+        allowed.map_err(|error| self.add_context(first, error))?;
         if let Some(folder) = self.0.backend.folder.clone() {
             let key = first.to_string();
             let sweep = move || {

@@ -199,7 +199,7 @@ impl Client {
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let admitted = self.0.retry.admit(operation);
-        admitted.map_err(|error| self.blame(path, error))?;
+        admitted.map_err(|error| self.add_context(path, error))?;
         let outcome = blocking(move || work().map_err(|error| classify(&disk_error(error))));
         outcome.await.map_err(|error| self.add_context(path, error))
     }

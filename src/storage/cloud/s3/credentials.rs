@@ -62,7 +62,9 @@ impl Credentials {
         }
         let held = self.held.clone();
         let keep = move |new: &Held| *held.lock() = Some(new.clone());
-        let renewal = self.renewal.board((), load(self.provider.clone()), keep);
+        let renewal = self
+            .renewal
+            .start_or_join((), load(self.provider.clone()), keep);
         renewal.flight().await.is_ok_and(|held| is_other(&held))
     }
 
@@ -89,7 +91,7 @@ impl Credentials {
         };
         let renewal = self
             .renewal
-            .board((), load, move |new| *held.lock() = Some(new.clone()));
+            .start_or_join((), load, move |new| *held.lock() = Some(new.clone()));
         match valid {
             Some(credential) => Ok(credential),
             None => Ok(renewal.flight().await?.credential),

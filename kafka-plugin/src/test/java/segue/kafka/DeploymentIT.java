@@ -27,6 +27,10 @@ final class DeploymentIT {
   void aKafkaThatCannotWorkStopsTheStartAndIsNamed() throws Exception {
     try (Cluster cluster = new Cluster(new Kafka("3.5.2", "java"), "old", 1, 1)) {
       cluster.tiering(Map.of("store", store("unused"))).format();
+      // That version has no default for it.
+      cluster.set(
+          "remote.log.metadata.manager.class.name=org.apache.kafka.server.log.remote.metadata.storage"
+              + ".TopicBasedRemoteLogMetadataManager");
       assertContains(cluster.broker(1).failToStart(), "segue cannot work with Kafka 3.5.2");
     }
   }
