@@ -18,6 +18,24 @@ conda_prefix() {
   echo "$prefix"
 }
 
+# debian_root ARCHITECTURE PACKAGE...: unpacks Debian's packages on first use, and prints where they are.
+# It needs a Debian host, whose own packages it leaves alone.
+debian_root() {
+  local root=$tools/debian-$1-$2
+  [[ -d $root ]] || (
+    mkdir -p "$tools" && new=$(mktemp -d "$root.XXXXXX") && cd "$new" &&
+      mkdir -p apt/lists/partial && touch apt/status || exit
+    apt=(apt-get -qq -o "APT::Architecture=$1" -o "APT::Architectures=$1" -o "Dir::State=$new/apt"
+      -o "Dir::State::status=$new/apt/status" -o "Dir::Cache=$new/apt" -o APT::Sandbox::User="$(id -un)")
+    "${apt[@]}" update && "${apt[@]}" download "${@:2}" || exit
+    for package in *.deb; do dpkg --extract "$package" . || exit; done
+    # Links to settings must not lead to the host's.
+    find . -lname '/etc/*' -exec sh -c 'ln -sfn "$0$(readlink "$1")" "$1"' "$root" {} \;
+    rm -rf apt ./*.deb && mv "$new" "$root"
+  ) >&2 || return
+  echo "$root"
+}
+
 # cross_build PROCESSOR CARGO_ARGUMENT...: builds for that Linux and an old C library, with Zig as the
 # C compiler and linker. The files are in $target/PROCESSOR-unknown-linux-gnu/dist.
 cross_build() {

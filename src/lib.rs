@@ -57,6 +57,7 @@
 //! | Join your hot log to the cold tier | [`log::LogSource`], [`log::TieredLog`] |
 //! | Serve many replicas from one read of the log | [`replication::ReadBuffer`] |
 //! | Feed another cluster from a durable cursor | [`replication::Replicator`] |
+//! | Bring a lost Kafka cluster back from its bucket | [`restore::Restore`] |
 //! | Decode records | [`format::Batch`] |
 //! | Do without tokio | [`blocking`] |
 //! | Act on a failure | [`ErrorKind`], [`limits`], [`metrics`] |
@@ -71,6 +72,7 @@
 
 pub mod blocking;
 pub mod broker;
+mod disk;
 mod error;
 mod flight;
 pub mod format;
@@ -79,6 +81,7 @@ pub mod log;
 pub mod metrics;
 pub mod prefetch;
 pub mod replication;
+pub mod restore;
 mod stack;
 pub mod storage;
 mod task;
@@ -86,10 +89,11 @@ mod task;
 /// Entry points for the fuzz targets.
 #[cfg(fuzzing)]
 pub mod fuzzing {
-    /// Feeds `data` to the parsers of manifests, keys, cursors and policies.
+    /// Feeds `data` to the parsers of manifests, keys, cursors, policies and a restore's inputs.
     pub fn stored(data: &[u8]) {
         crate::storage::fuzz(data);
         crate::replication::fuzz(data);
+        crate::restore::fuzz(data);
     }
 }
 

@@ -10,6 +10,7 @@ mod command;
 mod crowd;
 mod latency;
 mod peers;
+mod restore;
 mod rounds;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]
@@ -33,7 +34,7 @@ use crate::support::{MIB, Result, mib};
 
 type Workload = fn(&Options, &mut Targets) -> Result<()>;
 
-const WORKLOADS: [(&str, Workload); 19] = [
+const WORKLOADS: [(&str, Workload); 20] = [
     ("flat", throughput::flat),
     ("link", throughput::link),
     ("rounds", rounds::rounds),
@@ -51,6 +52,7 @@ const WORKLOADS: [(&str, Workload); 19] = [
     ("profiles", throughput::profiles),
     ("catalog", catalog::catalog),
     ("broker", broker::broker),
+    ("restore", restore::restore),
     ("small", command::small),
     ("faults", command::faults),
 ];

@@ -27,6 +27,7 @@ pub struct BatchBuilder {
     epoch: i32,
     attributes: u16,
     producer_id: Option<i64>,
+    producer_epoch: i16,
     /// The first record's timestamp and the greatest.
     timestamps: Option<(i64, i64)>,
     /// Offsets taken so far, by records and by skips.
@@ -43,6 +44,7 @@ impl BatchBuilder {
             epoch,
             attributes: 0,
             producer_id: None,
+            producer_epoch: 0,
             timestamps: None,
             span: 0,
             count: 0,
@@ -100,8 +102,8 @@ impl BatchBuilder {
         let (producer_id, producer_epoch, base_sequence) = match self.producer_id {
             None => (-1, -1, -1),
             Some(id @ ..0) => return Err(Error::invalid(format!("producer id {id} is negative"))),
-            Some(id) if self.attributes & attribute::CONTROL != 0 => (id, 0, -1),
-            Some(id) => (id, 0, 0),
+            Some(id) if self.attributes & attribute::CONTROL != 0 => (id, self.producer_epoch, -1),
+            Some(id) => (id, self.producer_epoch, 0),
         };
         let (base_timestamp, max_timestamp) = self.timestamps.unwrap_or((-1, -1));
         let size = BatchHeader::SIZE + self.records.len();
@@ -143,7 +145,17 @@ impl BatchBuilder {
         Self::new(offset, epoch).marker(Marker::Abort, producer_id, timestamp)
     }
 
-    fn marker(mut self, marker: Marker, producer_id: i64, timestamp: i64) -> Result<Batch> {
+    pub(super) fn producer_epoch(mut self, epoch: i16) -> Self {
+        self.producer_epoch = epoch;
+        self
+    }
+
+    pub(super) fn marker(
+        mut self,
+        marker: Marker,
+        producer_id: i64,
+        timestamp: i64,
+    ) -> Result<Batch> {
         self.attributes |= attribute::CONTROL;
         let (key, value) = marker.encode();
         self.transactional(producer_id)

@@ -40,7 +40,7 @@ mod testing;
 mod text;
 mod transaction;
 mod uuid;
-mod wire;
+pub(crate) mod wire;
 
 pub use self::batch::Batch;
 pub use self::builder::BatchBuilder;

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::{AbortedTransaction, Batch, Marker, wire};
+use super::{AbortedTransaction, Batch, BatchBuilder, Marker, wire};
 use crate::{Error, Result};
 
 /// The only version of a snapshot.
@@ -225,6 +225,22 @@ impl ProducerState {
         }
     }
 
+    /// A marker that aborts each open transaction, oldest first, at the offsets from `offset` on.
+    pub(crate) fn abort_markers(&self, offset: i64, epoch: i32, time: i64) -> Result<Vec<Batch>> {
+        let marker = |(&(_, id), index): (&(i64, i64), i64)| {
+            let producer_epoch = self.producers.get(&id).map_or(0, |p| p.epoch);
+            let builder = BatchBuilder::new(offset.saturating_add(index), epoch);
+            builder
+                .producer_epoch(producer_epoch)
+                .marker(Marker::Abort, id, time)
+        };
+        self.open.iter().zip(0..).map(marker).collect()
+    }
+
+    pub(crate) fn highest_id(&self) -> Option<i64> {
+        self.producers.keys().next_back().copied()
+    }
+
     /// Where the oldest open transaction starts. A committed read must stop there.
     pub(crate) fn first_open_offset(&self) -> Option<i64> {
         self.open.first().map(|&(offset, _)| offset)
@@ -242,7 +258,6 @@ pub(super) fn seal(snapshot: &mut [u8]) {
 mod tests {
     use super::*;
     use crate::ErrorKind;
-    use crate::format::BatchBuilder;
     use crate::format::layout::at;
     use crate::format::testing::{aborted, patched, sample};
 

@@ -1,24 +1,30 @@
-//! The primitives that Kafka's binary formats share: zigzag varints and CRC-32C.
+//! The primitives that Kafka's binary formats share: varints, compact and tagged fields, and CRC-32C.
 
 use crate::{Error, Result};
 
 /// Bytes in the longest varint: 64 bits at seven a byte.
 const MAX_VARINT_BYTES: usize = 10;
 
-/// Takes a varint of up to 64 bits off the front of `input`.
-pub(super) fn take_varint(input: &mut &[u8]) -> Option<i64> {
-    let mut zigzag = 0_u64;
+/// Takes an unsigned varint of up to 64 bits off the front of `input`.
+pub(crate) fn take_unsigned(input: &mut &[u8]) -> Option<u64> {
+    let mut value = 0_u64;
     for (index, &byte) in input.iter().enumerate().take(MAX_VARINT_BYTES) {
         if index == MAX_VARINT_BYTES - 1 && byte > 1 {
             return None;
         }
-        zigzag |= u64::from(byte & 0x7f) << (7 * index);
+        value |= u64::from(byte & 0x7f) << (7 * index);
         if byte < 0x80 {
             *input = &input[index + 1..];
-            return Some((zigzag >> 1).cast_signed() ^ -(zigzag & 1).cast_signed());
+            return Some(value);
         }
     }
     None
+}
+
+/// Takes a signed varint, which is in zigzag form.
+pub(super) fn take_varint(input: &mut &[u8]) -> Option<i64> {
+    let zigzag = take_unsigned(input)?;
+    Some((zigzag >> 1).cast_signed() ^ -(zigzag & 1).cast_signed())
 }
 
 /// Takes a field with a varint length off the front of `input`. The inner `None` is a null field.
@@ -33,13 +39,49 @@ pub(super) fn take_field<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     }
 }
 
-pub(super) fn put_varint(output: &mut Vec<u8>, value: i64) {
-    let mut zigzag = ((value << 1) ^ (value >> 63)).cast_unsigned();
-    while zigzag >= 0x80 {
-        output.push((zigzag as u8) | 0x80);
-        zigzag >>= 7;
+pub(crate) fn put_unsigned(output: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        output.push((value as u8) | 0x80);
+        value >>= 7;
     }
-    output.push(zigzag as u8);
+    output.push(value as u8);
+}
+
+pub(crate) fn put_varint(output: &mut Vec<u8>, value: i64) {
+    put_unsigned(output, ((value << 1) ^ (value >> 63)).cast_unsigned());
+}
+
+/// A string or bytes of Kafka's flexible messages: the length plus one, then the content.
+pub(crate) fn put_compact(output: &mut Vec<u8>, bytes: impl AsRef<[u8]>) {
+    put_unsigned(output, bytes.as_ref().len() as u64 + 1);
+    output.extend_from_slice(bytes.as_ref());
+}
+
+/// Takes what [`put_compact`] wrote. A null is `None` too.
+pub(crate) fn take_compact<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = take_unsigned(input)?.checked_sub(1)?;
+    input.split_off(..usize::try_from(length).ok()?)
+}
+
+/// Kafka's tagged fields: a count, then the tag, size and value of each.
+pub(crate) fn put_tagged(output: &mut Vec<u8>, fields: &[(u64, Vec<u8>)]) {
+    put_unsigned(output, fields.len() as u64);
+    for (tag, value) in fields {
+        put_unsigned(output, *tag);
+        put_unsigned(output, value.len() as u64);
+        output.extend_from_slice(value);
+    }
+}
+
+/// Reads bytes that are tagged fields and nothing else.
+pub(crate) fn parse_tagged(mut bytes: &[u8]) -> Option<Vec<(u64, &[u8])>> {
+    let count = take_unsigned(&mut bytes)?;
+    let field = |_| {
+        let (tag, size) = (take_unsigned(&mut bytes)?, take_unsigned(&mut bytes)?);
+        Some((tag, bytes.split_off(..usize::try_from(size).ok()?)?))
+    };
+    let fields = (0..count).map(field).collect::<Option<_>>()?;
+    bytes.is_empty().then_some(fields)
 }
 
 pub(super) fn put_field(output: &mut Vec<u8>, field: Option<&[u8]>) {

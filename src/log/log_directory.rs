@@ -12,16 +12,16 @@ use crate::format::{Offsets, parse_offsets};
 use crate::storage::TopicPartition;
 
 /// Each partition's high watermark, a few seconds old.
-pub(super) const HIGH_WATERMARKS: &str = "replication-offset-checkpoint";
+pub(crate) const HIGH_WATERMARKS: &str = "replication-offset-checkpoint";
 
 /// The log start of each partition whose start is above its first file's base.
 pub(crate) const LOG_STARTS: &str = "log-start-offset-checkpoint";
 
 /// KRaft's own log, which is no topic.
-pub(super) const CLUSTER_METADATA: &str = "__cluster_metadata";
+pub(crate) const CLUSTER_METADATA: &str = "__cluster_metadata";
 
 /// Every log directory that a broker has used has it.
-const META_PROPERTIES: &str = "meta.properties";
+pub(crate) const META_PROPERTIES: &str = "meta.properties";
 
 /// How the record that registers a broker begins: its frame version and its type. Its own version and the
 /// broker's id follow.

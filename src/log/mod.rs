@@ -27,6 +27,7 @@ pub use listed::ListedSuccessors;
 pub use local::LocalLog;
 pub use partition_folder::PartitionFolder;
 pub use remote::{Aborted, Fetched, RemoteLog, Retention};
+pub(crate) use remote::{Chain, Link};
 pub use source::{LogSource, LogView, Page};
 pub use tiered::TieredLog;
 pub use tiering::{ClosedSegment, Tiering, UploadReport};

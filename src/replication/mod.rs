@@ -7,7 +7,6 @@
 mod acks;
 mod budget;
 mod buffer;
-mod disk;
 mod folder_sink;
 mod replicator;
 mod state;

@@ -8,6 +8,7 @@ use url::Url;
 
 use super::StoreOptions;
 use super::client::{Backend, Client, Folder};
+use super::provider::Cloud;
 use crate::{Error, ErrorKind, Result};
 
 /// Where a store is.
@@ -20,42 +21,6 @@ pub(crate) enum Location {
         bucket: String,
         prefix: String,
     },
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Cloud {
-    S3,
-    Google,
-    Azure,
-}
-
-impl Cloud {
-    fn of_scheme(scheme: &str) -> Option<Self> {
-        let mut all = [Self::S3, Self::Google, Self::Azure].into_iter();
-        all.find(|cloud| scheme.eq_ignore_ascii_case(cloud.scheme()))
-    }
-
-    pub(super) fn scheme(self) -> &'static str {
-        match self {
-            Self::S3 => "s3",
-            Self::Google => "gs",
-            Self::Azure => "az",
-        }
-    }
-
-    /// The error for a build without its Cargo feature.
-    pub(super) fn unsupported(self) -> Error {
-        let feature = match self {
-            Self::S3 => "s3",
-            Self::Google => "gcs",
-            Self::Azure => "azure",
-        };
-        let message = format!(
-            "{}:// stores need segue's `{feature}` feature",
-            self.scheme()
-        );
-        Error::new(ErrorKind::Unsupported, message)
-    }
 }
 
 impl Location {

@@ -9,6 +9,7 @@ mod checked;
 pub(crate) mod client;
 #[cfg(feature = "_cloud")]
 mod cloud;
+mod custom;
 mod data;
 pub(crate) mod latency;
 pub(crate) mod location;
@@ -16,6 +17,7 @@ mod manager;
 mod metadata;
 mod options;
 pub(crate) mod partition;
+mod provider;
 mod stream;
 mod successors;
 mod transform;
@@ -23,9 +25,10 @@ mod transform;
 #[cfg(fuzzing)]
 pub(crate) use bucket::fuzz;
 pub(crate) use bucket::{BULK_READS, Bounds, Described, Keys, Name, Orphan, SummaryPart};
-pub use bucket::{Bucket, Capability, CustomField, Inventory};
+pub use bucket::{Bucket, Capability, Inventory};
 pub(crate) use checked::{CheckedFile, Gate, PartChecksums};
 pub use client::BucketStats;
+pub use custom::CustomField;
 pub use data::{IndexType, LogSegmentData};
 pub use manager::RemoteStorageManager;
 pub(crate) use metadata::SegmentKey;

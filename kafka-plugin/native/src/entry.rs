@@ -6,6 +6,8 @@ use std::slice;
 use jni::objects::{JByteArray, JClass, JObject, JObjectArray, JString};
 use jni::sys::{jboolean, jbyte, jint, jlong};
 use jni::{EnvUnowned, JavaVM, jni_sig, jni_str};
+use segue::restore::LiveBytes;
+use segue::storage::IndexType;
 
 use crate::failure::guard;
 use crate::settings::Settings;
@@ -108,9 +110,15 @@ extern "system" fn Java_segue_kafka_Native_fetch<'l>(
     guard(&mut env, |env| {
         let segment = arguments::segment(env, &segment)?;
         let start = arguments::unsigned("start position", start)?;
-        let end = bounded
+        let mut end = bounded
             .then(|| arguments::unsigned("end position", end))
             .transpose()?;
+        if let Some(live) = LiveBytes::of(&segment) {
+            end = Some(end.unwrap_or(u64::MAX).min(live.data.saturating_sub(1)));
+            if start >= live.data {
+                return Ok(handles::EMPTY_STREAM);
+            }
+        }
         let reader = handles::storage(storage)?.fetch_log_segment(&segment, None, start, end);
         let reader = reader.inspect_err(unreadable::note)?;
         Ok(handles::add_stream(storage, reader))
@@ -128,6 +136,9 @@ extern "system" fn Java_segue_kafka_Native_read<'l>(
     length: jint,
 ) -> jint {
     guard(&mut env, |env| {
+        if stream == handles::EMPTY_STREAM {
+            return Ok(-1);
+        }
         let stream = handles::stream(stream)?;
         let mut reader = stream.reader.lock();
         let piece = reader.fill_buf().inspect_err(|error| {
@@ -161,9 +172,12 @@ extern "system" fn Java_segue_kafka_Native_fetchIndex<'l>(
     guard(&mut env, |env| {
         let segment = arguments::segment(env, &segment)?;
         let index = arguments::index_type(&index.try_to_string(env)?)?;
-        let bytes = handles::storage(storage)?
+        let mut bytes = handles::storage(storage)?
             .fetch_index(&segment, index)
             .inspect_err(unreadable::note)?;
+        if let Some(live) = LiveBytes::of(&segment).filter(|_| index == IndexType::Transaction) {
+            bytes.truncate(live.transaction_index as usize);
+        }
         Ok(env.byte_array_from_slice(&bytes)?)
     })
 }

@@ -13,6 +13,9 @@ use segue::{Error, ErrorKind, Result};
 
 const OPEN_STREAMS: &str = "segue_open_streams";
 
+/// A stream with no bytes, which holds nothing.
+pub(crate) const EMPTY_STREAM: i64 = -1;
+
 static TABLE: Mutex<Table> = Mutex::new(Table {
     last: 0,
     storages: BTreeMap::new(),

@@ -15,6 +15,7 @@ mod ls;
 mod measure;
 mod output;
 mod replicate;
+mod restore;
 mod retain;
 mod select;
 mod signal;
@@ -81,6 +82,8 @@ enum Command {
     Verify(verify::Verify),
     /// Delete a partition's oldest segments
     Retain(retain::Retain),
+    /// Prepare a new Kafka cluster to serve the topics in a store, with no data copied
+    Restore(restore::Restore),
     /// Rebuild a partition folder from a store, and keep it current
     Replicate(replicate::Replicate),
     /// Set, get or remove the policies that say where a new cursor starts
@@ -105,6 +108,7 @@ impl Command {
             Self::Ls(command) => stop.cancels(command.run(console)).await,
             Self::Cat(command) => stop.cancels(command.run(console)).await,
             Self::Verify(command) => stop.cancels(command.run(console)).await,
+            Self::Restore(command) => stop.cancels(command.run(console)).await,
             Self::Retain(command) => stop.cancels(command.run(console)).await,
             Self::StartAt(command) => stop.cancels(command.run(console)).await,
             Self::Cursor(command) => stop.cancels(command.run(console)).await,

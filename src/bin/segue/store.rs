@@ -48,7 +48,7 @@ impl ClientFlags {
 pub struct StoreFlags {
     /// Text before every segment's key, as key.prefix in Aiven's plugin; no / is added
     #[arg(long, value_name = "TEXT", help_heading = "Store")]
-    key_prefix: Option<String>,
+    pub key_prefix: Option<String>,
 
     /// An RSA key in PEM form, and the id that manifests know it by; repeat it for more
     #[arg(long = "key", value_name = "ID=FILE", help_heading = "Store")]

@@ -1,5 +1,6 @@
 //! The tiered part of a partition, read by offset and time.
 
+mod chain;
 mod fetch;
 mod retention;
 mod time;
@@ -15,6 +16,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio_util::sync::DropGuard;
 
+pub(crate) use self::chain::{Chain, Link};
 pub use self::fetch::Fetched;
 pub use self::retention::Retention;
 pub(super) use self::time::first_at;

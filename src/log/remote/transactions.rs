@@ -125,7 +125,7 @@ impl RemoteLog {
 
     /// The producers' state at `offset`. It is empty after a hole: a transaction that was open before the
     /// hole may have ended in it, and would otherwise hold back committed reads for good.
-    pub(in crate::log) async fn producers_before(&self, offset: i64) -> Result<ProducerState> {
+    pub(crate) async fn producers_before(&self, offset: i64) -> Result<ProducerState> {
         let mut view = self.view().await?;
         if offset <= view.start {
             return Ok(ProducerState::default());

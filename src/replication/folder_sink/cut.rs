@@ -11,11 +11,11 @@ use std::path::Path;
 use super::files;
 use super::mark::{Closed, Gap, Mark, behind};
 use super::segment::Segment;
+use crate::disk::{self, sync_dir};
 use crate::format::{ProducerState, SegmentIndexer};
 use crate::log::folder::{SegmentFile, read_optional, segment_bases, segment_file};
 use crate::log::source::check_epoch;
 use crate::replication::SavedCursor;
-use crate::replication::disk::sync_dir;
 use crate::{Error, ErrorKind, Result};
 
 /// What a folder holds after truncation.
@@ -118,7 +118,7 @@ fn producers_at(dir: &Path, bases: &[i64], cursor: &SavedCursor) -> Result<Produ
             return Err(behind(dir, cursor, Some(scan.end)));
         }
         producers = scan.producers;
-        files::write(&segment_file(dir, pair[1], "snapshot"), &producers.encode())?;
+        disk::write(&segment_file(dir, pair[1], "snapshot"), &producers.encode())?;
     }
     Ok(producers)
 }

@@ -1,11 +1,11 @@
-//! Durable writes and the folder's lock. All of this blocks.
+//! A sink folder's lock, and the files that it guards. All of this blocks.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
+use crate::disk::{self, Locked, sync_dir, write_error};
 use crate::log::folder::read_optional;
-use crate::replication::disk::{sync_dir, write_error};
 use crate::replication::state;
 use crate::{Error, ErrorKind, Result};
 
@@ -18,7 +18,9 @@ const TEMP_FILE: &str = "segue.draft";
 
 /// The exclusive right to write a folder. It ends with its process at the latest.
 #[derive(Debug)]
-pub(super) struct Lock(File);
+pub(super) struct Lock {
+    _held: Locked,
+}
 
 impl Lock {
     /// Creates the folder if need be, and locks it.
@@ -46,7 +48,9 @@ impl Lock {
 
     fn hold(dir: &Path, file: File) -> Result<Self> {
         match file.try_lock() {
-            Ok(()) => Ok(Self(file)),
+            Ok(()) => Ok(Self {
+                _held: Locked(file),
+            }),
             Err(TryLockError::Error(error)) => Err(Error::io("lock", dir, error)),
             Err(TryLockError::WouldBlock) => {
                 let dir = dir.display();
@@ -54,13 +58,6 @@ impl Lock {
                 Err(Error::new(ErrorKind::Conflict, message))
             }
         }
-    }
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // Closing is not enough while a child that another thread is spawning shares the file.
-        let _ = self.0.unlock();
     }
 }
 
@@ -82,22 +79,12 @@ pub(super) fn list(dir: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Writes and syncs a file that a crash may tear, because recovery would write it again.
-pub(super) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let written = File::create(path).and_then(|mut file| {
-        file.write_all(bytes)?;
-        file.sync_all()
-    });
-    written.map_err(|error| write_error(path, error))
-}
-
 /// Atomically and durably gives a file this content. If it has it already nothing is written, so
 /// that recovery on a full disk needs no space.
 pub(super) fn replace(dir: &Path, name: &str, bytes: &[u8]) -> Result<()> {
     let (temp, path) = (dir.join(TEMP_FILE), dir.join(name));
-    if read_optional(&path)?.as_deref() != Some(bytes) {
-        write(&temp, bytes)?;
-        fs::rename(&temp, &path).map_err(|error| write_error(&path, error))?;
+    match read_optional(&path)?.as_deref() == Some(bytes) {
+        true => sync_dir(dir),
+        false => disk::replace(&path, &temp, bytes),
     }
-    sync_dir(dir)
 }

@@ -10,9 +10,9 @@ use super::files::{self, Lock};
 use super::mark::{Closed, Gap, Mark};
 use super::segment::Segment;
 use super::{log_start, takeover};
+use crate::disk::{self, sync_dir};
 use crate::format::{Batch, EpochHistory, SegmentIndexer, encode_partition_metadata};
 use crate::log::folder::{EPOCH_CHECKPOINT, PARTITION_METADATA, segment_file};
-use crate::replication::disk::sync_dir;
 use crate::replication::{SavedCursor, Shipment};
 use crate::storage::TopicPartition;
 use crate::{Error, Result};
@@ -69,7 +69,7 @@ impl Folder {
         let placeholder = next.map(|next| segment_file(&dir, next, "log"));
         placeholder
             .iter()
-            .try_for_each(|path| files::write(path, &[]))?;
+            .try_for_each(|path| disk::write(path, &[]))?;
         let mut folder = Self {
             dir,
             name,

@@ -1,14 +1,13 @@
 //! A folder's row in the `log-start-offset-checkpoint` beside it, which is the only way to tell a broker
 //! of a log start inside a segment. All of this blocks.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::Path;
 
-use super::files;
+use crate::disk::{self, Locked, write_error};
 use crate::format::{Offsets, encode_offsets, parse_offsets};
 use crate::log::folder::read_optional;
 use crate::log::log_directory::LOG_STARTS;
-use crate::replication::disk::{sync_dir, write_error};
 use crate::storage::TopicPartition;
 use crate::{Error, Result};
 
@@ -45,13 +44,9 @@ pub(super) fn set(dir: &Path, name: &TopicPartition, start: Option<i64>) -> Resu
     }
 
     let lock = File::create(parent.join(LOCK)).and_then(|lock| lock.lock().map(|()| lock));
-    let lock = lock.map_err(|error| write_error(&parent.join(LOCK), error))?;
+    let _held = Locked(lock.map_err(|error| write_error(&parent.join(LOCK), error))?);
     let mut rows = read()?;
     rows.remove(&key);
     rows.extend(start.map(|start| (key, start)));
-    files::write(&parent.join(TEMP_FILE), &encode_offsets(&rows))?;
-    fs::rename(parent.join(TEMP_FILE), &path).map_err(|error| write_error(&path, error))?;
-    // Closing is not enough while a child that another thread is spawning shares the file.
-    let _ = lock.unlock();
-    sync_dir(parent)
+    disk::replace(&path, &parent.join(TEMP_FILE), &encode_offsets(&rows))
 }

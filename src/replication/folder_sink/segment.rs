@@ -4,11 +4,10 @@ use std::fs::File;
 use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use super::files;
 use crate::Result;
+use crate::disk::{self, sync_dir, write_error};
 use crate::format::{Batch, ProducerState, SegmentIndexer, encode_transaction_index};
 use crate::log::folder::segment_file;
-use crate::replication::disk::{sync_dir, write_error};
 
 /// Small batches share a system call, and large ones pass straight through.
 const BUFFER_BYTES: usize = 256 << 10;
@@ -86,11 +85,11 @@ impl Segment {
         // First, because a broker rebuilds all three if it finds the offset index missing.
         if !self.indexer.aborted().is_empty() {
             let aborted = encode_transaction_index(self.indexer.aborted());
-            files::write(&file("txnindex"), &aborted)?;
+            disk::write(&file("txnindex"), &aborted)?;
         }
-        files::write(&file("timeindex"), &self.indexer.time_index())?;
-        files::write(&file("index"), &self.indexer.offset_index())?;
-        files::write(&segment_file(dir, next, "snapshot"), &producers.encode())?;
+        disk::write(&file("timeindex"), &self.indexer.time_index())?;
+        disk::write(&file("index"), &self.indexer.offset_index())?;
+        disk::write(&segment_file(dir, next, "snapshot"), &producers.encode())?;
         sync_dir(dir)
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Bucket;
-use super::layout::{INDEXES, LOG, MANIFEST, Name, custom_metadata};
+use super::layout::{INDEXES, LOG, MANIFEST, Name};
 use super::manifest::{Form, Manifest};
+use crate::storage::custom::custom_metadata;
 use crate::storage::transform::{Encoder, HEAD_BYTES};
 use crate::storage::{IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager};
 use crate::task::blocking;

@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-pub(crate) use super::keys::Orphan;
+use super::keys::Orphan;
 use super::layout::{self, MANIFEST, Name};
 use super::manifests::BULK_READS;
 use super::{Bounds, Bucket};
@@ -96,8 +96,7 @@ impl Bucket {
             // A folder remains after its last file is deleted, so empty ones are ignored.
             let mut with_segments = Vec::new();
             for partition in found {
-                let first = self.keys(&partition, 0..i64::MAX).next().await?;
-                if !(first.segments.is_empty() && first.records.is_empty()) {
+                if self.has_log(&partition).await? {
                     with_segments.push(partition);
                 }
             }
@@ -117,6 +116,12 @@ impl Bucket {
                 )))
             }
         }
+    }
+
+    /// Whether the partition has a segment or a partition record.
+    pub(crate) async fn has_log(&self, partition: &TopicIdPartition) -> Result<bool> {
+        let first = self.keys(partition, 0..i64::MAX).next().await?;
+        Ok(!(first.segments.is_empty() && first.records.is_empty()))
     }
 
     /// Lists a partition and reads the manifests that are not cached yet, many at a time. If another

@@ -30,18 +30,18 @@ use object_store::path::Path;
 use tokio::time::Instant;
 
 pub use self::check::Capability;
-pub(crate) use self::keys::Keys;
-pub use self::layout::CustomField;
+pub(crate) use self::keys::{Keys, Orphan};
 pub(crate) use self::layout::Name;
-use self::layout::{INDEXES, LOG, MANIFEST, Relocation};
+use self::layout::{INDEXES, LOG, MANIFEST};
+pub(crate) use self::listing::Described;
 pub use self::listing::Inventory;
-pub(crate) use self::listing::{Described, Orphan};
 use self::manifest::Manifest;
 pub(crate) use self::manifests::BULK_READS;
 use self::manifests::Manifests;
 pub(crate) use self::record::Bounds;
 pub(crate) use self::summary::SummaryPart;
 use super::client::{Backend, BucketStats, Client, exact_path};
+use super::custom::{CustomField, Relocation};
 use super::location::Location;
 use super::transform::{Decoder, Transforms};
 use super::{

@@ -21,8 +21,8 @@ use url::Url;
 use self::listing::RawPages;
 use super::StoreOptions;
 use super::client::Backend;
-use super::location::Cloud;
 use super::options::Settings;
+use super::provider::Cloud;
 use crate::{Error, Result};
 
 pub(super) async fn connect(cloud: Cloud, bucket: &str, options: &StoreOptions) -> Result<Backend> {

@@ -6,7 +6,7 @@
 //! deleted: two writers could otherwise lock two files of one name.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use super::{StateStore, StateValue, changed, require_version};
-use crate::replication::disk::sync_dir;
+use crate::disk::{self, Locked, sync_dir};
 use crate::storage::StoreOptions;
 use crate::storage::location::Location;
 use crate::task::blocking;
@@ -115,14 +115,7 @@ impl Folder {
         let _lock = self.lock(directory)?.ok_or_else(|| changed(key))?;
         require_version(key, self.get(key)?.as_ref(), expected)?;
 
-        let temp = directory.join(TEMP_FILE);
-        let written = File::create(&temp).and_then(|mut file| {
-            file.write_all(&bytes)?;
-            file.sync_all()?;
-            fs::rename(&temp, &path)
-        });
-        written.map_err(|error| Error::io("write", &path, error))?;
-        sync_dir(directory)?;
+        disk::replace(&path, &directory.join(TEMP_FILE), &bytes)?;
         Ok(StateValue::hashed(bytes).version)
     }
 
@@ -177,16 +170,16 @@ impl Folder {
             .try_for_each(sync_dir)
     }
 
-    /// Waits for the directory's lock, which is held until the file is dropped. `None` if there is
+    /// Waits for the directory's lock, which is held until it is dropped. `None` if there is
     /// no such directory.
-    fn lock(&self, directory: &Path) -> Result<Option<File>> {
+    fn lock(&self, directory: &Path) -> Result<Option<Locked>> {
         let path = directory.join(LOCK);
         let file = File::options()
             .write(true)
             .create(true)
             .truncate(false)
             .open(&path);
-        let locked = file.and_then(|file| file.lock().map(|()| file));
+        let locked = file.and_then(|file| file.lock().map(|()| Locked(file)));
         self.optional("lock", &path, locked)
     }
 

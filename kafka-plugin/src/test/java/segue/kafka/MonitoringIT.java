@@ -23,16 +23,15 @@ import org.junit.jupiter.api.Test;
 @Tag("monitoring")
 final class MonitoringIT {
   private static final Path FILES = Path.of("kafka-plugin/monitoring").toAbsolutePath();
-  private static final Path PROGRAMS = Path.of(System.getProperty("prometheus.home", ""), "bin");
   private static final ObjectMapper JSON = new ObjectMapper();
 
   private final String prometheus = "127.0.0.1:" + Host.freePort();
 
   @Test
   void promtoolAcceptsTheAlertsAndTheyFireWhenTheyShould() throws Exception {
-    String promtool = PROGRAMS.resolve("promtool").toString();
-    Host.run(promtool, "check", "rules", "" + FILES.resolve("alerts.yml")).orFail();
-    Host.run(promtool, "test", "rules", "kafka-plugin/src/test/resources/alerts-test.yml").orFail();
+    Host.run("promtool", "check", "rules", "" + FILES.resolve("alerts.yml")).orFail();
+    Host.run("promtool", "test", "rules", "kafka-plugin/src/test/resources/alerts-test.yml")
+        .orFail();
   }
 
   @Test
@@ -85,7 +84,7 @@ final class MonitoringIT {
         """
             .formatted(FILES.resolve("alerts.yml"), exporter);
     return new ProcessBuilder(
-            PROGRAMS.resolve("prometheus").toString(),
+            "prometheus",
             "--config.file=" + Files.writeString(Host.WORK.resolve("prometheus.yml"), config),
             "--storage.tsdb.path=" + Host.WORK.resolve("prometheus"),
             "--web.listen-address=" + prometheus)

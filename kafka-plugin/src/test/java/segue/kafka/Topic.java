@@ -87,6 +87,10 @@ final class Topic {
     return cluster.kafka.isAtLeast("4.1") ? "internal.segment.bytes" : "segment.bytes";
   }
 
+  Cluster cluster() {
+    return cluster;
+  }
+
   void moveTo(Cluster other) {
     cluster = other;
   }
@@ -192,7 +196,7 @@ final class Topic {
           for (ConsumerRecord<byte[], byte[]> found : consumer.poll(Duration.ofMillis(100))) {
             rows.add(new Row(found.offset(), found.timestamp(), new String(found.value(), UTF_8)));
           }
-          return consumer.position(partition) > last;
+          return consumer.assignment().contains(partition) && consumer.position(partition) > last;
         });
     return rows;
   }

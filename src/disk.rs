@@ -1,0 +1,67 @@
+//! Durable writes to local files. All of this blocks.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use crate::{Error, Result};
+
+/// Writes and syncs a file. A crash can tear it.
+pub(crate) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let written = File::create(path).and_then(|mut file| {
+        file.write_all(bytes)?;
+        file.sync_all()
+    });
+    written.map_err(|error| write_error(path, error))
+}
+
+/// Atomically and durably gives `path` this content, by way of the file `temp`.
+pub(crate) fn replace(path: &Path, temp: &Path, bytes: &[u8]) -> Result<()> {
+    write(temp, bytes)?;
+    fs::rename(temp, path).map_err(|error| write_error(path, error))?;
+    sync_dir(path.parent().unwrap_or(path))
+}
+
+/// Releases a file's lock when it is dropped. Closing the file is not enough while a child that
+/// another thread is spawning shares it.
+#[derive(Debug)]
+pub(crate) struct Locked(pub(crate) File);
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+/// Makes a folder's entries durable. Only Unix can open one to do so.
+pub(crate) fn sync_dir(dir: &Path) -> Result<()> {
+    if !cfg!(unix) {
+        return Ok(());
+    }
+    let synced = File::open(dir).and_then(|dir| dir.sync_all());
+    synced.map_err(|error| write_error(dir, error))
+}
+
+/// A failure to write, which says so if the disk is full.
+pub(crate) fn write_error(path: &Path, error: io::Error) -> Error {
+    use io::ErrorKind::{QuotaExceeded, StorageFull};
+    let full = matches!(error.kind(), StorageFull | QuotaExceeded);
+    let error = Error::io("write", path, error);
+    if full {
+        return error.context("the disk is full (nothing is lost: free some space and run again)");
+    }
+    error
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_says_what_to_do() {
+        let error = write_error(Path::new("orders-0"), io::ErrorKind::StorageFull.into());
+        let message = error.to_string();
+        assert!(message.contains("free some space") && message.contains("orders-0"));
+        assert!(!error.is_retryable());
+    }
+}

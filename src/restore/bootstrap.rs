@@ -1,0 +1,80 @@
+//! The records that a new controller puts first in the cluster's metadata log.
+//!
+//! `kafka-storage.sh format` writes them as a snapshot: control batches, batches of records, and a footer.
+
+use bytes::Bytes;
+
+use super::records::{self, Record};
+use crate::format::Batch;
+use crate::{Error, ErrorKind, Result};
+
+/// Where Kafka 4.0 to 4.2 keep them, on every node.
+pub(super) const CHECKPOINT: &str = "bootstrap.checkpoint";
+
+/// Where Kafka 4.4 does, on controllers. An earlier version has only a dynamic quorum's voters there.
+pub(super) const SNAPSHOT: &str = "__cluster_metadata-0/00000000000000000000-0000000000.checkpoint";
+
+/// Each version that has served a restore in the tests, with its file and its `metadata.version`.
+const TESTED: [(&str, &str, i16); 3] = [
+    ("4.0", CHECKPOINT, 25),
+    ("4.2", CHECKPOINT, 29),
+    ("4.4", SNAPSHOT, 33),
+];
+
+#[derive(Debug)]
+pub(super) struct Bootstrap {
+    /// [`CHECKPOINT`] or [`SNAPSHOT`].
+    pub(super) file: &'static str,
+    /// What Kafka wrote before the footer.
+    formatted: Vec<Batch>,
+    footer: Batch,
+}
+
+impl Bootstrap {
+    /// Leaves out what an earlier restore added. `None` if the file sets no metadata version.
+    pub(super) fn parse(file: &'static str, bytes: Bytes) -> Result<Option<Self>> {
+        let mut batches = Batch::parse_all(bytes)?;
+        let footer = batches.pop().filter(Batch::is_control);
+        let footer = footer.ok_or_else(|| Error::corrupt("it has no footer"))?;
+        let (mut formatted, mut level) = (Vec::new(), None);
+        for batch in batches {
+            if !batch.is_control() {
+                let values = Vec::from_iter(batch.records()?.into_iter().filter_map(|r| r.value));
+                if values.first().is_some_and(|first| records::is_topic(first)) {
+                    break;
+                }
+                level = level.or(values.iter().find_map(|v| records::metadata_version(v)));
+            }
+            formatted.push(batch);
+        }
+        let Some(level) = level else {
+            return Ok(None);
+        };
+        if !TESTED
+            .iter()
+            .any(|tested| (tested.1, tested.2) == (file, level))
+        {
+            let versions = TESTED.map(|tested| tested.0).join(", ");
+            let message = format!(
+                "a restore was not tested with this Kafka and metadata.version level {level}; format \
+                 the folders with one of Kafka {versions}, without --release-version, and upgrade later"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(Some(Self {
+            file,
+            formatted,
+            footer,
+        }))
+    }
+
+    /// The file with `added` before its footer. The first of them must be a topic.
+    pub(super) fn with(&self, added: &[Record]) -> Result<Vec<u8>> {
+        let next = self.formatted.last().map_or(0, Batch::next_offset);
+        let added = records::batches(next, added)?;
+        let next = added.last().map_or(next, Batch::next_offset);
+        let footer = self.footer.assigned(next, self.footer.epoch())?;
+        let batches = self.formatted.iter().chain(&added).chain([&footer]);
+        Ok(batches.flat_map(Batch::bytes).copied().collect())
+    }
+}

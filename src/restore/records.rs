@@ -1,0 +1,179 @@
+//! The records of Kafka's two metadata logs: the cluster's, and `__remote_log_metadata`.
+//!
+//! Each is a frame version, a type and a version, then a message in Kafka's flexible encoding. All are
+//! written in version 0, which every tested Kafka reads.
+
+use bytes::{Buf, BufMut};
+
+use crate::Result;
+use crate::format::wire::{put_compact, put_tagged, put_unsigned, take_compact};
+use crate::format::{Batch, BatchBuilder, Uuid};
+use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
+
+pub(super) type Record = Vec<u8>;
+
+const FRAME_VERSION: u8 = 1;
+
+const TOPIC: u8 = 2;
+const PARTITION: u8 = 3;
+const CONFIG: u8 = 4;
+const FEATURE_LEVEL: u8 = 12;
+const PRODUCER_IDS: u8 = 15;
+/// What a setting belongs to.
+const TOPIC_RESOURCE: u8 = 2;
+
+const SEGMENT: u8 = 0;
+const SEGMENT_UPDATE: u8 = 1;
+const COPY_STARTED: u8 = 0;
+const COPY_FINISHED: u8 = 1;
+
+/// A batch takes records until it has this many bytes, far below every limit of Kafka's.
+const BATCH_BYTES: usize = 64 << 10;
+
+/// `fields` writes all but the tagged fields.
+fn record(kind: u8, tagged: &[(u64, Vec<u8>)], fields: impl FnOnce(&mut Record)) -> Record {
+    let mut record = vec![FRAME_VERSION, kind, 0];
+    fields(&mut record);
+    put_tagged(&mut record, tagged);
+    record
+}
+
+fn put_brokers(record: &mut Record, brokers: &[i32]) {
+    put_unsigned(record, brokers.len() as u64 + 1);
+    brokers.iter().for_each(|broker| record.put_i32(*broker));
+}
+
+pub(super) fn topic(name: &str, id: Uuid) -> Record {
+    record(TOPIC, &[], |record| {
+        put_compact(record, name);
+        record.put_u128(id.as_u128());
+    })
+}
+
+pub(super) fn is_topic(record: &[u8]) -> bool {
+    record.starts_with(&[FRAME_VERSION, TOPIC])
+}
+
+/// The first replica leads, and is alone in sync. A broker that registers leaves the ISR of every
+/// partition, so with more in it, the order of the starts would decide who leads.
+pub(super) fn partition(partition: &TopicIdPartition, replicas: &[i32], epoch: i32) -> Record {
+    record(PARTITION, &[], |record| {
+        let leader = replicas.get(..1).unwrap_or_default();
+        record.put_i32(partition.partition());
+        record.put_u128(partition.topic_id().as_u128());
+        // The replicas, those in sync, those being removed and those being added.
+        for brokers in [replicas, leader, &[], &[]] {
+            put_brokers(record, brokers);
+        }
+        record.put_i32(leader.first().copied().unwrap_or(-1));
+        record.put_i32(epoch);
+        record.put_i32(epoch);
+    })
+}
+
+pub(super) fn setting(topic: &str, name: &str, value: &str) -> Record {
+    record(CONFIG, &[], |record| {
+        record.put_u8(TOPIC_RESOURCE);
+        for text in [topic, name, value] {
+            put_compact(record, text);
+        }
+    })
+}
+
+/// Says that the producer ids below `next` are taken.
+pub(super) fn producer_ids(broker: i32, next: i64) -> Record {
+    record(PRODUCER_IDS, &[], |record| {
+        record.put_i32(broker);
+        // The broker's epoch.
+        record.put_i64(-1);
+        record.put_i64(next);
+    })
+}
+
+/// The level, if the record is the one that sets `metadata.version`.
+pub(super) fn metadata_version(record: &[u8]) -> Option<i16> {
+    let mut fields = record.strip_prefix(&[FRAME_VERSION, FEATURE_LEVEL, 0])?;
+    let name = take_compact(&mut fields)?;
+    fields
+        .try_get_i16()
+        .ok()
+        .filter(|_| name == b"metadata.version")
+}
+
+/// That the segment's copy started, and that it finished.
+pub(super) fn copied(segment: &RemoteLogSegmentMetadata) -> [Record; 2] {
+    let put_id = |record: &mut Record| {
+        let partition = segment.partition();
+        put_compact(record, partition.topic());
+        record.put_u128(partition.topic_id().as_u128());
+        record.put_i32(partition.partition());
+        put_tagged(record, &[]);
+        record.put_u128(segment.id().as_u128());
+        put_tagged(record, &[]);
+    };
+    let put_custom = |record: &mut Record| match segment.custom_metadata() {
+        Some(custom) => put_compact(record, custom),
+        None => put_unsigned(record, 0),
+    };
+    let no_aborts = segment.is_transaction_index_empty().then(|| (0, vec![1]));
+    let started = record(SEGMENT, no_aborts.as_slice(), |record| {
+        put_id(record);
+        record.put_i64(segment.start_offset());
+        record.put_i64(segment.end_offset());
+        record.put_i32(segment.broker_id());
+        record.put_i64(segment.max_timestamp());
+        record.put_i64(segment.event_timestamp());
+        let epochs = segment.leader_epochs().entries();
+        put_unsigned(record, epochs.len() as u64 + 1);
+        for (epoch, start) in epochs {
+            record.put_i32(*epoch);
+            record.put_i64(*start);
+            put_tagged(record, &[]);
+        }
+        record.put_u32(segment.size() as u32);
+        put_custom(record);
+        record.put_u8(COPY_STARTED);
+    });
+    let finished = record(SEGMENT_UPDATE, &[], |record| {
+        put_id(record);
+        record.put_i32(segment.broker_id());
+        record.put_i64(segment.event_timestamp());
+        put_custom(record);
+        record.put_u8(COPY_FINISHED);
+    });
+    [started, finished]
+}
+
+/// The partition of `__remote_log_metadata` in which Kafka looks for the segments of `partition`.
+pub(super) fn metadata_partition(partition: &TopicIdPartition, partitions: usize) -> usize {
+    // Java's `Objects.hash` of the id's lower half, its upper half and the partition's number.
+    let (id, half) = (partition.topic_id().as_u128(), |n: u64| {
+        (n ^ (n >> 32)) as i32
+    });
+    let parts = [
+        half(id as u64),
+        half((id >> 64) as u64),
+        partition.partition(),
+    ];
+    let hash = parts
+        .into_iter()
+        .fold(1_i32, |hash, part| hash.wrapping_mul(31).wrapping_add(part));
+    let hash = murmur2::murmur2(&hash.to_be_bytes(), murmur2::KAFKA_SEED);
+    (hash & 0x7fff_ffff) as usize % partitions
+}
+
+/// The records in batches of epoch 0, from `offset` on. They have no time, so that all runs agree.
+pub(super) fn batches(mut offset: i64, records: &[Record]) -> Result<Vec<Batch>> {
+    let (mut batches, mut records) = (Vec::new(), records.iter().peekable());
+    while records.peek().is_some() {
+        let (mut builder, mut size) = (BatchBuilder::new(offset, 0), 0);
+        while let Some(record) = records.next_if(|_| size < BATCH_BYTES) {
+            builder = builder.record(0, None, Some(record));
+            size += record.len();
+        }
+        let batch = builder.build()?;
+        offset = batch.next_offset();
+        batches.push(batch);
+    }
+    Ok(batches)
+}

@@ -1,0 +1,167 @@
+//! A restored topic's settings: the old ones that every tested Kafka accepts, with retention turned off.
+//!
+//! Nothing validates what a controller is bootstrapped with, and a bad value stops the brokers that hold the
+//! topic. So each is checked here.
+
+use std::collections::BTreeMap;
+
+use self::Values::{Choice, Integer, Ratio};
+use crate::{Error, Result};
+
+pub(super) type Settings = BTreeMap<String, String>;
+
+enum Values {
+    /// The least and the most.
+    Integer(i64, i64),
+    Ratio,
+    Choice(&'static [&'static str]),
+}
+
+const INT: i64 = i32::MAX as i64;
+const LONG: i64 = i64::MAX;
+const FLAG: Values = Choice(&["true", "false"]);
+
+/// Kafka 4.1 raised the least `segment.bytes` to this.
+const SMALLEST_SEGMENT: i64 = 1 << 20;
+
+const KNOWN: [(&str, Values); 28] = [
+    (
+        "cleanup.policy",
+        Choice(&["delete", "compact", "compact,delete", "delete,compact"]),
+    ),
+    ("compression.gzip.level", Integer(-1, 9)),
+    ("compression.lz4.level", Integer(1, 17)),
+    (
+        "compression.type",
+        Choice(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]),
+    ),
+    ("compression.zstd.level", Integer(-131_072, 22)),
+    ("delete.retention.ms", Integer(0, LONG)),
+    ("file.delete.delay.ms", Integer(0, LONG)),
+    ("flush.messages", Integer(1, LONG)),
+    ("flush.ms", Integer(0, LONG)),
+    ("index.interval.bytes", Integer(0, INT)),
+    ("local.retention.bytes", Integer(-2, LONG)),
+    ("local.retention.ms", Integer(-2, LONG)),
+    ("max.compaction.lag.ms", Integer(1, LONG)),
+    ("max.message.bytes", Integer(0, INT)),
+    ("message.timestamp.after.max.ms", Integer(0, LONG)),
+    ("message.timestamp.before.max.ms", Integer(0, LONG)),
+    (
+        "message.timestamp.type",
+        Choice(&["CreateTime", "LogAppendTime"]),
+    ),
+    ("min.cleanable.dirty.ratio", Ratio),
+    ("min.compaction.lag.ms", Integer(0, LONG)),
+    ("min.insync.replicas", Integer(1, INT)),
+    ("preallocate", FLAG),
+    ("remote.storage.enable", FLAG),
+    ("retention.bytes", Integer(i64::MIN, LONG)),
+    ("retention.ms", Integer(-1, LONG)),
+    ("segment.bytes", Integer(14, INT)),
+    ("segment.index.bytes", Integer(4, INT)),
+    ("segment.jitter.ms", Integer(0, LONG)),
+    ("segment.ms", Integer(1, LONG)),
+];
+
+impl Values {
+    /// The value as Kafka spells it.
+    fn check(&self, text: &str) -> Option<String> {
+        match self {
+            Integer(least, most) => {
+                let number = text.parse().ok().filter(|n| (least..=most).contains(&n));
+                number.as_ref().map(i64::to_string)
+            }
+            Ratio => {
+                let number = text.parse().ok().filter(|n| (0.0..=1.0).contains(n));
+                number.as_ref().map(f64::to_string)
+            }
+            Choice(all) => {
+                let found = all.iter().find(|choice| choice.eq_ignore_ascii_case(text));
+                found.map(ToString::to_string)
+            }
+        }
+    }
+}
+
+/// How a topic is to be served.
+pub(super) struct Needs {
+    pub(super) in_bucket: bool,
+    pub(super) read_only: bool,
+    pub(super) replicas: usize,
+}
+
+/// Returns the settings, and a line for each way in which they differ from `old`, other than retention.
+pub(super) fn restored(old: &Settings, needs: &Needs) -> Result<(Settings, Vec<String>)> {
+    let (mut new, mut dropped, mut changes) = (Settings::new(), Vec::new(), Vec::new());
+    for (name, text) in old {
+        match KNOWN.iter().find(|known| known.0 == name) {
+            Some((_, values)) => {
+                let bad = || Error::invalid(format!("{name} cannot be {text:?}"));
+                new.insert(name.clone(), values.check(text).ok_or_else(bad)?);
+            }
+            None => dropped.push(name.as_str()),
+        }
+    }
+    if !dropped.is_empty() {
+        changes.push(format!(
+            "these settings are not restored: {}",
+            dropped.join(", ")
+        ));
+    }
+    let number = |settings: &Settings, name| settings.get(name)?.parse::<i64>().ok();
+    for (name, allowed, why) in [
+        (
+            "min.insync.replicas",
+            1..=needs.replicas as i64,
+            "it has no more replicas",
+        ),
+        (
+            "segment.bytes",
+            SMALLEST_SEGMENT..=INT,
+            "Kafka allows no less",
+        ),
+    ] {
+        if let Some(old) = number(&new, name).filter(|old| !allowed.contains(old)) {
+            let value = old.clamp(*allowed.start(), *allowed.end());
+            changes.push(format!("{name} is {value} in place of {old}, since {why}"));
+            new.insert(name.to_owned(), value.to_string());
+        }
+    }
+
+    let is_tiered = needs.in_bucket
+        || new
+            .get("remote.storage.enable")
+            .is_some_and(|on| on == "true");
+    for unit in ["ms", "bytes"] {
+        let (total, local) = (
+            format!("retention.{unit}"),
+            format!("local.retention.{unit}"),
+        );
+        // The disk keeps what it did before. Local retention deletes only what is tiered.
+        let limits = [new.remove(&local), new.insert(total, "-1".to_owned())];
+        let limit = limits
+            .into_iter()
+            .flatten()
+            .find(|limit| !limit.starts_with('-'));
+        new.extend(
+            limit
+                .filter(|_| is_tiered && !needs.read_only)
+                .map(|limit| (local, limit)),
+        );
+    }
+    if is_tiered {
+        new.insert("remote.storage.enable".to_owned(), "true".to_owned());
+        let policy = new.insert("cleanup.policy".to_owned(), "delete".to_owned());
+        if policy.is_some_and(|policy| policy != "delete") {
+            changes.push(
+                "cleanup.policy is delete, since Kafka reads no compacted topic from a bucket"
+                    .to_owned(),
+            );
+        }
+        if needs.read_only {
+            new.insert("remote.log.copy.disable".to_owned(), "true".to_owned());
+        }
+    }
+    Ok((new, changes))
+}

@@ -1,0 +1,387 @@
+//! `segue restore`: what it reports, refuses and writes. The plugin's tests start Kafka on the result.
+
+use std::fs;
+
+use segue::format::{Batch, BatchBuilder, Uuid};
+use segue::restore::Restore;
+
+use super::shell::{Run, Shell, contents};
+use crate::log::fixtures::Entry::{Abort, Data, Plain};
+use crate::log::fixtures::{Folder, ONE_EPOCH, files, joined, stored_batches, written};
+use crate::log::harness::{stack, upload};
+use crate::support::segments::{LOG, MANIFEST};
+use crate::support::store::TestStore;
+
+const CHECKPOINT: &str = "bootstrap.checkpoint";
+const SNAPSHOT: &str = "__cluster_metadata-0/00000000000000000000-0000000000.checkpoint";
+
+const DESCRIBED: &str = "\
+Topic: orders\tPartitionCount: 3\tReplicationFactor: 3\tConfigs: min.insync.replicas=2,cleanup.policy=compact,delete,retention.ms=86400000,leader.replication.throttled.replicas=0:1,1:2,max.message.bytes=5000000
+\tTopic: orders\tPartition: 0\tLeader: 1\tReplicas: 1,2,3\tIsr: 1,2,3\tElr: N/A\tLastKnownElr: N/A
+\tTopic: orders\tPartition: 1\tLeader: none\tReplicas: 2,3,1\tIsr: \tElr: \tLastKnownElr: 
+Topic: idle\tTopicId: bQyJ_ZYaSA6dEv8UbXmzWA\tPartitionCount: 1\tReplicationFactor: 1\tConfigs: 
+Topic: __consumer_offsets\tPartitionCount: 50\tReplicationFactor: 3\tConfigs: cleanup.policy=compact
+Topic: __remote_log_metadata\tPartitionCount: 4\tReplicationFactor: 3\tConfigs: retention.ms=-1
+";
+
+/// Makes a folder as `kafka-storage.sh format` does, with the metadata version `level` in `file`.
+fn format_as(shell: &Shell, dir: &str, node: i32, bootstrap: Option<(&str, u8)>) {
+    let dir = shell.path(dir);
+    fs::create_dir_all(&dir).unwrap();
+    let properties = format!("#\nnode.id={node}\nversion=1\ncluster.id=c2VndWUtdGVzdC1rYWZrYQ\n");
+    fs::write(dir.join("meta.properties"), properties).unwrap();
+    let Some((file, level)) = bootstrap else {
+        return;
+    };
+    let version = [b"\x01\x0c\x00\x11metadata.version\x00", &[level, 0][..]].concat();
+    let batches = [
+        BatchBuilder::commit(0, 0, 0, 0),
+        BatchBuilder::new(1, 0)
+            .record(0, None, Some(&version))
+            .build(),
+        BatchBuilder::commit(2, 0, 0, 0),
+    ];
+    fs::create_dir_all(dir.join(file).parent().unwrap()).unwrap();
+    fs::write(dir.join(file), joined(&batches.map(Result::unwrap))).unwrap();
+}
+
+fn format(shell: &Shell, dir: &str, node: i32) {
+    format_as(shell, dir, node, Some((CHECKPOINT, 29)));
+}
+
+fn with_node() -> Shell {
+    let shell = Shell::with_orders();
+    format(&shell, "node", 1);
+    shell
+}
+
+fn read(shell: &Shell, file: &str) -> String {
+    String::from_utf8_lossy(&fs::read(shell.path(file)).unwrap()).into_owned()
+}
+
+/// Runs a restore that must fail, and change nothing.
+#[track_caller]
+fn refused(shell: &Shell, flags: &str) -> Run {
+    let before = contents(&shell.path(""));
+    let run = shell.run(&format!("restore store {flags}")).exits(1);
+    assert_eq!(contents(&shell.path("")), before);
+    run
+}
+
+fn has_setting(shell: &Shell, name: &str, value: &str) -> bool {
+    let length = char::from(value.len() as u8 + 1);
+    read(shell, "node/bootstrap.checkpoint").contains(&format!("{name}{length}{value}"))
+}
+
+#[test]
+fn a_dry_run_writes_nothing_and_reports_what_a_real_one_does() {
+    let shell = with_node();
+    let (before, store) = (contents(&shell.path("")), contents(&shell.path("store")));
+    let dry = shell.run("restore store --log-dir node --dry-run").ok();
+    assert_eq!(contents(&shell.path("")), before);
+
+    let real = shell.run("restore store --log-dir node").ok();
+    assert_eq!(real.text(), dry.says("would restore 1 partition").text());
+    real.prints("orders-0       0    59         3")
+        .prints("consumer groups' offsets")
+        .prints("num.partitions=50")
+        .says("orders: it is not described, so it gets partitions 0 to 0");
+    assert_eq!(contents(&shell.path("store")), store);
+    assert_eq!(read(&shell, "node/orders-0/00000000000000000060.log"), "");
+    assert!(read(&shell, "node/replication-offset-checkpoint").contains("\norders 0 60\n"));
+    assert!(read(&shell, "node/log-start-offset-checkpoint").contains("\norders 0 0\n"));
+    assert!(read(&shell, "node/meta.properties").starts_with("cluster.id=c2VndWUt"));
+}
+
+#[test]
+fn described_topics_keep_their_partitions_and_settings_and_lose_their_retention() {
+    let shell = with_node();
+    fs::write(shell.path("topics"), DESCRIBED).unwrap();
+    let run = shell
+        .run("restore store --log-dir node --topics topics")
+        .ok();
+    run.prints("orders-2")
+        .prints("idle-0")
+        .prints("num.partitions=4")
+        .says("replication factor is 1 in place of 3")
+        .says("not restored: leader.replication.throttled.replicas")
+        .says("idle: nothing of it is in the bucket");
+    assert!(!shell.path("node/__consumer_offsets-0").exists());
+    for (name, value) in [
+        ("max.message.bytes", "5000000"),
+        ("min.insync.replicas", "1"),
+        ("\rretention.ms", "-1"),
+        ("local.retention.ms", "86400000"),
+        ("remote.storage.enable", "true"),
+    ] {
+        assert!(has_setting(&shell, name, value), "{name}");
+    }
+    assert!(!read(&shell, "node/bootstrap.checkpoint").contains("compact"));
+    assert!(!has_setting(&shell, "remote.log.copy.disable", "true"));
+
+    let run = shell.run("restore store --log-dir node --topics topics --read-only");
+    run.ok().prints("rsm.config.read.only=true");
+    assert!(has_setting(&shell, "remote.log.copy.disable", "true"));
+    assert!(!has_setting(&shell, "local.retention.ms", "86400000"));
+}
+
+#[test]
+fn a_description_gives_the_same_restore_however_it_was_saved_or_pasted() {
+    let shell = with_node();
+    let restore = |bytes: &[u8]| {
+        fs::write(shell.path("topics"), bytes).unwrap();
+        shell
+            .run("restore store --log-dir node --topics topics")
+            .ok();
+        contents(&shell.path("node"))
+    };
+    let clean = restore(DESCRIBED.as_bytes());
+    let texts = [
+        DESCRIBED.replace('\n', "\r\n"),
+        DESCRIBED.replace('\n', "\r"),
+        DESCRIBED.replace('\t', "    ").replace('\n', "\n\n"),
+        DESCRIBED.replace('\t', "\u{a0}").replace(": ", ":"),
+        DESCRIBED
+            .replace("Topic:", "> TOPIC:")
+            .replace("compact", "Compact"),
+        DESCRIBED.repeat(2),
+        format!("\u{feff}Topics of east\n```\n$ kafka-topics.sh --describe\n{DESCRIBED}```\n$ \n"),
+    ];
+    for text in texts {
+        assert!(restore(text.as_bytes()) == clean, "{text}");
+    }
+    let powershell = format!("\u{feff}{DESCRIBED}");
+    let powershell = Vec::from_iter(powershell.encode_utf16().flat_map(u16::to_le_bytes));
+    assert!(restore(&powershell) == clean);
+}
+
+#[test]
+fn a_description_that_is_cut_or_wrong_is_refused_by_its_line() {
+    let shell = with_node();
+    let headless = DESCRIBED.split_once('\n').unwrap().1.to_owned();
+    for (text, cause) in [
+        (
+            DESCRIBED.replace("=5000000", "=500\n0000"),
+            "line 2: it is cut",
+        ),
+        (
+            DESCRIBED.replace("Count: 50", "Count: 5\n0"),
+            "line 5: it is cut",
+        ),
+        (headless, "line 1: no line above it"),
+        (DESCRIBED.replace("Count: 3", "Count: three"), "\"three\""),
+        (
+            DESCRIBED.replace("idle", "orders"),
+            "line 4: orders is described a second",
+        ),
+        (
+            DESCRIBED.replace("=5000000", "=5MB"),
+            "max.message.bytes cannot be \"5MB\"",
+        ),
+        ("orders\nidle\n".to_owned(), "describes no topic"),
+    ] {
+        fs::write(shell.path("topics"), text).unwrap();
+        refused(&shell, "--log-dir node --topics topics").says(cause);
+    }
+}
+
+#[test]
+fn a_topic_is_never_smaller_than_the_bucket_shows() {
+    let (shell, folder) = (with_node(), Folder::new("orders-4"));
+    folder.append(0, &crate::log::fixtures::batches(0..5, ONE_EPOCH));
+    shell.upload(folder.path());
+    fs::write(shell.path("topics"), DESCRIBED).unwrap();
+    let run = shell
+        .run("restore store --log-dir node --topics topics")
+        .ok();
+    run.prints("orders-3")
+        .says("5 partitions in place of the 3 described");
+}
+
+#[test]
+fn a_folder_that_was_started_or_is_not_kafkas_or_not_tested_is_refused() {
+    for sign in [
+        ".lock",
+        "cleaner-offset-checkpoint",
+        "other-0/a.log",
+        "__cluster_metadata-0/quorum-state",
+    ] {
+        for restored in [false, true] {
+            let shell = with_node();
+            if restored {
+                shell.run("restore store --log-dir node").ok();
+                fs::write(shell.path("node/recovery-point-offset-checkpoint"), "").unwrap();
+            }
+            let file = shell.path("node").join(sign);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, "").unwrap();
+            format(&shell, "other", 2);
+            refused(&shell, "--log-dir other node").says("has been started");
+        }
+    }
+    let shell = with_node();
+    refused(&shell, "--log-dir store").says("no meta.properties");
+    refused(&shell, "--log-dir node ./node").says("given twice");
+    refused(&shell, "--metadata-log-dir node").says("not a whole cluster");
+    refused(&shell, "--log-dir node --topic order").says("no topic order ");
+    refused(&shell, "--log-dir node --key-prefix east/").says("key prefix");
+    for (dir, bootstrap) in [
+        ("a", (CHECKPOINT, 21)),
+        ("b", (CHECKPOINT, 27)),
+        ("c", (SNAPSHOT, 29)),
+    ] {
+        format_as(&shell, dir, 1, Some(bootstrap));
+        refused(&shell, &format!("--log-dir {dir}")).says("was not tested");
+    }
+    format_as(&shell, "broker", 2, None);
+    refused(&shell, "--log-dir broker").says("not a whole cluster");
+    refused(&shell, "--log-dir broker --brokers 1,3").says("not among the brokers");
+    let foreign = read(&shell, "broker/meta.properties").replace("c2Vn", "b3Ro");
+    fs::write(shell.path("broker/meta.properties"), foreign).unwrap();
+    refused(&shell, "--log-dir node broker").says("different clusters");
+}
+
+#[test]
+fn a_topic_with_two_ids_needs_a_choice() {
+    let (shell, folder, id) = (
+        with_node(),
+        Folder::orders(&[0, 5], ONE_EPOCH),
+        Uuid::random(),
+    );
+    let metadata = format!("version: 0\ntopic_id: {id}");
+    fs::write(folder.path().join("partition.metadata"), &metadata).unwrap();
+    shell.upload(folder.path());
+    refused(&shell, "--log-dir node")
+        .says("choose one topic id")
+        .says(&id.to_string());
+
+    let described = |id| DESCRIBED.replacen("orders\t", &format!("orders\tTopicId: {id}\t"), 1);
+    fs::write(shell.path("topics"), described(Uuid::random())).unwrap();
+    refused(&shell, "--log-dir node --topics topics").says("with nothing in the bucket");
+    fs::write(shell.path("topics"), described(id)).unwrap();
+    for choice in [format!("--topic-id {id}"), "--topics topics".to_owned()] {
+        shell
+            .run(&format!("restore store --log-dir node {choice}"))
+            .ok();
+        assert_eq!(read(&shell, "node/orders-0/partition.metadata"), metadata);
+    }
+}
+
+#[test]
+fn a_hole_is_reported_and_refused_until_it_is_accepted() {
+    for (base, suffix, hole) in [
+        (0, MANIFEST, "0 to 19"),
+        (20, MANIFEST, "20 to 39"),
+        (40, MANIFEST, "40 to 59"),
+        (20, LOG, "lost its data"),
+    ] {
+        let shell = with_node();
+        fs::remove_file(shell.object(base, suffix)).unwrap();
+        refused(&shell, "--log-dir node --dry-run").prints(hole);
+        refused(&shell, "--log-dir node").says("--accept-holes");
+        shell
+            .run("restore store --log-dir node --accept-holes")
+            .ok()
+            .prints(hole);
+        assert!(read(&shell, "node/replication-offset-checkpoint").contains("\norders 0 60\n"));
+    }
+}
+
+#[test]
+fn a_dead_branch_is_reported() {
+    let shell = with_node();
+    shell.upload(Folder::orders(&[30, 45], &[(0, 0), (3, 30)]).path());
+    let run = shell.run("restore store --log-dir node").ok();
+    run.prints("offsets 30 to 59 are not served")
+        .prints("0    44");
+    assert_eq!(
+        read(&shell, "node/orders-0/leader-epoch-checkpoint"),
+        "0\n2\n0 0\n3 30\n"
+    );
+}
+
+#[tokio::test]
+async fn open_transactions_are_aborted_and_no_data_is_read() {
+    let (shell, store) = (Shell::new(), TestStore::default());
+    let segments: [&[_]; 2] = [&[Data(7), Data(8), Data(9)], &[Abort(8), Plain]];
+    upload(&store, &written(&segments, ONE_EPOCH))
+        .await
+        .unwrap();
+    format(&shell, "node", 1);
+    let before = store.gets(LOG).len();
+
+    let restore = Restore::new(&stack(&store)).log_dir(shell.path("node"));
+    let plan = restore.plan().await.unwrap();
+    let aborted = plan.partitions[0].aborted.iter();
+    let aborted = Vec::from_iter(aborted.map(|a| (a.producer_id, a.first_offset, a.last_offset)));
+    plan.apply().await.unwrap();
+
+    assert_eq!(aborted, [(7, 0, 5), (9, 2, 6)]);
+    let markers = stored_batches(&shell.path("node/orders-0"));
+    assert_eq!(
+        Vec::from_iter(markers.iter().map(Batch::producer_id)),
+        [7, 9]
+    );
+    assert!(markers.iter().all(|batch| batch.is_abort_marker().unwrap()));
+    assert_eq!(store.gets(LOG).len(), before);
+}
+
+#[test]
+fn an_interrupted_restore_cannot_be_started_and_a_second_one_finishes() {
+    let (whole, shell) = (with_node(), with_node());
+    fs::remove_dir_all(whole.path("store")).unwrap();
+    let store = shell.path("store");
+    for shell in [&whole, &shell] {
+        format(shell, "second", 1);
+    }
+    whole
+        .run_on("restore {} --log-dir node second", &store)
+        .ok();
+
+    fs::write(shell.path("second/__remote_log_metadata-1"), "").unwrap();
+    shell.run("restore store --log-dir node second").exits(1);
+    for dir in ["node", "second"] {
+        assert!(read(&shell, &format!("{dir}/meta.properties")).contains("\nnode.id=2147483647\n"));
+    }
+    fs::remove_file(shell.path("second/__remote_log_metadata-1")).unwrap();
+    shell.run("restore store --log-dir node second").ok();
+
+    for dir in ["node", "second"] {
+        let [ours, theirs] =
+            [&shell, &whole].map(|s| Vec::from_iter(contents(&s.path(dir)).into_values()));
+        assert!(ours == theirs, "{dir} differs");
+        assert_eq!(
+            files(&shell.path(dir), "")
+                .iter()
+                .filter(|f| f.to_string_lossy().contains("__remote"))
+                .count(),
+            25
+        );
+    }
+}
+
+#[test]
+fn runs_on_each_node_get_one_cluster_id_only_if_their_plans_agree() {
+    let shell = Shell::with_orders();
+    format_as(&shell, "controller", 9, Some((SNAPSHOT, 33)));
+    let id_of = |flag: &str, dir: &str| {
+        shell
+            .run(&format!("restore store {flag} {dir} --brokers 2,1"))
+            .ok();
+        read(&shell, &format!("{dir}/meta.properties"))
+            .lines()
+            .next()
+            .unwrap()
+            .to_owned()
+    };
+    let id = id_of("--metadata-log-dir", "controller");
+    assert!(!id.contains("c2VndWUt") && !shell.path("controller/orders-0").exists());
+    for node in [1, 2] {
+        format_as(&shell, &node.to_string(), node, None);
+        assert_eq!(id_of("--log-dir", &node.to_string()), id);
+        assert!(shell.path(&format!("{node}/orders-0")).exists());
+    }
+
+    shell.upload(Folder::orders(&[60, 80], ONE_EPOCH).path());
+    assert_ne!(id_of("--log-dir", "2"), id);
+}
