@@ -113,7 +113,6 @@
         <configuration>
           <groups>${suite}</groups>
           <failIfNoTests>true</failIfNoTests>
-          <trimStackTrace>true</trimStackTrace>
           <workingDirectory>${project.basedir}/..</workingDirectory>
           <systemPropertyVariables>
             <segue.target>${cargo.target}</segue.target>

@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # What the build and test scripts share. They source it from the repository's root.
 
-target=${CARGO_TARGET_DIR:-$PWD/target}
+target=${CARGO_TARGET_DIR:-target}
+[[ $target == /* ]] || target=$PWD/$target
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/segue
 
 # The Linux platforms of a release, and the oldest C library that it runs on.

@@ -95,11 +95,12 @@ rules:
     type: COUNTER
     labels: {topic: '$1'}
 
-  # Kafka's own view of tiering.
+  # Kafka's own view of tiering. The first rule that matches wins, so if your rules export these
+  # already, leave these two out, and use your names in the alerts and the dashboard.
   - pattern: 'kafka.server<type=BrokerTopicMetrics, name=RemoteCopyLagBytes, topic=([^,]+)><>Value'
     name: segue_kafka_remote_copy_lag_bytes
     type: GAUGE
     labels: {topic: '$1'}
-  - pattern: '<type=RemoteStorageThreadPool, name=RemoteLogReaderTaskQueueSize><>Value'
+  - pattern: 'org.apache.kafka.storage.internals.log<type=RemoteStorageThreadPool, name=RemoteLogReaderTaskQueueSize><>Value'
     name: segue_kafka_remote_reader_queue
     type: GAUGE

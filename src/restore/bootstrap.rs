@@ -28,6 +28,16 @@ pub(super) struct Bootstrap {
     /// What Kafka wrote before the footer.
     formatted: Vec<Batch>,
     footer: Batch,
+    has_elr: bool,
+}
+
+/// The records that a restore adds.
+#[derive(Debug, Default)]
+pub(super) struct Added {
+    /// The first is a topic.
+    pub(super) always: Vec<Record>,
+    /// Those for a cluster with eligible leader replicas.
+    pub(super) with_elr: Vec<Record>,
 }
 
 impl Bootstrap {
@@ -36,18 +46,23 @@ impl Bootstrap {
         let mut batches = Batch::parse_all(bytes)?;
         let footer = batches.pop().filter(Batch::is_control);
         let footer = footer.ok_or_else(|| Error::corrupt("it has no footer"))?;
-        let (mut formatted, mut level) = (Vec::new(), None);
+        let (mut formatted, mut features) = (Vec::new(), Vec::new());
         for batch in batches {
             if !batch.is_control() {
                 let values = Vec::from_iter(batch.records()?.into_iter().filter_map(|r| r.value));
                 if values.first().is_some_and(|first| records::is_topic(first)) {
                     break;
                 }
-                level = level.or(values.iter().find_map(|v| records::metadata_version(v)));
+                features.extend(values);
             }
             formatted.push(batch);
         }
-        let Some(level) = level else {
+        let level_of = |name| {
+            features
+                .iter()
+                .find_map(|f| records::feature_level(f, name))
+        };
+        let Some(level) = level_of("metadata.version") else {
             return Ok(None);
         };
         if !TESTED
@@ -65,13 +80,15 @@ impl Bootstrap {
             file,
             formatted,
             footer,
+            has_elr: level_of("eligible.leader.replicas.version") > Some(0),
         }))
     }
 
-    /// The file with `added` before its footer. The first of them must be a topic.
-    pub(super) fn with(&self, added: &[Record]) -> Result<Vec<u8>> {
+    /// The file with `added` before its footer.
+    pub(super) fn with(&self, added: &Added) -> Result<Vec<u8>> {
         let next = self.formatted.last().map_or(0, Batch::next_offset);
-        let added = records::batches(next, added)?;
+        let with_elr = added.with_elr.iter().filter(|_| self.has_elr);
+        let added = records::batches(next, added.always.iter().chain(with_elr))?;
         let next = added.last().map_or(next, Batch::next_offset);
         let footer = self.footer.assigned(next, self.footer.epoch())?;
         let batches = self.formatted.iter().chain(&added).chain([&footer]);

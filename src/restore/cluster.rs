@@ -13,10 +13,11 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::bootstrap::Added;
 use super::directory::Directory;
 use super::folder::{Folder, Segment};
 use super::partition::Adopted;
-use super::records::{self, Record};
+use super::records;
 use super::topics::{REMOTE_LOG_METADATA, Topic, USUAL_REPLICAS};
 use crate::format::{EpochHistory, Uuid};
 use crate::storage::TopicIdPartition;
@@ -49,7 +50,7 @@ struct Placed {
 #[derive(Debug)]
 pub(super) struct Cluster {
     brokers: Vec<i32>,
-    metadata: Vec<Record>,
+    metadata: Added,
     partitions: Vec<Placed>,
 }
 
@@ -63,7 +64,7 @@ impl Cluster {
     ) -> Result<Self> {
         let mut cluster = Self {
             brokers,
-            metadata: Vec::new(),
+            metadata: Added::default(),
             partitions: Vec::new(),
         };
         let (mut events, mut highest_producer) = (vec![Vec::new(); groups], None);
@@ -99,7 +100,7 @@ impl Cluster {
             .brokers
             .first()
             .map(|broker| records::producer_ids(*broker, next));
-        cluster.metadata.extend(taken);
+        cluster.metadata.always.extend(taken);
         Ok(cluster)
     }
 
@@ -109,18 +110,22 @@ impl Cluster {
         id: Uuid,
         settings: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) {
-        self.metadata.push(records::topic(name, id));
+        self.metadata.always.push(records::topic(name, id));
         let settings = settings
             .into_iter()
             .map(|(key, value)| records::setting(name, key, value));
-        self.metadata.extend(settings);
+        self.metadata.always.extend(settings);
     }
 
     fn place(&mut self, folder: Folder, group: usize, replicas: usize, epoch: i32) {
         let (ring, count) = (self.brokers.iter().copied().cycle(), self.brokers.len());
         let replicas = Vec::from_iter(ring.skip(group % count).take(replicas.min(count)));
         self.metadata
+            .always
             .push(records::partition(&folder.partition, &replicas, epoch));
+        self.metadata
+            .with_elr
+            .push(records::last_known_leader(&folder.partition, &replicas));
         self.partitions.push(Placed {
             folder,
             replicas,
@@ -136,7 +141,7 @@ impl Cluster {
             .flat_map(|placed| &placed.folder.files);
         let parts = files
             .map(|(_, bytes)| &bytes[..])
-            .chain(self.metadata.iter().map(Vec::as_slice));
+            .chain(self.metadata.always.iter().map(Vec::as_slice));
         let digests = parts.flat_map(|part| Uuid::from_name(part).as_u128().to_be_bytes());
         let brokers = self.brokers.iter().flat_map(|broker| broker.to_be_bytes());
         usable_id(&Vec::from_iter(digests.chain(brokers)))

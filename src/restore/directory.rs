@@ -9,9 +9,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::bootstrap::{Bootstrap, CHECKPOINT, SNAPSHOT};
+use super::bootstrap::{Added, Bootstrap, CHECKPOINT, SNAPSHOT};
 use super::folder::Folder;
-use super::records::Record;
 use crate::disk;
 use crate::format::{Offsets, encode_offsets};
 use crate::log::folder::read_optional;
@@ -120,7 +119,7 @@ impl Directory {
     }
 
     /// Writes all but the partition folders.
-    pub(super) fn write(&self, metadata: &[Record], folders: &[&Folder]) -> Result<()> {
+    pub(super) fn write(&self, metadata: &Added, folders: &[&Folder]) -> Result<()> {
         if let Some(bootstrap) = &self.bootstrap {
             self.replace(bootstrap.file, &bootstrap.with(metadata)?)?;
         }

@@ -312,6 +312,6 @@ impl Plan {
 #[cfg(fuzzing)]
 pub(crate) fn fuzz(data: &[u8]) {
     let _ = described::parse(&String::from_utf8_lossy(data));
-    let _ = records::metadata_version(data);
+    let _ = records::feature_level(data, "");
     let _ = bootstrap::Bootstrap::parse(bootstrap::CHECKPOINT, data.to_vec().into());
 }

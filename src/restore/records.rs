@@ -1,7 +1,7 @@
 //! The records of Kafka's two metadata logs: the cluster's, and `__remote_log_metadata`.
 //!
-//! Each is a frame version, a type and a version, then a message in Kafka's flexible encoding. All are
-//! written in version 0, which every tested Kafka reads.
+//! Each is a frame version, a type and a version, then a message in Kafka's flexible encoding. All but one
+//! are written in version 0, which every tested Kafka reads.
 
 use bytes::{Buf, BufMut};
 
@@ -17,6 +17,7 @@ const FRAME_VERSION: u8 = 1;
 const TOPIC: u8 = 2;
 const PARTITION: u8 = 3;
 const CONFIG: u8 = 4;
+const PARTITION_CHANGE: u8 = 5;
 const FEATURE_LEVEL: u8 = 12;
 const PRODUCER_IDS: u8 = 15;
 /// What a setting belongs to.
@@ -71,6 +72,19 @@ pub(super) fn partition(partition: &TopicIdPartition, replicas: &[i32], epoch: i
     })
 }
 
+/// For a cluster with eligible leader replicas. There a leader that registers leaves even an ISR of one, and
+/// is elected again only as the last known leader. Kafka does not note that if a follower starts first.
+pub(super) fn last_known_leader(partition: &TopicIdPartition, replicas: &[i32]) -> Record {
+    const LAST_KNOWN_ELR: u64 = 7;
+    const VERSION: u8 = 2;
+    let (mut record, mut leader) = (vec![FRAME_VERSION, PARTITION_CHANGE, VERSION], Vec::new());
+    put_brokers(&mut leader, replicas.get(..1).unwrap_or_default());
+    record.put_i32(partition.partition());
+    record.put_u128(partition.topic_id().as_u128());
+    put_tagged(&mut record, &[(LAST_KNOWN_ELR, leader)]);
+    record
+}
+
 pub(super) fn setting(topic: &str, name: &str, value: &str) -> Record {
     record(CONFIG, &[], |record| {
         record.put_u8(TOPIC_RESOURCE);
@@ -90,14 +104,14 @@ pub(super) fn producer_ids(broker: i32, next: i64) -> Record {
     })
 }
 
-/// The level, if the record is the one that sets `metadata.version`.
-pub(super) fn metadata_version(record: &[u8]) -> Option<i16> {
+/// The level, if the record is the one that sets `feature`.
+pub(super) fn feature_level(record: &[u8], feature: &str) -> Option<i16> {
     let mut fields = record.strip_prefix(&[FRAME_VERSION, FEATURE_LEVEL, 0])?;
     let name = take_compact(&mut fields)?;
     fields
         .try_get_i16()
         .ok()
-        .filter(|_| name == b"metadata.version")
+        .filter(|_| name == feature.as_bytes())
 }
 
 /// That the segment's copy started, and that it finished.
@@ -163,8 +177,11 @@ pub(super) fn metadata_partition(partition: &TopicIdPartition, partitions: usize
 }
 
 /// The records in batches of epoch 0, from `offset` on. They have no time, so that all runs agree.
-pub(super) fn batches(mut offset: i64, records: &[Record]) -> Result<Vec<Batch>> {
-    let (mut batches, mut records) = (Vec::new(), records.iter().peekable());
+pub(super) fn batches<'a>(
+    mut offset: i64,
+    records: impl IntoIterator<Item = &'a Record>,
+) -> Result<Vec<Batch>> {
+    let (mut batches, mut records) = (Vec::new(), records.into_iter().peekable());
     while records.peek().is_some() {
         let (mut builder, mut size) = (BatchBuilder::new(offset, 0), 0);
         while let Some(record) = records.next_if(|_| size < BATCH_BYTES) {

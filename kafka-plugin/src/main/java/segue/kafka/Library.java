@@ -55,7 +55,7 @@ final class Library {
     return system.replace("mac os x", "darwin") + "-" + processor;
   }
 
-  /** Returns false if there is none. */
+  /** Returns false if there is none for this class loader. */
   private static boolean linkBesideJar(URLConnection packed, String entry) throws IOException {
     if (!(packed instanceof JarURLConnection)) {
       return false;
@@ -78,6 +78,10 @@ final class Library {
     try {
       System.load(file.toString());
     } catch (UnsatisfiedLinkError e) {
+      // The JVM loads a file for one class loader only, so another needs a copy.
+      if (String.valueOf(e.getMessage()).contains("already loaded in another")) {
+        return false;
+      }
       throw new IOException(
           "cannot load " + e.getMessage() + ". Its folder must not be mounted noexec", e);
     }

@@ -79,14 +79,14 @@ final class DeploymentIT {
       expired.set("retention.ms", "1");
       deleted.delete();
       growing.write(500);
-      for (String topic : List.of("/expired-", "/deleted-", "/growing-")) {
+      for (String topic : List.of("expired-\\S+/0{20}-", "deleted-", "growing-")) {
         await(
             "a refusal for " + topic,
             () ->
                 broker
                     .log()
                     .lines()
-                    .anyMatch(l -> l.contains(topic) && l.contains("read-only, so")));
+                    .anyMatch(l -> l.matches(".*/" + topic + ".*read-only, so.*")));
       }
       growing.checkRead(READ_UNCOMMITTED);
       broker.stop();

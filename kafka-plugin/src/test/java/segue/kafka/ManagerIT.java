@@ -257,6 +257,19 @@ final class ManagerIT {
   }
 
   @Test
+  void twoClassLoadersCanUseAJarThatHasItsLibraryBesideIt() throws Exception {
+    Path jar = Files.copy(Host.JAR, Files.createTempDirectory(Host.WORK, "two").resolve("a.jar"));
+    unpackBeside(jar);
+    Sample sample = stored(false);
+    for (int copy = 0; copy < 2; copy++) {
+      try (RemoteStorageManager manager = instantiate(loaderOf(jar))) {
+        manager.configure(FOLDER);
+        checkWhole(manager, sample);
+      }
+    }
+  }
+
+  @Test
   void managersAndClassLoadersAreIndependent() throws Exception {
     Sample sample = stored(false);
     try (URLClassLoader loader = loaderOf(Host.JAR);

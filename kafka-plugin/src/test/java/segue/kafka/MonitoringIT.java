@@ -62,6 +62,7 @@ final class MonitoringIT {
         String plain = query.replace("$__rate_interval", "5m").replaceAll("\\$\\w+", ".*");
         await(plain, () -> !query(plain).isEmpty() && !query(plain).toString().contains("NaN"));
       }
+      assertEquals(1, query("segue_kafka_remote_reader_queue").size());
       JsonNode alerts = new YAMLMapper().readTree(FILES.resolve("alerts.yml").toFile());
       for (String alert : alerts.findValuesAsText("expr")) {
         assertTrue(query(alert).isEmpty(), "a healthy broker has " + alert);

@@ -63,6 +63,9 @@ final class RestoreIT {
       String report = lost.restore("--log-dir", cluster.broker(1).data(), "--brokers=1,2,3");
       assertEquals(report, lost.restore("--log-dir", cluster.broker(2).data(), "--brokers=1,2,3"));
       assertEquals(report, lost.restore("--log-dir", cluster.broker(3).data(), "--brokers=1,2,3"));
+      // Followers that start before their leader must not leave it unelected.
+      cluster.broker(1).launch();
+      cluster.broker(2).start();
       lost.checkServedBy(cluster.start());
       lost.awaitInSync(1, 2, 3);
       cluster.broker(2).kill();

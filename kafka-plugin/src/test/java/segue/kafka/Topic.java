@@ -47,9 +47,9 @@ final class Topic {
 
   final TopicPartition partition;
   private final List<Row> written = new ArrayList<>();
-  private final long firstTimestamp = System.currentTimeMillis();
   private Cluster cluster;
   private int serial;
+  private long timestamp;
 
   /** Creates it, on the first broker. */
   Topic(Cluster cluster, String name, Map<String, String> settings) throws Exception {
@@ -254,7 +254,8 @@ final class Topic {
     List<Future<RecordMetadata>> sent = new ArrayList<>();
     for (; values.size() < count; serial++) {
       String value = "%-500s".formatted(label + "-" + serial).replace(' ', '.');
-      Long timestamp = firstTimestamp + serial;
+      // Later than every record before it, and than the markers, which have the broker's time.
+      timestamp = Math.max(timestamp + 1, System.currentTimeMillis() + 1000);
       values.add(value);
       ProducerRecord<byte[], byte[]> record =
           new ProducerRecord<>(
