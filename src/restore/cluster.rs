@@ -5,8 +5,8 @@
 //!
 //! - A partition's leader also leads the partition of `__remote_log_metadata` that lists its segments, and
 //!   has both in one directory. A broker that lacks the one then knows of no segments.
-//! - When nodes are restored one at a time, the cluster id is derived from all that any of them is given.
-//!   Kafka then refuses a node that was left out, or restored from another state of the bucket.
+//! - The cluster id is derived from all that any node is given. Kafka then refuses a node or a directory
+//!   that was left out, or restored from another state of the bucket.
 
 use std::fs;
 use std::sync::Arc;
@@ -148,7 +148,7 @@ impl Cluster {
     }
 
     /// Writes `directories`. None can be started until all are written.
-    pub(super) async fn write(self, directories: Vec<Directory>, cluster_id: String) -> Result<()> {
+    pub(super) async fn write(self, directories: Vec<Directory>, cluster_id: Uuid) -> Result<()> {
         let (cluster, directories) = (Arc::new(self), Arc::new(directories));
         let all = directories.clone();
         blocking(move || {
@@ -182,7 +182,7 @@ impl Cluster {
             }
             directories
                 .iter()
-                .try_for_each(|directory| directory.finish(&cluster_id))
+                .try_for_each(|directory| directory.finish(&cluster_id.to_string()))
         })
         .await
     }

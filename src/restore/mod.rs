@@ -77,8 +77,9 @@ pub struct Plan {
     pub warnings: Vec<String>,
     /// The node ids that the partitions are spread over.
     pub brokers: Vec<i32>,
-    /// The id that the directories will have.
-    pub cluster_id: String,
+    /// The id that the directories get in place of the formatted one. It is derived from the whole plan, so
+    /// Kafka refuses a node or a directory that was left out, or restored differently.
+    pub cluster_id: Uuid,
     /// What `rlmm.config.remote.log.metadata.topic.num.partitions` must be on every broker.
     pub metadata_partitions: i32,
     refusal: Option<Error>,
@@ -114,8 +115,6 @@ impl Restore {
 
     /// Names all of the new cluster's brokers, for a run that has the directories of only some nodes. The
     /// default is the nodes that have a [`log_dir`](Self::log_dir).
-    ///
-    /// The directories then get a new [cluster id](Plan::cluster_id), on which runs agree only if their plans do.
     pub fn brokers(mut self, ids: impl IntoIterator<Item = i32>) -> Self {
         self.brokers = ids.into_iter().collect();
         self
@@ -193,19 +192,23 @@ impl Restore {
         for topic in &topics {
             for number in 0..topic.partitions {
                 let partition = TopicIdPartition::new(topic.id, &topic.name, number)?;
-                reads.push((partition, topic.stored.contains(&number)));
+                let log = self.segue.unloaded_log(partition.clone());
+                reads.push(partition::adopt(log, topic).map_err(|error| error.context(partition)));
             }
         }
-        let adopt = |(partition, stored): (TopicIdPartition, bool)| {
-            let log = self.segue.unloaded_log(partition.clone());
-            partition::adopt(log, stored).map_err(|error| error.context(partition))
-        };
-        let adopted: Vec<_> = stream::iter(reads)
-            .map(adopt)
-            .buffered(READS_AT_ONCE)
-            .try_collect()
-            .await?;
+        let reads = stream::iter(reads).buffered(READS_AT_ONCE);
+        let adopted: Vec<_> = reads.try_collect().await?;
 
+        let mut warnings = Vec::new();
+        for topic in &topics {
+            warnings.extend(
+                topic
+                    .warnings
+                    .iter()
+                    .map(|warning| format!("{}: {warning}", topic.name)),
+            );
+        }
+        warnings.extend(adopted.iter().filter_map(|adopted| adopted.warning.clone()));
         let partitions = Vec::from_iter(adopted.iter().map(|adopted| adopted.report.clone()));
         let mut adopted = adopted.into_iter();
         let by_topic = topics
@@ -217,23 +220,14 @@ impl Restore {
             groups as usize,
             by_topic.collect(),
         )?;
-        let warnings = topics.iter().flat_map(|topic| {
-            topic
-                .warnings
-                .iter()
-                .map(|warning| format!("{}: {warning}", topic.name))
-        });
         let mut holes = partitions.iter().flat_map(|restored| &restored.holes);
         let refusal = holes.next().filter(|_| !self.accept_holes).map(|first| {
             let message = format!("records are lost, so nothing is restored: {first}");
             Error::new(ErrorKind::Missing, message)
         });
         Ok(Plan {
-            cluster_id: match self.brokers.is_empty() {
-                true => formatted_id,
-                false => cluster.derived_id().to_string(),
-            },
-            warnings: warnings.collect(),
+            cluster_id: cluster.derived_id(),
+            warnings,
             metadata_partitions: groups,
             refusal,
             partitions,

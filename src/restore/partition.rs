@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::folder::{Folder, Segment};
 use super::live::LiveBytes;
 use super::records::{self, Record};
+use super::topics::Topic;
 use crate::format::{AbortedTransaction, BatchBuilder, EpochHistory};
 use crate::log::{Chain, Link, LogView, RemoteLog};
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
@@ -42,11 +43,11 @@ pub(super) struct Adopted {
     pub(super) events: Vec<Record>,
     pub(super) leader_epoch: i32,
     pub(super) highest_producer: Option<i64>,
+    pub(super) warning: Option<String>,
 }
 
-/// `stored` says whether the bucket has a folder of the partition.
-pub(super) async fn adopt(log: RemoteLog, stored: bool) -> Result<Adopted> {
-    let mut chain = match stored {
+pub(super) async fn adopt(log: RemoteLog, topic: &Topic) -> Result<Adopted> {
+    let mut chain = match topic.stored.contains(&log.partition().partition()) {
         true => log.chain().await?,
         false => Chain {
             view: LogView::new(0..0, EpochHistory::default()),
@@ -54,21 +55,16 @@ pub(super) async fn adopt(log: RemoteLog, stored: bool) -> Result<Adopted> {
             holes: Vec::new(),
             dead_branches: Vec::new(),
             highest_epoch: -1,
+            expired: None,
         },
     };
+    // Kafka gives a consumer nothing, for good, between the last remote batch and the local log.
+    if topic.was_compacted {
+        log.trim_to_last_batch(&mut chain.links).await?;
+    }
     let (links, end) = (&chain.links, chain.view.high_watermark);
     let start = links.first().map_or(end, |link| link.offsets.start);
     let base = links.last().map_or(end, |link| link.offsets.end);
-    // Kafka's retention does not raise a start that an upload recorded.
-    if links
-        .last()
-        .is_some_and(|link| link.segment.broker_id() != -1)
-    {
-        let is_expired = |hole: &Error| {
-            hole.kind() == ErrorKind::Missing && hole.offsets() == Some(chain.view.start..start)
-        };
-        chain.holes.retain(|hole| !is_expired(hole));
-    }
     for hole in &mut chain.holes {
         let lost = hole.offsets().unwrap_or_default();
         if lost.end < base
@@ -81,18 +77,13 @@ pub(super) async fn adopt(log: RemoteLog, stored: bool) -> Result<Adopted> {
     }
 
     let mut history = chain.view.history.slice(start..end);
-    let mut events = Vec::new();
+    let (mut events, mut max_timestamp) = (Vec::new(), -1);
     for (index, link) in links.iter().enumerate() {
         let until = links.get(index + 1).map_or(base, |next| next.offsets.start);
-        events.extend(records::copied(
-            &as_adopted(&log, link, until, &history).await?,
-        ));
+        let segment = as_adopted(&log, link, until, &history).await?;
+        max_timestamp = max_timestamp.max(segment.max_timestamp());
+        events.extend(records::copied(&segment));
     }
-    let max_timestamp = links
-        .iter()
-        .map(|link| link.segment.max_timestamp())
-        .max()
-        .unwrap_or(-1);
     let epoch = chain
         .highest_epoch
         .saturating_add(EPOCH_MARGIN)
@@ -105,7 +96,7 @@ pub(super) async fn adopt(log: RemoteLog, stored: bool) -> Result<Adopted> {
     if !links.is_empty() {
         segment.producers = log.producers_before(base).await?;
     }
-    // Empty batches lead a consumer over a hole at the end, whose offsets must not be used again.
+    // Empty batches lead a consumer over a gap at the end, whose offsets must not be used again.
     for (epoch, lost) in history.runs(base..end) {
         let span = u32::try_from(lost.end - lost.start).unwrap_or(u32::MAX);
         segment
@@ -135,6 +126,12 @@ pub(super) async fn adopt(log: RemoteLog, stored: bool) -> Result<Adopted> {
         events,
         leader_epoch: epoch + 1,
         highest_producer,
+        warning: chain.expired.map(|gone| {
+            let (partition, first, last) = (log.partition(), gone.start, gone.end - 1);
+            format!(
+                "{partition}: offsets {first} to {last} are gone, presumably by Kafka's retention"
+            )
+        }),
     })
 }
 
@@ -151,12 +148,13 @@ async fn as_adopted(
         let message = format!("{stored} is in a broker's own format, which Kafka cannot read");
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
-    let mut live = None;
+    let (mut live, mut max_timestamp) = (None, stored.max_timestamp());
     if link.offsets.end < stored.offsets().end {
-        let (data, transaction_index) = log.live_bytes(link).await?;
+        let part = log.live_part(link).await?;
+        max_timestamp = part.max_timestamp;
         live = Some(LiveBytes {
-            data,
-            transaction_index,
+            data: part.data_bytes,
+            transaction_index: part.transaction_index_bytes,
         });
     }
     let (partition, start) = (stored.partition().clone(), stored.start_offset());
@@ -169,7 +167,7 @@ async fn as_adopted(
         epochs,
     )
     .broker_id(stored.broker_id())
-    .max_timestamp(stored.max_timestamp())
+    .max_timestamp(max_timestamp)
     .event_timestamp(stored.event_timestamp())
     .transaction_index_empty(stored.is_transaction_index_empty())
     .custom_metadata(live.map(LiveBytes::encode))

@@ -95,7 +95,12 @@ pub(super) struct Needs {
 pub(super) fn restored(old: &Settings, needs: &Needs) -> Result<(Settings, Vec<String>)> {
     let (mut new, mut dropped, mut changes) = (Settings::new(), Vec::new(), Vec::new());
     for (name, text) in old {
-        match KNOWN.iter().find(|known| known.0 == name) {
+        // An empty `cleanup.policy` is allowed only from Kafka 4.2 on.
+        let is_empty_policy = name == "cleanup.policy" && text.is_empty();
+        match KNOWN
+            .iter()
+            .find(|known| known.0 == name && !is_empty_policy)
+        {
             Some((_, values)) => {
                 let bad = || Error::invalid(format!("{name} cannot be {text:?}"));
                 new.insert(name.clone(), values.check(text).ok_or_else(bad)?);

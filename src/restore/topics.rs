@@ -40,6 +40,7 @@ pub(super) struct Topic {
     /// The partitions that are in the bucket.
     pub(super) stored: BTreeSet<i32>,
     pub(super) replicas: usize,
+    pub(super) was_compacted: bool,
     pub(super) settings: Settings,
     /// What was assumed or changed.
     pub(super) warnings: Vec<String>,
@@ -78,14 +79,37 @@ impl Wanted {
         }
         by_name.retain(|name, _| self.names.is_empty() || self.names.contains(*name));
 
-        let mut topics = Vec::new();
+        let mut topics: BTreeMap<Uuid, Topic> = BTreeMap::new();
         for (name, stored) in by_name {
-            if let Some(id) = self.choose_id(bucket, name, &stored).await? {
-                let numbers = stored.iter().filter(|p| p.topic_id() == id);
-                let topic = self.topic(name, id, numbers.map(|p| p.partition()).collect(), brokers);
-                topics.push(topic.map_err(|error| error.context(name))?);
+            let mut ids = BTreeSet::new();
+            for partition in &stored {
+                if !ids.contains(&partition.topic_id()) && bucket.has_log(partition).await? {
+                    ids.insert(partition.topic_id());
+                }
+            }
+            let Some(id) = self.choose_id(name, ids.clone())? else {
+                continue;
+            };
+            let numbers = stored.iter().filter(|p| p.topic_id() == id);
+            let topic = self.topic(name, id, numbers.map(|p| p.partition()).collect(), brokers);
+            let mut topic = topic.map_err(|error| error.context(name))?;
+            topic
+                .warnings
+                .extend(ids.iter().filter(|other| **other != id).map(|other| {
+                format!(
+                    "it is restored with the id {id}; the records under the id {other} are left out"
+                )
+            }));
+            if let Some(twin) = topics.insert(id, topic) {
+                let message = format!(
+                    "{} and {name} both have the id {id}; restore only one",
+                    twin.name
+                );
+                return Err(Error::invalid(message));
             }
         }
+        let mut topics = Vec::from_iter(topics.into_values());
+        topics.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         match self
             .ids
             .iter()
@@ -98,21 +122,10 @@ impl Wanted {
         }
     }
 
-    /// `None` if only empty folders are left of it.
-    async fn choose_id(
-        &self,
-        bucket: &Bucket,
-        name: &str,
-        stored: &[&TopicIdPartition],
-    ) -> Result<Option<Uuid>> {
+    /// `ids` are those that have a log in the bucket. `None` if nothing is known of the topic.
+    fn choose_id(&self, name: &str, mut ids: BTreeSet<Uuid>) -> Result<Option<Uuid>> {
         let described = self.described.get(name);
         let described_id = described.and_then(|topic| topic.id);
-        let mut ids = BTreeSet::new();
-        for partition in stored {
-            if !ids.contains(&partition.topic_id()) && bucket.has_log(partition).await? {
-                ids.insert(partition.topic_id());
-            }
-        }
         let confirmed = described_id.filter(|id| ids.contains(id));
         ids.extend(described_id);
         let chosen = BTreeSet::from_iter(ids.intersection(&self.ids).copied());
@@ -181,6 +194,9 @@ impl Wanted {
             partitions: described.map_or(0, |t| t.partitions).max(seen),
             stored,
             replicas,
+            was_compacted: described
+                .and_then(|t| t.settings.get("cleanup.policy"))
+                .is_some_and(|policy| policy.to_ascii_lowercase().contains("compact")),
             settings,
             warnings,
         })

@@ -40,7 +40,7 @@ pub struct Restore {
     #[arg(long, value_name = "DIR", num_args = 1..)]
     metadata_log_dir: Vec<PathBuf>,
 
-    /// The node ids of all brokers, when this run has only some nodes' folders; it changes the cluster id
+    /// The node ids of all brokers, when this run has only some nodes' folders
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     brokers: Vec<i32>,
 
@@ -136,12 +136,10 @@ impl Restore {
         let mut text = format!(
             "\n{NOT_RESTORED}Topics keep everything until you set retention.ms or retention.bytes.\n"
         );
-        if !self.brokers.is_empty() {
-            let id = &plan.cluster_id;
-            text += &format!(
-                "The cluster id is {id}. Every node must get this one, or Kafka refuses it.\n"
-            );
-        }
+        let id = plan.cluster_id;
+        text += &format!(
+            "The cluster id is now {id}. Kafka refuses a node that does not get this one.\n"
+        );
         let mut settings = vec![
             format!(
                 "rlmm.config.remote.log.metadata.topic.num.partitions={}",

@@ -20,6 +20,16 @@ pub(crate) struct Link {
     pub(crate) offsets: Range<i64>,
 }
 
+/// What a segment has of the offsets below the end of its [`Link`].
+#[derive(Debug)]
+pub(crate) struct LivePart {
+    pub(crate) data_bytes: u64,
+    pub(crate) transaction_index_bytes: u64,
+    pub(crate) max_timestamp: i64,
+    /// The offset after its last batch.
+    pub(crate) next_offset: i64,
+}
+
 #[derive(Debug)]
 pub(crate) struct Chain {
     pub(crate) view: LogView,
@@ -31,6 +41,9 @@ pub(crate) struct Chain {
     pub(crate) dead_branches: Vec<Range<i64>>,
     /// Of all that is stored, live or dead. -1 if nothing is.
     pub(crate) highest_epoch: i32,
+    /// Offsets at the log start that are gone, in a log that a broker tiers. Kafka's retention does not
+    /// raise a start that an upload recorded, so they are no hole.
+    pub(crate) expired: Option<Range<i64>>,
 }
 
 impl RemoteLog {
@@ -40,13 +53,21 @@ impl RemoteLog {
         catalog.refresh(Depth::Whole).await?;
         let view = self.view().await?;
         let (mut links, mut holes) = (Vec::<Link>::new(), Vec::new());
-        let mut offset = view.start;
+        let segments = self.segments().await?;
+        let is_brokers = segments.last().is_some_and(|last| last.broker_id() != -1);
+        let (mut offset, mut expired) = (view.start, None);
         while offset < view.high_watermark {
             let span = match self.require(&view, offset).await {
                 Ok(span) => span,
                 Err(error) => {
-                    offset = error.offsets().ok_or_else(|| error.clone())?.end;
-                    holes.push(error);
+                    let gone = error.offsets().ok_or_else(|| error.clone())?;
+                    offset = gone.end;
+                    match error.kind() {
+                        ErrorKind::Missing if is_brokers && gone.start == view.start => {
+                            expired = Some(gone)
+                        }
+                        _ => holes.push(error),
+                    }
                     continue;
                 }
             };
@@ -64,7 +85,6 @@ impl RemoteLog {
             links.push(Link { segment, offsets });
         }
 
-        let segments = self.segments().await?;
         let mut dead = Vec::from_iter(segments.iter().map(|segment| {
             let from = segment.start_offset().max(view.start);
             live_end(segment, &view.history, from)..segment.offsets().end
@@ -88,30 +108,53 @@ impl RemoteLog {
             links,
             holes,
             dead_branches: dead,
+            expired,
         })
     }
 
-    /// How many bytes of the segment's data, and of its transaction index, are for the offsets below
-    /// the end of `link`.
-    pub(crate) async fn live_bytes(&self, link: &Link) -> Result<(u64, u64)> {
+    /// It reads the segment's data.
+    pub(crate) async fn live_part(&self, link: &Link) -> Result<LivePart> {
         let (storage, segment) = (&self.timeline.storage, &link.segment);
+        let mut part = LivePart {
+            data_bytes: 0,
+            transaction_index_bytes: 0,
+            max_timestamp: -1,
+            next_offset: segment.start_offset(),
+        };
         let start = Bookmark {
             offset: segment.start_offset(),
             position: 0,
         };
         let bytes = storage.fetch_range(segment, 0, None).await?;
-        let (mut scanner, mut size) = (Scanner::new(segment.clone(), start, bytes), 0);
+        let mut scanner = Scanner::new(segment.clone(), start, bytes);
         while let Split::Batch(batch) = scanner.next(u64::MAX).await?
             && batch.base_offset() < link.offsets.end
         {
-            size = scanner.bookmark().position;
+            part.data_bytes = scanner.bookmark().position;
+            part.max_timestamp = part.max_timestamp.max(batch.max_timestamp());
+            part.next_offset = batch.next_offset();
         }
-        if segment.is_transaction_index_empty() {
-            return Ok((size, 0));
+        if !segment.is_transaction_index_empty() {
+            let index = storage.fetch_index(segment, IndexType::Transaction).await?;
+            let mut aborts = parse_transaction_index(&index).map_err(|e| e.context(segment))?;
+            aborts.retain(|abort| abort.last_offset < link.offsets.end);
+            part.transaction_index_bytes = encode_transaction_index(&aborts).len() as u64;
         }
-        let index = storage.fetch_index(segment, IndexType::Transaction).await?;
-        let mut aborts = parse_transaction_index(&index).map_err(|error| error.context(segment))?;
-        aborts.retain(|abort| abort.last_offset < link.offsets.end);
-        Ok((size, encode_transaction_index(&aborts).len() as u64))
+        Ok(part)
+    }
+
+    /// Ends `links` at their last batch, if compaction has removed what followed it.
+    pub(crate) async fn trim_to_last_batch(&self, links: &mut Vec<Link>) -> Result<()> {
+        while let Some(last) = links.last_mut() {
+            let rest = self.read(last.offsets.end - 1, 1).await?;
+            if rest.batches.is_empty() {
+                last.offsets.end = self.live_part(last).await?.next_offset;
+            }
+            if !last.offsets.is_empty() {
+                break;
+            }
+            links.pop();
+        }
+        Ok(())
     }
 }

@@ -90,7 +90,8 @@ fn a_dry_run_writes_nothing_and_reports_what_a_real_one_does() {
     assert_eq!(read(&shell, "node/orders-0/00000000000000000060.log"), "");
     assert!(read(&shell, "node/replication-offset-checkpoint").contains("\norders 0 60\n"));
     assert!(read(&shell, "node/log-start-offset-checkpoint").contains("\norders 0 0\n"));
-    assert!(read(&shell, "node/meta.properties").starts_with("cluster.id=c2VndWUt"));
+    let properties = read(&shell, "node/meta.properties");
+    assert!(properties.contains("\nnode.id=1\n") && !properties.starts_with("cluster.id=c2VndWUt"));
 }
 
 #[test]
@@ -262,7 +263,8 @@ fn a_topic_with_two_ids_needs_a_choice() {
     for choice in [format!("--topic-id {id}"), "--topics topics".to_owned()] {
         shell
             .run(&format!("restore store --log-dir node {choice}"))
-            .ok();
+            .ok()
+            .says("are left out");
         assert_eq!(read(&shell, "node/orders-0/partition.metadata"), metadata);
     }
 }
@@ -384,4 +386,75 @@ fn runs_on_each_node_get_one_cluster_id_only_if_their_plans_agree() {
 
     shell.upload(Folder::orders(&[60, 80], ONE_EPOCH).path());
     assert_ne!(id_of("--log-dir", "2"), id);
+}
+
+#[test]
+fn the_time_of_a_dead_tail_is_not_the_newest_records() {
+    let (shell, old, new) = (
+        Shell::new(),
+        Folder::new("orders-0"),
+        Folder::new("orders-0"),
+    );
+    let batch = |offset, epoch, day: i64| {
+        let builder = BatchBuilder::new(offset, epoch).record(day * 86_400_000, None, None);
+        builder.build().unwrap()
+    };
+    old.set_epochs(ONE_EPOCH);
+    old.append(0, &[batch(0, 0, 1), batch(1, 0, 20)]);
+    new.set_epochs(&[(0, 0), (1, 1)]);
+    new.append(1, &[batch(1, 1, 2)]);
+    shell.upload(old.path());
+    shell.upload(new.path());
+    format(&shell, "node", 1);
+    shell
+        .run("restore store --log-dir node")
+        .ok()
+        .prints("1970-01-03T");
+}
+
+#[test]
+fn the_local_log_of_a_compacted_topic_begins_after_the_last_tiered_batch() {
+    let (shell, folder) = (Shell::new(), Folder::orders(&[0, 20, 35], ONE_EPOCH));
+    folder.append(40, &[]);
+    shell.upload(folder.path());
+    format(&shell, "node", 1);
+    fs::write(shell.path("topics"), DESCRIBED).unwrap();
+    shell
+        .run("restore store --log-dir node --topics topics")
+        .ok();
+    let [filler] = stored_batches(&shell.path("node/orders-0"))
+        .try_into()
+        .unwrap();
+    assert_eq!(
+        (
+            filler.base_offset(),
+            filler.next_offset(),
+            filler.record_count()
+        ),
+        (35, 40, 0)
+    );
+}
+
+#[test]
+fn a_brokers_retention_is_no_hole_but_lost_data_at_the_start_is() {
+    let shell = with_node();
+    for manifest in files(&shell.objects(), MANIFEST) {
+        let text = fs::read_to_string(&manifest).unwrap();
+        fs::write(manifest, text.replace("\"brokerId\":-1", "\"brokerId\":1")).unwrap();
+    }
+    fs::remove_file(shell.object(0, LOG)).unwrap();
+    refused(&shell, "--log-dir node").says("lost its data");
+    fs::remove_file(shell.object(0, MANIFEST)).unwrap();
+    shell
+        .run("restore store --log-dir node")
+        .ok()
+        .says("offsets 0 to 19 are gone");
+}
+
+#[test]
+fn two_topics_of_one_id_are_refused() {
+    let shell = with_node();
+    let twin = DESCRIBED.lines().nth(3).unwrap().replace("idle", "twin");
+    fs::write(shell.path("topics"), format!("{DESCRIBED}{twin}")).unwrap();
+    refused(&shell, "--log-dir node --topics topics").says("both have the id");
 }
