@@ -211,8 +211,8 @@ impl Habit {
         match self {
             Self::Walks(reader) => reader.walk(segue, source, PAUSE).await.map(drop),
             Self::Cancelled(reader) => {
-                let patience = Duration::from_millis(rng.random_range(0..200));
-                match timeout(patience, reader.walk(segue, source, Duration::ZERO)).await {
+                let wait = Duration::from_millis(rng.random_range(0..200));
+                match timeout(wait, reader.walk(segue, source, Duration::ZERO)).await {
                     Ok(walked) => walked.map(drop),
                     Err(_) => Ok(()),
                 }

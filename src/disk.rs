@@ -8,17 +8,19 @@ use crate::{Error, Result};
 
 /// Writes and syncs a file. A crash can tear it.
 pub(crate) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let written = File::create(path).and_then(|mut file| {
-        file.write_all(bytes)?;
-        file.sync_all()
-    });
-    written.map_err(|error| write_error(path, error))
+    write_synced(path, bytes).map_err(|error| write_error(path, error))
+}
+
+fn write_synced(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    file.write_all(bytes)?;
+    file.sync_all()
 }
 
 /// Atomically and durably gives `path` this content, by way of the file `temp`.
 pub(crate) fn replace(path: &Path, temp: &Path, bytes: &[u8]) -> Result<()> {
-    write(temp, bytes)?;
-    fs::rename(temp, path).map_err(|error| write_error(path, error))?;
+    let replaced = write_synced(temp, bytes).and_then(|()| fs::rename(temp, path));
+    replaced.map_err(|error| write_error(path, error))?;
     sync_dir(path.parent().unwrap_or(path))
 }
 

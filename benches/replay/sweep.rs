@@ -20,9 +20,11 @@ use crate::{FEW_SEEDS, TIGHT_BUDGET};
 const PARTITIONS: [u64; 5] = [512, 128, 32, 8, 1];
 const BUDGETS: [u64; 3] = [TIGHT_BUDGET, 256 * MIB, GIB];
 
-/// A run lasts this many fair rounds, or these seconds if that is longer.
+/// A run lasts for the longest of this many fair rounds, these seconds, and the time that the link takes for
+/// these bytes. What is prefetched and unread at its end is a fixed loss, which must not decide the result.
 const ROUNDS: f64 = 3.0;
 const SECONDS: f64 = 4.0;
+const BYTES: u64 = GIB;
 
 const LEAST_RATIO: f64 = 0.95;
 
@@ -96,7 +98,7 @@ pub fn sweep(options: &Options, targets: &mut Targets) -> Result<()> {
 
 /// Mode `off`, which has no use for a budget; then `across` and `within` with each.
 fn jobs(link: u32, partitions: u64) -> impl Iterator<Item = Rounds> {
-    let seconds = SECONDS.max(ROUNDS * mib(partitions * FETCH) / f64::from(link));
+    let seconds = SECONDS.max(mib(BYTES).max(ROUNDS * mib(partitions * FETCH)) / f64::from(link));
     let each = (seconds * f64::from(link)) as u64 * MIB / partitions;
     let job = move |(budget, mode): (u64, segue::prefetch::PrefetchMode)| Rounds {
         log: Log::linked(each / SEGMENT + 2, SEGMENT),

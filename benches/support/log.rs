@@ -135,7 +135,7 @@ impl Log {
         format!("{}.log", self.stem(segment))
     }
 
-    /// The segments as a broker knows them, without a look at the bucket.
+    /// The segments as a broker knows them, without a listing of the bucket.
     pub fn metadata(self) -> Result<Vec<RemoteLogSegmentMetadata>> {
         let partition = self.id()?;
         let describe = |segment: u64| -> Result<RemoteLogSegmentMetadata> {

@@ -83,8 +83,6 @@ pub struct TieringStatus {
     pub deletable_below: i64,
     /// The number of closed segments that are not yet in the bucket.
     pub lag_segments: usize,
-    /// The number of offsets in those segments.
-    pub lag_offsets: i64,
     /// Why the last attempt failed. It is tried again, except after
     /// [`Diverged`](crate::ErrorKind::Diverged): the bucket has a later leader, and this one acts as a
     /// follower until it is told to lead again.
@@ -242,13 +240,9 @@ impl TieredPartition {
     }
 
     fn publish(&self, inputs: &mut Inputs, change: impl FnOnce(&mut TieringStatus)) {
-        let (first, last) = (inputs.closed.front(), inputs.closed.back());
-        let lag = first.zip(last).map_or(0, |(first, last)| {
-            last.offsets().end - first.offsets().start
-        });
         inputs.gauge.set(inputs.closed.len() as u64);
         self.0.status.send_modify(|status| {
-            (status.lag_segments, status.lag_offsets) = (inputs.closed.len(), lag);
+            status.lag_segments = inputs.closed.len();
             change(status);
         });
     }

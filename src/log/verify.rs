@@ -2,28 +2,23 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::bookmarks::Bookmark;
 use super::opaque;
 use super::scanner::Scanner;
 use super::splitter::Split;
-use super::{LogView, RemoteLog};
+use super::survey::{Survey, is_problem};
 use crate::format::{EpochHistory, ProducerState, parse_transaction_index};
 use crate::storage::{
-    Bucket, IndexType, Inventory, Orphan, RemoteLogSegmentMetadata, RemoteStorageManager,
-    Successors, TopicIdPartition,
+    Bucket, IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, Successors, TopicIdPartition,
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// A hole counts once two listings in a row show it, or the last of this many does.
 const LISTINGS: usize = 4;
 
 /// Segments that the prefetcher is told of at a time. It searches them for each that it reads.
 const AHEAD: usize = 256;
-
-/// Keys in one request to delete: S3's limit.
-const DELETES_AT_ONCE: usize = 1000;
 
 /// What reading a whole partition found.
 #[derive(Debug, Clone, Default)]
@@ -39,63 +34,12 @@ pub struct Verification {
     pub bytes: u64,
     /// Damaged manifests and indexes, holes, lost objects, and the first damaged batch of each segment.
     pub problems: Vec<Error>,
-    /// As [`Inventory::orphans`]. They do no harm to reads.
+    /// As [`Inventory::orphans`](crate::storage::Inventory::orphans). They do no harm to reads.
     pub orphans: Vec<(String, u64)>,
     /// Segments that someone else deleted or replaced before they could be read.
     pub deleted_meanwhile: usize,
     /// The log's offsets, unless its history is damaged.
     pub offsets: Option<std::ops::Range<i64>>,
-}
-
-/// A partition at one listing.
-struct Survey {
-    inventory: Inventory,
-    view: Option<LogView>,
-    /// What is wrong with the log, whatever its segments hold.
-    problems: Vec<Error>,
-}
-
-impl Survey {
-    async fn of(bucket: &Bucket, partition: &TopicIdPartition) -> Result<Self> {
-        let inventory = bucket.inventory(partition).await?;
-        let log = RemoteLog::of_inventory(Arc::new(bucket.clone()), partition, &inventory);
-        let mut problems = inventory.unreadable.clone();
-        problems.extend(inventory.record_problem.clone());
-        let view = match log.view().await {
-            Ok(view) => Some(view),
-            Err(error) if is_problem(&error) => {
-                problems.extend(inventory.record_problem.is_none().then_some(error));
-                None
-            }
-            Err(error) => return Err(error),
-        };
-        if let Some(view) = &view {
-            let holes = log.timeline.holes(view).await?.into_iter();
-            problems.extend(holes.filter(|error| error.kind() == ErrorKind::Missing));
-        }
-        Ok(Self {
-            inventory,
-            view,
-            problems,
-        })
-    }
-
-    fn agrees_with(&self, other: &Self) -> bool {
-        let texts = |survey: &Self| Vec::from_iter(survey.problems.iter().map(Error::to_string));
-        texts(self) == texts(other)
-    }
-
-    /// Its segments, less those below the start, which are as good as deleted.
-    fn segments(&self) -> impl Iterator<Item = &RemoteLogSegmentMetadata> {
-        let start = self.inventory.bounds.start;
-        let segments = self.inventory.segments.iter();
-        segments.filter(move |segment| segment.end_offset() >= start)
-    }
-}
-
-/// Whether an error is about the data, and not about the store.
-pub(super) fn is_problem(error: &Error) -> bool {
-    error.is_bad_data() || matches!(error.kind(), ErrorKind::Missing | ErrorKind::NotFound)
 }
 
 /// Fails only if the store does. `progress` is given the bytes dealt with and the bytes in all.
@@ -144,40 +88,6 @@ pub(crate) async fn verify(
         .extend(failed.into_iter().map(|(_, error)| error));
     found.orphans = survey.inventory.orphans;
     Ok(found)
-}
-
-pub(crate) async fn delete_orphans(
-    bucket: &Bucket,
-    partition: &TopicIdPartition,
-    age: Duration,
-) -> Result<Vec<(String, u64)>> {
-    let survey = Survey::of(bucket, partition).await?;
-    if survey.view.is_none() {
-        return Ok(Vec::new());
-    }
-    let holes = Vec::from_iter(survey.problems.iter().filter_map(Error::offsets));
-    let starts = || survey.inventory.segments.iter().map(|s| s.start_offset());
-    let is_harmless = |orphan: &Orphan| {
-        // It may reach as far as the next segment.
-        let next = starts().find(|start| *start > orphan.start_offset);
-        let reach = orphan.start_offset..next.unwrap_or(i64::MAX);
-        orphan.modified.elapsed().is_ok_and(|found| found >= age)
-            && !holes
-                .iter()
-                .any(|hole| hole.start < reach.end && reach.start < hole.end)
-    };
-    let orphans = survey
-        .inventory
-        .own_orphans
-        .iter()
-        .filter(|o| is_harmless(o));
-    let orphans = Vec::from_iter(orphans.map(|orphan| (orphan.key.clone(), orphan.size)));
-    for some in orphans.chunks(DELETES_AT_ONCE) {
-        bucket
-            .delete_keys(some.iter().map(|(key, _)| key.clone()))
-            .await?;
-    }
-    Ok(orphans)
 }
 
 impl Verification {

@@ -6,6 +6,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::TryStreamExt;
 use segue::Segue;
 use segue::format::{Batch, Position, Record};
@@ -13,17 +14,24 @@ use segue::log::{PartitionFolder, Tiering};
 use segue::replication::PolicyScope::{Broker, GlobalTopic, Namespace, Topic};
 use segue::replication::StartAt::{Earliest, Latest};
 use segue::replication::{FolderSink, ReadBuffer, Replicator, State};
+use segue::restore::LiveBytes;
 use segue::storage::StoreOptions;
 use tempfile::TempDir;
 
-use crate::log::fixtures::{Folder, batches, copy_folder, files, joined, stored_batches};
+use crate::log::fixtures::{Epochs, Folder, batches, copy_folder, files, joined, stored_batches};
+use crate::log::harness::streamed;
+use crate::support::segments::{partition, segment_of};
 
-/// A copy of what 0.1 wrote.
+const EPOCHS_OF_0_2: Epochs<'static> = &[(0, 0), (3, 40)];
+
+/// A copy of what a release wrote.
 struct Released(TempDir);
 
 impl Released {
-    fn copy() -> Self {
-        let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/released/0.1");
+    fn of(version: &str) -> Self {
+        let files = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("tests/fixtures/released")
+            .join(version);
         let copy = TempDir::new().unwrap();
         copy_folder(&files, copy.path());
         Self(copy)
@@ -50,7 +58,7 @@ fn records(batches: &[Batch]) -> Vec<Record> {
 
 #[tokio::test]
 async fn the_records_and_epochs_of_0_1_are_read() {
-    let released = Released::copy();
+    let released = Released::of("0.1");
     let log = released.bucket().await.log("epochs-0").await.unwrap();
     assert_eq!(
         log.partition().topic_id().to_string(),
@@ -74,7 +82,7 @@ async fn the_records_and_epochs_of_0_1_are_read() {
 
 #[tokio::test]
 async fn the_transactions_of_0_1_are_read() {
-    let released = Released::copy();
+    let released = Released::of("0.1");
     let log = released.bucket().await.log("txn.orders-0").await.unwrap();
     let aborted = log.aborted_transactions(0..74).await.unwrap().transactions;
     let aborted = aborted
@@ -103,7 +111,7 @@ async fn the_transactions_of_0_1_are_read() {
 
 #[tokio::test]
 async fn the_bucket_of_0_1_verifies() {
-    let released = Released::copy();
+    let released = Released::of("0.1");
     let segue = released.bucket().await;
     let partitions = segue.bucket().partitions(None).await.unwrap();
     assert_eq!(partitions.len(), 2);
@@ -118,7 +126,7 @@ async fn the_bucket_of_0_1_verifies() {
 
 #[tokio::test]
 async fn the_policies_of_0_1_are_read() {
-    let released = Released::copy();
+    let released = Released::of("0.1");
     let state = released.state().await;
     for (scope, start_at) in [
         (Broker, Latest),
@@ -132,7 +140,7 @@ async fn the_policies_of_0_1_are_read() {
 
 #[tokio::test]
 async fn a_replica_of_0_1_goes_on_from_its_cursor() {
-    let released = Released::copy();
+    let released = Released::of("0.1");
     let state = released.state().await;
     let [cursor] = state.cursors(None).await.unwrap().try_into().unwrap();
     assert_eq!(cursor.name, "standby");
@@ -161,7 +169,7 @@ async fn a_replica_of_0_1_goes_on_from_its_cursor() {
 
 #[tokio::test]
 async fn a_bucket_and_a_replica_of_0_1_are_added_to_and_repaired() {
-    let (released, folder) = (Released::copy(), Folder::new("epochs-0"));
+    let (released, folder) = (Released::of("0.1"), Folder::new("epochs-0"));
     let segue = released.bucket().await;
     let log = segue.log("epochs-0").await.unwrap();
     // The broker's folder, as it was when 0.1 tiered it and with one segment more.
@@ -223,4 +231,66 @@ async fn a_bucket_and_a_replica_of_0_1_are_added_to_and_repaired() {
         stored_batches(Path::new(&replica)),
         stored_batches(folder.path())
     );
+}
+
+#[tokio::test]
+async fn the_partition_record_and_the_summary_of_0_2_are_read() {
+    let released = Released::of("0.2");
+    let segue = Segue::open(&released.path("summarised")).await.unwrap();
+    let log = segue.log("orders-0").await.unwrap();
+    let view = log.view().await.unwrap();
+    assert_eq!(
+        (view.start, view.deleted_below, view.high_watermark),
+        (2, 2, 90)
+    );
+    assert_eq!(log.segments().await.unwrap().len(), 18);
+    assert!(
+        segue.bucket().stats().requests < 18,
+        "the summary was not used"
+    );
+    assert_eq!(streamed(&log, 5).await, batches(5..90, EPOCHS_OF_0_2));
+}
+
+#[tokio::test]
+async fn the_compressed_encrypted_and_opaque_segments_of_0_2_are_understood() {
+    let released = Released::of("0.2");
+    let open = async |name| Segue::open(&released.path(name)).await.unwrap();
+    let compressed = open("compressed").await.log("orders-0").await.unwrap();
+    assert_eq!(
+        streamed(&compressed, 0).await,
+        batches(0..600, EPOCHS_OF_0_2)
+    );
+
+    // No private key is kept here. The plugin's tests decrypt with a second implementation.
+    let encrypted = open("encrypted").await.log("orders-0").await.unwrap();
+    assert_eq!(encrypted.view().await.unwrap().high_watermark, 90);
+    let error = encrypted.read(0, 1).await.unwrap_err().to_string();
+    assert!(
+        error.contains("\"lost\"") || !cfg!(feature = "encryption"),
+        "{error}"
+    );
+
+    let opaque = open("opaque").await.log("orders-0").await.unwrap();
+    let fetched = opaque.fetch(4, |index| index.len() as u64).await;
+    let bytes = fetched.unwrap().unwrap().bytes.into_bytes().await;
+    assert_eq!(bytes.unwrap(), "fghij");
+}
+
+#[tokio::test]
+async fn the_namespaces_and_grouped_cursors_of_0_2_are_read() {
+    let released = Released::of("0.2");
+    let state = released.state().await.with_namespace("billing").unwrap();
+    let policy = state.start_policy(&Topic("orders".into())).await;
+    assert_eq!(policy.unwrap(), Some(Earliest));
+    let cursors = state.cursors(None).await.unwrap();
+    let offsets = Vec::from_iter(cursors.iter().map(|cursor| cursor.position.offset));
+    assert_eq!(offsets, [20; 3]);
+}
+
+#[test]
+fn the_live_bytes_that_a_restore_of_0_2_noted_are_read() {
+    let custom = Bytes::from_static(b"\x01\x64\x10\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\0\x22");
+    let segment = segment_of(&partition(), 0, 1000).to_builder();
+    let live = LiveBytes::of(&segment.custom_metadata(Some(custom)).build().unwrap()).unwrap();
+    assert_eq!((live.data, live.transaction_index), (256, 34));
 }

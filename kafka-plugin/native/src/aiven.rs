@@ -2,8 +2,7 @@
 
 use segue::Result;
 
-use crate::settings::invalid;
-use crate::transforms::flag;
+use crate::values::{flag, invalid};
 
 /// Those that are one of segue's under another name.
 const RENAMED: [(&str, &str); 16] = [

@@ -16,3 +16,4 @@ mod recorder;
 mod settings;
 mod transforms;
 mod unreadable;
+mod values;

@@ -1,23 +1,19 @@
 //! The broker's `rsm.config.*` settings. Every refusal names the setting as the operator wrote it.
 
-use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use segue::blocking::BlockingStorage;
 use segue::log::ListedSuccessors;
 use segue::object_store::path::Path;
 use segue::prefetch::{PrefetchMode, PrefetchOptions};
 use segue::storage::{Bucket, StoreOptions};
-use segue::{Error, ErrorKind, Result, Segue};
+use segue::{Result, Segue};
 
 use crate::aiven::{self, Meaning};
 use crate::logs;
-use crate::transforms::{Transforms, flag};
-
-/// What Kafka takes off each name, by default.
-const PREFIX: &str = "rsm.config.";
+use crate::transforms::Transforms;
+use crate::values::{duration, flag, full, invalid, size};
 
 const KNOWN: &str = "store, key.prefix, memory, prefetch, read.deadline, read.only, upload.rate, \
                      s3.endpoint, s3.region, store.*, native.dir, jmx.max.topics, chunk.size, \
@@ -160,26 +156,6 @@ impl Settings {
     }
 }
 
-pub(crate) fn full(name: &str) -> String {
-    format!("{PREFIX}{name}")
-}
-
-pub(crate) fn invalid(problem: impl Display) -> Error {
-    Error::new(ErrorKind::InvalidInput, problem.to_string())
-}
-
-pub(crate) fn size(text: &str) -> Result<u64> {
-    let size = text.parse::<ByteSize>().map(|size| size.as_u64());
-    size.map_err(|_| invalid(format!("{text:?} is not a size such as 256MiB")))
-}
-
-fn duration(text: &str) -> Result<Duration> {
-    let duration = humantime::parse_duration(text)
-        .ok()
-        .filter(|duration| !duration.is_zero());
-    duration.ok_or_else(|| invalid(format!("{text:?} is not a time above zero, such as 30s")))
-}
-
 /// Otherwise a prefix that no key can have would fail only at the first copy.
 fn key_prefix(prefix: &str) -> Result<String> {
     if prefix.starts_with('/') || Path::parse(format!("{prefix}topic")).is_err() {
@@ -194,6 +170,7 @@ fn key_prefix(prefix: &str) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::values::PREFIX;
 
     fn parse(pairs: &[(&str, &str)]) -> Result<Settings> {
         let pairs = pairs

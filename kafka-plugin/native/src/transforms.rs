@@ -3,7 +3,7 @@
 use segue::Result;
 use segue::storage::{Compression, CustomField, EncryptionKey, StoreOptions};
 
-use crate::settings::{full, invalid, size};
+use crate::values::{flag, full, invalid, size};
 
 const KEY_FILES: [&str; 2] = [".public.key.file", ".private.key.file"];
 
@@ -122,12 +122,6 @@ impl Transforms {
 
 fn refusal(name: &str, problem: &str) -> segue::Error {
     invalid(problem).context(full(name))
-}
-
-pub(crate) fn flag(text: &str) -> Result<bool> {
-    text.to_ascii_lowercase()
-        .parse()
-        .map_err(|_| invalid(format!("{text:?} is neither true nor false")))
 }
 
 fn field(name: &str) -> Result<CustomField> {

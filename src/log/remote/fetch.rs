@@ -6,16 +6,14 @@ use super::RemoteLog;
 use super::walk::{is_gone, lost};
 use crate::format::Position;
 use crate::log::catalog::Depth;
-use crate::storage::{IndexType, RemoteLogSegmentMetadata, SegmentStream};
+use crate::storage::{IndexType, SegmentStream};
 use crate::{Error, ErrorKind, Result};
 
 /// The bytes of a segment, from [`RemoteLog::fetch`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Fetched {
-    /// The segment that has the offset.
-    pub segment: RemoteLogSegmentMetadata,
-    /// From the offset asked for to where the log leaves this segment. Any later records in it are on a
+    /// From the offset asked for to where the log leaves its segment. Any later records in it are on a
     /// dead branch. Fetch next at its end.
     pub offsets: Range<i64>,
     /// From the position that was chosen to the segment's end.
@@ -72,7 +70,6 @@ impl RemoteLog {
         let bytes = storage.fetch_with_successors(segment, None, timeline.clone(), position, None);
         let bytes = bytes.await.map_err(explain)?;
         Ok(Some(Fetched {
-            segment: span.segment,
             offsets: span.offsets,
             bytes,
         }))

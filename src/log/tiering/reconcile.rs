@@ -13,7 +13,7 @@ use super::run::Run;
 use super::{Tiering, UploadReport};
 use crate::log::catalog::Depth;
 use crate::log::remote::timeline::live_stretches;
-use crate::log::verify::is_problem;
+use crate::log::survey::is_problem;
 use crate::log::{PartitionFolder, Verification};
 use crate::storage::{Bounds, RemoteLogSegmentMetadata, SegmentState};
 use crate::task::blocking;

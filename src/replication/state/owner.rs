@@ -74,6 +74,7 @@ impl Cursor {
 
     /// As [`save`](Self::save), with the same promises. But if many cursors of this [`State`] are busy,
     /// it waits up to a second and shares one write with hundreds of them.
+    #[doc(hidden)]
     pub async fn save_together(
         &mut self,
         position: Position,

@@ -25,14 +25,7 @@ async fn a_follower_may_delete_what_the_leader_has_tiered_whatever_their_borders
     close(&leader, &[0, 20, 40], ONE_EPOCH);
     until_deletable(&follower, 15).await;
     let status = follower.status().borrow().clone();
-    assert_eq!(
-        (
-            status.deletable_below,
-            status.lag_segments,
-            status.lag_offsets
-        ),
-        (15, 1, 30)
-    );
+    assert_eq!((status.deletable_below, status.lag_segments,), (15, 1));
 
     const NEXT: Epochs<'static> = &[(0, 0), (1, 45)];
     leader.follow(history(NEXT));
@@ -315,4 +308,16 @@ async fn a_new_leader_tiers_older_segments_than_the_first_one_had() {
         streamed(&open(&store).await, 0).await,
         batches(0..120, NEXT)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_segment_that_ends_early_is_tiered_only_if_it_is_said_to_be_compacted() {
+    let short = || ClosedSegment::bytes(joined(&batches(0..10, ONE_EPOCH)), 0..=19);
+    let (_tiers, plain) = broker(&TestStore::default(), true, ONE_EPOCH);
+    plain.segment_closed(short()).unwrap();
+    until_error(&plain, ErrorKind::InvalidInput).await;
+
+    let (_tiers, compacted) = broker(&TestStore::default(), true, ONE_EPOCH);
+    compacted.segment_closed(short().compacted()).unwrap();
+    until_deletable(&compacted, 20).await;
 }

@@ -42,7 +42,7 @@ async fn a_read_inside_a_batch_gets_that_batch_whole() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_shortened_page_extends_coverage_only_as_far_as_it_vouches() {
+async fn a_shortened_page_extends_coverage_only_as_far_as_it_is_complete() {
     let rig = Rig::with(10).await;
     rig.answer(&[0, 1], 2);
     assert_eq!(rig.read(0, ALL).await.next.offset, 2);
@@ -53,7 +53,7 @@ async fn a_shortened_page_extends_coverage_only_as_far_as_it_vouches() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_empty_page_with_more_to_come_vouches_for_nothing() {
+async fn an_empty_page_with_more_to_come_covers_nothing() {
     let rig = Rig::with(3).await;
     rig.answer(&[], 0);
     rig.answer(&[], 0);
@@ -104,7 +104,7 @@ async fn reads_stop_at_the_high_watermark_although_the_source_has_more() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn appends_between_looks_at_the_log_leave_a_read_with_one_high_watermark() {
+async fn appends_between_reads_of_the_log_leave_a_read_with_one_high_watermark() {
     for capacity in [0, MIB] {
         let rig = Rig::with(3).await;
         rig.resize(capacity);

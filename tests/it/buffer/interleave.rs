@@ -34,7 +34,7 @@ impl Wake for Signal {
 
 /// Runs all of `actors` to their end. Those that have been woken are polled in the order given, and
 /// no others, so a lost wake-up still shows as a hang.
-pub async fn in_turn(actors: Vec<LocalBoxFuture<'_, ()>>) {
+pub async fn interleave(actors: Vec<LocalBoxFuture<'_, ()>>) {
     let with_signal = |actor| (Arc::new(Signal::default()), actor);
     let mut actors: Vec<(Arc<Signal>, LocalBoxFuture<'_, ()>)> =
         actors.into_iter().map(with_signal).collect();

@@ -4,6 +4,7 @@
 
 pub mod broker;
 mod coverage;
+pub mod interleave;
 mod metrics;
 mod model;
 mod rig;
@@ -13,4 +14,3 @@ pub mod stack;
 pub mod steps;
 mod tiers;
 mod truncation;
-pub mod turns;

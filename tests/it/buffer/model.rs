@@ -9,10 +9,10 @@ use segue::prefetch::PrefetchOptions;
 use tokio::time::timeout;
 
 use super::broker::Broker;
+use super::interleave::interleave;
 use super::seeds::{Run, run_seeds};
 use super::stack::Stack;
 use super::steps::{self, ENDLESS, EVENTS, Pausing};
-use super::turns::in_turn;
 use crate::support::store::{Fault, TestStore};
 use crate::support::{KIB, ms, secs};
 
@@ -21,10 +21,10 @@ const READERS: usize = 4;
 
 #[test]
 fn every_delivery_equals_the_live_branch_of_a_plain_log() {
-    run_seeds("buffer::model", 100, EVENTS, interleave);
+    run_seeds("buffer::model", 100, EVENTS, simulate);
 }
 
-async fn interleave(run: Arc<Run>) {
+async fn simulate(run: Arc<Run>) {
     // Bodies come a batch or two at a time, so that the log can change in the middle of a page.
     let (store, delays) = (TestStore::default().with_pace(256, ms(1)), run.clone());
     store.set_rule(move |_| Fault::Delay(ms(delays.pick(0..=4))));
@@ -42,7 +42,7 @@ async fn interleave(run: Arc<Run>) {
         tier(&run, &stack, &writing).boxed_local(),
     ];
     actors.extend((0..READERS).map(|_| read(&run, &stack, &writing).boxed_local()));
-    timeout(secs(60), in_turn(actors)).await.expect(ENDLESS);
+    timeout(secs(60), interleave(actors)).await.expect(ENDLESS);
 }
 
 async fn write(run: &Run, stack: &Stack, writing: &Cell<bool>) {

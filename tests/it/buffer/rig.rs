@@ -46,13 +46,13 @@ pub struct Hot {
     pub watches: usize,
     /// How long a read takes to return what it saw when it began.
     pub read_time: Duration,
-    /// How long the next look at the log takes to return what it saw when it began.
+    /// How long the next read of the log takes to return what it saw when it began.
     pub view_time: Option<Duration>,
     /// What the next reads answer, in place of the log.
     pub answers: VecDeque<Result<Page>>,
     /// Offsets below this cannot be read, whatever the view says.
     pub unlinked: i64,
-    /// Whether a batch is appended after each look at the log.
+    /// Whether a batch is appended after each read of the log.
     pub restless: bool,
 }
 

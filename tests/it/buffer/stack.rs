@@ -14,7 +14,7 @@ use tempfile::NamedTempFile;
 use tokio::time::sleep;
 
 use super::broker::{Broker, Moment};
-use super::turns::with_instant_files;
+use super::interleave::with_instant_files;
 use crate::support::ms;
 use crate::support::segments::Segment;
 

@@ -46,13 +46,13 @@ const MOST_RECORDS: i64 = 3;
 /// Above what a batch of [`MOST_RECORDS`] costs the buffer.
 const BATCH_COST: u64 = 320;
 
-/// A hot log that may pause before and after each look, so that its answers can be out of date.
+/// A hot log that may pause before and after each read, so that its answers can be out of date.
 pub struct Pausing(pub Arc<Broker>, pub Arc<Run>);
 
 impl Pausing {
-    async fn around<T>(&self, look: impl Future<Output = T>) -> T {
+    async fn around<T>(&self, read: impl Future<Output = T>) -> T {
         self.1.nap(1).await;
-        let seen = look.await;
+        let seen = read.await;
         self.1.nap(2).await;
         seen
     }

@@ -94,7 +94,7 @@ fn verify_reports_every_problem_and_fails() {
 }
 
 #[test]
-fn the_repair_that_is_advised_mends_a_damaged_segment_or_manifest() {
+fn the_repair_that_is_advised_fixes_a_damaged_segment_or_manifest() {
     for (base, suffix) in [
         (0, ".log"),
         (20, ".log"),

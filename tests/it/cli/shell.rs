@@ -20,7 +20,7 @@ use crate::log::fixtures::{
 };
 
 /// Only a process that hangs takes this long, however busy the machine is.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 const SEGUE: &str = env!("CARGO_BIN_EXE_segue");
 
@@ -272,7 +272,7 @@ impl Running {
                     run.line, run.status, run.stderr
                 );
             }
-            assert!(began.elapsed() < PATIENCE, "segue {} is stuck", self.line);
+            assert!(began.elapsed() < TIMEOUT, "segue {} is stuck", self.line);
             thread::sleep(Duration::from_millis(1));
         }
     }

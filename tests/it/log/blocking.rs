@@ -50,12 +50,12 @@ fn assert_stays_failed(
     reader: &mut SegmentReader,
     segment: &Segment,
     kind: ErrorKind,
-    mend: impl FnOnce(),
+    repair: impl FnOnce(),
 ) {
     let mut bytes = Vec::new();
     let first = reader.read_to_end(&mut bytes).unwrap_err();
     assert_content(segment, 0, &bytes);
-    mend();
+    repair();
     for error in [first, reader.read(&mut [0; 16]).unwrap_err()] {
         // `Read`'s callers would try that kind again for ever.
         assert_ne!(error.kind(), io::ErrorKind::Interrupted);

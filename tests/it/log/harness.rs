@@ -183,7 +183,7 @@ pub async fn until_error(log: &RemoteLog, from: i64) -> (Vec<Batch>, Error) {
     }
 }
 
-/// Reads page by page until one vouches for nothing, and checks the size of each.
+/// Reads page by page until one covers nothing, and checks the size of each.
 pub async fn paged(log: &dyn LogSource, mut offset: i64, max_bytes: usize) -> Vec<Batch> {
     let mut read = Vec::new();
     loop {

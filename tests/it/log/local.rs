@@ -1,6 +1,6 @@
 //! A partition folder read while a broker writes it.
 //!
-//! On paused time a local log keeps its look at the folder until the test waits, so a test can also
+//! On paused time a local log keeps its listing of the folder until the test waits, so a test can also
 //! act in the moment before the log notices a change.
 
 use segue::ErrorKind;

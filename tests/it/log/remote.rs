@@ -40,7 +40,7 @@ async fn a_read_past_a_segments_last_record_gives_the_next_segments_first_batch(
 }
 
 #[tokio::test(start_paused = true)]
-async fn segments_that_compaction_emptied_are_vouched_for() {
+async fn segments_that_compaction_emptied_are_covered() {
     let store = TestStore::default();
     put(&store, 0..10, ONE_EPOCH).await;
     put_batches(&store, 10..20, ONE_EPOCH, &[], Vec::new()).await;

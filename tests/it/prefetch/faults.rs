@@ -41,13 +41,13 @@ async fn a_hundred_dropped_reads_raise_no_error_and_leak_nothing() {
     let log = store.add_log(Layout::Kafka, 2, 256 * KIB).await;
     let storage = prefetcher(&store);
     // The index takes 30 ms, the first byte 30 more, and the body 45.
-    for patience in 0..100 {
+    for wait in 0..100 {
         log.iter().for_each(|segment| storage.forget(segment));
         let fetch = async {
             read_index(&storage, &log[0], IndexType::Offset).await?;
             read(&storage, &log[0], Some(&log[1]), 0, None).await
         };
-        if let Ok(outcome) = timeout(ms(patience), fetch).await {
+        if let Ok(outcome) = timeout(ms(wait), fetch).await {
             outcome.unwrap();
         }
     }

@@ -84,9 +84,9 @@ async fn ten_readers_that_cancel_at_random_all_finish_on_a_budget_for_two_reques
             let mut rng = SmallRng::seed_from_u64(seed * 10 + reader);
             for _ in 0..4 {
                 let (number, start) = (rng.random_range(0..log.len()), rng.random_range(0..SIZE));
-                let patience = ms(rng.random_range(0..400));
+                let wait = ms(rng.random_range(0..400));
                 let fetch = read(storage, &log[number], log.get(number + 1), start, None);
-                if let Ok(length) = timeout(patience, fetch).await {
+                if let Ok(length) = timeout(wait, fetch).await {
                     assert_eq!(length.unwrap(), SIZE - start);
                 }
             }

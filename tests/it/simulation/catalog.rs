@@ -18,8 +18,8 @@ use segue::{ErrorKind, Result, Segue};
 use tempfile::NamedTempFile;
 use tokio::time::sleep;
 
+use crate::buffer::interleave::{interleave, with_instant_files};
 use crate::buffer::seeds::{Run, run_seeds};
-use crate::buffer::turns::{in_turn, with_instant_files};
 use crate::log::fixtures::joined;
 use crate::log::harness::{extent, history, stack};
 use crate::support::segments::{SUMMARY, Segment, get_object, keys, partition, put_object};
@@ -167,7 +167,7 @@ async fn simulate(run: Arc<Run>) {
     });
     for _ in 0..4 {
         let fork = run.chance(0.3);
-        in_turn(vec![
+        interleave(vec![
             world.write(fork).boxed_local(),
             // Retention cannot know of a fork that has not been tiered yet.
             world.retain(!fork).boxed_local(),

@@ -21,9 +21,9 @@ use tokio::time::{sleep, timeout};
 
 use self::readers::ByteReader;
 use self::world::{Life, World};
+use crate::buffer::interleave::interleave;
 use crate::buffer::seeds::{Run, run_seeds, trace};
 use crate::buffer::steps;
-use crate::buffer::turns::in_turn;
 use crate::support::{alive_tasks, ms, secs};
 
 const LEFT_OVER: &str = "A TASK OR RESERVATION WAS LEFT OVER";
@@ -78,11 +78,11 @@ async fn simulate(run: Arc<Run>) {
         sleep(ms(run.pick(700..1800))).await;
         world.stop_faults();
     };
-    in_turn(vec![act(&life).boxed_local(), calm.boxed_local()]).await;
+    interleave(vec![act(&life).boxed_local(), calm.boxed_local()]).await;
     // A request that met a fault may still be waiting for an answer, with its deadline running.
     sleep(secs(5)).await;
     life.must("an upload", steps::tier(&run, &life.stack)).await;
-    in_turn(vec![
+    interleave(vec![
         readers::read_everything(&life).boxed_local(),
         replica::catch_up(&life).boxed_local(),
     ])
@@ -100,7 +100,7 @@ async fn simulate(run: Arc<Run>) {
 
 /// Runs every actor until the faults stop.
 async fn act(life: &Life<'_>) {
-    in_turn(vec![
+    interleave(vec![
         load_catalog(life).boxed_local(),
         write(life).boxed_local(),
         tier(life).boxed_local(),

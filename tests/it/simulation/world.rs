@@ -35,7 +35,7 @@ pub const EVENTS: &[&str] = &[
 ];
 
 /// Four times the longest deadline.
-const PATIENCE: Duration = secs(120);
+const TIMEOUT: Duration = secs(120);
 
 /// The store, the broker's own log and the replica's disk.
 pub struct World {
@@ -177,9 +177,9 @@ impl Life<'_> {
     }
 
     async fn ends<T>(&self, what: &str, work: impl Future<Output = T>) -> T {
-        let outcome = timeout(PATIENCE, Box::pin(work)).await;
+        let outcome = timeout(TIMEOUT, Box::pin(work)).await;
         self.check_budgets();
-        outcome.unwrap_or_else(|_| panic!("{ENDLESS}: {what} has taken {PATIENCE:?}"))
+        outcome.unwrap_or_else(|_| panic!("{ENDLESS}: {what} has taken {TIMEOUT:?}"))
     }
 
     pub fn check_budgets(&self) {

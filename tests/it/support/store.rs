@@ -57,7 +57,7 @@ pub struct Request {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
     None,
-    /// A failure that a retry may mend.
+    /// A failure that a retry may fix.
     Error,
     Throttle,
     Denied,

@@ -65,6 +65,7 @@ final class BenchIT {
   private final Path bucket = Host.WORK.resolve("s3/bench");
   private final Cluster cluster = new Cluster("broker", 1, 1);
   private final Node broker = cluster.broker(1);
+  private final Process model;
   private final Writer commands;
   private final BufferedReader answers;
   private final String endpoint;
@@ -79,7 +80,7 @@ final class BenchIT {
     broker.jvmOptions.addAll(JVM);
     Files.createDirectories(bucket);
     ProcessBuilder builder = new ProcessBuilder(s3Model, bucket.getParent().toString(), "instant");
-    Process model = builder.redirectError(ProcessBuilder.Redirect.INHERIT).start();
+    model = builder.redirectError(ProcessBuilder.Redirect.INHERIT).start();
     commands = model.outputWriter();
     answers = model.inputReader();
     endpoint = answers.readLine();
@@ -114,7 +115,8 @@ final class BenchIT {
     }
 
     System.out.printf(
-        "%n| Partitions | From disk, MiB/s | From the bucket, MiB/s |%n|---|--:|--:|%n");
+        "%n| Partitions | From | MiB/s | Cores busy | CPU ms a MiB: %s |%n|---|---|--:|--:|%s%n",
+        String.join(" | ", CpuProfile.PARTS), "--:|".repeat(CpuProfile.PARTS.size()));
     double one = compareWithDisk(1, seed);
     double many = compareWithDisk(PARTITIONS, seed);
 
@@ -172,7 +174,7 @@ final class BenchIT {
       List<Path> files = Host.files(topic.folder(1), ".log");
       ends.put(topic, Host.baseOffset(files.get(files.size() - 1)));
     }
-    double disk = medianRate(ends);
+    double disk = medianRate(ends, "disk");
     setModel("instant", seed);
     for (Topic topic : ends.keySet()) {
       topic.set("remote.storage.enable", "true");
@@ -182,13 +184,20 @@ final class BenchIT {
       topic.awaitTiered();
     }
     setModel("s3", seed);
-    double bucket = medianRate(ends);
-    System.out.printf("| %d | %.0f | %.0f |%n", partitions, disk, bucket);
+    double bucket = medianRate(ends, "bucket");
     return 100 * bucket / Math.min(disk, LINK);
   }
 
-  private static double medianRate(Map<Topic, Long> ends) throws Exception {
-    return quantile(List.of(rate(ends), rate(ends), rate(ends)), 0.5);
+  private double medianRate(Map<Topic, Long> ends, String source) throws Exception {
+    CpuProfile profile = new CpuProfile(broker.pid(), model.pid());
+    double rate = quantile(List.of(rate(ends), rate(ends), rate(ends)), 0.5);
+    double mib = 3.0 * RECORD_BYTES * ends.values().stream().mapToLong(end -> end).sum() / MIB;
+    List<Double> costs = profile.millis().stream().map(millis -> millis / mib).toList();
+    double cores = rate * costs.stream().mapToDouble(cost -> cost).sum() / 1000;
+    System.out.printf("| %d | %s | %.0f | %.2f |", ends.size(), source, rate, cores);
+    costs.forEach(cost -> System.out.printf(" %.2f |", cost));
+    System.out.println();
+    return rate;
   }
 
   /** One consumer's MiB/s, from its first records until each partition has reached its end. */

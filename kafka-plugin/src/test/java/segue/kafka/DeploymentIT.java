@@ -83,10 +83,7 @@ final class DeploymentIT {
         await(
             "a refusal for " + topic,
             () ->
-                broker
-                    .log()
-                    .lines()
-                    .anyMatch(l -> l.matches(".*/" + topic + ".*read-only, so.*")));
+                broker.log().lines().anyMatch(l -> l.matches(".*/" + topic + ".*read-only, so.*")));
       }
       growing.checkRead(READ_UNCOMMITTED);
       broker.stop();

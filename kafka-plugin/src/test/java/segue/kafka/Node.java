@@ -9,7 +9,6 @@ import java.io.IOException;
 import java.lang.ProcessBuilder.Redirect;
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.time.Duration;
 import java.util.ArrayList;
 import java.util.LinkedHashMap;
 import java.util.List;
@@ -117,10 +116,6 @@ public final class Node {
 
   long residentBytes() throws Exception {
     return Long.parseLong(Host.run("ps", "-o", "rss=", "-p", "" + pid()).orFail().strip()) * 1024;
-  }
-
-  Duration cpuTime() {
-    return process.info().totalCpuDuration().orElseThrow();
   }
 
   private String writeSettings() throws IOException {

@@ -1,0 +1,24 @@
+name: CI
+on:
+  push:
+    branches: [main]
+  pull_request:
+permissions:
+  contents: read
+jobs:
+  check:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 75
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-java@v4
+        with: {distribution: temurin, java-version: 17}
+      - uses: actions/setup-python@v5
+        with: {python-version: '3.11'}
+      - uses: mamba-org/setup-micromamba@v2
+        with: {init-shell: none}
+      - run: rustup default 1.95.0
+      # One test gives a broker a mount namespace of its own.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: .ci/run
+        env: {SEGUE_DENY_ALSO: advisories}
