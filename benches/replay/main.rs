@@ -34,11 +34,12 @@ use crate::support::{MIB, Result, mib};
 
 type Workload = fn(&Options, &mut Targets) -> Result<()>;
 
-const WORKLOADS: [(&str, Workload); 20] = [
+const WORKLOADS: [(&str, Workload); 21] = [
     ("flat", throughput::flat),
     ("link", throughput::link),
     ("rounds", rounds::rounds),
     ("sweep", sweep::sweep),
+    ("steady", sweep::steady),
     ("paced", latency::paced),
     ("thousand", crowd::thousand),
     ("near", crowd::near),

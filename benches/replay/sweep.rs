@@ -52,7 +52,7 @@ pub fn sweep(options: &Options, targets: &mut Targets) -> Result<()> {
     for link in LINKS {
         let jobs = PARTITIONS
             .into_iter()
-            .flat_map(|partitions| jobs(link, partitions));
+            .flat_map(|partitions| jobs(link, partitions, 1.0));
         let cases =
             Vec::from_iter(jobs.flat_map(|job| (1..=seeds).map(move |seed| (job.clone(), seed))));
         let model = |seed| Model::s3().with_link(link).with_seed(seed);
@@ -96,9 +96,42 @@ pub fn sweep(options: &Options, targets: &mut Targets) -> Result<()> {
     Ok(())
 }
 
-/// Mode `off`, which has no use for a budget; then `across` and `within` with each.
-fn jobs(link: u32, partitions: u64) -> impl Iterator<Item = Rounds> {
-    let seconds = SECONDS.max(mib(BYTES).max(ROUNDS * mib(partitions * FETCH)) / f64::from(link));
+/// The cells in which a run of the sweep ends with much of the budget prefetched and unread, for longer.
+pub fn steady(_: &Options, targets: &mut Targets) -> Result<()> {
+    const LONGER: f64 = 5.0;
+    report::section(
+        "steady",
+        format!("Cells of the sweep, for {LONGER} times as long."),
+    );
+    let figures = [
+        "`across`",
+        "`within`",
+        "Downloaded / delivered, `across`",
+        "`within`",
+    ];
+    report::header("Link, partitions, budget", &figures);
+    for (link, partitions, budget) in [(100, 512, GIB), (600, 128, 256 * MIB), (600, 128, GIB)] {
+        let pair =
+            Vec::from_iter(jobs(link, partitions, LONGER).filter(|job| job.budget == budget));
+        let runs = side_by_side(link, &pair, |job| job.run(Model::s3().with_link(link)))?;
+        let label = format!("{link} MiB/s, {partitions}, {} MiB", mib(budget));
+        let row =
+            [Run::rate, Run::amplification].map(|figure| [figure(&runs[0]), figure(&runs[1])]);
+        report::row(&label, row.as_flattened());
+        targets.at_least(
+            format!("{label}: across / within"),
+            row[0][0] / row[0][1],
+            LEAST_RATIO,
+        );
+    }
+    Ok(())
+}
+
+/// Mode `off`, which has no use for a budget; then `across` and `within` with each. They last `scale` times
+/// the usual time.
+fn jobs(link: u32, partitions: u64, scale: f64) -> impl Iterator<Item = Rounds> {
+    let seconds =
+        scale * SECONDS.max(mib(BYTES).max(ROUNDS * mib(partitions * FETCH)) / f64::from(link));
     let each = (seconds * f64::from(link)) as u64 * MIB / partitions;
     let job = move |(budget, mode): (u64, segue::prefetch::PrefetchMode)| Rounds {
         log: Log::linked(each / SEGMENT + 2, SEGMENT),
