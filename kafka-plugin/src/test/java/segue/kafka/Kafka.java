@@ -49,7 +49,8 @@ record Kafka(String version, String java) {
 
   private Path jars() throws Exception {
     Path pom = RESOURCES.resolve("broker-pom.xml");
-    Path jars = Host.WORK.resolveSibling("kafka-" + version + "_" + Files.readString(pom).hashCode());
+    Path jars =
+        Host.WORK.resolveSibling("kafka-" + version + "_" + Files.readString(pom).hashCode());
     if (!Files.exists(jars)) {
       Path fetched = Host.WORK.resolve("fetched");
       Host.run(
