@@ -67,14 +67,20 @@ pub(super) fn cut(dir: &Path, cursor: &SavedCursor, mark: &mut Mark) -> Result<C
     mark.write(dir)?;
 
     remove_after(dir, active)?;
-    let Some(last) = last else {
-        return Ok(Contents::default());
+    let contents = match last {
+        Some(last) => Contents {
+            start: bases.first().copied(),
+            active: Some(Segment::open(dir, last.base, last.end, last.indexer)?),
+            producers: last.producers,
+        },
+        None => Contents::default(),
     };
-    Ok(Contents {
-        start: bases.first().copied(),
-        active: Some(Segment::open(dir, last.base, last.end, last.indexer)?),
-        producers: last.producers,
-    })
+
+    // Only now, or an interruption would leave the sink's own files outside its bounds.
+    mark.ended = mark.ended.min(Some(end.unwrap_or(0)));
+    mark.unindexed_from = Some(below);
+    mark.write(dir)?;
+    Ok(contents)
 }
 
 fn bytes_below(dir: &Path, bases: &[i64], below: i64) -> Result<u64> {

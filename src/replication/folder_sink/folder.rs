@@ -1,7 +1,8 @@
 //! An open partition folder. All of this blocks.
 //!
-//! A roll makes the old segment's files durable, then notes it in the mark, then creates the new
-//! one. So a segment that has a successor is whole, and its successor's snapshot exists.
+//! A roll syncs the old segment, notes it in the mark, writes its indexes, and then creates the new
+//! one. So a segment that has a successor is whole, its successor's snapshot exists, and the mark
+//! announces every index.
 
 use std::path::PathBuf;
 
@@ -150,19 +151,21 @@ impl Folder {
         }
     }
 
-    /// Writes the last segment's indexes and a snapshot at its end, as a broker does when it stops,
-    /// and then notes that end in the mark.
+    /// Notes the end in the mark, and then writes the last segment's indexes and a snapshot at that
+    /// end, as a broker does when it stops.
     pub(super) fn finish(&mut self) -> Result<()> {
         self.finished = true;
+        // Not the durable offset: a broker appends after the last batch, whatever gap follows it.
+        self.mark.ended = Some(self.end().unwrap_or(0));
+        self.mark.unindexed_from = None;
+        self.mark.write(&self.dir)?;
         let Contents {
             active, producers, ..
         } = &mut self.contents;
-        if let Some(active) = active {
-            active.close(&self.dir, active.end(), producers)?;
+        match active {
+            Some(active) => active.close(&self.dir, active.end(), producers),
+            None => Ok(()),
         }
-        // Not the durable offset: a broker appends after the last batch, whatever gap follows it.
-        self.mark.ended = Some(self.end().unwrap_or(0));
-        self.mark.write(&self.dir)
     }
 
     /// `epoch` is the highest of its group, so that the mark is written once per group.
@@ -189,13 +192,15 @@ impl Folder {
             if active.has_room_for(batch, self.segment_bytes) {
                 return active.append(batch, producers);
             }
-            producers.expire(active.max_timestamp());
-            active.close(dir, base, producers)?;
+            active.sync()?;
             self.mark.closed = Closed {
                 below: base,
                 bytes: self.mark.closed.bytes + active.size(),
             };
+            self.mark.unindexed_from = Some(base);
             self.mark.write(dir)?;
+            producers.expire(active.max_timestamp());
+            active.close(dir, base, producers)?;
         }
         start.get_or_insert(base);
         let segment = Segment::open(dir, base, base, SegmentIndexer::new(base))?;

@@ -38,6 +38,9 @@ pub(super) struct Mark {
     /// The highest epoch that the sink has written. A mark without one sets no bound.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub epoch: Option<i32>,
+    /// The sink has written no index for a segment whose base is this or higher.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unindexed_from: Option<i64>,
 }
 
 /// The segments whose base is below `below` have `bytes` in all.
@@ -102,6 +105,7 @@ impl Mark {
             },
             ended: None,
             epoch: Some(NO_EPOCH),
+            unindexed_from: Some(0),
         }
     }
 

@@ -54,8 +54,8 @@ type FolderGuard = OwnedMutexGuard<Option<Folder>>;
 /// the log, so it refuses to go past a fork under [`OnFork::Continue`](super::OnFork::Continue).
 ///
 /// Once a broker has appended to the folder, the sink refuses it with a
-/// [`Conflict`](ErrorKind::Conflict) and changes nothing. After a run that was killed or could not
-/// write, it can tell only if the broker's epoch is above all that the sink has written.
+/// [`Conflict`](ErrorKind::Conflict) and changes nothing. If the last run was killed or could not
+/// write, it does so as soon as a broker has opened the folder.
 #[derive(Debug)]
 pub struct FolderSink {
     dir: PathBuf,

@@ -78,9 +78,8 @@ impl Segment {
         synced.map_err(|error| write_error(&self.path, error))
     }
 
-    /// Syncs the log, and writes its indexes and the snapshot that a segment at `next` starts from.
-    pub(super) fn close(&mut self, dir: &Path, next: i64, producers: &ProducerState) -> Result<()> {
-        self.sync()?;
+    /// Writes the indexes of a synced log, and the snapshot that a segment at `next` starts from.
+    pub(super) fn close(&self, dir: &Path, next: i64, producers: &ProducerState) -> Result<()> {
         let file = |suffix| segment_file(dir, self.base, suffix);
         // First, because a broker rebuilds all three if it finds the offset index missing.
         if !self.indexer.aborted().is_empty() {

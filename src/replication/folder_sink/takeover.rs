@@ -4,6 +4,9 @@
 //! lie exactly where truncation would remove them. But the mark bounds the sink's own batches: by
 //! end offset after a run that finished, and always by epoch. Neither decreases along a log, so
 //! checking the last batch is enough.
+//!
+//! After a kill, a broker of the same epoch stays within those bounds. It shows by the offset index,
+//! which Kafka builds before it appends to a segment, and the sink only when it closes one.
 
 use std::path::Path;
 
@@ -14,10 +17,12 @@ use crate::{Error, ErrorKind, Result};
 
 /// Refuses a folder with a whole batch that the sink cannot have written. It only reads.
 pub(super) fn check(dir: &Path, mark: &Mark) -> Result<()> {
-    let Some(last) = last_batch(dir)? else {
+    let Some((base, last)) = last_batch(dir)? else {
         return Ok(());
     };
     let (end, epoch) = (last.next_offset(), last.epoch());
+    let indexed_by_other = mark.unindexed_from.is_some_and(|from| base >= from)
+        && segment_file(dir, base, "index").exists();
     let evidence = match (mark.ended, mark.epoch) {
         (Some(ended), _) if end > ended => {
             format!("the last run ended at offset {ended}, and its batches now end at {end}")
@@ -25,26 +30,29 @@ pub(super) fn check(dir: &Path, mark: &Mark) -> Result<()> {
         (_, Some(highest)) if epoch > highest => {
             format!("its batches end at offset {end} in epoch {epoch}, which no run has written")
         }
+        (ended, _) if indexed_by_other && ended != Some(end) => {
+            format!("the segment at offset {base} has an index that no run has written")
+        }
         _ => return Ok(()),
     };
     let message = format!(
         "something else has written to {}, such as a broker that took it over: {evidence}; \
-         replicating would destroy those records, so use an empty folder and a new cursor",
+         replicating could destroy those records, so use an empty folder and a new cursor",
         dir.display()
     );
     Err(Error::new(ErrorKind::Conflict, message))
 }
 
-/// The last batch before any damage, in the last segment that has one.
-fn last_batch(dir: &Path) -> Result<Option<Batch>> {
+/// The base of the last segment that has a batch, and its last batch before any damage.
+fn last_batch(dir: &Path) -> Result<Option<(i64, Batch)>> {
     for base in segment_bases(dir)?.into_iter().rev() {
         let mut file = SegmentFile::open(&segment_file(dir, base, "log"), base)?;
         let mut last = None;
         while let Some(batch) = next_whole(&mut file)? {
             last = Some(batch);
         }
-        if last.is_some() {
-            return Ok(last);
+        if let Some(last) = last {
+            return Ok(Some((base, last)));
         }
     }
     Ok(None)

@@ -14,6 +14,7 @@ use segue::format::{Batch, BatchBuilder, Position};
 use segue::log::LogSource;
 use segue::replication::{FolderSink, OnFork, Receipt, SavedCursor, Shipment, Sink};
 use segue::{Error, Result, async_trait};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::memory_log::batch;
@@ -186,6 +187,11 @@ async fn whatever_a_crash_leaves_beyond_the_cursor_a_rerun_has_each_batch_once()
         lose_saves_after(&rig, offset).await;
         // A kill in mid-cut: the folder is opened at the cursor, and what follows is left torn.
         to.sink().start(&rig.cursor().await).await.unwrap();
+        // The mark keeps the last run's bounds until the cut is complete.
+        let path = to.dir.join("segue.replica");
+        let mut mark: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        (mark["ended"], mark["unindexed_from"]) = (1000.into(), Value::Null);
+        fs::write(path, mark.to_string()).unwrap();
         for (name, bytes) in &expected {
             let path = to.dir.join(name);
             let kept = fs::metadata(&path).map_or(0, |found| found.len() as usize);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use segue::ErrorKind::Conflict;
 use segue::log::LogSource;
-use segue::replication::{AckLimits, AckTracker, OnFork, Receipt, Shipment, Sink};
+use segue::replication::{AckLimits, AckTracker, OnFork, Receipt, SavedCursor, Shipment, Sink};
 
 use super::folder::Destination;
 use super::memory_log::batch;
@@ -37,18 +37,23 @@ fn every_file(to: &Destination) -> BTreeMap<PathBuf, Vec<u8>> {
 /// A run that writes the rest of the log, and dies before it flushes or saves.
 async fn killed_run(rig: &Rig, to: &Destination) {
     let cursor = rig.builder().open().await.unwrap().cursor().clone();
-    let (sink, start) = (to.sink(), cursor.position);
+    let sink = to.sink();
     sink.start(&cursor).await.unwrap();
-    let history = rig.log.view().await.unwrap().history;
-    let tracker = AckTracker::new(cursor.partition, start, AckLimits::default());
+    send_all(rig, &sink, &cursor).await.unwrap();
+}
+
+async fn send_all(rig: &Rig, sink: &impl Sink, cursor: &SavedCursor) -> segue::Result<()> {
+    let (start, history) = (cursor.position, rig.log.view().await?.history);
+    let tracker = AckTracker::new(cursor.partition.clone(), start, AckLimits::default());
     let tracker = Arc::new(tracker);
     for batch in rig.log.batches() {
         let from = batch.base_offset();
         if from >= start.offset {
             let shipment = Shipment::new(batch, from, history.clone(), tracker.clone());
-            assert_eq!(sink.send(shipment).await.unwrap(), Receipt::Durable);
+            assert_eq!(sink.send(shipment).await?, Receipt::Durable);
         }
     }
+    Ok(())
 }
 
 async fn assert_refused(rig: &Rig, to: &Destination, words: &str) {
@@ -96,6 +101,50 @@ async fn after_a_kill_an_epoch_that_the_sink_never_wrote_is_refused() {
     killed_run(&rig, &to).await;
     broker_appends(&to, 50..55, 2);
     assert_refused(&rig, &to, "in epoch 2").await;
+}
+
+#[tokio::test]
+async fn after_a_kill_a_broker_of_the_same_epoch_is_known_by_its_index() {
+    for rolled in [false, true] {
+        let (rig, to) = (Rig::new(700), Destination::new());
+        killed_run(&rig, &to).await;
+        if rolled {
+            append(&to, 700, &[]);
+        }
+        broker_appends(&to, 700..705, 1);
+        fs::write(to.file(to.segments().last().unwrap().0, "index"), []).unwrap();
+        assert_refused(&rig, &to, "has an index").await;
+    }
+}
+
+#[tokio::test]
+async fn a_takeover_is_seen_below_the_end_of_a_run_that_was_rewound() {
+    let (rig, to) = (Rig::new(100), Destination::new());
+    rig.catch_up(&to.sink()).await.unwrap();
+    let mut cursor = rig.cursor().await;
+    cursor.position.offset = 50;
+    to.sink().start(&cursor).await.unwrap();
+    broker_appends(&to, 50..55, 1);
+    let outcome = to.sink().start(&cursor).await;
+    assert_fails(outcome, Conflict, "ended at offset 50");
+}
+
+#[tokio::test]
+async fn a_roll_that_fails_after_writing_the_indexes_is_no_takeover() {
+    let (rig, to, twin) = (Rig::new(700), Destination::new(), Destination::new());
+    Rig::new(700).catch_up(&twin.sink()).await.unwrap();
+    let cursor = rig.builder().open().await.unwrap().cursor().clone();
+    let sink = to.sink();
+    sink.start(&cursor).await.unwrap();
+    let obstacle = to.file(twin.segments()[1].0, "snapshot");
+    fs::create_dir(&obstacle).unwrap();
+    assert!(send_all(&rig, &sink, &cursor).await.is_err());
+    drop(sink);
+    fs::remove_dir(obstacle).unwrap();
+    assert!(to.file(0, "index").exists() && to.segments().len() == 1);
+
+    rig.catch_up(&to.sink()).await.unwrap();
+    to.assert_mirrors(&rig, "a failed roll").await;
 }
 
 #[tokio::test]
