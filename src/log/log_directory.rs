@@ -32,6 +32,8 @@ const REGISTER_BROKER: [u8; 2] = [1, 0];
 pub(super) enum Row {
     NoFile,
     Absent,
+    /// Absent from a broker's own checkpoint, which adds a new partition within seconds.
+    Pending,
     Offset(i64),
 }
 
@@ -40,6 +42,15 @@ impl Row {
         match self {
             Self::Offset(offset) => Some(offset),
             _ => None,
+        }
+    }
+
+    /// As a high watermark: the offset below which records may be tiered.
+    pub(super) fn tiering_limit(self) -> i64 {
+        match self {
+            Self::Offset(offset) => offset,
+            Self::Pending => 0,
+            Self::NoFile | Self::Absent => i64::MAX,
         }
     }
 }
@@ -57,8 +68,15 @@ struct Parsed {
 
 impl Checkpoints {
     pub(super) fn row(&self, file: &Path, name: &TopicPartition) -> Result<Row> {
-        let Some(bytes) = read_optional(file)?.filter(|bytes| !bytes.is_empty()) else {
-            return Ok(Row::NoFile);
+        let missing = |elsewhere| match file.with_file_name(META_PROPERTIES).exists() {
+            true => Row::Pending,
+            false => elsewhere,
+        };
+        let bytes = match read_optional(file)? {
+            None => return Ok(Row::NoFile),
+            // A broker creates the file empty when it first starts.
+            Some(bytes) if bytes.is_empty() => return Ok(missing(Row::NoFile)),
+            Some(bytes) => bytes,
         };
         let known = self.0.lock().get(file).cloned();
         let parsed = match known.filter(|known| known.bytes == bytes) {
@@ -73,7 +91,7 @@ impl Checkpoints {
         let found = parsed
             .rows
             .get(&(name.topic().to_owned(), name.partition()));
-        Ok(found.map_or(Row::Absent, |offset| Row::Offset(*offset)))
+        Ok(found.map_or_else(|| missing(Row::Absent), |offset| Row::Offset(*offset)))
     }
 }
 

@@ -9,7 +9,7 @@ use super::outline::{Outline, Stamp};
 use crate::format::EpochHistory;
 use crate::log::PartitionFolder;
 use crate::log::folder::{Listing, segment_file};
-use crate::log::log_directory::Row;
+use crate::log::log_directory::{HIGH_WATERMARKS, Row};
 use crate::{Error, ErrorKind, Result};
 
 /// A folder's listing and checkpoints.
@@ -28,7 +28,7 @@ impl FolderState {
         // Read before the listing, so that every offset below it is in a listed file.
         let high_watermark = folder.high_watermark()?;
         let listing = Listing::read(folder.path())?;
-        let limit = high_watermark.offset().unwrap_or(i64::MAX);
+        let limit = high_watermark.tiering_limit();
         Ok(Self {
             closed: listing
                 .bases
@@ -174,7 +174,7 @@ impl Inventory {
         let (Some(&base), Some(&active)) = (bases.get(state.closed), bases.last()) else {
             return Ok(());
         };
-        let limit = state.high_watermark.offset().unwrap_or(i64::MAX);
+        let limit = state.high_watermark.tiering_limit();
         let size = |base| std::fs::metadata(segment_file(dir, base, "log")).map_or(0, |m| m.len());
         self.active_left_out = !scope.include_active && size(active) > 0;
         let mut uncommitted = base < active;
@@ -200,6 +200,13 @@ impl Inventory {
             .last()
             .map_or(base, |file| file.offsets.end.max(base));
         self.uncommitted_from = uncommitted.then_some(from);
+        if uncommitted && state.high_watermark == Row::Pending {
+            self.warnings.push(format!(
+                "the broker's {HIGH_WATERMARKS} has no high watermark for it, so nothing is known \
+                 to be committed; try again in a few seconds or, if no broker serves the folder, \
+                 move it out of the log directory"
+            ));
+        }
         Ok(())
     }
 

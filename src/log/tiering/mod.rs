@@ -235,7 +235,8 @@ impl Tiering {
         let same = |old: &FolderVersion| {
             old.state.has_same_segments(&now.state) && old.active == now.active
         };
-        Ok(now.state.high_watermark != Row::Absent && !tiered.is_some_and(same))
+        let waits = matches!(now.state.high_watermark, Row::Absent | Row::Pending);
+        Ok(!waits && !tiered.is_some_and(same))
     }
 
     async fn version(&self, folder: &PartitionFolder) -> Result<FolderVersion> {

@@ -346,6 +346,26 @@ async fn offsets_that_the_broker_gave_up_first_are_named_and_reads_after_them_wo
 }
 
 #[tokio::test(start_paused = true)]
+async fn nothing_is_tiered_before_a_broker_has_checkpointed_the_high_watermark() {
+    for checkpoint in ["", "0\n0\n", "0\n1\nother 0 99\n"] {
+        let store = TestStore::default();
+        let folder = Folder::orders(&[0, 5, 20, 25], ONE_EPOCH);
+        let beside = |name| folder.path().with_file_name(name);
+        fs::write(beside("replication-offset-checkpoint"), checkpoint).unwrap();
+        fs::write(beside("meta.properties"), "").unwrap();
+        let report = upload_all(&store, &folder).await.unwrap();
+        assert_eq!(report.uncommitted_from, Some(0));
+        assert!(report.warnings[0].contains("no high watermark"));
+        assert_eq!(segment_keys(&*store.objects()).await, [""; 0]);
+
+        // Outside a log directory, no broker will ever add the row.
+        fs::remove_file(beside("meta.properties")).unwrap();
+        let report = upload(&store, &folder).await.unwrap();
+        assert_eq!(spans(&report.uploaded), [(0, 5), (5, 20)]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn nothing_is_tiered_from_the_high_watermark_on() {
     let (store, folder) = (
         TestStore::default(),
