@@ -35,13 +35,17 @@ impl Drop for Locked {
     }
 }
 
-/// Makes a folder's entries durable. Only Unix can open one to do so.
+/// Makes a folder's entries durable.
 pub(crate) fn sync_dir(dir: &Path) -> Result<()> {
-    if !cfg!(unix) {
-        return Ok(());
+    sync_entries(dir).map_err(|error| write_error(dir, error))
+}
+
+/// As [`sync_dir`], with the system's own error. Only Unix can open a folder to sync it.
+pub(crate) fn sync_entries(dir: &Path) -> io::Result<()> {
+    match cfg!(unix) {
+        true => File::open(dir)?.sync_all(),
+        false => Ok(()),
     }
-    let synced = File::open(dir).and_then(|dir| dir.sync_all());
-    synced.map_err(|error| write_error(dir, error))
 }
 
 /// A failure to write, which says so if the disk is full.

@@ -14,6 +14,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 
 use super::list::{Listed, Query};
+use crate::disk::sync_entries;
 
 /// Bytes in the longest file name.
 const NAME_MAX: usize = 255;
@@ -47,7 +48,7 @@ impl Folder {
         dir.ancestors()
             .skip(1)
             .take(missing)
-            .try_for_each(sync_dir)?;
+            .try_for_each(sync_entries)?;
         self.sweep_beside(key);
         loop {
             let path = dir.join(format!("staged#{}", rand::random::<u64>()));
@@ -127,7 +128,7 @@ impl Staged {
     pub(super) fn commit(self) -> io::Result<()> {
         self.file.sync_all()?;
         fs::rename(&self.path, &self.target)?;
-        self.target.parent().map_or(Ok(()), sync_dir)
+        self.target.parent().map_or(Ok(()), sync_entries)
     }
 }
 
@@ -135,13 +136,6 @@ impl Drop for Staged {
     fn drop(&mut self) {
         // After a commit nothing has this name.
         let _ = fs::remove_file(&self.path);
-    }
-}
-
-fn sync_dir(dir: &Path) -> io::Result<()> {
-    match cfg!(unix) {
-        true => File::open(dir)?.sync_all(),
-        false => Ok(()),
     }
 }
 
