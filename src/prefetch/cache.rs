@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use super::planner::ChunkId;
 use super::pool::Pool;
+use crate::storage::Version;
 
 /// Weights are 32 bits wide, so they count in this many bytes.
 pub(super) const UNIT: u64 = 1 << 10;
@@ -27,6 +28,7 @@ pub(super) struct Piece {
     pub(super) bytes: Bytes,
     /// Whether it is the last of one of the pool's blocks.
     pub(super) ends_block: bool,
+    pub(super) version: Option<Version>,
 }
 
 pub(super) struct ChunkCache {
@@ -78,8 +80,12 @@ impl ChunkCache {
             .shrink_to(free.min(MIN_POOL).max(free.saturating_sub(buffers)));
     }
 
-    /// The start of `range`, as far as one piece has it.
-    pub(super) fn read(&self, chunk: ChunkId, range: Range<u64>) -> Option<Bytes> {
+    /// The start of `range`, as far as one piece has it, and that piece's version.
+    pub(super) fn read(
+        &self,
+        chunk: ChunkId,
+        range: Range<u64>,
+    ) -> Option<(Bytes, Option<Version>)> {
         let pieces = self.pieces.get(&chunk)?;
         let index = pieces
             .partition_point(|piece| piece.position <= range.start)
@@ -89,7 +95,12 @@ impl ChunkCache {
             range.start - start,
             (range.end - start).min(piece.len() as u64),
         );
-        (from < to).then(|| piece.slice(from as usize..to as usize))
+        (from < to).then(|| {
+            (
+                piece.slice(from as usize..to as usize),
+                pieces[index].version,
+            )
+        })
     }
 
     pub(super) fn unpin(&mut self, chunk: ChunkId, bytes: u64) {

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::cache::Piece;
 use super::pool::BLOCK;
-use crate::storage::{RemoteLogSegmentMetadata, SegmentStream};
+use crate::storage::{RemoteLogSegmentMetadata, SegmentStream, Version};
 use crate::{Error, ErrorKind, Result};
 
 /// How long bytes may wait for their block to fill. Under TLS they arrive 16 KiB at a time, and handing
@@ -43,6 +43,7 @@ pub(super) async fn drain(
         receiver,
         block: BytesMut::new(),
         pooled: false,
+        version: body.version,
         left: range,
     };
     let (mut linger, mut lingers_for) = (std::pin::pin!(sleep(LINGER)), None);
@@ -78,6 +79,7 @@ struct Filler<'a, R> {
     /// The bytes that have not been handed on, and the spare capacity after them.
     block: BytesMut,
     pooled: bool,
+    version: Option<Version>,
     /// What has not arrived.
     left: Range<u64>,
 }
@@ -122,6 +124,7 @@ impl<R: Receiver> Filler<'_, R> {
             position,
             bytes: bytes.freeze(),
             ends_block: full && self.pooled,
+            version: self.version,
         });
     }
 }

@@ -28,6 +28,7 @@ use crate::flight::Load;
 use crate::metrics::{self, GaugeShare};
 use crate::storage::{
     IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, Successor, Successors,
+    Version,
 };
 use crate::task::{Tasks, catch_panic};
 use crate::{Error, ErrorKind, Result};
@@ -109,17 +110,21 @@ impl Driver {
         self.step(|state| state.planner.open(fetch))
     }
 
-    pub(super) fn poll(self: &Arc<Self>, reader: ReaderId, waker: &Waker) -> Poll<Result<Bytes>> {
+    pub(super) fn poll(
+        self: &Arc<Self>,
+        reader: ReaderId,
+        waker: &Waker,
+    ) -> Poll<Result<(Bytes, Option<Version>)>> {
         self.step(|state| match state.planner.next(reader) {
             Next::Bytes(chunk, range) => {
-                let piece = state.cache.read(chunk, range).ok_or_else(|| {
+                let (piece, version) = state.cache.read(chunk, range).ok_or_else(|| {
                     Error::new(
                         ErrorKind::Internal,
                         "the prefetcher lost a chunk that it held",
                     )
                 })?;
                 state.planner.consumed(reader, chunk, piece.len() as u64);
-                Poll::Ready(Ok(piece))
+                Poll::Ready(Ok((piece, version)))
             }
             Next::Wait => {
                 state.wakers.insert(reader, waker.clone());

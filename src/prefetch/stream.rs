@@ -11,13 +11,16 @@ use tokio::time::Instant;
 
 use super::driver::Driver;
 use super::planner::{Fetch, Place, ReaderId};
-use crate::storage::Successors;
+use crate::storage::{RemoteLogSegmentMetadata, Successors, Version};
 use crate::{Result, metrics};
 
 pub(super) struct ReaderStream {
     driver: Arc<Driver>,
     /// `None` once the last byte is out: the reader is then free for the caller's next fetch.
     reader: Option<ReaderId>,
+    segment: RemoteLogSegmentMetadata,
+    /// That of the pieces so far. Each chunk of a plain object could be of another.
+    version: Option<Version>,
     left: u64,
     /// Where it began, until its first piece is out.
     place: Option<Place>,
@@ -36,10 +39,22 @@ impl ReaderStream {
         Ok(Self {
             driver: driver.clone(),
             reader: Some(reader),
+            segment: fetch.segment.clone(),
+            version: None,
             left: fetch.range.end - fetch.range.start,
             place: Some(place),
             waiting_since: None,
             _successors: successors,
+        })
+    }
+
+    /// Fails if the object has changed, and drops its chunks so that the next fetch starts afresh.
+    fn pin(&mut self, version: Option<Version>) -> Result<()> {
+        Version::pin(&mut self.version, version).map_err(|error| {
+            self.close();
+            let key = self.segment.key();
+            self.driver.update_planner(|planner| planner.forget(key));
+            error.context(&self.segment)
         })
     }
 
@@ -82,6 +97,7 @@ impl Stream for ReaderStream {
         };
         coop.made_progress();
         self.record_wait();
+        let outcome = outcome.and_then(|(piece, version)| self.pin(version).map(|()| piece));
         self.left = outcome
             .as_ref()
             .map_or(0, |piece| self.left - piece.len() as u64);

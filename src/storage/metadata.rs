@@ -117,9 +117,10 @@ impl RemoteLogSegmentMetadata {
 
     /// Describes the object at `key`, below the store's prefix, which has `size` bytes.
     ///
-    /// It has no manifest, indexes, offsets or epochs, and its partition has an empty name. The
-    /// object must not change while it may be cached: see
-    /// [`forget`](super::RemoteStorageManager::forget).
+    /// It has no manifest, indexes, offsets or epochs, and its partition has an empty name. If the
+    /// object is overwritten, cached bytes are served until you call
+    /// [`forget`](super::RemoteStorageManager::forget). A fetch that would mix two versions fails as
+    /// a [`Conflict`](crate::ErrorKind::Conflict).
     pub fn plain(key: &str, size: u64) -> Self {
         let id = Uuid::from_name(format!("plain {size} {key}").as_bytes());
         let (none, epochs) = (TopicIdPartition::none(), EpochHistory::default());

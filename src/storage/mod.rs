@@ -36,5 +36,6 @@ pub use metadata::{MetadataBuilder, RemoteLogSegmentMetadata, SegmentState};
 pub use options::StoreOptions;
 pub use partition::{TopicIdPartition, TopicPartition};
 pub use stream::SegmentStream;
+pub(crate) use stream::Version;
 pub use successors::{Successor, Successors};
 pub use transform::{Compression, EncryptionKey};

@@ -1,6 +1,7 @@
 //! The bytes of a fetch.
 
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -9,7 +10,26 @@ use bytes::Bytes;
 use futures::stream::{self, BoxStream, FusedStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
+
+/// A digest of an object's ETag.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Version(u64);
+
+impl Version {
+    pub(super) fn of(e_tag: &str) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(e_tag))
+    }
+
+    /// Keeps the first version that a read meets in `pinned`, and fails on any other.
+    pub(crate) fn pin(pinned: &mut Option<Self>, found: Option<Self>) -> Result<()> {
+        if found.is_some_and(|found| *pinned.get_or_insert(found) != found) {
+            let message = "the object was overwritten while it was read; fetch it again";
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
+        Ok(())
+    }
+}
 
 /// The bytes of a segment, in order, in pieces of any size.
 ///
@@ -20,6 +40,8 @@ pub struct SegmentStream {
     pieces: Option<BoxStream<'static, Result<Bytes>>>,
     /// How long the first piece waited for the manifest. That is not part of its request's latency.
     pub(crate) held_back: Duration,
+    /// The version that the bytes are of, if they are a plain object's.
+    pub(crate) version: Option<Version>,
 }
 
 impl SegmentStream {
@@ -28,6 +50,7 @@ impl SegmentStream {
         Self {
             pieces: Some(pieces.boxed()),
             held_back: Duration::ZERO,
+            version: None,
         }
     }
 

@@ -246,6 +246,9 @@ impl RemoteStorageManager for Bucket {
         end: Option<u64>,
     ) -> Result<SegmentStream> {
         let (range, log) = (meta.byte_range(start, end)?, self.path(meta, LOG)?);
+        if meta.plain_key().is_some() {
+            return self.0.client.download_pinned(log, range, meta.size()).await;
+        }
         let download = |range, size| self.0.client.download(log.clone(), range, size);
         let plain = download(range.clone(), meta.size()).begun();
         let mut plain = Box::pin(plain.map(|bytes| (bytes, Instant::now())));

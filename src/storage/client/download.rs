@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{GetOptions, GetResult, GetResultPayload};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
@@ -17,7 +17,7 @@ use tokio_util::io::ReaderStream;
 use super::conditional::version_of;
 use super::retry::{Attempts, BodyTimer, Operation};
 use super::{Client, disk_error};
-use crate::storage::SegmentStream;
+use crate::storage::{SegmentStream, Version};
 use crate::{Error, ErrorKind, Result, limits};
 
 /// Files are read in pieces of this size: object_store's 8 KiB cost a thread hop each.
@@ -34,17 +34,24 @@ pub(crate) struct Object {
 impl Client {
     /// Streams `range` of an object, which must have `size` bytes.
     pub(crate) fn download(&self, path: Path, range: Range<u64>, size: u64) -> SegmentStream {
-        let download = Download {
-            client: self.clone(),
-            path,
-            range,
-            size,
-            body: None,
-            timer: BodyTimer::default(),
-        };
-        SegmentStream::new(stream::try_unfold(download, |mut download| async {
-            Ok(download.next().await?.map(|piece| (piece, download)))
-        }))
+        SegmentStream::new(Download::new(self, path, range, size).pieces())
+    }
+
+    /// As [`download`](Self::download), for an object that may be overwritten with other bytes. It
+    /// waits for the first piece, and resumes only from that version.
+    pub(crate) async fn download_pinned(
+        &self,
+        path: Path,
+        range: Range<u64>,
+        size: u64,
+    ) -> Result<SegmentStream> {
+        let mut download = Download::new(self, path, range, size);
+        let first = download.next().await?;
+        let version = download.version;
+        download.pinned = true;
+        let mut bytes = SegmentStream::new(stream::iter(first.map(Ok)).chain(download.pieces()));
+        bytes.version = version;
+        Ok(bytes)
     }
 
     /// Reads a whole object of at most `limit` bytes. A retry starts over, so the bytes are all of
@@ -105,9 +112,31 @@ struct Download {
     size: u64,
     body: Option<Body>,
     timer: BodyTimer,
+    /// That of the latest answer, and whether later answers must have the same.
+    version: Option<Version>,
+    pinned: bool,
 }
 
 impl Download {
+    fn new(client: &Client, path: Path, range: Range<u64>, size: u64) -> Self {
+        Self {
+            client: client.clone(),
+            path,
+            range,
+            size,
+            body: None,
+            timer: BodyTimer::default(),
+            version: None,
+            pinned: false,
+        }
+    }
+
+    fn pieces(self) -> impl Stream<Item = Result<Bytes>> {
+        stream::try_unfold(self, |mut download| async {
+            Ok(download.next().await?.map(|piece| (piece, download)))
+        })
+    }
+
     async fn next(&mut self) -> Result<Option<Bytes>> {
         if self.range.is_empty() {
             return Ok(None);
@@ -166,6 +195,12 @@ impl Download {
             let (found, asked) = (&answer.range, &self.range);
             let message = format!("the store answered with bytes {found:?} in place of {asked:?}");
             return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let e_tag = version_of(answer.meta.e_tag.clone(), None);
+        let version = e_tag.as_deref().map(Version::of);
+        match self.pinned {
+            true => Version::pin(&mut self.version, version)?,
+            false => self.version = version,
         }
         Ok(body_of(answer))
     }

@@ -4,6 +4,7 @@ mod borders;
 mod faults;
 mod hints;
 mod memory;
+mod overwrites;
 mod threads;
 
 use std::sync::Arc;
