@@ -2,6 +2,7 @@
 
 mod chain;
 mod fetch;
+mod producers;
 mod retention;
 mod time;
 pub(super) mod timeline;

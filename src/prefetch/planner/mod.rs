@@ -9,6 +9,7 @@
 mod chunks;
 mod hedge;
 mod link;
+mod network;
 mod reader;
 mod readers;
 mod reclaim;
@@ -25,8 +26,8 @@ use std::time::Duration;
 
 use self::chunks::Chunks;
 pub(super) use self::chunks::{ChunkId, RequestId};
-use self::hedge::Network;
 use self::link::Link;
+use self::network::Network;
 use self::reader::Priority;
 use self::readers::Readers;
 use super::PrefetchStats;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Time;
-use super::hedge::Network;
+use super::network::Network;
 
 /// While a new reader keeps stalling, its window is this many times what it has read: two round
 /// trips to full speed, and bounded waste if it stops.
