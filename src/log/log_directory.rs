@@ -44,15 +44,6 @@ impl Row {
             _ => None,
         }
     }
-
-    /// As a high watermark: the offset below which records may be tiered.
-    pub(super) fn tiering_limit(self) -> i64 {
-        match self {
-            Self::Offset(offset) => offset,
-            Self::Pending => 0,
-            Self::NoFile | Self::Absent => i64::MAX,
-        }
-    }
 }
 
 /// Each file as it was last parsed, so that a broker's thousands of partitions do not each parse the
@@ -68,7 +59,9 @@ struct Parsed {
 
 impl Checkpoints {
     pub(super) fn row(&self, file: &Path, name: &TopicPartition) -> Result<Row> {
-        let missing = |elsewhere| match file.with_file_name(META_PROPERTIES).exists() {
+        let is_due =
+            || name.topic() != CLUSTER_METADATA && file.with_file_name(META_PROPERTIES).exists();
+        let missing = |elsewhere| match is_due() {
             true => Row::Pending,
             false => elsewhere,
         };

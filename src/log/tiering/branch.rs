@@ -43,17 +43,17 @@ impl Branch {
         let (before, their_own) = theirs.split_at(theirs.partition_point(|e| e.0 <= common));
         let our_own = &ours[ours.partition_point(|e| e.0 <= common)..];
         let (next, parts) = our_own.first().copied().unwrap_or((i32::MAX, i64::MAX));
-        let has_batches = |offsets: Range<i64>| {
-            let mut runs = folder.outlines().flat_map(|file| &file.runs);
-            runs.any(|(_, run)| run.start < offsets.end && offsets.start < run.end)
-        };
-        let compacted_away = |entry: &&(i32, i64)| {
-            !older && entry.0 < next && entry.1 >= folder.start && !has_batches(entry.1..parts)
-        };
-        let kept = before
-            .iter()
-            .chain(their_own.iter().take_while(compacted_away));
-        let kept = kept.filter(|entry| entry.1 <= parts);
+        // An epoch that only the bucket has is no fork if compaction has taken all of it here.
+        let mut kept = before.to_vec();
+        for &(epoch, start) in their_own {
+            let unknown = |error: Error| error.context("cannot tell where the log has forked");
+            let possible = !older && epoch < next && start >= folder.start;
+            if !possible || folder.has_batches(start..parts).map_err(unknown)? {
+                break;
+            }
+            kept.push((epoch, start));
+        }
+        let kept = kept.iter().filter(|entry| entry.1 <= parts);
         let history = EpochHistory::new(kept.chain(our_own).copied())?;
         Ok(Self {
             history: folder.history.extended(&history),

@@ -4,6 +4,7 @@
 //! [`FolderState`], and is valid only if the files are unchanged afterwards.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::outline::{Outline, Stamp};
 use crate::format::EpochHistory;
@@ -28,7 +29,7 @@ impl FolderState {
         // Read before the listing, so that every offset below it is in a listed file.
         let high_watermark = folder.high_watermark()?;
         let listing = Listing::read(folder.path())?;
-        let limit = high_watermark.tiering_limit();
+        let limit = high_watermark.offset().unwrap_or(i64::MAX);
         Ok(Self {
             closed: listing
                 .bases
@@ -39,6 +40,19 @@ impl FolderState {
             listing,
             high_watermark,
         })
+    }
+
+    /// Fails while nothing is known to be committed.
+    pub(super) fn check_high_watermark(&self, folder: &PartitionFolder) -> Result<()> {
+        if self.high_watermark != Row::Pending {
+            return Ok(());
+        }
+        let message = format!(
+            "the broker's {HIGH_WATERMARKS} has no high watermark for {}; try again in a few \
+             seconds or, if no broker serves the folder, move it out of the log directory",
+            folder.path().display()
+        );
+        Err(Error::new(ErrorKind::NotReady, message))
     }
 
     /// Whether both have the same closed segments to tier.
@@ -66,6 +80,10 @@ pub(super) struct Inventory {
     pub(super) files: Vec<Outline>,
     /// The file after them, if it is only to be compared with the bucket.
     pub(super) withheld: Option<Outline>,
+    /// Files that reach past the high watermark, as far as they precede the latest epoch.
+    before_election: Vec<Outline>,
+    /// The offsets that could not be read, and why.
+    unread: Vec<(Range<i64>, Error)>,
     /// The first file's base.
     pub(super) start: i64,
     pub(super) deleted_below: i64,
@@ -95,7 +113,7 @@ impl Inventory {
     pub(super) fn take(
         folder: &PartitionFolder,
         state: &FolderState,
-        scope: &Scope<impl Fn(&std::ops::Range<i64>) -> bool>,
+        scope: &Scope<impl Fn(&Range<i64>) -> bool>,
         known: &mut Outlines,
     ) -> Result<Self> {
         let (dir, listing) = (folder.path(), &state.listing);
@@ -113,6 +131,7 @@ impl Inventory {
                     let warning =
                         format!("{error}; the bucket has those offsets, and keeps its own");
                     inventory.warnings.push(warning);
+                    inventory.unread.push((listing.offsets(index), error));
                 }
                 Err(error) => {
                     inventory.damage = Some(error);
@@ -124,6 +143,12 @@ impl Inventory {
             inventory.damage = inventory.take_open(folder, state, scope).err();
         }
         inventory.settle_history(folder, state)?;
+        let end = inventory.files.last().map_or(0, |file| file.offsets.end);
+        let damage = inventory.damage.clone();
+        if let Some(error) = damage.or_else(|| inventory.take_before_election(folder, state).err())
+        {
+            inventory.unread.push((end..i64::MAX, error));
+        }
         folder.check_same_topic()?;
         Ok(inventory)
     }
@@ -174,7 +199,7 @@ impl Inventory {
         let (Some(&base), Some(&active)) = (bases.get(state.closed), bases.last()) else {
             return Ok(());
         };
-        let limit = state.high_watermark.tiering_limit();
+        let limit = state.high_watermark.offset().unwrap_or(i64::MAX);
         let size = |base| std::fs::metadata(segment_file(dir, base, "log")).map_or(0, |m| m.len());
         self.active_left_out = !scope.include_active && size(active) > 0;
         let mut uncommitted = base < active;
@@ -200,17 +225,51 @@ impl Inventory {
             .last()
             .map_or(base, |file| file.offsets.end.max(base));
         self.uncommitted_from = uncommitted.then_some(from);
-        if uncommitted && state.high_watermark == Row::Pending {
-            self.warnings.push(format!(
-                "the broker's {HIGH_WATERMARKS} has no high watermark for it, so nothing is known \
-                 to be committed; try again in a few seconds or, if no broker serves the folder, \
-                 move it out of the log directory"
-            ));
+        Ok(())
+    }
+
+    /// A broker checkpoints a new epoch at once, and its high watermark seconds later. The batches
+    /// between the two are not tiered yet, but they tell where the log has forked.
+    fn take_before_election(
+        &mut self,
+        folder: &PartitionFolder,
+        state: &FolderState,
+    ) -> Result<()> {
+        let election = self.history.entries().last().map_or(0, |entry| entry.1);
+        if state
+            .high_watermark
+            .offset()
+            .is_some_and(|at| at < election)
+        {
+            let open = &state.listing.bases[state.closed..];
+            for &base in open.iter().take_while(|base| **base < election) {
+                let path = segment_file(folder.path(), base, "log");
+                self.before_election
+                    .push(Outline::of_open(&path, base, election)?);
+            }
         }
         Ok(())
     }
 
-    /// Every file that was read.
+    /// Whether it has a batch among `offsets`, which lie below its latest epoch. It fails if only a
+    /// damaged file could tell.
+    pub(super) fn has_batches(&self, offsets: Range<i64>) -> Result<bool> {
+        let overlaps = |other: &Range<i64>| other.start < offsets.end && offsets.start < other.end;
+        let files = self.outlines().chain(&self.before_election);
+        let found = files
+            .flat_map(|file| &file.runs)
+            .any(|(_, run)| overlaps(run));
+        match self
+            .unread
+            .iter()
+            .find(|(unread, _)| !found && overlaps(unread))
+        {
+            Some((_, error)) => Err(error.clone()),
+            None => Ok(found),
+        }
+    }
+
+    /// Every file that was read, up to the high watermark.
     pub(super) fn outlines(&self) -> impl Iterator<Item = &Outline> {
         self.files.iter().chain(&self.withheld)
     }

@@ -179,7 +179,8 @@ impl Tiering {
     ///
     /// [`Conflict`](ErrorKind::Conflict), with nothing changed, if the bucket has another log under this
     /// name. A damaged file is [`Corrupt`](ErrorKind::Corrupt), by name and position; the segments
-    /// before it stay tiered.
+    /// before it stay tiered. [`NotReady`](ErrorKind::NotReady) until the folder's broker has
+    /// checkpointed a high watermark for it.
     #[tracing::instrument(level = "debug", skip_all, fields(partition = %folder.partition()))]
     pub async fn upload(&self, folder: &PartitionFolder) -> Result<UploadReport> {
         if folder.partition() != self.log.partition() {
@@ -195,6 +196,7 @@ impl Tiering {
         let mut rounds = 0;
         let outcome = loop {
             let version = self.version(folder).await?;
+            version.state.check_high_watermark(folder)?;
             let baseline = Baseline::begin(folder, &version.state).await?;
             let round = self.reconcile(&baseline, &mut known.cache, &mut report);
             rounds += 1;
@@ -225,7 +227,8 @@ impl Tiering {
     /// Whether `folder` has more to tier than at the last [`upload`](Self::upload) that succeeded. It
     /// asks nothing of the store.
     ///
-    /// A partition that its broker has not given a high watermark yet has nothing to tier.
+    /// A partition that its broker has not given a high watermark yet has none until a segment closes.
+    /// The upload then says what it is waiting for.
     pub async fn has_news(&self, folder: &PartitionFolder) -> Result<bool> {
         let now = self.version(folder).await?;
         let folders = self.folders.lock();
@@ -235,7 +238,11 @@ impl Tiering {
         let same = |old: &FolderVersion| {
             old.state.has_same_segments(&now.state) && old.active == now.active
         };
-        let waits = matches!(now.state.high_watermark, Row::Absent | Row::Pending);
+        let waits = match now.state.high_watermark {
+            Row::Absent => true,
+            Row::Pending => now.state.closed == 0,
+            Row::NoFile | Row::Offset(_) => false,
+        };
         Ok(!waits && !tiered.is_some_and(same))
     }
 

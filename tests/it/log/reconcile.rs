@@ -353,10 +353,12 @@ async fn nothing_is_tiered_before_a_broker_has_checkpointed_the_high_watermark()
         let beside = |name| folder.path().with_file_name(name);
         fs::write(beside("replication-offset-checkpoint"), checkpoint).unwrap();
         fs::write(beside("meta.properties"), "").unwrap();
-        let report = upload_all(&store, &folder).await.unwrap();
-        assert_eq!(report.uncommitted_from, Some(0));
-        assert!(report.warnings[0].contains("no high watermark"));
-        assert_eq!(segment_keys(&*store.objects()).await, [""; 0]);
+        let outcome = upload_all(&store, &folder).await;
+        assert_fails(outcome, ErrorKind::NotReady, "no high watermark");
+        assert_eq!(keys(&store.objects()).await, [""; 0]);
+        // So a follower of the folder is told why it waits.
+        let tiering = Tiering::new(&open(&store).await);
+        assert!(tiering.has_news(&folder.open().await).await.unwrap());
 
         // Outside a log directory, no broker will ever add the row.
         fs::remove_file(beside("meta.properties")).unwrap();
@@ -522,6 +524,45 @@ async fn a_fork_is_known_though_nothing_was_tiered_after_it() {
         streamed(&open(&store).await, 0).await,
         batches(0..150, ONE_EPOCH)
     );
+}
+
+/// A bucket that a leader of epoch 1 wrote, and the folder of the next leader, who never followed it.
+async fn unclean_election(borders: &[i64]) -> (TestStore, Folder) {
+    let store = TestStore::default();
+    let deposed = Folder::orders(&[0, 50, 120, 120], &[(0, 0), (1, 50)]);
+    upload(&store, &deposed).await.unwrap();
+    (store, Folder::orders(borders, &[(0, 0), (2, 100)]))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fork_is_placed_by_batches_beyond_a_high_watermark_that_lags() {
+    for borders in [&[0, 110][..], &[0, 50, 110], &[0, 30, 50, 100, 110]] {
+        let (store, folder) = unclean_election(borders).await;
+        folder.set_high_watermark(40);
+        let report = upload(&store, &folder).await.unwrap();
+        assert_warns(&report, "offsets 50 to 119 is a dead branch");
+        let log = open(&store).await;
+        assert_eq!(streamed(&log, 0).await, batches(0..50, ONE_EPOCH));
+
+        folder.set_high_watermark(110);
+        upload_all(&store, &folder).await.unwrap();
+        let log = open(&store).await;
+        assert_eq!(streamed(&log, 0).await, stored_batches(folder.path()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_damaged_file_is_not_taken_for_compaction_when_a_fork_is_placed() {
+    for borders in [&[0, 50, 100, 110][..], &[0, 50, 130, 130], &[0, 50, 110]] {
+        let (store, folder) = unclean_election(borders).await;
+        let mut bytes = fs::read(folder.file(50, "log")).unwrap();
+        bytes[30] ^= 1;
+        folder.rewrite(50, &bytes);
+        let before = keys(&store.objects()).await;
+        let outcome = upload(&store, &folder).await;
+        assert_fails(outcome, ErrorKind::Corrupt, "where the log has forked");
+        assert_eq!(keys(&store.objects()).await, before);
+    }
 }
 
 #[tokio::test(start_paused = true)]
