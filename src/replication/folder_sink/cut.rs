@@ -1,7 +1,7 @@
 //! Truncates a folder to its cursor.
 //!
 //! First it only reads: it finds the last batch below the cursor, and makes sure that nothing is
-//! missing between the two. Then the mark records that finding, and only then is anything deleted.
+//! missing between the two. Then the mark records that finding, and only then is a batch deleted.
 //! So an interrupted truncation reaches the same result next time, even if it has already deleted
 //! the batches that the finding was based on.
 
@@ -46,7 +46,7 @@ enum Stop {
 
 pub(super) fn cut(dir: &Path, cursor: &SavedCursor, mark: &mut Mark) -> Result<Contents> {
     let (bases, offset) = (segment_bases(dir)?, cursor.position.offset);
-    if bytes_below(dir, &bases, mark.closed.below)? != mark.closed.bytes {
+    if Closed::measure(dir, &bases, mark.closed.below)?.bytes != mark.closed.bytes {
         return Err(behind(dir, cursor, None));
     }
     let (last, continues) = find_last(dir, &bases, cursor)?;
@@ -58,15 +58,19 @@ pub(super) fn cut(dir: &Path, cursor: &SavedCursor, mark: &mut Mark) -> Result<C
 
     let active = last.as_ref().map(|last| last.base);
     let below = active.unwrap_or(0);
-    let bytes = bytes_below(dir, &bases, below)?;
-    mark.closed = Closed { below, bytes };
+    // First, so that from here on any index there is a broker's.
+    remove(dir, &["index", "timeindex", "txnindex"], |base| {
+        base >= below
+    })?;
+    mark.unindexed_from = Some(below);
+    mark.closed = Closed::measure(dir, &bases, below)?;
     mark.gap = Gap {
         from: end,
         to: offset,
     };
     mark.write(dir)?;
 
-    remove_after(dir, active)?;
+    remove(dir, &["log", "snapshot"], |base| Some(base) > active)?;
     let contents = match last {
         Some(last) => Contents {
             start: bases.first().copied(),
@@ -76,20 +80,10 @@ pub(super) fn cut(dir: &Path, cursor: &SavedCursor, mark: &mut Mark) -> Result<C
         None => Contents::default(),
     };
 
-    // Only now, or an interruption would leave the sink's own files outside its bounds.
+    // Only now, or an interruption would leave the sink's own batches outside its bounds.
     mark.ended = mark.ended.min(Some(end.unwrap_or(0)));
-    mark.unindexed_from = Some(below);
     mark.write(dir)?;
     Ok(contents)
-}
-
-fn bytes_below(dir: &Path, bases: &[i64], below: i64) -> Result<u64> {
-    let sizes = bases.iter().take_while(|&&base| base < below).map(|&base| {
-        let path = segment_file(dir, base, "log");
-        let found = fs::metadata(&path).map_err(|error| Error::io("read", &path, error))?;
-        Ok(found.len())
-    });
-    sizes.sum()
 }
 
 /// The last segment with a batch below the cursor, and whether the log goes on unbroken past the
@@ -161,8 +155,8 @@ fn scan(dir: &Path, base: i64, mut producers: ProducerState, cursor: &SavedCurso
     })
 }
 
-/// Removes the files of every segment after `active`, and the indexes of that one.
-fn remove_after(dir: &Path, active: Option<i64>) -> Result<()> {
+/// Removes the files with these suffixes, of each segment whose base `is_stale`.
+fn remove(dir: &Path, suffixes: &[&str], is_stale: impl Fn(i64) -> bool) -> Result<()> {
     let mut names = files::list(dir)?;
     // From the end, so that what an interruption leaves is still a log with no hole.
     names.sort_unstable();
@@ -173,11 +167,7 @@ fn remove_after(dir: &Path, active: Option<i64>) -> Result<()> {
         let (Ok(base), path) = (digits.parse::<i64>(), dir.join(name)) else {
             continue;
         };
-        let stale = match suffix {
-            "log" | "snapshot" => Some(base) > active,
-            "index" | "timeindex" | "txnindex" => Some(base) >= active,
-            _ => false,
-        };
+        let stale = suffixes.contains(&suffix) && is_stale(base);
         if stale && path == segment_file(dir, base, suffix) {
             fs::remove_file(&path).map_err(|error| Error::io("delete", &path, error))?;
         }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files;
 use crate::format::Uuid;
-use crate::log::folder::read_optional;
+use crate::log::folder::{read_optional, segment_file};
 use crate::replication::SavedCursor;
 use crate::{Error, ErrorKind, Result};
 
@@ -48,6 +48,20 @@ pub(super) struct Mark {
 pub(super) struct Closed {
     pub below: i64,
     pub bytes: u64,
+}
+
+impl Closed {
+    /// What the folder has now, of the segments at `bases`.
+    pub(super) fn measure(dir: &Path, bases: &[i64], below: i64) -> Result<Self> {
+        let sizes = bases.iter().take_while(|&&base| base < below).map(|&base| {
+            let path = segment_file(dir, base, "log");
+            let found =
+                std::fs::metadata(&path).map_err(|error| Error::io("read", &path, error))?;
+            Ok(found.len())
+        });
+        let bytes = sizes.sum::<Result<u64>>()?;
+        Ok(Self { below, bytes })
+    }
 }
 
 /// A folder whose last batch ends at `from` (or that has none) is complete up to `to`.

@@ -10,19 +10,21 @@
 
 use std::path::Path;
 
-use super::mark::Mark;
+use super::mark::{Closed, Mark};
 use crate::format::Batch;
 use crate::log::folder::{SegmentFile, segment_bases, segment_file};
 use crate::{Error, ErrorKind, Result};
 
 /// Refuses a folder with a whole batch that the sink cannot have written. It only reads.
 pub(super) fn check(dir: &Path, mark: &Mark) -> Result<()> {
-    let Some((base, last)) = last_batch(dir)? else {
+    let bases = segment_bases(dir)?;
+    let Some((base, last)) = last_batch(dir, &bases)? else {
         return Ok(());
     };
     let (end, epoch) = (last.next_offset(), last.epoch());
     let indexed_by_other = mark.unindexed_from.is_some_and(|from| base >= from)
         && segment_file(dir, base, "index").exists();
+    let Closed { below, bytes } = mark.closed;
     let evidence = match (mark.ended, mark.epoch) {
         (Some(ended), _) if end > ended => {
             format!("the last run ended at offset {ended}, and its batches now end at {end}")
@@ -32,6 +34,9 @@ pub(super) fn check(dir: &Path, mark: &Mark) -> Result<()> {
         }
         (ended, _) if indexed_by_other && ended != Some(end) => {
             format!("the segment at offset {base} has an index that no run has written")
+        }
+        _ if base < below && Closed::measure(dir, &bases, below)?.bytes > bytes => {
+            format!("the segment at offset {base} has grown since a run closed it")
         }
         _ => return Ok(()),
     };
@@ -44,8 +49,8 @@ pub(super) fn check(dir: &Path, mark: &Mark) -> Result<()> {
 }
 
 /// The base of the last segment that has a batch, and its last batch before any damage.
-fn last_batch(dir: &Path) -> Result<Option<(i64, Batch)>> {
-    for base in segment_bases(dir)?.into_iter().rev() {
+fn last_batch(dir: &Path, bases: &[i64]) -> Result<Option<(i64, Batch)>> {
+    for &base in bases.iter().rev() {
         let mut file = SegmentFile::open(&segment_file(dir, base, "log"), base)?;
         let mut last = None;
         while let Some(batch) = next_whole(&mut file)? {

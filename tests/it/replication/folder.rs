@@ -187,7 +187,7 @@ async fn whatever_a_crash_leaves_beyond_the_cursor_a_rerun_has_each_batch_once()
         lose_saves_after(&rig, offset).await;
         // A kill in mid-cut: the folder is opened at the cursor, and what follows is left torn.
         to.sink().start(&rig.cursor().await).await.unwrap();
-        // The mark keeps the last run's bounds until the cut is complete.
+        // The mark still has the last run's bounds, and indexes may be left, as 0.1.0 leaves them.
         let path = to.dir.join("segue.replica");
         let mut mark: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         (mark["ended"], mark["unindexed_from"]) = (1000.into(), Value::Null);

@@ -130,7 +130,20 @@ async fn a_takeover_is_seen_below_the_end_of_a_run_that_was_rewound() {
 }
 
 #[tokio::test]
-async fn a_roll_that_fails_after_writing_the_indexes_is_no_takeover() {
+async fn a_takeover_is_seen_after_a_truncation_that_was_interrupted() {
+    let (rig, to) = (Rig::new(700), Destination::new());
+    killed_run(&rig, &to).await;
+    let (end, obstacle) = (to.segments()[1].0, to.file(1, "snapshot"));
+    fs::create_dir(&obstacle).unwrap();
+    assert!(to.sink().start(&rig.cursor().await).await.is_err());
+    fs::remove_dir(obstacle).unwrap();
+    broker_appends(&to, end..end + 5, 1);
+    fs::write(to.file(0, "index"), []).unwrap();
+    assert_refused(&rig, &to, "has an index").await;
+}
+
+/// A run that fails after it has written the first segment's indexes.
+async fn failed_roll() -> (Rig, Destination) {
     let (rig, to, twin) = (Rig::new(700), Destination::new(), Destination::new());
     Rig::new(700).catch_up(&twin.sink()).await.unwrap();
     let cursor = rig.builder().open().await.unwrap().cursor().clone();
@@ -142,9 +155,22 @@ async fn a_roll_that_fails_after_writing_the_indexes_is_no_takeover() {
     drop(sink);
     fs::remove_dir(obstacle).unwrap();
     assert!(to.file(0, "index").exists() && to.segments().len() == 1);
+    (rig, to)
+}
 
+#[tokio::test]
+async fn a_roll_that_fails_after_writing_the_indexes_is_no_takeover() {
+    let (rig, to) = failed_roll().await;
     rig.catch_up(&to.sink()).await.unwrap();
     to.assert_mirrors(&rig, "a failed roll").await;
+}
+
+#[tokio::test]
+async fn a_takeover_is_seen_after_a_roll_that_failed() {
+    let (rig, to) = failed_roll().await;
+    let end = to.segments()[0].1.last().unwrap().next_offset();
+    broker_appends(&to, end..end + 5, 1);
+    assert_refused(&rig, &to, "has grown").await;
 }
 
 #[tokio::test]
