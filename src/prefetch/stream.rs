@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::driver::Driver;
 use super::planner::{Fetch, Place, ReaderId};
 use crate::storage::{RemoteLogSegmentMetadata, Successors, Version};
-use crate::{Result, metrics};
+use crate::{ErrorKind, Result, metrics};
 
 pub(super) struct ReaderStream {
     driver: Arc<Driver>,
@@ -49,13 +49,19 @@ impl ReaderStream {
     }
 
     /// Fails if the object has changed, and drops its chunks so that the next fetch starts afresh.
-    fn pin(&mut self, version: Option<Version>) -> Result<()> {
-        Version::pin(&mut self.version, version).map_err(|error| {
+    fn pin(&mut self, outcome: Result<(Bytes, Option<Version>)>) -> Result<Bytes> {
+        let outcome = outcome.and_then(|(piece, version)| {
+            let pinned = Version::pin(&mut self.version, version);
+            pinned
+                .map(|()| piece)
+                .map_err(|error| error.context(&self.segment))
+        });
+        if matches!(&outcome, Err(error) if error.kind() == ErrorKind::Conflict) {
             self.close();
             let key = self.segment.key();
             self.driver.update_planner(|planner| planner.forget(key));
-            error.context(&self.segment)
-        })
+        }
+        outcome
     }
 
     fn record_wait(&mut self) {
@@ -97,7 +103,7 @@ impl Stream for ReaderStream {
         };
         coop.made_progress();
         self.record_wait();
-        let outcome = outcome.and_then(|(piece, version)| self.pin(version).map(|()| piece));
+        let outcome = self.pin(outcome);
         self.left = outcome
             .as_ref()
             .map_or(0, |piece| self.left - piece.len() as u64);

@@ -49,6 +49,23 @@ async fn a_broken_body_is_not_resumed_from_another_version() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_body_that_cannot_be_resumed_takes_the_older_chunks_with_it() {
+    let store = s3_like();
+    let (storage, segment) = (prefetcher(&store), fill(&store, 1).await);
+    let first = storage.fetch_range(&segment, 0, Some(KIB)).await.unwrap();
+    first.into_bytes().await.unwrap();
+    settle().await;
+
+    store.inject(Fault::CutBody(64 * KIB), 1, |_| true);
+    let (start, end) = (SIZE - 256 * KIB, None);
+    let broken = storage.fetch_range(&segment, start, end).await.unwrap();
+    fill(&store, 2).await;
+    assert_fails(broken.into_bytes().await.map(drop), Conflict, "overwritten");
+    let again = storage.fetch_range(&segment, 0, None).await.unwrap();
+    assert!(again.into_bytes().await.unwrap() == vec![2; SIZE as usize]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn cached_chunks_of_an_old_version_fail_one_fetch_and_are_dropped() {
     let store = s3_like();
     let (storage, segment) = (prefetcher(&store), fill(&store, 1).await);
