@@ -155,7 +155,7 @@ async fn tiered_view(
     partition: &TopicIdPartition,
 ) -> segue::Result<Option<LogView>> {
     let view = segue.log_by_id(partition.clone()).await?.view().await?;
-    Ok((view.start < view.high_watermark).then_some(view))
+    Ok((view.high_watermark > 0).then_some(view))
 }
 
 #[derive(Serialize)]

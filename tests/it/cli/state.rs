@@ -67,6 +67,8 @@ fn cursors_are_listed_with_their_lag_until_they_are_removed() {
     shell.run(remove).ok();
     shell.run(remove).exits(1).says("has no cursor b");
     assert_eq!(shell.run(LIST).ok().column("status"), ["below-start", "ok"]);
+    shell.run("retain store orders-0 --below 60").ok();
+    assert_eq!(shell.run(LIST).ok().column("status")[0], "below-start");
 
     let blind = shell.run("cursor ls --state state --json").ok();
     assert_eq!(blind.column("status"), ["unknown"; 2]);

@@ -48,7 +48,7 @@ pub struct Cat {
     #[command(flatten)]
     partition: PartitionArgs,
 
-    /// Where to start: earliest, an offset, or the first record at or after a date or time
+    /// Where to start: earliest, latest, an offset, or the first record at or after a date or time
     #[arg(long, value_name = "PLACE", default_value = "earliest", value_parser = Place::parse)]
     #[arg(allow_negative_numbers = true)]
     from: Place,
