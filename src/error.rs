@@ -108,11 +108,13 @@ impl Error {
         self
     }
 
-    /// Puts `subject: ` before the message.
+    /// Puts `subject: ` before the message, unless it is there already.
     #[must_use]
     pub fn context(mut self, subject: impl fmt::Display) -> Self {
-        let inner = Arc::make_mut(&mut self.0);
-        inner.message = format!("{subject}: {}", inner.message);
+        let prefix = format!("{subject}: ");
+        if !self.0.message.starts_with(&prefix) {
+            Arc::make_mut(&mut self.0).message.insert_str(0, &prefix);
+        }
         self
     }
 

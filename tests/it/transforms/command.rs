@@ -41,6 +41,11 @@ fn kafkas_partitions_are_tiered_with_a_public_key_and_come_back_byte_for_byte() 
         assert_eq!(run.stdout, log_bytes(&kafka_logs().join(name)), "{name}");
     }
     shell.run("verify store --key a=a.pem").ok();
+    let locked = shell
+        .run("verify store codecs-0")
+        .exits(1)
+        .says("encrypted");
+    assert_eq!(locked.stderr.matches("codecs-0 segment").count(), 1);
     assert_eq!(
         manifests_with(&shell, "\"dataKey\":\"a:"),
         manifests_with(&shell, "chunkIndex")
