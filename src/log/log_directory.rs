@@ -1,6 +1,7 @@
 //! What a broker keeps beside its partition folders. All of this blocks.
 
 use std::collections::{HashMap, HashSet};
+use std::panic::RefUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -50,6 +51,9 @@ impl Row {
 /// rows of all.
 #[derive(Debug, Default)]
 pub(super) struct Checkpoints(Mutex<HashMap<PathBuf, Arc<Parsed>>>);
+
+// An entry is inserted whole, so a panic leaves none half-made.
+impl RefUnwindSafe for Checkpoints {}
 
 #[derive(Debug)]
 struct Parsed {

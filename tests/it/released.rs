@@ -3,6 +3,7 @@
 //! The files in `tests/fixtures/released` are never regenerated. If a test here fails, users' data
 //! would be unreadable: change the code. A release that changes a format adds a folder of its own.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,17 +11,23 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use segue::Segue;
 use segue::format::{Batch, Position, Record};
-use segue::log::{PartitionFolder, Tiering};
+use segue::log::{PartitionFolder, Tiering, UploadReport};
 use segue::replication::PolicyScope::{Broker, GlobalTopic, Namespace, Topic};
 use segue::replication::StartAt::{Earliest, Latest};
 use segue::replication::{FolderSink, ReadBuffer, Replicator, State};
 use segue::restore::LiveBytes;
-use segue::storage::StoreOptions;
+use segue::storage::{LogSegmentData, StoreOptions};
 use tempfile::TempDir;
 
 use crate::log::fixtures::{Epochs, Folder, batches, copy_folder, files, joined, stored_batches};
 use crate::log::harness::streamed;
 use crate::support::segments::{partition, segment_of};
+
+// A new private field can take an auto trait from a released type.
+const _: () = {
+    const fn unwind_safe<T: UnwindSafe + RefUnwindSafe>() {}
+    unwind_safe::<(LogSegmentData, PartitionFolder, UploadReport)>();
+};
 
 const EPOCHS_OF_0_2: Epochs<'static> = &[(0, 0), (3, 40)];
 
