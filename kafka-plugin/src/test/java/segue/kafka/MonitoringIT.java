@@ -49,6 +49,8 @@ final class MonitoringIT {
       Topic topic = new Topic(cluster, "orders", Topic.TIERED);
       topic.write(1500);
       topic.awaitTiered();
+      // A rate needs a sample from before the reads.
+      await("a scrape", () -> !query("segue_topic_fetch_requests_total{topic='orders'}").isEmpty());
       topic.checkRead(READ_UNCOMMITTED);
       await(
           "the topic",
