@@ -96,7 +96,7 @@ pub fn sweep(options: &Options, targets: &mut Targets) -> Result<()> {
     Ok(())
 }
 
-/// The cells in which a run of the sweep ends with much of the budget prefetched and unread, for longer.
+/// The cells of the sweep in which `across` can fall behind, for longer.
 pub fn steady(_: &Options, targets: &mut Targets) -> Result<()> {
     const LONGER: f64 = 5.0;
     report::section(
@@ -110,7 +110,13 @@ pub fn steady(_: &Options, targets: &mut Targets) -> Result<()> {
         "`within`",
     ];
     report::header("Link, partitions, budget", &figures);
-    for (link, partitions, budget) in [(100, 512, GIB), (600, 128, 256 * MIB), (600, 128, GIB)] {
+    let cells = [
+        (25, 32, TIGHT_BUDGET),
+        (100, 512, GIB),
+        (600, 128, 256 * MIB),
+        (600, 128, GIB),
+    ];
+    for (link, partitions, budget) in cells {
         let pair =
             Vec::from_iter(jobs(link, partitions, LONGER).filter(|job| job.budget == budget));
         let runs = side_by_side(link, &pair, |job| job.run(Model::s3().with_link(link)))?;
