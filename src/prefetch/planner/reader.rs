@@ -1,6 +1,7 @@
 //! One reader: a run of fetches, each starting about where the last one stopped.
 
 use std::collections::BTreeMap;
+use std::ops::{Range, RangeInclusive};
 
 use super::chunks::{Chunk, ChunkId, Chunks};
 use super::route::{Leg, Route, Spot};
@@ -10,7 +11,7 @@ use crate::Error;
 
 /// Pieces start this small and grow with what the stream has taken, so that the bytes delivered are
 /// a good measure of the bytes that the caller wanted.
-const PIECE: std::ops::RangeInclusive<u64> = (64 << 10)..=(256 << 10);
+const PIECE: RangeInclusive<u64> = (64 << 10)..=(256 << 10);
 
 /// The urgency of a reader's next chunk, lowest first: how many ordinary requests' worth of data it
 /// has ahead, then when it last fetched, since a consumer fetches its partitions in rotation.
@@ -40,6 +41,8 @@ pub(super) struct Reader {
     pub(super) step_back: u64,
     /// As `step_back`, without the fetches that only repeat one.
     overlap: u64,
+    /// If its stream repeats the previous fetch, the middle of that.
+    repeated: Option<u64>,
     /// The bytes that it usually reads per stream, if it reads in short fetches.
     pub(super) fetch_bytes: Option<u64>,
     /// When its latest stream was opened.
@@ -84,6 +87,7 @@ impl Reader {
             barrier: None,
             step_back: 0,
             overlap: 0,
+            repeated: None,
             fetch_bytes: None,
             opened: now,
             waiting_since: None,
@@ -101,6 +105,7 @@ impl Reader {
     pub(super) fn resume(&mut self, fetch: &Fetch<'_>, crosses: bool, now: Time) {
         let (start, taken) = (fetch.range.start, self.position - self.began);
         self.window.continued(taken);
+        self.repeated = None;
         if crosses {
             self.route.cross();
         } else {
@@ -108,6 +113,8 @@ impl Reader {
             self.step_back = back.max(self.step_back - self.step_back / 4);
             if back < taken / 2 {
                 self.overlap = back.max(self.overlap - self.overlap / 16);
+            } else {
+                self.repeated = (back > 0).then_some(start + back / 2);
             }
             let longest = taken.max(self.fetch_bytes.map_or(0, |bytes| bytes - bytes / 64));
             self.fetch_bytes = Some(longest).filter(|bytes| (1..=MAX_BURST).contains(bytes));
@@ -122,6 +129,11 @@ impl Reader {
             .map(|_| fetch.range.end);
         (self.first_unbounded, self.opened) = (false, now);
         (self.position, self.began, self.end) = (start, start, Some(fetch.range.end));
+    }
+
+    /// Whether to need `range` shows that the cache has lost the fetch that it repeats.
+    pub(super) fn lost_its_fetch(&self, range: &Range<u64>) -> bool {
+        self.repeated.is_some_and(|middle| range.contains(&middle))
     }
 
     pub(super) fn spot(&self) -> Spot {

@@ -42,6 +42,16 @@ impl Planner {
         true
     }
 
+    /// On a full link, gives the cache half of the budget, or as much of it as streams can spare.
+    ///
+    /// A consumer repeats a fetch that came too late. Unless the cache still has it, the repeat is
+    /// as late as the original, and so on for ever.
+    pub(super) fn make_room_for_repeats(&mut self) {
+        if self.link.is_full() {
+            self.make_room(self.limit / 2, true);
+        }
+    }
+
     fn least_needed(&self) -> Option<(ReaderId, Spot)> {
         let candidates = self.readers.iter().filter_map(|(id, reader)| {
             let current = reader.current(&self.chunks);
