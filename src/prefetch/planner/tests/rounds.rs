@@ -218,3 +218,53 @@ fn rounds_keep_the_invariants_with_and_without_room_for_windows() {
         assert!(consume(count, budget, 50, 3, true).delivered > 50 * MIB);
     }
 }
+
+#[test]
+fn windows_that_nobody_reads_do_not_make_a_late_fetch_late_for_ever() {
+    const BUDGET: u64 = 32 * MIB;
+    // A full link, and a cache that leaves room for the connections' buffers, as the driver's does.
+    let trickle = |rig: &mut Rig| {
+        rig.pass(Duration::from_millis(50));
+        if !rig.requests.is_empty() {
+            rig.deliver(0, 128 << 10);
+        }
+        while rig.planner.stats().bytes_held > BUDGET / 4 * 3 && !rig.cached.is_empty() {
+            rig.planner.evicted(rig.cached[0]);
+            rig.settle();
+        }
+    };
+    let mut rig = Rig::new(BUDGET, true);
+    // Too many readers for each to keep a fetch that it has read.
+    for number in 3..13 {
+        let (reader, _) = rig.open(&segment(number, KIB), None, 0, None);
+        rig.read(reader, KIB);
+        rig.planner.close(reader);
+    }
+    let (abandoned, _) = rig.open(&segment(0, 1024 * MIB), None, 0, None);
+    rig.read(abandoned, 64 * MIB);
+    rig.planner.close(abandoned);
+    while !rig.requests.is_empty() {
+        trickle(&mut rig);
+    }
+    assert!(rig.planner.link.is_full() && rig.planner.stats().bytes_pinned > BUDGET / 4 * 3);
+
+    // Two partitions each fetch their first MiB again and again.
+    let waited = [1, 2, 1, 2, 1, 2, 1, 2].map(|partition| {
+        let (reader, _) = rig.open(&segment(partition, SEGMENT), None, 0, None);
+        let mut waited = false;
+        loop {
+            match rig.poll(reader).unwrap() {
+                Some(piece) if piece.end >= MIB => break,
+                Some(_) => {}
+                None => {
+                    waited = true;
+                    trickle(&mut rig);
+                }
+            }
+        }
+        rig.planner.close(reader);
+        trickle(&mut rig);
+        waited
+    });
+    assert_eq!(waited[4..], [false; 4], "{waited:?}");
+}
