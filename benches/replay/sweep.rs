@@ -112,6 +112,7 @@ pub fn steady(_: &Options, targets: &mut Targets) -> Result<()> {
     report::header("Link, partitions, budget", &figures);
     let cells = [
         (25, 32, TIGHT_BUDGET),
+        (25, 512, GIB),
         (100, 512, GIB),
         (600, 128, 256 * MIB),
         (600, 128, GIB),
