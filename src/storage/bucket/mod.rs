@@ -219,7 +219,7 @@ impl Bucket {
         let Some(stored) = manifest.stored.clone() else {
             return Ok(None);
         };
-        let decoder = async { stored?.decoder(&self.0.transforms.keyring).await };
+        let decoder = async { self.0.transforms.decoder(&stored?).await };
         decoder
             .await
             .map(Some)

@@ -1,33 +1,18 @@
 //! Decodes a transformed segment. A chunk is served only once all of it has been checked.
 
 use std::ops::Range;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use futures::{TryStreamExt, stream};
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::OnceCell;
 
 use super::cipher::Cipher;
 use super::compress::decompress;
-use super::{Keyring, Table, Wrapped};
+use super::{Cores, Keyring, Table, Wrapped};
 use crate::storage::{RemoteLogSegmentMetadata, SegmentStream};
-use crate::task::blocking;
+use crate::task::Tasks;
 use crate::{Error, ErrorKind, Result};
-
-/// Decoding is all CPU, so more threads than cores would only take memory.
-static CORES: LazyLock<Semaphore> =
-    LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)));
-
-async fn compute<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let permit = CORES.acquire().await;
-    blocking(move || {
-        let _permit = permit;
-        work()
-    })
-    .await
-}
 
 /// How a segment is stored, by its manifest.
 pub(in crate::storage) struct Stored {
@@ -56,21 +41,30 @@ impl Stored {
     }
 
     /// Unwraps the data key, the first time.
-    pub(in crate::storage) async fn decoder(
+    pub(super) async fn decoder(
         self: &Arc<Self>,
         keyring: &Keyring,
+        cores: &Cores,
     ) -> Result<Decoder> {
-        let mut cipher = None;
-        if let Some(wrapped) = &self.wrapped {
-            let unwrap = || {
-                let (keyring, wrapped) = (keyring.clone(), wrapped.clone());
-                compute(move || Ok(keyring.unwrap(&wrapped).map(Arc::new)))
-            };
-            cipher = Some(self.cipher.get_or_try_init(unwrap).await?.clone()?);
-        }
+        let cipher = match (&self.wrapped, self.cipher.get()) {
+            (None, _) => None,
+            (_, Some(cipher)) => Some(cipher.clone()?),
+            (Some(wrapped), None) => {
+                let (stored, wrapped) = (self.clone(), wrapped.clone());
+                let (keyring, cores) = (keyring.clone(), cores.clone());
+                let unwrap = async move {
+                    let unwrap = || cores.run(move || Ok(keyring.unwrap(&wrapped).map(Arc::new)));
+                    stored.cipher.get_or_try_init(unwrap).await?.clone()
+                };
+                // In a task, since other readers wait for whoever is first.
+                let tasks = Tasks::default();
+                Some(tasks.spawn(unwrap).await?)
+            }
+        };
         Ok(Decoder {
             stored: self.clone(),
             cipher,
+            cores: cores.clone(),
         })
     }
 }
@@ -79,6 +73,7 @@ impl Stored {
 pub(in crate::storage) struct Decoder {
     stored: Arc<Stored>,
     cipher: Option<Arc<Cipher>>,
+    cores: Cores,
 }
 
 impl Decoder {
@@ -109,7 +104,9 @@ impl Decoder {
         if self.cipher.is_none() || stored.is_empty() {
             return Ok(stored);
         }
-        compute(move || Ok(Bytes::copy_from_slice(self.open(&mut Vec::from(stored))?))).await
+        let cores = self.cores.clone();
+        let open = move || Ok(Bytes::copy_from_slice(self.open(&mut Vec::from(stored))?));
+        cores.run(open).await
     }
 
     fn open<'a>(&self, stored: &'a mut [u8]) -> Result<&'a [u8]> {
@@ -157,7 +154,8 @@ impl Reading {
         let (stored, original) = (table.stored(number..number + 1), table.original(number));
         let stored = self.take((stored.end - stored.start) as usize).await?;
         let (decoder, size) = (self.decoder.clone(), original.end - original.start);
-        let decoded = compute(move || decoder.chunk(stored, size)).await;
+        let decode = move || decoder.chunk(stored, size);
+        let decoded = self.decoder.cores.run(decode).await;
         let chunk;
         (chunk, self.spare) = decoded.map_err(|error| {
             error.context(format_args!(

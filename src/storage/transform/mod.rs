@@ -6,11 +6,15 @@
 #[cfg_attr(not(feature = "encryption"), path = "no_cipher.rs")]
 mod cipher;
 mod compress;
+mod cores;
 mod decode;
 mod encode;
 mod keys;
 mod table;
 
+use std::sync::Arc;
+
+use self::cores::Cores;
 pub(super) use self::decode::{Decoder, Stored};
 pub(super) use self::encode::Encoder;
 pub use self::keys::EncryptionKey;
@@ -51,7 +55,8 @@ pub(super) struct Options {
 pub(super) struct Transforms {
     compression: Compression,
     chunk_size: u64,
-    pub(super) keyring: Keyring,
+    keyring: Keyring,
+    cores: Cores,
     encrypt_with: Option<EncryptionKey>,
 }
 
@@ -74,6 +79,7 @@ impl Transforms {
             chunk_size,
             encrypt_with: encrypt_with.transpose()?,
             keyring,
+            cores: Cores::new(),
         };
         let (least, most) = (
             (limits::SEGMENT_BYTES + 1) / limits::CHUNKS,
@@ -90,6 +96,10 @@ impl Transforms {
             compress::compress(&[], false)?;
         }
         Ok(transforms)
+    }
+
+    pub(super) async fn decoder(&self, stored: &Arc<Stored>) -> Result<Decoder> {
+        stored.decoder(&self.keyring, &self.cores).await
     }
 
     pub(super) fn encrypts(&self) -> bool {

@@ -5,6 +5,7 @@ mod command;
 mod damage;
 mod keys;
 mod reads;
+mod sharing;
 mod tiering;
 
 use std::sync::LazyLock;
