@@ -1,17 +1,15 @@
 //! Decodes a transformed segment. A chunk is served only once all of it has been checked.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::{Buf, Bytes};
 use futures::{TryStreamExt, stream};
-use tokio::sync::OnceCell;
 
 use super::cipher::Cipher;
 use super::compress::decompress;
 use super::{Cores, Keyring, Table, Wrapped};
 use crate::storage::{RemoteLogSegmentMetadata, SegmentStream};
-use crate::task::Tasks;
 use crate::{Error, ErrorKind, Result};
 
 /// How a segment is stored, by its manifest.
@@ -19,7 +17,7 @@ pub(in crate::storage) struct Stored {
     pub(in crate::storage) table: Table,
     compressed: bool,
     wrapped: Option<Wrapped>,
-    cipher: OnceCell<Result<Arc<Cipher>>>,
+    cipher: OnceLock<Result<Arc<Cipher>>>,
 }
 
 impl Stored {
@@ -32,7 +30,7 @@ impl Stored {
             table,
             compressed,
             wrapped,
-            cipher: OnceCell::new(),
+            cipher: OnceLock::new(),
         })
     }
 
@@ -50,15 +48,10 @@ impl Stored {
             (None, _) => None,
             (_, Some(cipher)) => Some(cipher.clone()?),
             (Some(wrapped), None) => {
-                let (stored, wrapped) = (self.clone(), wrapped.clone());
-                let (keyring, cores) = (keyring.clone(), cores.clone());
-                let unwrap = async move {
-                    let unwrap = || cores.run(move || Ok(keyring.unwrap(&wrapped).map(Arc::new)));
-                    stored.cipher.get_or_try_init(unwrap).await?.clone()
-                };
-                // In a task, since other readers wait for whoever is first.
-                let tasks = Tasks::default();
-                Some(tasks.spawn(unwrap).await?)
+                let (stored, wrapped, keyring) = (self.clone(), wrapped.clone(), keyring.clone());
+                let unwrap = move || keyring.unwrap(&wrapped).map(Arc::new);
+                let once = move || stored.cipher.get_or_init(unwrap).clone();
+                Some(cores.run(once).await?)
             }
         };
         Ok(Decoder {
