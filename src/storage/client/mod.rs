@@ -21,7 +21,6 @@ use std::borrow::Cow;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use bytes::Bytes;
 use object_store::multipart::MultipartStore;
@@ -34,6 +33,7 @@ pub(super) use self::conditional::NO_ETAG;
 pub(super) use self::folder::Folder;
 use self::list::Pages;
 pub(crate) use self::list::{Listed, Listing};
+use self::progress::Allowance;
 use self::retry::{Operation, Retry};
 use self::upload::Uploads;
 use super::StoreOptions;
@@ -176,13 +176,13 @@ impl Client {
         &self,
         operation: Operation,
         path: &Path,
-        allowance: Duration,
+        allowance: impl Into<Allowance<'_>>,
         mut send: impl FnMut() -> F,
     ) -> Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
     {
-        let mut attempts = self.0.retry.begin(allowance);
+        let mut attempts = self.0.retry.begin(allowance.into());
         loop {
             match attempts.send(operation, send()).await {
                 Ok(answer) => return Ok(answer),

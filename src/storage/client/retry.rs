@@ -12,7 +12,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::classify::classify;
-use super::progress::while_moving;
+use super::progress::{Allowance, while_moving};
 use crate::{Error, ErrorKind, Result, metrics};
 
 /// How long the first attempt waits for an answer. Hedging handles slow answers; this catches lost
@@ -105,11 +105,12 @@ impl Retry {
     }
 
     /// Starts an operation. `allowance` is added to each wait, for a body that is being sent.
-    pub(super) fn begin(&self, allowance: Duration) -> Attempts<'_> {
+    pub(super) fn begin<'a>(&'a self, allowance: impl Into<Allowance<'a>>) -> Attempts<'a> {
+        let allowance = allowance.into();
         Attempts {
             retry: self,
             allowance,
-            credit: allowance,
+            credit: allowance.time,
             first: true,
             last_progress: Instant::now(),
             backoff: FIRST_BACKOFF,
@@ -185,7 +186,7 @@ impl Default for BodyTimer {
 /// The attempts at one operation.
 pub(super) struct Attempts<'a> {
     retry: &'a Retry,
-    allowance: Duration,
+    allowance: Allowance<'a>,
     /// Time that may have been spent sending, and so does not count against the deadline.
     credit: Duration,
     first: bool,
@@ -217,7 +218,7 @@ impl Attempts<'_> {
         answer: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
         let (began, timeout) = (Instant::now(), self.answer_timeout.min(self.time_left()));
-        let (outcome, moving) = while_moving(timeout + self.allowance, answer).await;
+        let (outcome, moving) = while_moving(timeout, self.allowance, answer).await;
         // Only once, or a body that is always cut near its end would never fail.
         self.credit += if std::mem::take(&mut self.first) {
             moving

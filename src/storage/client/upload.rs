@@ -17,6 +17,7 @@ use tokio_util::task::TaskTracker;
 use super::encoded::Encoded;
 use super::log::Log;
 use super::parts::{PARTS_IN_FLIGHT, PartMemory, Source};
+use super::progress::Allowance;
 use super::retry::Operation;
 use super::{Client, Folder, PartStore};
 use crate::storage::transform::Encoder;
@@ -24,9 +25,10 @@ use crate::storage::{LogSegmentData, StoreOptions};
 use crate::task::{blocking, stopped};
 use crate::{Error, ErrorKind, Result};
 
-/// Progress is invisible once the kernel has the body, and always on a store that the host set up.
-/// So the time-out allows for a link of this many bytes a second, shared by the parts in flight.
-const SLOWEST_RATE: f64 = 256.0 * 1024.0;
+/// Progress is invisible once socket buffers have the body, which can be a whole part, and always on
+/// a store that the host set up. So the time-out allows for a link of 1 Mbit/s, shared by the parts
+/// in flight. In bytes a second.
+const SLOWEST_RATE: f64 = 128.0 * 1024.0;
 
 /// A store can take minutes to join the parts, and not all stores send keep-alive bytes meanwhile.
 const COMPLETE_ALLOWANCE: Duration = Duration::from_secs(120);
@@ -66,7 +68,7 @@ impl Uploads {
     }
 
     /// Waits until the rate limit admits `bytes`. Returns the time to allow for sending them.
-    pub(super) async fn admit(&self, bytes: u64) -> Duration {
+    pub(super) async fn admit(&self, bytes: u64) -> Allowance<'_> {
         if let Some((rate, busy_until)) = &self.rate {
             let send_at = {
                 let mut busy_until = busy_until.lock();
@@ -76,8 +78,10 @@ impl Uploads {
             };
             sleep_until(send_at).await;
         }
-        let sharing = self.memory.parts_in_use().max(1);
-        Duration::from_secs_f64(bytes as f64 * sharing as f64 / SLOWEST_RATE)
+        Allowance {
+            time: Duration::from_secs_f64(bytes as f64 / SLOWEST_RATE),
+            sharing: Some(&self.memory),
+        }
     }
 }
 

@@ -4,14 +4,14 @@ use futures::future::try_join_all;
 use segue::ErrorKind::{NotFound, PermissionDenied};
 use segue::storage::{Bucket, IndexType, LogSegmentData, RemoteStorageManager, StoreOptions};
 use tempfile::{NamedTempFile, TempDir};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::support::segments::{
     INDEXES, LOG, Layout, MANIFEST, TWO_PARTS, content, copy, key, keys, log_file, partition,
     read_all,
 };
 use crate::support::store::{Fault, INJECTED, Operation, TestStore};
-use crate::support::{KIB, assert_fails, ms, secs, timed};
+use crate::support::{KIB, MIB, assert_fails, ms, secs, timed};
 
 #[tokio::test(start_paused = true)]
 async fn the_manifest_is_written_last_and_deleted_first() {
@@ -162,6 +162,45 @@ async fn a_multipart_upload_outlasts_a_passing_fault_at_any_step() {
         );
         read_all(&bucket, &segment).await.unwrap();
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_uplink_that_shows_no_progress_fails_no_request() {
+    for size in [MIB, 12 * MIB] {
+        let bucket = TestStore::default().with_uplink(200 * KIB).bucket();
+        copy(&bucket, &Layout::Plain.segment(0, size))
+            .await
+            .unwrap();
+        assert_eq!(bucket.stats().failed_requests, 0, "{size}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn uploads_that_join_a_slow_uplink_fail_no_request_of_an_earlier_one() {
+    let bucket = &TestStore::default().with_uplink(300 * KIB).bucket();
+    let uploads = (0..8).map(|number| async move {
+        sleep(ms(100) * number).await;
+        copy(bucket, &Layout::Plain.segment(number, 2 * MIB)).await
+    });
+    try_join_all(uploads).await.unwrap();
+    assert_eq!(bucket.stats().failed_requests, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_write_gets_no_time_for_uploads_that_have_left_the_link() {
+    let wait_beside = |others: u32| async move {
+        let store = TestStore::default().with_first_byte(ms(30));
+        let bucket = store.bucket();
+        let log = Vec::from_iter((0..=others).map(|number| Layout::Plain.segment(number, MIB)));
+        let lost = key(&log[others as usize], LOG);
+        store.inject(Fault::NeverAnswer, 1, move |request| request.key == lost);
+        let uploads = try_join_all(log.iter().map(|segment| copy(&bucket, segment)));
+        let (outcome, took) = timed(uploads).await;
+        outcome.unwrap();
+        took
+    };
+    let (alone, beside) = (wait_beside(0).await, wait_beside(7).await);
+    assert!(beside <= alone + secs(1), "{beside:?} against {alone:?}");
 }
 
 #[tokio::test(start_paused = true)]

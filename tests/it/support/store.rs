@@ -94,6 +94,8 @@ struct State {
     rule: Option<Rule>,
     first_byte: Duration,
     pace: Option<(u64, Duration)>,
+    /// Bytes a second. A body holds the lock while it sends a slice.
+    uplink: Option<Arc<tokio::sync::Mutex<u64>>>,
     page_size: Option<usize>,
     listing_pace: Option<(usize, Duration)>,
     in_flight: usize,
@@ -111,6 +113,12 @@ impl TestStore {
     /// Bodies come in pieces of `bytes`, with `pause` between them.
     pub fn with_pace(self, bytes: u64, pause: Duration) -> Self {
         self.state.lock().pace = Some((bytes, pause));
+        self
+    }
+
+    /// The bodies of writes share this many bytes a second.
+    pub fn with_uplink(self, rate: u64) -> Self {
+        self.state.lock().uplink = Some(Arc::new(rate.into()));
         self
     }
 
@@ -301,6 +309,18 @@ struct Call {
 }
 
 impl Call {
+    /// Waits until the body of a write has crossed the uplink.
+    async fn receive(&self, length: usize) {
+        const SLICE: usize = 16 << 10;
+        let Some(uplink) = self.state.lock().uplink.clone() else {
+            return;
+        };
+        for sent in (0..length).step_by(SLICE) {
+            let (rate, slice) = (uplink.lock().await, SLICE.min(length - sent));
+            sleep(Duration::from_secs_f64(slice as f64 / *rate as f64)).await;
+        }
+    }
+
     /// The answer to a write that has been applied.
     fn reply<T>(self, outcome: Result<T>) -> Result<T> {
         match self.fault {
@@ -355,6 +375,7 @@ impl ObjectStore for TestStore {
         options: PutOptions,
     ) -> Result<PutResult> {
         let call = self.call(Operation::Put, key, None).await?;
+        call.receive(payload.content_length()).await;
         call.reply(self.objects.put_opts(key, payload, options).await)
     }
 
@@ -524,10 +545,12 @@ impl Upload {
 impl MultipartUpload for Upload {
     fn put_part(&mut self, payload: PutPayload) -> UploadPart {
         let (store, key, stored) = (self.store.clone(), self.key.clone(), self.stored.clone());
+        let length = payload.content_length();
         let (operation, part) = (Operation::Part(self.sent), self.parts.put_part(payload));
         self.sent += 1;
         let sending = async move {
             let call = store.call(operation, &key, None).await?;
+            call.receive(length).await;
             stored.fetch_add(1, SeqCst);
             call.reply(part.await)
         };
