@@ -37,6 +37,14 @@ impl Drop for Tasks {
     }
 }
 
+/// Runs `work` in a task, which goes on while this future is not polled and stops when it is dropped.
+pub(crate) async fn in_task<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let tasks = Tasks::default();
+    tasks.spawn(work).await
+}
+
 /// Turns a panic in `work` into an error, so that its waiters see the failure.
 pub(crate) async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let outcome = AssertUnwindSafe(work).catch_unwind().await;

@@ -1,7 +1,7 @@
 //! Loads manifests and indexes: the small objects that a read waits for before its data.
 //!
 //! Concurrent callers share one load, which continues if they are dropped. A slow request is
-//! hedged.
+//! hedged. Every read runs in a task: in a caller that is no longer polled, it would keep its permits.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -21,6 +21,7 @@ use super::manifest::Manifest;
 use crate::flight::{Flight, Flights, Load};
 use crate::storage::client::Client;
 use crate::storage::latency::{Hedging, THROTTLED};
+use crate::task::in_task;
 use crate::{Error, Result, limits, metrics};
 
 /// At about 500 bytes each, this many manifests take 32 MiB.
@@ -53,7 +54,7 @@ const LOG_PER_INDEX_BYTE: u64 = 200;
 
 pub(super) struct Manifests {
     reads: Arc<SmallReads>,
-    bulk: SmallReads,
+    bulk: Arc<SmallReads>,
     /// By the manifest's path.
     cache: Cache<Path, Arc<Manifest>>,
     loads: Flights<Path, Arc<Manifest>>,
@@ -73,7 +74,7 @@ impl Manifests {
         };
         Self {
             reads: Arc::new(reads(CONCURRENT)),
-            bulk: reads(BULK_READS),
+            bulk: Arc::new(reads(BULK_READS)),
             cache: Cache::builder()
                 .max_capacity(CACHED)
                 .weigher(|_, manifest: &Arc<Manifest>| {
@@ -121,7 +122,8 @@ impl Manifests {
         if let Some(manifest) = self.cached(path) {
             return Ok(manifest);
         }
-        let manifest = self.bulk.manifest(path, name).await?;
+        let (reads, own_path, name) = (self.bulk.clone(), path.clone(), name.clone());
+        let manifest = in_task(async move { reads.manifest(&own_path, &name).await }).await?;
         if cache {
             self.cache.insert(path.clone(), manifest.clone());
         }
@@ -157,16 +159,16 @@ impl Manifests {
         range: std::ops::Range<u64>,
         size: u64,
     ) -> Result<Bytes> {
-        let read = || {
-            self.reads
-                .client
-                .download(path.clone(), range.clone(), size)
-                .into_bytes()
-        };
-        match range.end - range.start {
-            0 => Ok(Bytes::new()),
-            bytes => self.reads.run(bytes, read).await,
+        if range.is_empty() {
+            return Ok(Bytes::new());
         }
+        let (reads, path) = (self.reads.clone(), path.clone());
+        in_task(async move {
+            let download = || reads.client.download(path.clone(), range.clone(), size);
+            let read = || download().into_bytes();
+            reads.run(range.end - range.start, read).await
+        })
+        .await
     }
 
     pub(super) fn forget(&self, manifest: &Path, indexes: &Path) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Result;
-use crate::task::{Tasks, blocking, stopped};
+use crate::task::{blocking, in_task, stopped};
 
 /// A permit for each core, shared by a bucket's readers.
 #[derive(Debug, Clone)]
@@ -34,8 +34,7 @@ impl Cores {
         }
         // A task does the waiting. A caller that is no longer polled would be given a permit, and
         // keep it.
-        let (tasks, permit) = (Tasks::default(), self.0.clone().acquire_owned());
-        let queued = async move { start(permit.await.map_err(|_| stopped())?).await };
-        tasks.spawn(queued).await
+        let permit = self.0.clone().acquire_owned();
+        in_task(async move { start(permit.await.map_err(|_| stopped())?).await }).await
     }
 }
