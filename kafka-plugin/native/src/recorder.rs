@@ -1,6 +1,7 @@
 //! A `metrics` recorder that keeps every series as plain numbers, for JMX to read.
 //!
 //! A histogram is a count, a sum and cumulative buckets, from which a monitor can work out any period.
+//! metrics-util's registry would replace only the three maps: its own histograms keep every sample.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
