@@ -44,6 +44,13 @@ impl Default for PartMemory {
 }
 
 impl PartMemory {
+    #[cfg(all(test, feature = "_cloud"))]
+    pub(super) fn all_in_use() -> Self {
+        let memory = Self::default();
+        memory.permits.forget_permits(PARTS_IN_FLIGHT);
+        memory
+    }
+
     pub(super) fn parts_in_use(&self) -> usize {
         PARTS_IN_FLIGHT - self.permits.available_permits()
     }

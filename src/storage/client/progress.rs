@@ -39,6 +39,13 @@ pub(super) struct Allowance<'a> {
     pub(super) sharing: Option<&'a PartMemory>,
 }
 
+impl Allowance<'_> {
+    /// How many share the link now.
+    fn parts(self) -> u32 {
+        self.sharing.map_or(0, PartMemory::parts_in_use).max(1) as u32
+    }
+}
+
 impl From<Duration> for Allowance<'_> {
     fn from(time: Duration) -> Self {
         Self {
@@ -49,31 +56,59 @@ impl From<Duration> for Allowance<'_> {
 }
 
 /// Waits for `answer` until `allowance` and then `time` have passed with no progress. Also returns
-/// how long it was making progress, or leaving the link to others.
+/// the time from its start to its last progress, and the most parts that shared the link.
 pub(super) async fn while_moving<T>(
     time: Duration,
     allowance: Allowance<'_>,
     answer: impl Future<Output = T>,
-) -> (Option<T>, Duration) {
+) -> (Option<T>, Duration, u32) {
     let began = Instant::now();
     let progress = Progress(Arc::new(Mutex::new(began)));
     let mut answer = std::pin::pin!(CURRENT.scope(progress.clone(), answer));
     let moved = || *progress.0.lock();
     // The last progress, and the other parts' share of the time since.
     let (mut since, mut shared) = (began, Duration::ZERO);
+    let mut most = 0;
     loop {
-        let (now, sent_by) = (Instant::now(), since + shared + allowance.time);
-        let sharing = allowance.sharing.filter(|_| now < sent_by);
-        let until = sharing.map_or(sent_by + time, |memory| {
-            let parts = memory.parts_in_use().max(1) as u32;
-            let step = ((sent_by - now) * parts).min(RECOUNT);
-            shared += step - step / parts;
-            now + step
-        });
+        let (now, parts) = (Instant::now(), allowance.parts());
+        most = most.max(parts);
+        if moved() > since {
+            since = moved();
+            shared = (now - since) / parts * (parts - 1);
+        }
+        let sent_by = since + shared + allowance.time;
+        let sending = allowance.sharing.is_some() && now < sent_by;
+        let step = (sent_by - now).saturating_mul(parts).min(RECOUNT);
+        let until = if sending { now + step } else { sent_by + time };
         match timeout_at(until, &mut answer).await {
-            Err(_) if moved() > since => (since, shared) = (moved(), Duration::ZERO),
-            Err(_) if sharing.is_some() => {}
-            outcome => return (outcome.ok(), moved() - began + shared),
+            Err(_) if sending => shared += step - step / parts,
+            Err(_) if moved() > since => {}
+            outcome => return (outcome.ok(), moved() - began, most),
+        }
+    }
+}
+
+#[cfg(all(test, feature = "_cloud"))]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_body_that_socket_buffers_take_at_once_keeps_its_share_of_the_link() {
+        let (memory, second) = (PartMemory::all_in_use(), Duration::from_secs(1));
+        let allowance = Allowance {
+            time: second,
+            sharing: Some(&memory),
+        };
+        for (answered_after, in_time) in [(9, true), (11, false)] {
+            let request = async {
+                sleep(second / 100).await;
+                Progress::current().unwrap().note();
+                sleep(answered_after * second).await;
+            };
+            let (answer, ..) = while_moving(2 * second, allowance, request).await;
+            assert_eq!(answer.is_some(), in_time, "{answered_after} s");
         }
     }
 }

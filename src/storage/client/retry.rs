@@ -110,7 +110,8 @@ impl Retry {
         Attempts {
             retry: self,
             allowance,
-            credit: allowance.time,
+            credit: Duration::ZERO,
+            credited_parts: 0,
             first: true,
             last_progress: Instant::now(),
             backoff: FIRST_BACKOFF,
@@ -189,6 +190,8 @@ pub(super) struct Attempts<'a> {
     allowance: Allowance<'a>,
     /// Time that may have been spent sending, and so does not count against the deadline.
     credit: Duration,
+    /// The credit has had one allowance for each of this many parts on the link.
+    credited_parts: u32,
     first: bool,
     last_progress: Instant,
     backoff: Duration,
@@ -218,7 +221,10 @@ impl Attempts<'_> {
         answer: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
         let (began, timeout) = (Instant::now(), self.answer_timeout.min(self.time_left()));
-        let (outcome, moving) = while_moving(timeout, self.allowance, answer).await;
+        let (outcome, moving, parts) = while_moving(timeout, self.allowance, answer).await;
+        let parts = parts.max(self.credited_parts);
+        self.credit += self.allowance.time * (parts - self.credited_parts);
+        self.credited_parts = parts;
         // Only once, or a body that is always cut near its end would never fail.
         self.credit += if std::mem::take(&mut self.first) {
             moving

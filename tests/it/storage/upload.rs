@@ -1,7 +1,10 @@
 //! Uploads and deletes, on paused time: their order, their bounds and what a failure leaves behind.
 
-use futures::future::try_join_all;
-use segue::ErrorKind::{NotFound, PermissionDenied};
+use std::collections::HashMap;
+
+use futures::future::{join_all, try_join_all};
+use parking_lot::Mutex;
+use segue::ErrorKind::{NotFound, PermissionDenied, Unavailable};
 use segue::storage::{Bucket, IndexType, LogSegmentData, RemoteStorageManager, StoreOptions};
 use tempfile::{NamedTempFile, TempDir};
 use tokio::time::{sleep, timeout};
@@ -184,6 +187,39 @@ async fn uploads_that_join_a_slow_uplink_fail_no_request_of_an_earlier_one() {
     });
     try_join_all(uploads).await.unwrap();
     assert_eq!(bucket.stats().failed_requests, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_on_a_shared_slow_uplink_may_itself_be_retried() {
+    let store = TestStore::default().with_uplink(200 * KIB);
+    let attempts = Mutex::new(HashMap::<_, u32>::new());
+    store.set_rule(move |request| {
+        let mut attempts = attempts.lock();
+        let attempt = attempts.entry(request.key.clone()).or_default();
+        *attempt += 1;
+        match attempt {
+            1 => Fault::Throttle,
+            2 => Fault::LostReply,
+            _ => Fault::None,
+        }
+    });
+    let (bucket, log) = (store.bucket(), 0..8);
+    let log = Vec::from_iter(log.map(|number| Layout::Plain.segment(number, 2 * MIB)));
+    let uploads = log.iter().map(|segment| copy(&bucket, segment));
+    try_join_all(uploads).await.unwrap();
+    assert_eq!(bucket.stats().failed_requests, 16);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_takes_writes_and_never_answers_fails_them_after_two_attempts() {
+    let store = TestStore::default();
+    store.set_rule(|_| Fault::NeverAnswer);
+    let (bucket, log) = (store.bucket(), 0..8);
+    let log = Vec::from_iter(log.map(|number| Layout::Plain.segment(number, MIB)));
+    for outcome in join_all(log.iter().map(|segment| copy(&bucket, segment))).await {
+        assert_fails(outcome, Unavailable, "did not answer");
+    }
+    assert_eq!(store.count(Operation::Put), 16);
 }
 
 #[tokio::test(start_paused = true)]
