@@ -1,11 +1,18 @@
-//! Background tasks that outlive their caller, and stop when their owner is dropped.
+//! Tasks that do not depend on their caller being polled, and stop when their owner is dropped.
+//!
+//! A host may keep a future or a stream and stop polling it. So whatever holds or queues for a lock or
+//! a permit that others need runs in a task.
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use futures::FutureExt;
-use tokio::task::JoinHandle;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::task::JoinError;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -41,8 +48,37 @@ impl Drop for Tasks {
 pub(crate) async fn in_task<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    let tasks = Tasks::default();
-    tasks.spawn(work).await
+    joined(AbortOnDropHandle::new(tokio::spawn(work.in_current_span()))).await?
+}
+
+/// A lock that only tasks wait for and hold. Clones are handles on one value.
+#[derive(Default)]
+pub(crate) struct TaskLock<T>(Arc<Mutex<T>>);
+
+impl<T: Send + 'static> TaskLock<T> {
+    /// Runs `work` [in a task](in_task), once that has the lock.
+    pub(crate) async fn with<R, F>(
+        &self,
+        work: impl FnOnce(OwnedMutexGuard<T>) -> F + Send + 'static,
+    ) -> Result<R>
+    where
+        R: Send + 'static,
+        F: Future<Output = Result<R>> + Send,
+    {
+        let locked = self.0.clone().lock_owned();
+        in_task(async move { work(locked.await).await }).await
+    }
+
+    /// Looks at the value with no task, unless it is locked.
+    pub(crate) fn peek<R>(&self, read: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+        read(&*self.0.try_lock().ok()?)
+    }
+}
+
+impl<T> Clone for TaskLock<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
 }
 
 /// Turns a panic in `work` into an error, so that its waiters see the failure.
@@ -58,7 +94,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
     joined(tokio::task::spawn_blocking(work)).await?
 }
 
-async fn joined<T>(task: JoinHandle<T>) -> Result<T> {
+async fn joined<T>(task: impl Future<Output = Result<T, JoinError>>) -> Result<T> {
     task.await.map_err(|error| match error.try_into_panic() {
         Ok(panic) => panicked(&*panic),
         Err(_) => stopped(),

@@ -18,7 +18,7 @@ use super::source::check_epoch;
 use super::{LogSource, LogView, Page, PartitionFolder};
 use crate::format::{Batch, EpochHistory, Position, offset_index_floor};
 use crate::storage::TopicIdPartition;
-use crate::task::blocking;
+use crate::task::{TaskLock, blocking};
 use crate::{Error, ErrorKind, Result};
 
 /// A snapshot lists the folder and reads three files, so it is reused for this long.
@@ -33,7 +33,7 @@ const ATTEMPTS: usize = 3;
 /// seconds old; where that does not list the partition, it is the end of the last whole batch.
 pub struct LocalLog {
     files: Arc<Files>,
-    latest: tokio::sync::Mutex<Option<(Instant, Arc<FolderSnapshot>)>>,
+    latest: TaskLock<Option<(Instant, Arc<FolderSnapshot>)>>,
 }
 
 struct Files {
@@ -68,7 +68,7 @@ impl LocalLog {
         };
         Ok(Self {
             files: Arc::new(files),
-            latest: tokio::sync::Mutex::default(),
+            latest: TaskLock::default(),
         })
     }
 
@@ -91,20 +91,24 @@ impl LocalLog {
     }
 
     async fn snapshot(&self, refresh: bool) -> Result<Arc<FolderSnapshot>> {
-        let mut latest = self.latest.lock().await;
-        if let Some((_, snapshot)) = latest
-            .as_ref()
-            .filter(|(at, _)| !refresh && at.elapsed() < MAX_AGE)
-        {
-            return Ok(snapshot.clone());
+        let recent = move |latest: &Option<(Instant, Arc<FolderSnapshot>)>| {
+            let (at, snapshot) = latest.as_ref()?;
+            (!refresh && at.elapsed() < MAX_AGE).then(|| snapshot.clone())
+        };
+        if let Some(snapshot) = self.latest.peek(recent) {
+            return Ok(snapshot);
         }
-        let (files, previous) = (
-            self.files.clone(),
-            latest.as_ref().map(|(_, snapshot)| snapshot.clone()),
-        );
-        let snapshot = Arc::new(blocking(move || files.snapshot(previous.as_deref())).await?);
-        *latest = Some((Instant::now(), snapshot.clone()));
-        Ok(snapshot)
+        let files = self.files.clone();
+        let take = self.latest.with(move |mut latest| async move {
+            if let Some(snapshot) = recent(&latest) {
+                return Ok(snapshot);
+            }
+            let previous = latest.as_ref().map(|(_, snapshot)| snapshot.clone());
+            let snapshot = Arc::new(blocking(move || files.snapshot(previous.as_deref())).await?);
+            *latest = Some((Instant::now(), snapshot.clone()));
+            Ok(snapshot)
+        });
+        take.await
     }
 }
 

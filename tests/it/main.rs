@@ -7,6 +7,7 @@ mod buffer;
 #[cfg(all(feature = "cli", unix))]
 mod cli;
 mod log;
+mod paused;
 mod prefetch;
 mod released;
 mod replication;

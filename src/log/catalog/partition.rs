@@ -15,6 +15,7 @@ use crate::format::EpochHistory;
 use crate::storage::{
     Bounds, Bucket, Inventory, Name, RemoteLogSegmentMetadata, SegmentState, TopicIdPartition,
 };
+use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result};
 
 /// Records that a newer one covers are deleted this many at a time. The newest of them always
@@ -31,7 +32,7 @@ pub struct PartitionCatalog {
     queues: Arc<[Queue; 3]>,
     /// The history of the newest record, by its head.
     history: Mutex<Option<((i32, i64), EpochHistory)>>,
-    summarising: tokio::sync::Mutex<()>,
+    summarising: TaskLock<()>,
     /// Whether the first lookup loads it. Otherwise lookups fail until it has been refreshed.
     loads_itself: bool,
 }
@@ -62,7 +63,7 @@ impl PartitionCatalog {
             refreshes: Flights::default(),
             queues: Arc::default(),
             history: Mutex::default(),
-            summarising: tokio::sync::Mutex::default(),
+            summarising: TaskLock::default(),
         })
     }
 
@@ -280,18 +281,20 @@ impl PartitionCatalog {
         let (Some(bucket), Checked::All) = (&self.mirror.bucket, self.mirror.checked()) else {
             return;
         };
-        let (partition, _summarising) = (&self.mirror.partition, self.summarising.lock().await);
-        let plan = self.read(summary::plan);
-        let written = async {
+        let (bucket, mirror) = (bucket.clone(), self.mirror.clone());
+        let written = self.summarising.with(|summarising| async move {
+            let (partition, _summarising) = (&mirror.partition, summarising);
+            let plan = summary::plan(&mirror.state.lock());
             for (part, segments) in &plan.write {
                 bucket.put_summary(partition, *part, segments).await?;
-                self.mirror.state.lock().summaries.insert(*part, 0);
+                mirror.state.lock().summaries.insert(*part, 0);
             }
             let is_kept = |part: &_, _: &mut _| !plan.delete.contains(part);
-            self.mirror.state.lock().summaries.retain(is_kept);
+            mirror.state.lock().summaries.retain(is_kept);
             bucket.delete_summaries(partition, &plan.delete).await
-        };
+        });
         if let Err(error) = written.await {
+            let partition = &self.mirror.partition;
             tracing::warn!(%partition, %error, "the summary was not updated, so opening is slower");
         }
     }

@@ -49,7 +49,7 @@ use crate::{ErrorKind, Result};
 pub struct RemoteLog {
     pub(super) timeline: Arc<Timeline>,
     bookmarks: Arc<Bookmarks<SegmentKey>>,
-    stable: Arc<StableOffset>,
+    stable: StableOffset,
     /// A history that this clone always uses, whatever is set later.
     pinned: Option<EpochHistory>,
     _open: Arc<DropGuard>,
@@ -92,7 +92,7 @@ impl RemoteLog {
             _open: Arc::new(timeline.closed.clone().drop_guard()),
             timeline,
             bookmarks: Arc::default(),
-            stable: Arc::default(),
+            stable: StableOffset::default(),
             pinned: None,
         }
     }

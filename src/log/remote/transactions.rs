@@ -18,6 +18,7 @@ use crate::format::{AbortedTransaction, Batch, Position, parse_transaction_index
 use crate::log::LogView;
 use crate::log::catalog::Depth;
 use crate::storage::IndexType;
+use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result};
 
 /// The aborted transactions that overlap a range of offsets.
@@ -33,8 +34,7 @@ pub struct Aborted {
 }
 
 /// The last stable offset, and the end of the log that it was found for.
-#[derive(Default)]
-pub(super) struct StableOffset(tokio::sync::Mutex<Option<(Position, i64)>>);
+pub(super) type StableOffset = TaskLock<Option<(Position, i64)>>;
 
 impl RemoteLog {
     /// The aborted transactions that a committed read of `offsets` must know of, as far as their
@@ -102,22 +102,33 @@ impl RemoteLog {
         }
         let mut readable = view.clone();
         readable.high_watermark = self.readable_end(view).await?;
-        let view = &readable;
-        let end = view.history.position_at(view.high_watermark);
-        let mut known = self.stable.0.lock().await;
-        let stable = match *known {
-            Some((at, stable)) if at == end => stable,
-            _ => self
-                .producers_at_end(view)
-                .await?
-                .first_open_offset()
-                .unwrap_or(end.offset),
-        };
-        *known = Some((end, stable));
+        let (start, end) = (readable.start, readable.high_watermark);
         Ok((
-            stable.clamp(view.start, view.high_watermark),
-            view.high_watermark,
+            self.first_open_offset(readable).await?.clamp(start, end),
+            end,
         ))
+    }
+
+    /// Where the oldest transaction that is open at the end of `view` began, or else that end.
+    async fn first_open_offset(&self, view: LogView) -> Result<i64> {
+        let end = view.history.position_at(view.high_watermark);
+        let cached = move |known: &Option<(Position, i64)>| {
+            known.and_then(|(at, stable)| (at == end).then_some(stable))
+        };
+        if let Some(stable) = self.stable.peek(cached) {
+            return Ok(stable);
+        }
+        let log = self.clone();
+        let find = self.stable.with(move |mut known| async move {
+            if let Some(stable) = cached(&known) {
+                return Ok(stable);
+            }
+            let producers = log.producers_at_end(&view).await?;
+            let stable = producers.first_open_offset().unwrap_or(end.offset);
+            *known = Some((end, stable));
+            Ok(stable)
+        });
+        find.await
     }
 }
 

@@ -16,6 +16,7 @@ use super::source::hole;
 use super::{LogSource, LogView, Page, RemoteLog};
 use crate::format::Position;
 use crate::storage::TopicIdPartition;
+use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result};
 
 /// Bytes that a scan of the log reads at a time.
@@ -30,8 +31,8 @@ pub struct TieredLog {
     hot: Arc<dyn LogSource>,
     cold: RemoteLog,
     /// For a hot log that knows only its own files: the last joined view.
-    joined: Mutex<Option<LogView>>,
-    untiered: tokio::sync::Mutex<Option<Untiered>>,
+    joined: Arc<Mutex<Option<LogView>>>,
+    untiered: TaskLock<Option<Untiered>>,
 }
 
 impl TieredLog {
@@ -48,9 +49,19 @@ impl TieredLog {
         Ok(Self {
             hot,
             cold,
-            joined: Mutex::default(),
-            untiered: tokio::sync::Mutex::default(),
+            joined: Arc::default(),
+            untiered: TaskLock::default(),
         })
+    }
+
+    /// Another handle on this log, for a task to own.
+    fn share(&self) -> Self {
+        Self {
+            hot: self.hot.clone(),
+            cold: self.cold.clone(),
+            joined: self.joined.clone(),
+            untiered: self.untiered.clone(),
+        }
     }
 
     /// The cold tier alone.

@@ -109,7 +109,19 @@ impl TieredLog {
         view: &LogView,
         offsets: Range<i64>,
     ) -> Result<(i64, i64, Vec<AbortedTransaction>)> {
-        let mut known = self.untiered.lock().await;
+        let (log, view) = (self.share(), view.clone());
+        let search = self.untiered.with(|mut known| async move {
+            log.catch_up_and_search(&mut known, &view, offsets).await
+        });
+        search.await
+    }
+
+    async fn catch_up_and_search(
+        &self,
+        known: &mut Option<Untiered>,
+        view: &LogView,
+        offsets: Range<i64>,
+    ) -> Result<(i64, i64, Vec<AbortedTransaction>)> {
         let cold = self.cold.under(&view.history);
         let tiered = cold.view().await?;
         // While the hot log has offsets that retention took from the cold tier, their aborts must

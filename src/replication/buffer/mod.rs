@@ -26,6 +26,7 @@ use super::budget::{Evict, ReplicationBudget};
 use crate::flight::{Flights, Load};
 use crate::format::{Batch, Position};
 use crate::log::{LogSource, LogView, Page};
+use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result, metrics};
 
 /// A read that has retried this many times in a row is racing something, and pauses between
@@ -55,7 +56,7 @@ struct Core {
     /// Signals that the view has changed or a truncation has ended.
     changes: watch::Sender<()>,
     /// Held by the one waiter that watches the source for all, with the view that it started from.
-    watcher: tokio::sync::Mutex<Option<LogView>>,
+    watcher: TaskLock<Option<LogView>>,
 }
 
 impl Core {
@@ -64,6 +65,24 @@ impl Core {
         self.budget
             .iter()
             .for_each(|budget| budget.count(|stats| stats.hits += 1));
+    }
+
+    /// Returns once the source's view at `offset` is no longer `view`.
+    async fn watch_source(&self, view: &LogView, offset: i64) -> Result<()> {
+        let mut idle = 0;
+        while self.source.view_at(offset).await? == *view {
+            let began = Instant::now();
+            self.source.changed(view).await?;
+            idle = if began.elapsed() < RETRY_PAUSE {
+                idle + 1
+            } else {
+                0
+            };
+            if idle > IMMEDIATE_RETRIES {
+                tokio::time::sleep(POLL).await;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -123,7 +142,7 @@ impl ReadBuffer {
                     ..State::default()
                 }),
                 changes: watch::Sender::new(()),
-                watcher: tokio::sync::Mutex::default(),
+                watcher: TaskLock::default(),
             }
         };
         Self {
@@ -287,27 +306,15 @@ impl ReadBuffer {
                 Err(error) if error.kind() == ErrorKind::BeyondEnd => {}
                 _ => return Ok(()),
             }
-            let watch = async {
-                let mut watched = watcher.lock().await;
+            let core = self.core.clone();
+            let watch = watcher.with(move |mut watched| async move {
                 // A new view is announced first: another waiter may have queued with an older one.
                 if watched.replace(view.clone()).as_ref() == Some(&view) {
-                    let mut idle = 0;
-                    while source.view_at(position.offset).await? == view {
-                        let began = Instant::now();
-                        source.changed(&view).await?;
-                        idle = if began.elapsed() < RETRY_PAUSE {
-                            idle + 1
-                        } else {
-                            0
-                        };
-                        if idle > IMMEDIATE_RETRIES {
-                            tokio::time::sleep(POLL).await;
-                        }
-                    }
+                    core.watch_source(&view, position.offset).await?;
                 }
-                changes.send_replace(());
-                Ok::<_, Error>(())
-            };
+                core.changes.send_replace(());
+                Ok(())
+            });
             tokio::select! {
                 biased;
                 _ = updates.changed() => {}

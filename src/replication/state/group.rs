@@ -22,6 +22,7 @@ use tokio::time::{Instant, sleep_until};
 use super::key;
 use super::record::{Records, Value};
 use crate::format::{Position, Uuid};
+use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result};
 
 /// Entries in a group. A full group has about 30 KB, all of which is read to read one of its
@@ -83,7 +84,7 @@ pub(super) struct Group {
     queue: Mutex<Queue>,
     /// Group commit: the holder writes every queued change, including those of the callers waiting
     /// for it.
-    written: tokio::sync::Mutex<Written>,
+    written: TaskLock<Written>,
 }
 
 #[derive(Default)]
@@ -116,7 +117,7 @@ impl Groups {
             id,
             key: key::group(&self.folder, id),
             queue: Mutex::default(),
-            written: tokio::sync::Mutex::default(),
+            written: TaskLock::default(),
         })
     }
 
@@ -217,7 +218,7 @@ fn lost(key: &str) -> Error {
 impl Group {
     /// Writes the entry of `owner`, or with `None` fences it. Returns the entry that the group then has.
     pub(super) async fn change(
-        &self,
+        self: &Arc<Self>,
         records: &Records,
         owner: Uuid,
         entry: Option<Entry>,
@@ -229,31 +230,41 @@ impl Group {
             queue.changes.insert(owner, (serial, entry));
             serial
         };
-        let mut written = self.written.lock().await;
-        if written.serial < serial {
-            if let Some(last) = written.at.filter(|_| entry.is_some()) {
-                sleep_until(last + INTERVAL).await;
+        let (group, records) = (self.clone(), records.clone());
+        let commit = self.written.with(move |mut written| async move {
+            if written.serial < serial {
+                group
+                    .write_queued(&records, &mut written, entry.is_some())
+                    .await;
             }
-            let (changes, serial) = {
-                let queue = self.queue.lock();
-                (queue.changes.clone(), queue.serial)
-            };
-            written.at = Some(Instant::now());
-            let outcome = self
-                .write(records, written.record.as_ref(), &changes, entry.is_some())
-                .await;
-            (written.serial, written.failure) = (serial, outcome.as_ref().err().cloned());
-            if let Ok(record) = outcome {
-                written.record = Some(record);
-                self.queue
-                    .lock()
-                    .changes
-                    .retain(|_, (queued, _)| *queued > serial);
+            match (&written.failure, &written.record) {
+                (None, Some((record, _))) => record.entry(&group.key, owner),
+                (failure, _) => Err(failure.clone().unwrap_or_else(|| lost(&group.key))),
             }
+        });
+        commit.await
+    }
+
+    /// Leaves the outcome in `written`. A save waits for the interval, and a fence does not.
+    async fn write_queued(&self, records: &Records, written: &mut Written, is_save: bool) {
+        if let Some(last) = written.at.filter(|_| is_save) {
+            sleep_until(last + INTERVAL).await;
         }
-        match (&written.failure, &written.record) {
-            (None, Some((record, _))) => record.entry(&self.key, owner),
-            (failure, _) => Err(failure.clone().unwrap_or_else(|| lost(&self.key))),
+        let (changes, serial) = {
+            let queue = self.queue.lock();
+            (queue.changes.clone(), queue.serial)
+        };
+        written.at = Some(Instant::now());
+        let outcome = self
+            .write(records, written.record.as_ref(), &changes, is_save)
+            .await;
+        (written.serial, written.failure) = (serial, outcome.as_ref().err().cloned());
+        if let Ok(record) = outcome {
+            written.record = Some(record);
+            self.queue
+                .lock()
+                .changes
+                .retain(|_, (queued, _)| *queued > serial);
         }
     }
 

@@ -1,7 +1,7 @@
 //! Loads manifests and indexes: the small objects that a read waits for before its data.
 //!
 //! Concurrent callers share one load, which continues if they are dropped. A slow request is
-//! hedged. Every read runs in a task: in a caller that is no longer polled, it would keep its permits.
+//! hedged. Every read runs in a task, since it holds permits.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};

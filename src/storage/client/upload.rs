@@ -4,7 +4,7 @@
 //! stores number their parts as they are sent, so there a failure starts the file again. An upload
 //! that fails or is dropped is aborted, because its parts would be billed until it is.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, TryStreamExt};
@@ -13,6 +13,7 @@ use object_store::{MultipartId, MultipartUpload, ObjectStoreExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::encoded::Encoded;
 use super::log::Log;
@@ -22,7 +23,7 @@ use super::retry::Operation;
 use super::{Client, Folder, PartStore};
 use crate::storage::transform::Encoder;
 use crate::storage::{LogSegmentData, StoreOptions};
-use crate::task::{blocking, stopped};
+use crate::task::{blocking, in_task, stopped};
 use crate::{Error, ErrorKind, Result};
 
 /// Progress is invisible once socket buffers have the body, which can be a whole part, and always on
@@ -104,7 +105,7 @@ impl Client {
     /// Stores the first `size` bytes of the log file of `data`.
     pub(crate) async fn upload(&self, path: &Path, data: &LogSegmentData, size: u64) -> Result<()> {
         let source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
-        self.upload_source(path, &source).await
+        self.upload_in_task(path, source).await.map(drop)
     }
 
     /// The same through `encoder`. Returns the stored size of each chunk.
@@ -117,7 +118,7 @@ impl Client {
     ) -> Result<Vec<u32>> {
         let mut source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
         source.encoded = Some(Encoded::new(encoder));
-        self.upload_source(path, &source).await?;
+        let source = self.upload_in_task(path, source).await?;
         Ok(source
             .encoded
             .as_ref()
@@ -133,6 +134,18 @@ impl Client {
     ) -> Result<Vec<u8>> {
         let (log, mut head) = (Log::open(data, length).await?, vec![0; length as usize]);
         blocking(move || log.read_unchecked(0, &mut head).map(|()| head)).await
+    }
+
+    /// In a task, since its parts hold the memory that all uploads share.
+    async fn upload_in_task(&self, path: &Path, source: Source) -> Result<Source> {
+        let tracked = TrackOnDrop(self.0.uploads.aborts.clone(), Arc::default());
+        let (client, path, token) = (self.clone(), path.clone(), tracked.1.clone());
+        in_task(async move {
+            let _token = token;
+            client.upload_source(&path, &source).await?;
+            Ok(source)
+        })
+        .await
     }
 
     async fn upload_source(&self, path: &Path, source: &Source) -> Result<()> {
@@ -282,6 +295,16 @@ impl Client {
             .await?;
         guard.open = None;
         Ok(())
+    }
+}
+
+/// The abort of a dropped upload begins only once its task has ended. Until then the task holds the
+/// token that this leaves, so that a wait for the aborts cannot miss it.
+struct TrackOnDrop(TaskTracker, Arc<OnceLock<TaskTrackerToken>>);
+
+impl Drop for TrackOnDrop {
+    fn drop(&mut self) {
+        self.1.get_or_init(|| self.0.token());
     }
 }
 

@@ -32,8 +32,6 @@ impl Cores {
         if let Ok(permit) = self.0.clone().try_acquire_owned() {
             return start(permit).await;
         }
-        // A task does the waiting. A caller that is no longer polled would be given a permit, and
-        // keep it.
         let permit = self.0.clone().acquire_owned();
         in_task(async move { start(permit.await.map_err(|_| stopped())?).await }).await
     }

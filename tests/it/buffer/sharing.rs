@@ -159,6 +159,19 @@ async fn a_wait_outlasts_changes_that_bring_nothing_and_ends_at_a_fork() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_wait_that_is_no_longer_polled_holds_up_no_other() {
+    let (rig, tip) = (Rig::with(3).await, Position::new(3, 0));
+    let mut paused = Box::pin(rig.buffer.wait(tip));
+    assert!(timeout(ms(1), &mut paused).await.is_err());
+    let other = begin_wait(&rig, tip).await;
+
+    rig.broker.append(1, 1);
+
+    assert_all_wake(vec![other]).await;
+    paused.await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_reader_that_is_behind_does_not_wait() {
     let rig = Rig::with(3).await;
     let waited = timeout(ms(1), rig.buffer.wait(Position::at(2))).await;

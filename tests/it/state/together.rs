@@ -7,7 +7,7 @@ use segue::ErrorKind;
 use segue::format::{EpochHistory, Position, Uuid};
 use segue::replication::{Cursor, State};
 use segue::storage::{StoreOptions, TopicIdPartition};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::buffer::seeds::{Run, run_seeds};
 use crate::log::harness::history;
@@ -76,6 +76,22 @@ async fn a_thousand_busy_cursors_make_few_writes_and_idle_ones_none() {
     sleep(secs(600)).await;
     assert_eq!(store.requests().len(), requests);
     assert_eq!(offset_of(&store, 999).await.unwrap(), 15);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_save_that_is_no_longer_polled_holds_up_no_other_of_its_group() {
+    let store = TestStore::default().with_first_byte(ms(30));
+    let mut cursors = busy(&store, 40).await;
+    let (others, last) = cursors.split_at_mut(39);
+    let mut paused = Box::pin(save_all(last, 11));
+    assert!(timeout(ms(1), &mut paused).await.is_err());
+
+    let saved = timeout(secs(3600), save_all(others, 12)).await;
+
+    saved.expect("the saves are stuck");
+    paused.await;
+    assert_eq!(offset_of(&store, 38).await.unwrap(), 12);
+    assert_eq!(offset_of(&store, 39).await.unwrap(), 11);
 }
 
 #[tokio::test(start_paused = true)]

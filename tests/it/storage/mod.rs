@@ -9,7 +9,6 @@ mod listings;
 mod manifest;
 #[cfg(feature = "s3")]
 mod network;
-mod paused;
 #[cfg(feature = "s3")]
 mod quirks;
 mod retry;
