@@ -106,10 +106,9 @@ impl HotLog {
     }
 
     pub fn append(&self, batch: &Batch) -> io::Result<()> {
-        let active = self.contents.borrow().bases.last().copied().unwrap_or(0);
         let mut file = File::options()
             .append(true)
-            .open(segment(&self.dir, active))?;
+            .open(segment(&self.dir, self.active_base()))?;
         file.write_all(batch.bytes())?;
         file.sync_data()?;
         let rolls = file.metadata()?.len() >= self.segment_bytes;
@@ -136,6 +135,16 @@ impl HotLog {
             false
         });
         closed
+    }
+
+    /// Where the active file begins.
+    pub fn active_base(&self) -> i64 {
+        self.contents.borrow().bases.last().copied().unwrap_or(0)
+    }
+
+    /// Whether a closed file ends by `offset`.
+    pub fn has_file_below(&self, offset: i64) -> bool {
+        matches!(self.contents.borrow().bases[..], [_, next, ..] if next <= offset)
     }
 
     /// Deletes the closed files that end by `offset`.

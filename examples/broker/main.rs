@@ -13,7 +13,7 @@ mod tiering;
 use std::error::Error;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use segue::Segue;
 use segue::broker::{Tiers, TiersOptions};
@@ -21,6 +21,7 @@ use segue::format::{Batch, BatchBuilder, Uuid};
 use segue::log::LogSource;
 use segue::replication::{FolderSink, Replicator, StartAt, State};
 use segue::storage::{StoreOptions, TopicIdPartition};
+use tokio::time::timeout;
 
 use self::hot::HotLog;
 use self::tiering::Replica;
@@ -30,6 +31,7 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 const PARTITIONS: usize = 8;
 const PRODUCER: i64 = 1;
 const PAGE_BYTES: usize = 1 << 20;
+const TIERING_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The brokers close their segments at different offsets.
 const SEGMENT_BYTES: [u64; 2] = [600, 900];
@@ -150,6 +152,12 @@ pub async fn run(root: &Path, transactions: usize) -> Outcome {
 
     for (number, partition) in partitions.iter().enumerate() {
         let leader = &partition.replicas[partition.leader];
+        // So that these readers need the cold tier, however fast the producer was.
+        for replica in &partition.replicas {
+            timeout(TIERING_TIMEOUT, replica.offload(leader.hot.active_base()))
+                .await
+                .map_err(|_| format!("partition {number} was not tiered in time"))??;
+        }
         let standby = FolderSink::new(root.join(format!("standby/{}", leader.log.partition())));
         let replicator = Replicator::builder(leader.buffer.clone(), cursors.clone(), "standby");
         replicator

@@ -50,4 +50,14 @@ impl Replica {
         let below = self.tiering.status().borrow().deletable_below;
         self.hot.delete_below(below)
     }
+
+    /// Waits until the files that end by `offset` are in the bucket, and deletes them.
+    pub async fn offload(&self, offset: i64) -> std::io::Result<()> {
+        let mut status = self.tiering.status();
+        self.committed()?;
+        while self.hot.has_file_below(offset) && status.changed().await.is_ok() {
+            self.committed()?;
+        }
+        Ok(())
+    }
 }
