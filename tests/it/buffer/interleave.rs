@@ -2,14 +2,16 @@
 //! tokio's `watch` wakes its waiters, which is random, and the time that file I/O takes.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
 use futures::future::LocalBoxFuture;
 use futures::task::AtomicWaker;
-use tokio::task::{coop, spawn_blocking};
+use parking_lot::Mutex;
+use tokio::runtime::Builder;
 
 /// A waker that notes whether its future has been woken since it was last polled.
 #[derive(Default)]
@@ -52,28 +54,40 @@ pub async fn interleave(actors: Vec<LocalBoxFuture<'_, ()>>) {
     .await;
 }
 
-/// Runs `work` as if its file I/O took no time: nothing else runs until that is done.
+/// Runs `work` on paused time. File I/O, of whichever task, happens when all else waits, and nothing
+/// else runs until it is done.
 ///
-/// This relies on the runtime having one blocking thread, which takes its jobs in order.
-pub async fn with_instant_files<T>(work: impl Future<Output = T>) -> T {
-    let (signal, mut work) = (Arc::new(Signal::default()), pin!(coop::unconstrained(work)));
-    poll_fn(|cx| {
-        drop(signal.outer.take());
-        loop {
-            if let Poll::Ready(outcome) = signal.poll(work.as_mut()) {
-                return Poll::Ready(outcome);
+/// The one blocking thread ends when it has no job, so tokio names a new one for each run of jobs.
+/// That one is held at its start until the runtime is idle.
+pub fn block_on_in_lockstep<T>(work: impl Future<Output = T>) -> T {
+    let ((release, released), (finish, finished)) = (mpsc::channel(), mpsc::channel());
+    let (release, released, finished) = (
+        Arc::new(release),
+        Mutex::new(released),
+        Mutex::new(finished),
+    );
+    let is_held = Arc::new(AtomicBool::new(false));
+    let (hold, weak_release) = (is_held.clone(), Arc::downgrade(&release));
+    let runtime = Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .max_blocking_threads(1)
+        .thread_keep_alive(Duration::ZERO)
+        .thread_name_fn(move || {
+            hold.store(true, SeqCst);
+            "files".to_owned()
+        })
+        .on_thread_start(move || _ = released.lock().recv())
+        .on_thread_stop(move || _ = finish.send(()))
+        .on_thread_park(move || {
+            if is_held.swap(false, SeqCst) {
+                weak_release.upgrade().unwrap().send(()).unwrap();
+                finished.lock().recv().unwrap();
             }
-            let (done, wait) = mpsc::channel();
-            drop(spawn_blocking(move || done.send(())));
-            wait.recv().unwrap();
-            if signal.asleep.load(SeqCst) {
-                signal.outer.register(cx.waker());
-                // With more blocking threads, the wake-up may have come in between.
-                if signal.asleep.load(SeqCst) {
-                    return Poll::Pending;
-                }
-            }
-        }
-    })
-    .await
+        })
+        .build()
+        .unwrap();
+    // Dropped before the runtime, which waits for a thread that may still be held.
+    let _release = release;
+    runtime.block_on(work)
 }

@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 use rand::distr::uniform::{SampleRange, SampleUniform};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use tokio::runtime::Builder;
 use tokio::time::{Instant, sleep};
 
+use super::interleave::block_on_in_lockstep;
 use crate::support::ms;
 
 /// When something happened, what it was, and a number that tells it from others of its kind.
@@ -64,13 +64,8 @@ impl Run {
 }
 
 /// Runs one seed, and returns its events.
-pub fn trace<F: Future<Output = ()>>(seed: u64, scenario: fn(Arc<Run>) -> F) -> Vec<Event> {
-    let runtime = Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .max_blocking_threads(1)
-        .build();
-    runtime.unwrap().block_on(async {
+fn trace<F: Future<Output = ()>>(seed: u64, scenario: fn(Arc<Run>) -> F) -> Vec<Event> {
+    block_on_in_lockstep(async {
         let run = Arc::new(Run {
             rng: Mutex::new(SmallRng::seed_from_u64(seed)),
             events: Mutex::default(),
@@ -80,6 +75,17 @@ pub fn trace<F: Future<Output = ()>>(seed: u64, scenario: fn(Arc<Run>) -> F) -> 
         Box::pin(scenario(run.clone())).await;
         std::mem::take(&mut *run.events.lock())
     })
+}
+
+/// Asserts that each of the first few seeds gives the same events twice.
+pub fn assert_repeatable<F: Future<Output = ()>>(scenario: fn(Arc<Run>) -> F) {
+    for seed in 0..setting("SEGUE_SEEDS").unwrap_or(5) {
+        let (first, second) = (trace(seed, scenario), trace(seed, scenario));
+        let difference = first.iter().zip(&second).find(|(a, b)| a != b);
+        assert_eq!(difference, None, "seed {seed}");
+        assert_eq!(first.len(), second.len(), "seed {seed}");
+        assert!(!first.is_empty());
+    }
 }
 
 /// Runs `usual` seeds on every core, and asserts that each of `expected` happened in some of them.

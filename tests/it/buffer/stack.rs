@@ -14,7 +14,6 @@ use tempfile::NamedTempFile;
 use tokio::time::sleep;
 
 use super::broker::{Broker, Moment};
-use super::interleave::with_instant_files;
 use crate::support::ms;
 use crate::support::segments::Segment;
 
@@ -96,7 +95,7 @@ impl Stack {
         );
         let started = segment.clone().state(SegmentState::CopyStarted).build()?;
         self.catalog.add(started.clone()).await?;
-        with_instant_files(self.segue.copy_log_segment_data(&started, &data)).await?;
+        self.segue.copy_log_segment_data(&started, &data).await?;
         self.catalog.update(segment.build()?).await?;
         if self.broker.now().epoch() == log.epoch() {
             self.broker.change(|log| log.tiered = end);

@@ -18,8 +18,8 @@ use segue::{ErrorKind, Result, Segue};
 use tempfile::NamedTempFile;
 use tokio::time::sleep;
 
-use crate::buffer::interleave::{interleave, with_instant_files};
-use crate::buffer::seeds::{Run, run_seeds};
+use crate::buffer::interleave::interleave;
+use crate::buffer::seeds::{Run, assert_repeatable, run_seeds};
 use crate::log::fixtures::joined;
 use crate::log::harness::{extent, history, stack};
 use crate::support::segments::{SUMMARY, Segment, get_object, keys, partition, put_object};
@@ -44,6 +44,11 @@ const PERIOD: i64 = 7;
 #[test]
 fn processes_with_stale_catalogs_give_the_models_answers() {
     run_seeds("simulation::catalog", 40, EVENTS, simulate);
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_every_time() {
+    assert_repeatable(simulate);
 }
 
 fn marker_of(offset: i64) -> Option<i64> {
@@ -225,10 +230,7 @@ impl World {
         });
         let tiering = Tiering::new(log);
         let span = offsets.start..=offsets.end - 1;
-        let upload = || {
-            let upload = tiering.upload_segment(&file, span.clone(), &live.history);
-            with_instant_files(Box::pin(upload))
-        };
+        let upload = || Box::pin(tiering.upload_segment(&file, span.clone(), &live.history));
         if let Err(error) = upload().await {
             // With no record to read, a log that retention empties meanwhile has lost its last segment.
             let emptied = error.kind() == ErrorKind::Missing && self.cut.get() >= offsets.start;

@@ -14,7 +14,7 @@ use segue::format::{Batch, EpochHistory};
 use segue::log::ClosedSegment;
 use tokio::time::sleep;
 
-use crate::buffer::seeds::{Run, run_seeds};
+use crate::buffer::seeds::{Run, assert_repeatable, run_seeds};
 use crate::log::fixtures::joined;
 use crate::log::harness::{extent, history, open, stack};
 use crate::replication::memory_log::batch;
@@ -37,6 +37,11 @@ const KEPT_OFFSETS: i64 = 20;
 #[test]
 fn a_deposed_leader_that_goes_on_costs_no_record() {
     run_seeds("simulation::leaders", 30, EVENTS, simulate);
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_every_time() {
+    assert_repeatable(simulate);
 }
 
 fn batches(history: &EpochHistory, offsets: Range<i64>) -> Vec<Batch> {

@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use self::readers::ByteReader;
 use self::world::{Life, World};
 use crate::buffer::interleave::interleave;
-use crate::buffer::seeds::{Run, run_seeds, trace};
+use crate::buffer::seeds::{Run, assert_repeatable, run_seeds};
 use crate::buffer::steps;
 use crate::support::{alive_tasks, ms, secs};
 
@@ -52,13 +52,7 @@ fn the_whole_stack_gives_right_bytes_or_a_clear_error() {
 
 #[test]
 fn a_seed_gives_the_same_trace_every_time() {
-    for seed in 0..5 {
-        let (first, second) = (trace(seed, simulate), trace(seed, simulate));
-        let difference = first.iter().zip(&second).find(|(a, b)| a != b);
-        assert_eq!(difference, None, "seed {seed}");
-        assert_eq!(first.len(), second.len(), "seed {seed}");
-        assert!(!first.is_empty());
-    }
+    assert_repeatable(simulate);
 }
 
 async fn simulate(run: Arc<Run>) {
