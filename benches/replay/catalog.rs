@@ -118,6 +118,8 @@ pub fn catalog(options: &Options, targets: &mut Targets) -> Result<()> {
         "Peak RSS, MiB",
         "Requests a refresh",
         "Deleting half, s",
+        "segue's CPU s",
+        "Requests",
     ];
     report::header("Segments", &figures);
     let seconds = |runs: &Runs| runs.median(|run| run.seconds);
@@ -140,7 +142,7 @@ pub fn catalog(options: &Options, targets: &mut Targets) -> Result<()> {
             &Stage::new([log])?,
             if segments > 10_000 { 1 } else { FEW_SEEDS },
         )?;
-        let mut row = [f64::NAN; 7];
+        let mut row = [f64::NAN; 9];
         (row[0], row[1], row[4]) = (seconds(&bare), bare.median(Run::requests), bare.peak_rss());
         report::row(format!("{segments}, no summary"), &row);
 
@@ -164,6 +166,8 @@ pub fn catalog(options: &Options, targets: &mut Targets) -> Result<()> {
             loaded.peak_rss(),
             per_refresh,
             deleted.seconds,
+            deleted.cpu_seconds,
+            deleted.requests(),
         ];
         report::row(format!("{segments}, tiered by segue"), &row);
         targets.under(
