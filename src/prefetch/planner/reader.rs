@@ -43,6 +43,10 @@ pub(super) struct Reader {
     overlap: u64,
     /// If its stream repeats the previous fetch, the middle of that.
     repeated: Option<u64>,
+    /// Whether it has had to download the fetch that it repeats again, on a full link.
+    pub(super) lost_repeat: bool,
+    /// Whether what its stream reads stays pinned until its next one opens.
+    pub(super) keeps_fetch: bool,
     /// The bytes that it usually reads per stream, if it reads in short fetches.
     pub(super) fetch_bytes: Option<u64>,
     /// When its latest stream was opened.
@@ -88,6 +92,8 @@ impl Reader {
             step_back: 0,
             overlap: 0,
             repeated: None,
+            lost_repeat: false,
+            keeps_fetch: false,
             fetch_bytes: None,
             opened: now,
             waiting_since: None,
@@ -119,6 +125,8 @@ impl Reader {
             let longest = taken.max(self.fetch_bytes.map_or(0, |bytes| bytes - bytes / 64));
             self.fetch_bytes = Some(longest).filter(|bytes| (1..=MAX_BURST).contains(bytes));
         }
+        self.lost_repeat &= self.repeated.is_some();
+        self.keeps_fetch = false;
         // The fetch's metadata may locate the segment better than the hint's did.
         self.route.set_segment(fetch.segment);
         // A fetch that only repeats an abandoned one is no sign of more to come.

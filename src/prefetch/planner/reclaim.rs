@@ -42,12 +42,16 @@ impl Planner {
         true
     }
 
-    /// On a full link, gives the cache half of the budget, or as much of it as streams can spare.
+    /// A reader repeats a fetch that the cache has lost. On a full link, gives the cache half of the
+    /// budget, or as much of it as streams can spare.
     ///
-    /// A consumer repeats a fetch that came too late. Unless the cache still has it, the repeat is
-    /// as late as the original, and so on for ever.
-    pub(super) fn make_room_for_repeats(&mut self) {
-        if self.link.is_full() {
+    /// A consumer repeats a fetch that came too late. Unless its bytes are still here, the repeat is
+    /// as late as the original, and so on for ever. If the repeats together outgrow the cache, each
+    /// evicts another just before its turn. So a fetch that is lost twice stays pinned. After one
+    /// loss that would mostly waste memory, since most repeats are in time.
+    pub(super) fn protect_repeats(&mut self, id: ReaderId) {
+        if let Some(reader) = self.readers.get_mut(id).filter(|_| self.link.is_full()) {
+            reader.keeps_fetch = std::mem::replace(&mut reader.lost_repeat, true);
             self.make_room(self.limit / 2, true);
         }
     }
@@ -66,14 +70,19 @@ impl Planner {
                 .first_key_value()
                 .filter(|_| reader.end.is_none() || stalled);
             let (spot, _) = spare.or(stopped_in)?;
-            Some(((spare.is_some(), reader.priority(&self.chunks)), id, *spot))
+            let kept = reader.keeps_fetch && *spot < reader.spot();
+            let rank = (!kept, spare.is_some(), reader.priority(&self.chunks));
+            Some((rank, id, *spot))
         });
         candidates.max().map(|(_, id, spot)| (id, spot))
     }
 
     /// When memory is short, unpins the chunks that a parked reader has almost finished.
     pub(super) fn release_mostly_read(&mut self, id: ReaderId) {
-        let parked = self.readers.get(id).filter(|reader| reader.end.is_none());
+        let parked = self
+            .readers
+            .get(id)
+            .filter(|reader| reader.end.is_none() && !reader.keeps_fetch);
         let Some(reader) = parked.filter(|reader| self.single_fetch(reader).is_some()) else {
             return;
         };
@@ -130,7 +139,8 @@ impl Planner {
             && let Some(chunk) = self.chunks.get(chunk)
             // A reader over its share keeps nothing pinned behind it, and relies on the cache to
             // step back.
-            && let kept = if reader.held_bytes <= self.readers.share() { reader.step_back } else { 0 }
+            && let within_share = reader.held_bytes <= self.readers.share()
+            && let kept = if within_share || reader.keeps_fetch { reader.step_back } else { 0 }
             && (Spot {
                 position: chunk.range.end.saturating_add(kept),
                 ..spot

@@ -201,7 +201,7 @@ impl Planner {
         let end = reader.prefetch_end.unwrap_or(segment.size());
         let target = self.target(segment, spot.position..end, size);
         if matches!(&target, Target::New(_, range) if reader.lost_its_fetch(range)) {
-            self.make_room_for_repeats();
+            self.protect_repeats(id);
         }
         self.acquire(id, spot, target, true)
     }
