@@ -161,6 +161,19 @@ impl Error {
         matches!(self.kind(), Corrupt | Unsupported | LimitExceeded)
     }
 
+    /// Whether it is about stored data that is bad or gone, and not about the store.
+    pub(crate) fn is_damage(&self) -> bool {
+        self.is_bad_data() || matches!(self.kind(), ErrorKind::Missing | ErrorKind::NotFound)
+    }
+
+    /// Whether stored data is gone or wrong. What this version only cannot decode may be sound.
+    pub(crate) fn is_loss(&self) -> bool {
+        matches!(
+            self.kind(),
+            ErrorKind::Corrupt | ErrorKind::Missing | ErrorKind::NotFound
+        )
+    }
+
     /// A segment cannot be decrypted, for this reason.
     pub(crate) fn missing_key(problem: String) -> Self {
         Self::new(ErrorKind::PermissionDenied, "it is encrypted").with_source(MissingKey(problem))

@@ -9,11 +9,12 @@ use object_store::ObjectStore;
 
 use crate::Result;
 use crate::log::{
-    LogSource, OpenCatalogs, RemoteLog, Retention, Verification, delete_orphans, verify,
+    Cursors, Guards, LogSource, OpenCatalogs, RemoteLog, Retention, RetentionPolicy, Snapshot,
+    StoredCatalog, Verification, delete_orphans, read_snapshot, verify,
 };
 use crate::prefetch::{PrefetchOptions, Prefetcher};
 use crate::storage::{
-    Bucket, IndexType, Inventory, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager,
+    Bucket, IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager,
     SegmentStream, StoreOptions, Successors, TopicIdPartition,
 };
 
@@ -27,6 +28,7 @@ pub struct Segue {
     bucket: Bucket,
     prefetcher: Prefetcher,
     catalogs: Arc<OpenCatalogs>,
+    guards: Guards,
 }
 
 impl Segue {
@@ -46,10 +48,22 @@ impl Segue {
     pub fn new(bucket: Bucket, options: &PrefetchOptions) -> Result<Self> {
         let prefetcher = Prefetcher::new(Arc::new(bucket.clone()), options)?;
         Ok(Self {
+            guards: Guards {
+                cursors: Some(Cursors::beside(&bucket)),
+                overrides_broker: false,
+            },
             bucket,
             prefetcher,
             catalogs: Arc::default(),
         })
+    }
+
+    /// Whether its logs may be changed even if a broker tiered them. That broker never learns of such changes, so
+    /// the default is to refuse them as a [`Conflict`](crate::ErrorKind::Conflict).
+    #[must_use]
+    pub fn force(mut self, force: bool) -> Self {
+        self.guards.overrides_broker = force;
+        self
     }
 
     /// The store, without prefetch.
@@ -77,20 +91,54 @@ impl Segue {
 
     /// As [`log`](Self::log), for a known topic id. A partition with no segments is an empty log.
     pub async fn log_by_id(&self, partition: TopicIdPartition) -> Result<RemoteLog> {
-        self.unloaded_log(partition).open().await
+        let log = self.unloaded_log(partition);
+        // A damaged history fails the reads that need it. A host or a writer brings its own.
+        log.load().await?;
+        Ok(log)
     }
 
-    /// A log whose catalog is loaded when it is first needed.
+    /// As [`log_by_id`](Self::log_by_id), with the segments read and written through `storage`, such as a wrapper of
+    /// your own around this. Its catalog is loaded when it is first needed.
+    pub fn log_through(
+        &self,
+        storage: Arc<dyn RemoteStorageManager>,
+        partition: TopicIdPartition,
+    ) -> RemoteLog {
+        RemoteLog::in_bucket(
+            storage,
+            self.catalogs.get(&self.bucket, &partition),
+            partition,
+            self.guards.clone(),
+        )
+    }
+
     pub(crate) fn unloaded_log(&self, partition: TopicIdPartition) -> RemoteLog {
-        let catalog = self.catalogs.get(&self.bucket, &partition);
-        RemoteLog::on_own(self.storage(), catalog, partition)
+        self.log_through(Arc::new(self.prefetcher.clone()), partition)
+    }
+
+    /// A log whose catalog has read every manifest, and so knows of any that is damaged.
+    pub(crate) async fn checked_log(&self, partition: &TopicIdPartition) -> Result<RemoteLog> {
+        let (storage, catalog) = (
+            Arc::new(self.prefetcher.clone()),
+            StoredCatalog::read_all(&self.bucket, partition).await?,
+        );
+        Ok(RemoteLog::in_bucket(
+            storage,
+            catalog,
+            partition.clone(),
+            self.guards.clone(),
+        ))
     }
 
     /// Deletes all that segue has stored of a partition.
     pub(crate) async fn delete_partition(&self, partition: &TopicIdPartition) -> Result<()> {
         // Advance the log start first, so that active readers see that and not a hole.
-        let log = self.unloaded_log(partition.clone());
-        match log.apply_retention(Retention::BelowOffset(i64::MAX)).await {
+        let all = RetentionPolicy::from(Retention::BelowOffset(i64::MAX)).ignore_cursors(true);
+        match self
+            .unloaded_log(partition.clone())
+            .apply_retention(all)
+            .await
+        {
             Err(error) if !error.is_bad_data() => return Err(error),
             _ => self.bucket.delete_partition(partition).await?,
         }
@@ -98,14 +146,9 @@ impl Segue {
         Ok(())
     }
 
-    /// The log as an [inventory](Bucket::inventory) of `partition` found it. It never lists the bucket,
-    /// so it agrees with that inventory whatever others do.
-    pub fn log_of(&self, partition: &TopicIdPartition, inventory: &Inventory) -> RemoteLog {
-        RemoteLog::of_inventory(self.storage(), partition, inventory)
-    }
-
-    fn storage(&self) -> Arc<dyn RemoteStorageManager> {
-        Arc::new(self.prefetcher.clone())
+    /// Lists a partition and reads every manifest.
+    pub async fn snapshot(&self, partition: &TopicIdPartition) -> Result<Snapshot> {
+        read_snapshot(&self.bucket, partition).await
     }
 
     /// Reads and decodes every segment of a partition, and reports what is damaged, missing or left
@@ -118,20 +161,20 @@ impl Segue {
         partition: &TopicIdPartition,
         progress: impl FnMut(u64, u64) + Send,
     ) -> Result<Verification> {
-        verify(&self.bucket, self.storage(), partition, progress).await
+        verify(&self.bucket, &self.prefetcher, partition, progress).await
     }
 
     /// Deletes the data and indexes that have no manifest and are older than `age`, which must be longer
     /// than an upload takes. Returns their keys and sizes.
     ///
     /// It never deletes another program's objects, nor those in a hole of the log, which may be all that
-    /// is left of it.
+    /// is left of it. It refuses a partition that a broker tiered, unless it is [forced](Self::force).
     pub async fn delete_orphans(
         &self,
         partition: &TopicIdPartition,
         age: Duration,
     ) -> Result<Vec<(String, u64)>> {
-        delete_orphans(&self.bucket, partition, age).await
+        delete_orphans(&self.checked_log(partition).await?, age).await
     }
 }
 

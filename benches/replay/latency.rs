@@ -118,7 +118,7 @@ impl Random {
             Client::Plain(peers::open()?)
         } else {
             let segue = child::open(PrefetchOptions::default()).await?;
-            segue.bucket().inventory(&self.log.id()?).await?;
+            segue.snapshot(&self.log.id()?).await?;
             Client::Segue(segue)
         };
         let source = Source::new(self.log)?;

@@ -197,7 +197,7 @@ impl Scattered {
             child::open(PrefetchOptions::default()).await?,
             Source::new(self.log)?,
         );
-        segue.bucket().inventory(&self.log.id()?).await?;
+        segue.snapshot(&self.log.id()?).await?;
         let (meter, mut rng, mut chunks) = (Meter::start()?, StdRng::seed_from_u64(0), 0);
         for segment in 0..self.log.segments {
             let start = rng.random_range(0..self.log.segment_bytes - SCATTERED_BYTES);

@@ -30,7 +30,6 @@
 
 mod options;
 mod partition;
-mod retention;
 mod worker;
 
 use std::collections::HashMap;
@@ -45,8 +44,8 @@ use tokio_util::task::TaskTracker;
 
 pub use self::options::TiersOptions;
 pub use self::partition::{TieredPartition, TieringStatus};
-pub use self::retention::RetentionPolicy;
 use self::worker::{Limits, Worker};
+pub use crate::log::RetentionPolicy;
 use crate::replication::ReplicationBudget;
 use crate::storage::TopicIdPartition;
 use crate::{Error, Result, Segue};
@@ -79,7 +78,7 @@ impl Tiers {
         Ok(Self(Arc::new(Inner {
             segue: segue.clone(),
             budget: ReplicationBudget::new(options.replication_memory),
-            limits: Arc::new(Limits::new(options)?),
+            limits: Arc::new(Limits::new(segue.bucket(), options)?),
             partitions: Mutex::default(),
             runtime,
             workers: TaskTracker::new(),

@@ -6,12 +6,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::RetentionPolicy;
 use crate::format::EpochHistory;
-use crate::log::{ClosedSegment, RemoteLog};
+use crate::log::{ClosedSegment, RemoteLog, RetentionPolicy, Snapshot};
 use crate::metrics::{self, GaugeShare};
 use crate::{Error, Result};
 
@@ -22,8 +21,8 @@ pub struct TieredPartition(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     pub(super) log: RemoteLog,
     pub(super) inputs: Mutex<Inputs>,
-    /// Tells the worker that the inputs have changed.
-    pub(super) inputs_changed: Notify,
+    /// Tells the worker's jobs that the inputs or the log have changed.
+    pub(super) changes: watch::Sender<()>,
     status: watch::Sender<TieringStatus>,
     pub(super) stopped: CancellationToken,
     /// Held by the worker for as long as it lives.
@@ -32,22 +31,30 @@ pub(super) struct Shared {
 
 pub(super) struct Inputs {
     pub(super) term: Term,
-    /// The closed segments that are not known to be tiered, in order.
-    pub(super) closed: VecDeque<Queued>,
+    /// The closed segments that are not deletable yet, in order.
+    closed: VecDeque<Queued>,
     pub(super) retention: RetentionPolicy,
     /// Where the next segment should begin, once one has closed.
     next_offset: Option<i64>,
     /// Whether it may begin later. That is allowed in a new term, since a follower that is far
     /// behind restarts its log.
     may_skip: bool,
+    /// How many segments have closed.
+    count: u64,
+    /// The last failure of each of the worker's jobs.
+    errors: [Option<Error>; 3],
     gauge: GaugeShare,
 }
 
 #[derive(Clone)]
 pub(super) struct Queued {
     pub(super) segment: ClosedSegment,
-    /// The offsets between the last segment and this one. They must be in the bucket already.
-    pub(super) skipped: Range<i64>,
+    /// Its place among all that have closed.
+    pub(super) number: u64,
+    /// The offsets between the last segment and this one. The broker may still have them, so it is not deletable
+    /// until they are in the bucket, or their loss is accepted.
+    skipped: Range<i64>,
+    is_tiered: bool,
 }
 
 impl Queued {
@@ -83,10 +90,12 @@ pub struct TieringStatus {
     pub deletable_below: i64,
     /// The number of closed segments that are not yet in the bucket.
     pub lag_segments: usize,
-    /// Why the last attempt failed. It is tried again, except after
+    /// Why the last attempt failed, or which offsets are lost or damaged. It is tried again, except after
     /// [`Diverged`](crate::ErrorKind::Diverged): the bucket has a later leader, and this one acts as a
     /// follower until it is told to lead again.
     pub error: Option<Error>,
+    /// Names the cursor that retention is waiting for.
+    pub held_by: Option<String>,
 }
 
 impl TieredPartition {
@@ -101,12 +110,14 @@ impl TieredPartition {
             retention: RetentionPolicy::default(),
             next_offset: None,
             may_skip: true,
+            count: 0,
+            errors: Default::default(),
             gauge: GaugeShare::new(metrics::TIERING_LAG),
         };
         Self(Arc::new(Shared {
             log,
             inputs: Mutex::new(inputs),
-            inputs_changed: Notify::new(),
+            changes: watch::Sender::default(),
             status: watch::Sender::default(),
             stopped,
             working: tokio::sync::Mutex::default(),
@@ -148,8 +159,14 @@ impl TieredPartition {
         old.ended.cancel();
         inputs.next_offset = inputs.next_offset.map(|next| next.min(fork));
         inputs.may_skip = true;
+        inputs.errors = Default::default();
+        inputs
+            .closed
+            .iter_mut()
+            .for_each(|queued| queued.is_tiered = false);
         self.publish(&mut inputs, |status| {
-            (status.deletable_below, status.error) = (status.deletable_below.min(fork), None);
+            status.deletable_below = status.deletable_below.min(fork);
+            (status.error, status.held_by) = (None, None);
         });
     }
 
@@ -158,8 +175,8 @@ impl TieredPartition {
     /// local.
     ///
     /// One that begins below the end of the last takes the place of those that it overlaps or
-    /// precedes. The first of a term may leave a gap, but is not tiered or deletable until the
-    /// bucket has the offsets in the gap.
+    /// precedes. The first of a term may leave a gap. It is tiered, but is not deletable until the
+    /// bucket has the offsets in the gap or their loss is [accepted](RemoteLog::accept_hole).
     ///
     /// # Errors
     ///
@@ -182,12 +199,19 @@ impl TieredPartition {
                 inputs.forget(|old| old.start >= offsets.start);
                 let from = inputs.next_offset.unwrap_or(offsets.start);
                 let skipped = from.min(offsets.start)..offsets.start;
-                inputs.closed.push_back(Queued { segment, skipped });
+                let number = inputs.count;
+                inputs.closed.push_back(Queued {
+                    segment,
+                    number,
+                    skipped,
+                    is_tiered: false,
+                });
+                inputs.count += 1;
                 (inputs.next_offset, inputs.may_skip) = (Some(offsets.end), false);
                 self.publish(&mut inputs, |status| {
                     status.deletable_below = status.deletable_below.min(offsets.start);
                 });
-                self.0.inputs_changed.notify_one();
+                self.0.changes.send_replace(());
                 return Ok(());
             }
         };
@@ -198,7 +222,7 @@ impl TieredPartition {
     /// Sets what the bucket keeps. It applies while the broker leads.
     pub fn set_retention(&self, policy: RetentionPolicy) {
         self.0.inputs.lock().retention = policy;
-        self.0.inputs_changed.notify_one();
+        self.0.changes.send_replace(());
     }
 
     /// What may be deleted locally, the lag and the last error, now and as they change.
@@ -206,43 +230,95 @@ impl TieredPartition {
         self.0.status.subscribe()
     }
 
-    /// The worker has found `segment` in the bucket. That counts only if it is still the next one.
-    pub(super) fn tiered(&self, term: &Term, queued: &Queued) {
-        let (mut inputs, offsets) = (self.0.inputs.lock(), queued.offsets());
-        if !term.ended.is_cancelled()
-            && inputs
-                .closed
-                .pop_front_if(|next| {
-                    (next.offsets(), &next.skipped) == (offsets.clone(), &queued.skipped)
-                })
-                .is_some()
+    /// The first segment from number `from` on that is not known to be in the bucket.
+    pub(super) fn next_untiered(&self, from: u64) -> Option<Queued> {
+        let closed = &self.0.inputs.lock().closed;
+        let later = closed.range(closed.partition_point(|queued| queued.number < from)..);
+        later.into_iter().find(|queued| !queued.is_tiered).cloned()
+    }
+
+    /// Where the oldest segment that is not deletable begins, and how many there are.
+    pub(super) fn backlog(&self) -> Option<(i64, usize)> {
+        let closed = &self.0.inputs.lock().closed;
+        Some((closed.front()?.skipped.start, closed.len()))
+    }
+
+    /// Notes that the segment `tiered` is in `snapshot`, and makes deletable all that can be. Returns the gap that
+    /// holds back the rest, if one does.
+    pub(super) fn release(
+        &self,
+        term: &Term,
+        tiered: Option<u64>,
+        snapshot: &Snapshot,
+    ) -> Option<Range<i64>> {
+        let mut inputs = self.0.inputs.lock();
+        if term.ended.is_cancelled() {
+            return None;
+        }
+        let closed = &mut inputs.closed;
+        let found =
+            tiered.and_then(|n| closed.binary_search_by_key(&n, |queued| queued.number).ok());
+        found.into_iter().for_each(|at| closed[at].is_tiered = true);
+        let is_settled = |gap: &Range<i64>| {
+            gap.is_empty()
+                || snapshot
+                    .layout
+                    .accepted
+                    .gaps(gap)
+                    .all(|rest| snapshot.has(rest))
+        };
+        let mut below = None;
+        while let Some(done) =
+            closed.pop_front_if(|next| next.is_tiered && is_settled(&next.skipped))
         {
-            let next = inputs
-                .closed
-                .front()
-                .map_or(i64::MAX, |next| next.offsets().start);
-            inputs.closed.shrink_to_fit();
+            below = Some(
+                closed
+                    .front()
+                    .map_or(i64::MAX, |next| next.offsets().start)
+                    .min(done.offsets().end),
+            );
+        }
+        if closed.is_empty() {
+            closed.shrink_to_fit();
+        }
+        let gap = closed
+            .front()
+            .filter(|next| next.is_tiered)
+            .map(|next| next.skipped.clone());
+        if found.is_some() || below.is_some() {
             self.publish(&mut inputs, |status| {
-                status.deletable_below = offsets.end.min(next)
+                status.deletable_below = below.unwrap_or(status.deletable_below)
             });
+            self.0.changes.send_replace(());
+        }
+        gap
+    }
+
+    /// The status shows the error of the first job that has one.
+    pub(super) fn set_error(&self, term: &Term, job: usize, error: Option<Error>) {
+        let mut inputs = self.0.inputs.lock();
+        if !term.ended.is_cancelled() && (inputs.errors[job].is_some() || error.is_some()) {
+            inputs.errors[job] = error;
+            let first = inputs.errors.iter().flatten().next().cloned();
+            self.0.status.send_modify(|status| status.error = first);
         }
     }
 
-    pub(super) fn set_error(&self, term: &Term, error: Option<Error>) {
-        let _inputs = self.0.inputs.lock();
+    pub(super) fn set_held_by(&self, held_by: Option<String>) {
         self.0.status.send_if_modified(|status| {
-            let changes = !term.ended.is_cancelled() && (status.error.is_some() || error.is_some());
-            if changes {
-                status.error = error;
-            }
-            changes
+            std::mem::replace(&mut status.held_by, held_by) != status.held_by
         });
     }
 
     fn publish(&self, inputs: &mut Inputs, change: impl FnOnce(&mut TieringStatus)) {
-        inputs.gauge.set(inputs.closed.len() as u64);
+        let lag = inputs
+            .closed
+            .iter()
+            .filter(|queued| !queued.is_tiered)
+            .count();
+        inputs.gauge.set(lag as u64);
         self.0.status.send_modify(|status| {
-            status.lag_segments = inputs.closed.len();
+            status.lag_segments = lag;
             change(status);
         });
     }

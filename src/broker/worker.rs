@@ -1,18 +1,20 @@
 //! Does one partition's work, a term at a time. A term's work is dropped the moment that it ends.
 //!
-//! A leader first records its epoch, so that a stale leader finds out before it deletes anything. A
-//! follower only polls for its closed segments to appear in the bucket.
+//! A leader has two jobs, uploads and retention, and neither waits for the other. A follower, or a leader that
+//! finds itself deposed, only watches for its closed segments to appear in the bucket.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
-use super::partition::{Queued, Term};
+use super::partition::Term;
 use super::{TieredPartition, TiersOptions};
-use crate::ErrorKind::{Conflict, Corrupt, Missing, NotReady};
-use crate::log::{Floor, Tiering, now};
+use crate::log::snapshot::Key;
+use crate::log::source::hole;
+use crate::log::{Depth, Tiering};
+use crate::storage::{Bucket, Turns};
 use crate::task::catch_panic;
 use crate::{Error, ErrorKind, Result};
 
@@ -24,23 +26,26 @@ const LISTINGS: usize = 64;
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
+/// How often a leader asks its hot log for deleted records. That makes no request.
+const HOT_POLL: Duration = Duration::from_secs(1);
+
 /// Keeps sums of times clear of overflow.
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// What all of a broker's partitions share.
 pub(super) struct Limits {
-    uploads: Semaphore,
+    uploads: Turns,
     listings: Semaphore,
     retention_interval: Duration,
 }
 
 impl Limits {
-    pub(super) fn new(options: &TiersOptions) -> Result<Self> {
+    pub(super) fn new(bucket: &Bucket, options: &TiersOptions) -> Result<Self> {
         if options.uploads == 0 {
             return Err(Error::invalid("at least one upload must be allowed"));
         }
         Ok(Self {
-            uploads: Semaphore::new(options.uploads.min(Semaphore::MAX_PERMITS)),
+            uploads: Turns::new(bucket, options.uploads),
             listings: Semaphore::new(LISTINGS),
             retention_interval: options.retention_interval.min(LONGEST_WAIT),
         })
@@ -49,31 +54,42 @@ impl Limits {
 
 pub(super) struct Worker {
     partition: TieredPartition,
+    tiering: Tiering,
     limits: Arc<Limits>,
 }
 
-/// How far a term's work has come.
-#[derive(Default)]
-struct Progress {
-    claimed: bool,
-    fenced: Option<Error>,
-    /// Why retention failed, until it has run again.
-    retention_error: Option<Error>,
-    /// The last failure may be fixed by a change to the bucket that the catalog has not seen.
-    stale: bool,
-    /// Failures since the last segment was tiered.
-    failures: u32,
-    /// Retention does not run again before this.
-    next_retention_at: Option<Instant>,
-    /// Consecutive polls for the leader's upload, or for a cursor to move. The interval doubles
-    /// each time, so that an idle partition makes almost no requests.
-    idle_polls: u32,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Job {
+    Upload,
+    Retain,
+    Watch,
 }
 
-impl Progress {
+/// What a job remembers between its passes.
+#[derive(Default)]
+struct Pace {
+    /// Passes in a row that failed, or met a loss.
+    failures: u32,
+    /// Passes in a row that waited for the leader's upload or for a cursor. The interval doubles each time, so
+    /// that an idle partition makes almost no requests.
+    idle_polls: u32,
+    /// The deleted records that the bucket is known to have been told of, with this term's epoch.
+    recorded: Option<i64>,
+    /// The loss that the last upload met.
+    loss: Option<Error>,
+    /// Retention does not run again before this.
+    not_before: Option<Instant>,
+}
+
+impl Pace {
     fn next_poll(&mut self, first: Duration) -> Duration {
         self.idle_polls += 1;
-        doubled(first, self.idle_polls - 1).min(LONGEST_WAIT)
+        doubled(first, self.idle_polls - 1)
+    }
+
+    fn back_off(&mut self) -> Duration {
+        self.failures = self.failures.saturating_add(1);
+        doubled(FIRST_BACKOFF, self.failures - 1).min(LONGEST_BACKOFF)
     }
 }
 
@@ -83,7 +99,11 @@ fn doubled(first: Duration, times: u32) -> Duration {
 
 impl Worker {
     pub(super) fn new(partition: TieredPartition, limits: Arc<Limits>) -> Self {
-        Self { partition, limits }
+        Self {
+            tiering: Tiering::new(&partition.0.log),
+            partition,
+            limits,
+        }
     }
 
     pub(super) async fn run(self) {
@@ -91,183 +111,188 @@ impl Worker {
         let _working = shared.working.lock().await;
         while !shared.stopped.is_cancelled() {
             let term = shared.inputs.lock().term.clone();
+            let serve = async {
+                if term.leads {
+                    tokio::select! {
+                        biased;
+                        () = self.repeat(Job::Upload, &term) => {}
+                        () = self.repeat(Job::Retain, &term) => {}
+                    }
+                }
+                self.repeat(Job::Watch, &term).await;
+            };
             tokio::select! {
                 biased;
                 () = term.ended.cancelled() => {}
-                () = self.serve(&term) => {}
+                () = serve => {}
             }
         }
     }
 
-    async fn serve(&self, term: &Term) {
-        let (shared, mut progress) = (&self.partition.0, Progress::default());
+    /// Makes a pass whenever one is due. It returns only if the bucket has a later leader.
+    async fn repeat(&self, job: Job, term: &Term) {
+        let (shared, mut pace) = (&self.partition.0, Pace::default());
+        let mut changes = shared.changes.subscribe();
         loop {
+            changes.mark_unchanged();
             // Boxed, so that an idle partition does not hold the future's memory.
-            match Box::pin(catch_panic(self.work(term, &mut progress))).await {
+            let outcome = Box::pin(catch_panic(self.pass(job, term, &mut pace))).await;
+            let error = outcome.as_ref().err().or(pace.loss.as_ref());
+            let error = error.map(|error| error.clone().context(shared.log.partition()));
+            error
+                .iter()
+                .for_each(|error| tracing::warn!(%error, "tiering is held up"));
+            self.partition.set_error(term, job as usize, error);
+            let due = match outcome {
+                Err(error) if error.kind() == ErrorKind::Diverged && job != Job::Watch => return,
+                Err(_) => {
+                    sleep(pace.back_off()).await;
+                    continue;
+                }
+                Ok(_) if pace.loss.is_some() => pace.back_off(),
                 Ok(due) => {
-                    progress.failures = 0;
-                    let error = progress
-                        .fenced
-                        .as_ref()
-                        .or(progress.retention_error.as_ref());
-                    self.partition.set_error(term, error.cloned());
-                    let due = due.unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT);
-                    if timeout(due, shared.inputs_changed.notified()).await.is_ok() {
-                        progress.idle_polls = 0;
-                    }
+                    pace.failures = 0;
+                    due.unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT)
                 }
-                Err(error) => {
-                    let error = error.context(shared.log.partition());
-                    tracing::warn!(%error, "tiering is held up");
-                    if error.kind() == ErrorKind::Diverged {
-                        progress.fenced = Some(error.clone());
-                    }
-                    progress.stale |=
-                        matches!(error.kind(), Corrupt | Conflict | Missing | NotReady);
-                    self.partition.set_error(term, Some(error));
-                    sleep(doubled(FIRST_BACKOFF, progress.failures).min(LONGEST_BACKOFF)).await;
-                    progress.failures = progress.failures.saturating_add(1);
-                }
+            };
+            tokio::select! {
+                biased;
+                _ = changes.changed() => pace.idle_polls = 0,
+                () = sleep(due) => {}
+                () = self.records_deleted(pace.recorded), if job == Job::Upload => {}
+            }
+        }
+    }
+
+    async fn records_deleted(&self, recorded: Option<i64>) {
+        loop {
+            sleep(HOT_POLL).await;
+            if Box::pin(self.tiering.deleted_below())
+                .await
+                .is_ok_and(|below| Some(below) > recorded)
+            {
+                return;
             }
         }
     }
 
     /// Does all that can be done now, and returns when there will be more.
-    async fn work(&self, term: &Term, progress: &mut Progress) -> Result<Option<Duration>> {
-        let tiering = Tiering::new(&self.partition.0.log);
-        if progress.stale {
-            let _permit = self.limits.listings.acquire().await;
-            tiering.refresh_whole().await?;
-            progress.stale = false;
-        }
-        if !term.leads || progress.fenced.is_some() {
-            return self.poll_bucket(&tiering, term, progress).await;
-        }
-        if !progress.claimed {
-            let _permit = self.limits.listings.acquire().await;
-            tiering.claim(&term.history).await?;
-            progress.claimed = true;
-        }
-        while let Some(segment) = self.next_segment() {
-            self.upload(&tiering, term, &segment).await?;
-            self.partition.tiered(term, &segment);
-            progress.failures = 0;
-            // A backlog must not delay retention.
-            self.retain(&tiering, term, progress).await?;
-        }
-        self.retain(&tiering, term, progress).await
-    }
-
-    fn next_segment(&self) -> Option<Queued> {
-        self.partition.0.inputs.lock().closed.front().cloned()
-    }
-
-    async fn upload(&self, tiering: &Tiering, term: &Term, queued: &Queued) -> Result<()> {
-        let (_permit, log) = (self.limits.uploads.acquire().await, &self.partition.0.log);
-        let Queued { segment, skipped } = queued;
-        log.check_leader(&term.history).await?;
-        let history = tiering.whole_history(&term.history).await?;
-        if !skipped.is_empty() && !tiering.has(skipped.clone(), &history).await? {
-            let message = format!(
-                "offsets {skipped:?} are not in the bucket, and no segment was closed with them; close \
-                 it, or if they are lost, remove the partition and add it again"
-            );
-            return Err(Error::new(Missing, message).with_offsets(skipped.clone()));
-        }
-        // A log start that hides this branch is refused before anything is written.
-        tiering.has(segment.offsets(), &history).await?;
-        let outcome = tiering.upload_closed(segment, &history, Floor::Recorded);
-        let outcome = outcome.await.map(drop);
-        let tiered = tiering.has(segment.offsets(), &history).await?;
-        match outcome {
-            Err(error) if !tiered || error.kind() != ErrorKind::BelowStart => Err(error),
-            _ if tiered => Ok(()),
-            _ => Err(Error::new(
-                NotReady,
-                "a segment was deleted as it was tiered",
-            )),
+    async fn pass(&self, job: Job, term: &Term, pace: &mut Pace) -> Result<Option<Duration>> {
+        match job {
+            Job::Upload => self.upload(term, pace).await.map(|()| None),
+            Job::Retain => self.retain(term, pace).await,
+            Job::Watch => self.watch(term, pace).await,
         }
     }
 
-    async fn poll_bucket(
-        &self,
-        tiering: &Tiering,
-        term: &Term,
-        progress: &mut Progress,
-    ) -> Result<Option<Duration>> {
-        if self.next_segment().is_none() {
-            return Ok(None);
-        }
-        let _permit = self.limits.listings.acquire().await;
-        // A segment that has only just closed cannot be there yet.
-        if progress.idle_polls > 0 {
-            self.partition.0.log.refresh().await?;
-        }
-        let history = tiering.whole_history(&term.history).await?;
-        while let Some(segment) = self.next_segment() {
-            let offsets = segment.skipped.start..segment.offsets().end;
-            if !tiering.has(offsets, &history).await? {
-                // Segments may close faster than the first wait.
-                if progress.idle_polls == 0 && self.partition.0.inputs.lock().closed.len() > 1 {
-                    progress.idle_polls = 1;
-                    return Ok(Some(Duration::ZERO));
+    async fn upload(&self, term: &Term, pace: &mut Pace) -> Result<()> {
+        let deleted_below = Some(self.tiering.deleted_below().await?);
+        // The epoch is recorded first, so that an earlier leader finds out before it deletes anything.
+        let mut is_due = deleted_below > pace.recorded || pace.loss.is_some();
+        let (mut from, mut left_out) = (0, None);
+        loop {
+            let queued = self.partition.next_untiered(from).filter(|_| !is_due);
+            let lead = self
+                .tiering
+                .lead(queued.as_ref().map(|queued| &queued.segment), &term.history);
+            let (report, snapshot) = match &queued {
+                Some(_) => self.limits.uploads.run(lead).await?,
+                None if is_due => {
+                    let _permit = self.limits.listings.acquire().await;
+                    lead.await?
                 }
-                return Ok(Some(progress.next_poll(FIRST_BACKOFF)));
+                None => return Ok(()),
+            };
+            (is_due, pace.recorded) = (false, deleted_below);
+            from = queued.as_ref().map_or(from, |queued| queued.number + 1);
+            let is_tiered = |offsets| {
+                snapshot
+                    .as_ref()
+                    .is_some_and(|snapshot| snapshot.has(offsets))
+            };
+            let tiered = queued.as_ref().filter(|queued| is_tiered(queued.offsets()));
+            let problem = report.problems().next();
+            if let (Some(queued), None) = (&queued, tiered) {
+                left_out = left_out
+                    .or(problem.clone())
+                    .or_else(|| Some(hole(queued.offsets())));
             }
-            self.partition.tiered(term, &segment);
+            let gap =
+                snapshot.and_then(|s| self.partition.release(term, tiered.map(|t| t.number), &s));
+            pace.loss = left_out.clone().or(problem).or(gap.map(hole));
+            self.partition
+                .set_error(term, Job::Upload as usize, pace.loss.clone());
         }
-        Ok(None)
     }
 
     /// Makes no request unless the catalog says that a segment has expired.
-    async fn retain(
-        &self,
-        tiering: &Tiering,
-        term: &Term,
-        progress: &mut Progress,
-    ) -> Result<Option<Duration>> {
-        let (log, interval) = (&self.partition.0.log, self.limits.retention_interval);
+    async fn retain(&self, term: &Term, pace: &mut Pace) -> Result<Option<Duration>> {
+        let (log, interval) = (
+            self.partition.0.log.under(&term.history),
+            self.limits.retention_interval,
+        );
         let policy = self.partition.0.inputs.lock().retention.clone();
-        if policy.keeps_all() {
-            progress.retention_error = None;
-            return Ok(None);
-        }
-        if let Some(until) = progress
-            .next_retention_at
-            .filter(|until| *until > Instant::now())
+        if let Some(at) = pace
+            .not_before
+            .filter(|at| *at > Instant::now() && pace.failures == 0)
         {
-            return Ok(Some(until - Instant::now()));
+            return Ok(Some(at - Instant::now()));
         }
-        let history = tiering.whole_history(&term.history).await?;
-        let segments = log.ages(&history).await?;
-        let expiry = policy.evaluate(&segments, now());
-        let unfinished = log.unfinished_retention().await?;
-        progress.retention_error = None;
-        if expiry.cut.or(unfinished).is_none() {
-            return Ok(expiry.next);
-        }
-        // Set first, so that failing retention does not hold up every upload.
-        progress.next_retention_at = Some(Instant::now() + interval);
         let _permit = self.limits.listings.acquire().await;
-        let retained = async {
-            let mut cut = expiry.cut;
-            if let (Some(expired), Some(state)) = (cut, &policy.cursors) {
-                let needed = state.needed_from(log.partition(), &history).await?;
-                cut = Some(needed.map_or(expired, |needed| needed.min(expired)));
-            }
-            let frees = |cut: &i64| segments.iter().any(|(offsets, ..)| offsets.end <= *cut);
-            match cut.filter(frees).or(unfinished) {
-                Some(cut) => log.retain_as_leader(&history, cut).await.map(|()| true),
-                None => Ok(false),
-            }
+        let (is_due, next) = if policy.keeps_all() {
+            (false, None)
+        } else {
+            log.retention_due(&policy).await?
         };
-        let retained = retained.await;
-        let error = retained.as_ref().err().cloned();
-        progress.retention_error = error.map(|error| error.context(log.partition()));
-        if !retained? {
-            return Ok(Some(progress.next_poll(interval.max(FIRST_BACKOFF))));
+        if !is_due {
+            self.partition.set_held_by(None);
+            return Ok(next);
         }
-        progress.idle_polls = 0;
+        pace.not_before = Some(Instant::now() + interval);
+        let expired = log.apply_retention(policy).await?;
+        self.partition.set_held_by(expired.held_by.clone());
+        if expired.is_empty() {
+            return Ok(Some(pace.next_poll(interval.max(FIRST_BACKOFF))));
+        }
+        pace.idle_polls = 0;
         Ok(Some(interval))
+    }
+
+    async fn watch(&self, term: &Term, pace: &mut Pace) -> Result<Option<Duration>> {
+        let Some((start, waiting)) = self.partition.backlog() else {
+            return Ok(None);
+        };
+        // A segment that has only just closed cannot be there yet, unless they close faster than the first wait.
+        if pace.idle_polls == 0 && pace.failures == 0 && waiting == 1 {
+            return Ok(Some(pace.next_poll(FIRST_BACKOFF)));
+        }
+        let _permit = self.limits.listings.acquire().await;
+        let stored = self
+            .partition
+            .0
+            .log
+            .fresh_snapshot(Depth::from(start))
+            .await?;
+        let snapshot = stored.under(&stored.history().continued_by(&term.history));
+        self.partition.release(term, None, &snapshot);
+        while let Some(queued) = self.partition.next_untiered(0) {
+            if term.ended.is_cancelled() || !snapshot.has(queued.offsets()) {
+                let mut damage = snapshot
+                    .contents
+                    .damage()
+                    .range(Key::within(queued.offsets()));
+                damage
+                    .next()
+                    .map_or(Ok(()), |(_, damage)| Err(damage.error.clone()))?;
+                break;
+            }
+            self.tiering
+                .remember(&queued.segment, snapshot.offsets().start);
+            self.partition.release(term, Some(queued.number), &snapshot);
+        }
+        Ok(self
+            .partition
+            .backlog()
+            .map(|_| pace.next_poll(FIRST_BACKOFF)))
     }
 }

@@ -185,6 +185,51 @@ impl EpochHistory {
         Self(entries.into())
     }
 
+    /// The newest epoch that both have. An epoch has one leader, so their logs share all before it.
+    pub(crate) fn last_shared_epoch(&self, other: &Self) -> Option<i32> {
+        let mut epochs = self.0.iter().rev().map(|entry| entry.0);
+        epochs.find(|epoch| other.0.binary_search_by_key(epoch, |e| e.0).is_ok())
+    }
+
+    /// The entries of the epochs after `epoch`.
+    pub(crate) fn after(&self, epoch: i32) -> &[(i32, i64)] {
+        &self.0[self.0.partition_point(|entry| entry.0 <= epoch)..]
+    }
+
+    /// The offset up to which a log with this history is part of `live`. `None` if all of it is, as
+    /// far as `live` knows: that may also be the older of the two.
+    pub(crate) fn leaves(&self, live: &Self) -> Option<i64> {
+        let latest = self.latest_epoch()?;
+        let (_, live_goes_on) = *live.after(latest).first()?;
+        let Some(shared) = self.last_shared_epoch(live) else {
+            let difference = self.first_difference(live, 0..live_goes_on);
+            return Some(difference.unwrap_or(live_goes_on));
+        };
+        let own_epochs = [self, live].map(|history| history.after(shared).first());
+        own_epochs.into_iter().flatten().map(|entry| entry.1).min()
+    }
+
+    /// The branch of `other`, with this history's start offsets for the epochs that they share.
+    ///
+    /// Replicas of a compacted log can disagree on those, since a follower learns epochs from the
+    /// batches that are left. That is no fork.
+    pub(crate) fn continued_by(&self, other: &Self) -> Self {
+        match self.last_shared_epoch(other) {
+            Some(shared) => self.continued_after(shared, other),
+            None => self.extended(other),
+        }
+    }
+
+    /// This history up to `epoch`, and then the later epochs of `other`.
+    pub(crate) fn continued_after(&self, epoch: i32, other: &Self) -> Self {
+        let later = other.after(epoch);
+        let is_kept = |entry: &&(i32, i64)| {
+            entry.0 <= epoch && later.first().is_none_or(|next| entry.1 <= next.1)
+        };
+        let entries = self.0.iter().take_while(is_kept).chain(later);
+        other.extended(&Self(entries.copied().collect()))
+    }
+
     /// Reads a `leader-epoch-checkpoint`.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         let entries = text::parse_checkpoint(bytes, |[epoch, start]: [&str; 2]| {

@@ -122,6 +122,29 @@ impl ProducerState {
             .retain(|_, p| p.open_since.is_some() || p.timestamp >= oldest);
     }
 
+    /// The producers that have a transaction open, and no others.
+    pub(crate) fn only_open(&self) -> Self {
+        let mut open = Self::default();
+        open.add_open(self);
+        open
+    }
+
+    /// Takes over the open transactions of `other`, unless it knows them from at least as early.
+    pub(crate) fn add_open(&mut self, other: &Self) {
+        for &(first_offset, id) in &other.open {
+            let producer = self.producers.entry(id).or_insert(other.producers[&id]);
+            let known = producer.open_since.unwrap_or(first_offset);
+            self.open.remove(&(known, id));
+            producer.open_since = Some(known.min(first_offset));
+            self.open.insert((known.min(first_offset), id));
+        }
+    }
+
+    /// The first offset and the producer of each open transaction, oldest first.
+    pub(crate) fn open_transactions(&self) -> impl Iterator<Item = (i64, i64)> {
+        self.open.iter().copied()
+    }
+
     /// Forgets a producer, unless it has a transaction open.
     pub(crate) fn forget_if_idle(&mut self, id: i64) {
         if self

@@ -1,10 +1,13 @@
 //! The ids of topics and segments, in Kafka's text form.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::{Error, Result};
@@ -25,9 +28,32 @@ pub struct Uuid(u128);
 /// The bits in which the ids of two copies of one segment may differ.
 const SALT: u128 = u32::MAX as u128;
 
+/// A copy's salt is up to this much above the last one's. Two writers at once then almost never
+/// choose the same, and there is room for about 60 attempts.
+const SALT_STEP: u32 = 1 << 27;
+
+thread_local! {
+    static SALTS: RefCell<SmallRng> = RefCell::new(rand::make_rng());
+}
+
 impl Uuid {
-    pub(crate) fn salted(self) -> Self {
-        Self(self.0 ^ u128::from(rand::random_range(1..=u32::MAX)))
+    /// An id for a new copy of the content whose digest this is. It sorts after the `earlier` ones.
+    pub(crate) fn salted(self, earlier: impl Iterator<Item = Self>) -> Self {
+        let copies = earlier.filter(|id| id.is_copy_of(self));
+        let last = copies.map(|id| id.0 as u32).max().unwrap_or(0);
+        let step = SALTS.with_borrow_mut(|salts| salts.random_range(1..=SALT_STEP));
+        Self(self.0 & !SALT | u128::from(last.min(u32::MAX - SALT_STEP) + step))
+    }
+
+    /// Makes the ids of this thread's uploads repeatable, for a seeded simulation.
+    #[doc(hidden)]
+    pub fn seed_salts(seed: u64) {
+        SALTS.set(SmallRng::seed_from_u64(seed));
+    }
+
+    /// Whether it was made [from a name](Self::from_name). Kafka's ids are random.
+    pub(crate) fn is_digest(self) -> bool {
+        ::uuid::Uuid::from_u128(self.0).get_version_num() == 5
     }
 
     /// Whether it is `digest`, [salted](Self::salted) or not.

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 
+use crate::storage::RemoteLogSegmentMetadata;
+
 /// One for each reader of a partition is enough. Past this many, the oldest falls back on the index.
 const KEPT: usize = 256;
 
@@ -12,6 +14,15 @@ const KEPT: usize = 256;
 pub(super) struct Bookmark {
     pub(super) offset: i64,
     pub(super) position: u64,
+}
+
+impl Bookmark {
+    pub(super) fn start_of(segment: &RemoteLogSegmentMetadata) -> Self {
+        Self {
+            offset: segment.start_offset(),
+            position: 0,
+        }
+    }
 }
 
 /// Bookmarks by segment. `K` must identify a segment's bytes.

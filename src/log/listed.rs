@@ -10,7 +10,8 @@ use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use tokio::time::Instant;
 
-use super::remote::timeline::{Span, wanted_bytes};
+use super::remote::wanted_bytes;
+use super::snapshot::Span;
 use crate::flight::Flights;
 use crate::storage::{
     Bucket, Name, RemoteLogSegmentMetadata, Successor, Successors, TopicIdPartition,

@@ -7,33 +7,32 @@
 
 mod bookmarks;
 mod catalog;
-pub(crate) mod folder;
+pub(crate) mod kafka;
 mod listed;
-mod local;
-pub(crate) mod log_directory;
-mod opaque;
-mod orphans;
-mod partition_folder;
 mod remote;
 mod scanner;
+mod segment_file;
+pub(crate) mod snapshot;
 pub(crate) mod source;
 mod splitter;
-mod survey;
 mod tiered;
 mod tiering;
 mod verify;
 
-pub(crate) use catalog::OpenCatalogs;
+pub(crate) use catalog::{Depth, OpenCatalogs, StoredCatalog};
 pub use catalog::{Extent, MemoryCatalog, SegmentCatalog};
+pub use kafka::{LocalLog, PartitionFolder};
 pub use listed::ListedSuccessors;
-pub use local::LocalLog;
-pub(crate) use orphans::delete_orphans;
-pub use partition_folder::PartitionFolder;
-pub use remote::{Aborted, Fetched, RemoteLog, Retention};
-pub(crate) use remote::{Chain, Link};
+pub use remote::{Aborted, Fetched, RemoteLog};
+pub(crate) use remote::{Guards, transactions_at, transactions_before};
+pub(crate) use scanner::Scanner;
+pub(crate) use segment_file::SegmentFile;
+pub use snapshot::Snapshot;
 pub use source::{LogSource, LogView, Page};
 pub use tiered::TieredLog;
-pub use tiering::{ClosedSegment, Tiering, UploadReport};
-pub(crate) use tiering::{Floor, now};
+pub use tiering::{
+    ClosedSegment, Cursors, Expired, Retention, RetentionPolicy, Tiering, UploadReport,
+};
+pub(crate) use tiering::{Hold, delete_orphans};
 pub use verify::Verification;
-pub(crate) use verify::verify;
+pub(crate) use verify::{read_snapshot, verify};

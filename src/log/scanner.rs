@@ -5,10 +5,11 @@ use futures::TryStreamExt;
 use super::bookmarks::Bookmark;
 use super::source::check_epoch;
 use super::splitter::{Split, Splitter};
+use crate::format::Batch;
 use crate::storage::{RemoteLogSegmentMetadata, SegmentStream};
 use crate::{Error, ErrorKind, Result};
 
-pub(super) struct Scanner {
+pub(crate) struct Scanner {
     segment: RemoteLogSegmentMetadata,
     bytes: SegmentStream,
     splitter: Splitter,
@@ -30,6 +31,18 @@ impl Scanner {
             bytes,
             splitter,
         }
+    }
+
+    /// `bytes` are all of `segment`.
+    pub(crate) fn whole(segment: &RemoteLogSegmentMetadata, bytes: SegmentStream) -> Self {
+        Self::new(segment.clone(), Bookmark::start_of(segment), bytes)
+    }
+
+    pub(crate) async fn next_batch(&mut self) -> Result<Option<Batch>> {
+        Ok(match self.next(u64::MAX).await? {
+            Split::Batch(batch) => Some(batch),
+            _ => None,
+        })
     }
 
     /// Where the next batch is.
@@ -61,13 +74,10 @@ impl Scanner {
                     self.splitter.push(piece);
                 }
                 Split::Batch(batch) => {
-                    return match check_epoch(&batch, self.segment.leader_epochs()) {
-                        Ok(()) => Ok(Split::Batch(batch)),
-                        Err(error) => {
-                            Err(error
-                                .context(format_args!("{}: position {position}", self.segment)))
-                        }
-                    };
+                    let place = format_args!("{}: position {position}", self.segment);
+                    check_epoch(&batch, self.segment.leader_epochs())
+                        .map_err(|e| e.context(place))?;
+                    return Ok(Split::Batch(batch));
                 }
                 other => return Ok(other),
             }

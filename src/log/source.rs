@@ -172,7 +172,7 @@ impl LogView {
 }
 
 /// The error for offsets that a log should have and no segment does.
-pub(super) fn hole(offsets: Range<i64>) -> Error {
+pub(crate) fn hole(offsets: Range<i64>) -> Error {
     let (first, last) = (offsets.start, offsets.end - 1);
     let message = format!("offsets {first} to {last} are missing: no segment has them");
     Error::new(ErrorKind::Missing, message).with_offsets(offsets)

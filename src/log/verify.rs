@@ -1,13 +1,13 @@
 //! Reads all that a bucket holds of a partition, and says what is wrong with it.
 
-use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::bookmarks::Bookmark;
-use super::opaque;
-use super::scanner::Scanner;
-use super::splitter::Split;
-use super::survey::{Survey, is_problem};
+use futures::TryStreamExt;
+
+use super::snapshot::{Key, Part, Snapshot, covers, overlap};
+use super::tiering::Outliner;
+use super::{Guards, RemoteLog, Scanner, StoredCatalog};
 use crate::format::{EpochHistory, ProducerState, parse_transaction_index};
 use crate::storage::{
     Bucket, IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, Successors, TopicIdPartition,
@@ -34,64 +34,145 @@ pub struct Verification {
     pub bytes: u64,
     /// Damaged manifests and indexes, holes, lost objects, and the first damaged batch of each segment.
     pub problems: Vec<Error>,
-    /// As [`Inventory::orphans`](crate::storage::Inventory::orphans). They do no harm to reads.
+    /// The offsets that those problems make unreadable, to be repaired or [accepted](RemoteLog::accept_hole).
+    pub holes: Vec<Range<i64>>,
+    /// The offsets that cannot be read, and whose loss has been accepted. They are no problem.
+    pub accepted: Vec<Range<i64>>,
+    /// As [`Snapshot::orphans`]. They do no harm to reads.
     pub orphans: Vec<(String, u64)>,
     /// Segments that someone else deleted or replaced before they could be read.
     pub deleted_meanwhile: usize,
     /// The log's offsets, unless its history is damaged.
-    pub offsets: Option<std::ops::Range<i64>>,
+    pub offsets: Option<Range<i64>>,
+}
+
+/// Lists the partition and reads every manifest.
+pub(crate) async fn read_snapshot(
+    bucket: &Bucket,
+    partition: &TopicIdPartition,
+) -> Result<Snapshot> {
+    let (storage, catalog) = (
+        Arc::new(bucket.clone()),
+        StoredCatalog::read_all(bucket, partition).await?,
+    );
+    let log = RemoteLog::in_bucket(storage, catalog, partition.clone(), Guards::default());
+    log.timeline.stored(i64::MAX).await
 }
 
 /// Fails only if the store does. `progress` is given the bytes dealt with and the bytes in all.
 pub(crate) async fn verify(
     bucket: &Bucket,
-    storage: Arc<dyn RemoteStorageManager>,
+    storage: &dyn RemoteStorageManager,
     partition: &TopicIdPartition,
     mut progress: impl FnMut(u64, u64) + Send,
 ) -> Result<Verification> {
-    let mut survey = Survey::of(bucket, partition).await?;
-    let segments: Arc<Vec<_>> = Arc::new(survey.segments().cloned().collect());
+    let mut snapshot = read_snapshot(bucket, partition).await?;
+    let segments = Vec::from_iter(
+        snapshot
+            .segments()
+            .filter(|s| is_kept(&snapshot, s))
+            .cloned(),
+    );
     let (mut found, mut failed) = (Verification::default(), Vec::new());
     let (mut done, total) = (0, segments.iter().map(RemoteLogSegmentMetadata::size).sum());
     for (index, segment) in segments.iter().enumerate() {
         let ahead = Vec::from_iter(segments[index..].iter().take(AHEAD).cloned());
         let progress = |bytes| progress(done + bytes, total);
         match found
-            .check(&*storage, segment, Arc::new(ahead), progress)
+            .check(storage, segment, Arc::new(ahead), progress)
             .await
         {
-            Err(error) if is_problem(&error) => failed.push((segment, error)),
+            Err(error) if error.is_damage() => failed.push((segment, error)),
             outcome => outcome?,
         }
         done += segment.size();
     }
 
     // A listing is no snapshot, and reading takes long. What is really wrong is still wrong now.
+    let texts =
+        |snapshot: &Snapshot| Vec::from_iter(listed_problems(snapshot).map(|e| e.to_string()));
     for _ in 1..LISTINGS {
-        if failed.is_empty() && survey.problems.is_empty() {
+        let before = texts(&snapshot);
+        if failed.is_empty() && before.is_empty() {
             break;
         }
-        let before = std::mem::replace(&mut survey, Survey::of(bucket, partition).await?);
-        if survey.agrees_with(&before) {
+        snapshot = read_snapshot(bucket, partition).await?;
+        if texts(&snapshot) == before {
             break;
         }
     }
-    let kept: HashSet<_> = survey.segments().map(|segment| segment.key()).collect();
     found.deleted_meanwhile = failed
-        .extract_if(.., |(s, _)| !kept.contains(&s.key()))
+        .extract_if(.., |(s, _)| !is_kept(&snapshot, s))
         .count();
     found.segments = segments.len() - found.deleted_meanwhile;
-    found.offsets = survey.view.map(|view| view.start..view.high_watermark);
-    found.problems = survey.problems;
-    found
-        .problems
-        .extend(failed.into_iter().map(|(_, error)| error));
-    found.orphans = survey.inventory.orphans;
+    found.problems.extend(listed_problems(&snapshot));
+    found.orphans = snapshot.orphans();
+    let accepted = &snapshot.layout.accepted;
+    for (segment, error) in failed {
+        let lost = overlap(
+            &error.offsets().unwrap_or_default(),
+            &snapshot.live(segment),
+        );
+        match Some(lost).filter(|lost| !lost.is_empty() && error.is_loss()) {
+            Some(lost) if covers(accepted, &lost) => found.accepted.push(lost),
+            lost => {
+                found.holes.extend(lost);
+                found.problems.push(error);
+            }
+        }
+    }
+    if snapshot.view().is_ok() {
+        found.offsets = Some(snapshot.offsets());
+        found.holes.extend(
+            snapshot
+                .holes()
+                .into_iter()
+                .filter(|hole| hole.error.is_loss())
+                .map(|hole| hole.offsets),
+        );
+        found.accepted.extend(&snapshot.gaps() & accepted);
+    }
     Ok(found)
 }
 
+/// Whether a segment has data, and is not below the start, where it is as good as deleted.
+fn is_kept(snapshot: &Snapshot, segment: &RemoteLogSegmentMetadata) -> bool {
+    let (contents, key) = (&snapshot.contents, Key::of(segment));
+    let has_data = contents
+        .damage()
+        .get(&key)
+        .is_none_or(|damage| damage.part != Part::Data);
+    has_data && contents.get(key).is_some() && segment.end_offset() >= snapshot.layout.floor
+}
+
+/// What is wrong with a log, whatever its segments hold.
+fn listed_problems(snapshot: &Snapshot) -> impl Iterator<Item = Error> {
+    let records = snapshot
+        .contents
+        .records()
+        .iter()
+        .filter_map(|record| record.history.clone().err());
+    let mut problems = Vec::from_iter(records);
+    let mut holes = Vec::new();
+    match snapshot.view() {
+        Ok(_) => holes = snapshot.holes(),
+        Err(error) => problems.extend(problems.is_empty().then_some(error)),
+    }
+    // An unreadable manifest that leaves no hole is still damage.
+    let unreadable = snapshot.contents.damage().iter().filter(|(key, damage)| {
+        damage.part == Part::Manifest
+            && !holes.iter().any(|hole| hole.offsets.contains(&key.start))
+            && !snapshot.layout.accepted.contains(&key.start)
+    });
+    problems.extend(unreadable.map(|(_, damage)| damage.error.clone()));
+    problems
+        .into_iter()
+        .chain(holes.into_iter().map(|hole| hole.error))
+}
+
 impl Verification {
-    /// Reads a segment and its indexes, and counts what is good of it.
+    /// Reads a segment and its indexes, and counts what is good of it. An error in its data has the offsets from
+    /// the first that cannot be read.
     pub(super) async fn check(
         &mut self,
         storage: &dyn RemoteStorageManager,
@@ -111,30 +192,45 @@ impl Verification {
         successors: Arc<dyn Successors>,
         mut progress: impl FnMut(u64),
     ) -> Result<()> {
-        let bytes = storage
-            .fetch_with_successors(segment, None, successors, 0, None)
-            .await;
-        let bytes = bytes.map_err(|error| error.context(segment))?;
-        if segment.is_opaque() {
-            opaque::check(segment, bytes, progress).await?;
-            self.bytes += segment.size();
-            return Ok(());
-        }
-        let start = Bookmark {
-            offset: segment.start_offset(),
-            position: 0,
+        let mut from = segment.start_offset();
+        let read = async {
+            let mut bytes = storage
+                .fetch_with_successors(segment, None, successors, 0, None)
+                .await?;
+            if segment.is_opaque() {
+                // Its id is a digest of all its bytes.
+                let (mut outliner, mut size) = (Outliner::new("".as_ref(), segment.offsets()), 0);
+                outliner.append_opaque(&[]);
+                while let Some(piece) = bytes.try_next().await? {
+                    outliner.append_opaque(&piece);
+                    size += piece.len() as u64;
+                    progress(size);
+                }
+                if !segment
+                    .id()
+                    .is_copy_of(outliner.finish().id(segment.leader_epochs()))
+                {
+                    return Err(Error::corrupt("its bytes are not those that were tiered"));
+                }
+                self.bytes += size;
+                return Ok(());
+            }
+            let mut scanner = Scanner::whole(segment, bytes);
+            while let Some(batch) = scanner.next_batch().await? {
+                self.records += batch.records()?.len() as u64;
+                self.batches += 1;
+                self.bytes += batch.size() as u64;
+                from = batch.next_offset();
+                progress(scanner.bookmark().position);
+            }
+            Ok(())
         };
-        let mut scanner = Scanner::new(segment.clone(), start, bytes);
-        while let Split::Batch(batch) = scanner.next(u64::MAX).await? {
-            self.records += batch
-                .records()
-                .map_err(|error| error.context(segment))?
-                .len() as u64;
-            self.batches += 1;
-            self.bytes += batch.size() as u64;
-            progress(scanner.bookmark().position);
-        }
-        Ok(())
+        let outcome: Result<()> = read.await;
+        outcome.map_err(|error| {
+            error
+                .context(segment)
+                .with_offsets(from..segment.offsets().end)
+        })
     }
 }
 

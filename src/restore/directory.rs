@@ -13,8 +13,9 @@ use super::bootstrap::{Added, Bootstrap, CHECKPOINT, SNAPSHOT};
 use super::folder::Folder;
 use crate::disk;
 use crate::format::{Offsets, encode_offsets};
-use crate::log::folder::read_optional;
-use crate::log::log_directory::{CLUSTER_METADATA, HIGH_WATERMARKS, LOG_STARTS, META_PROPERTIES};
+use crate::log::kafka::{
+    CLUSTER_METADATA, HIGH_WATERMARKS, LOG_STARTS, META_PROPERTIES, parse_properties, read_optional,
+};
 use crate::storage::TopicPartition;
 use crate::{Error, ErrorKind, Result};
 
@@ -50,7 +51,7 @@ impl Directory {
         let bytes = bytes.ok_or_else(|| {
             refuse("it has no meta.properties; format it with kafka-storage.sh, and start nothing")
         })?;
-        let properties = parse_properties(&String::from_utf8_lossy(&bytes));
+        let properties = parse_properties(&bytes);
         let formatted = |name: &str| {
             let saved = properties.get(&format!("{FORMATTED}{name}"));
             saved.or(properties.get(name)).cloned()
@@ -158,14 +159,6 @@ impl Directory {
     fn replace(&self, file: &str, bytes: &[u8]) -> Result<()> {
         disk::replace(&self.path.join(file), &self.path.join(TEMP_FILE), bytes)
     }
-}
-
-fn parse_properties(text: &str) -> BTreeMap<String, String> {
-    let lines = text.lines().filter(|line| !line.contains('#'));
-    let pairs = lines.filter_map(|line| line.split_once('='));
-    pairs
-        .map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned()))
-        .collect()
 }
 
 fn list(dir: &Path) -> Result<Vec<PathBuf>> {

@@ -8,7 +8,7 @@ use crate::format::{
     Batch, EpochHistory, ProducerState, SegmentIndexer, encode_partition_metadata,
     encode_transaction_index,
 };
-use crate::log::folder::{EPOCH_CHECKPOINT, PARTITION_METADATA, segment_file};
+use crate::log::kafka::{EPOCH_CHECKPOINT, PARTITION_METADATA, segment_file};
 use crate::storage::TopicIdPartition;
 use crate::{Result, disk};
 

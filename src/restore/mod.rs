@@ -21,12 +21,13 @@
 //! Kafka deletes remote segments that do not fit its own logs, so every doubt is a refusal before anything is
 //! written.
 
+mod amendment;
 mod bootstrap;
+mod chain;
 mod cluster;
 mod described;
 mod directory;
 mod folder;
-mod live;
 mod partition;
 mod records;
 mod settings;
@@ -37,10 +38,10 @@ use std::path::PathBuf;
 
 use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
+pub use self::amendment::Amendment;
 use self::cluster::Cluster;
 use self::described::MOST_PARTITIONS;
 use self::directory::Directory;
-pub use self::live::LiveBytes;
 pub use self::partition::RestoredPartition;
 use self::topics::{REMOTE_LOG_METADATA, Wanted};
 use crate::format::Uuid;
@@ -192,8 +193,8 @@ impl Restore {
         for topic in &topics {
             for number in 0..topic.partitions {
                 let partition = TopicIdPartition::new(topic.id, &topic.name, number)?;
-                let log = self.segue.unloaded_log(partition.clone());
-                reads.push(partition::adopt(log, topic).map_err(|error| error.context(partition)));
+                let adopted = partition::adopt(&self.segue, partition.clone(), topic);
+                reads.push(adopted.map_err(|error| error.context(partition)));
             }
         }
         let reads = stream::iter(reads).buffered(READS_AT_ONCE);

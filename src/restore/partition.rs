@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
+use super::amendment::Amendment;
+use super::chain::{Chain, live_part};
 use super::folder::{Folder, Segment};
-use super::live::LiveBytes;
 use super::records::{self, Record};
 use super::topics::Topic;
 use crate::format::{AbortedTransaction, BatchBuilder, EpochHistory};
-use crate::log::{Chain, Link, LogView, RemoteLog};
+use crate::log::snapshot::{Snapshot, Span};
+use crate::log::{RemoteLog, transactions_at};
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Segue};
 
 /// The lost cluster may have had elections after its last tiered segment. A client that is still running
 /// ignores a leader with a lower epoch than it has seen, so the new one is well above.
@@ -46,41 +48,36 @@ pub(super) struct Adopted {
     pub(super) warning: Option<String>,
 }
 
-pub(super) async fn adopt(log: RemoteLog, topic: &Topic) -> Result<Adopted> {
-    let mut chain = match topic.stored.contains(&log.partition().partition()) {
-        true => log.chain().await?,
-        false => Chain {
-            view: LogView::new(0..0, EpochHistory::default()),
-            links: Vec::new(),
-            holes: Vec::new(),
-            dead_branches: Vec::new(),
-            highest_epoch: -1,
-            expired: None,
-        },
+pub(super) async fn adopt(
+    segue: &Segue,
+    partition: TopicIdPartition,
+    topic: &Topic,
+) -> Result<Adopted> {
+    let (log, stored) = if topic.stored.contains(&partition.partition()) {
+        let log = segue.checked_log(&partition).await?;
+        let stored = log.snapshot(i64::MAX).await?;
+        (log, stored)
+    } else {
+        (
+            segue.unloaded_log(partition.clone()),
+            Snapshot::empty(partition),
+        )
     };
+    let mut chain = Chain::of(&stored);
     // Kafka gives a consumer nothing, for good, between the last remote batch and the local log.
     if topic.was_compacted {
-        log.trim_to_last_batch(&mut chain.links).await?;
+        chain.trim_to_last_batch(&log).await?;
     }
-    let (links, end) = (&chain.links, chain.view.high_watermark);
+    let (links, end) = (&chain.links, chain.snapshot.offsets().end);
     let start = links.first().map_or(end, |link| link.offsets.start);
     let base = links.last().map_or(end, |link| link.offsets.end);
-    for hole in &mut chain.holes {
-        let lost = hole.offsets().unwrap_or_default();
-        if lost.end < base
-            && let Some(open) = log.producers_before(lost.start).await?.first_open_offset()
-        {
-            *hole = hole.clone().context(format_args!(
-                "transactions that are open from offset {open} will read as committed if they ended in the hole"
-            ));
-        }
-    }
+    let transactions = transactions_at(&log, &chain.snapshot, base).await?;
 
-    let mut history = chain.view.history.slice(start..end);
+    let mut history = chain.snapshot.history().slice(start..end);
     let (mut events, mut max_timestamp) = (Vec::new(), -1);
     for (index, link) in links.iter().enumerate() {
         let until = links.get(index + 1).map_or(base, |next| next.offsets.start);
-        let segment = as_adopted(&log, link, until, &history).await?;
+        let segment = as_adopted(&log, link, until, &history, &transactions.aborted).await?;
         max_timestamp = max_timestamp.max(segment.max_timestamp());
         events.extend(records::copied(&segment));
     }
@@ -91,11 +88,9 @@ pub(super) async fn adopt(log: RemoteLog, topic: &Topic) -> Result<Adopted> {
 
     let mut segment = Segment {
         base,
+        producers: transactions.producers,
         ..Segment::default()
     };
-    if !links.is_empty() {
-        segment.producers = log.producers_before(base).await?;
-    }
     // Empty batches lead a consumer over a gap at the end, whose offsets must not be used again.
     for (epoch, lost) in history.runs(base..end) {
         let span = u32::try_from(lost.end - lost.start).unwrap_or(u32::MAX);
@@ -139,24 +134,27 @@ pub(super) async fn adopt(log: RemoteLog, topic: &Topic) -> Result<Adopted> {
 /// what does not fit. It reaches `until`, so that a hole after it reads as a gap that compaction left.
 async fn as_adopted(
     log: &RemoteLog,
-    link: &Link,
+    link: &Span,
     until: i64,
     history: &EpochHistory,
+    unindexed: &[AbortedTransaction],
 ) -> Result<RemoteLogSegmentMetadata> {
     let stored = &link.segment;
     if stored.is_opaque() {
         let message = format!("{stored} is in a broker's own format, which Kafka cannot read");
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
-    let (mut live, mut max_timestamp) = (None, stored.max_timestamp());
+    let (mut amendment, mut max_timestamp) = (Amendment::default(), stored.max_timestamp());
     if link.offsets.end < stored.offsets().end {
-        let part = log.live_part(link).await?;
+        let part = live_part(log, link).await?;
         max_timestamp = part.max_timestamp;
-        live = Some(LiveBytes {
-            data: part.data_bytes,
-            transaction_index: part.transaction_index_bytes,
-        });
+        amendment.live = Some([part.data_bytes, part.transaction_index_bytes]);
     }
+    amendment.set_aborts(
+        unindexed
+            .iter()
+            .filter(|a| a.first_offset < until && a.last_offset >= link.offsets.start),
+    );
     let (partition, start) = (stored.partition().clone(), stored.start_offset());
     let epochs = history.slice(start..until);
     RemoteLogSegmentMetadata::builder(
@@ -169,7 +167,7 @@ async fn as_adopted(
     .broker_id(stored.broker_id())
     .max_timestamp(max_timestamp)
     .event_timestamp(stored.event_timestamp())
-    .transaction_index_empty(stored.is_transaction_index_empty())
-    .custom_metadata(live.map(LiveBytes::encode))
+    .transaction_index_empty(stored.is_transaction_index_empty() && amendment.aborts.is_empty())
+    .custom_metadata(amendment.encode())
     .build()
 }

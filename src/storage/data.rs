@@ -65,6 +65,8 @@ pub struct LogSegmentData {
     /// The same file, open and with its checksums.
     pub(super) file: Option<CheckedFile>,
     pub(super) gate: Option<Gate>,
+    /// Whether no other attempt has this segment's id, so that its keys are its own to clean up.
+    pub(super) has_new_id: bool,
     /// Set by a [`Bucket`](super::Bucket) that has transformed the log.
     pub(crate) stored_size: Arc<OnceLock<u64>>,
 }
@@ -88,6 +90,7 @@ impl LogSegmentData {
             indexes: BTreeMap::new(),
             file: None,
             gate: None,
+            has_new_id: false,
             stored_size: Arc::default(),
         }
     }
@@ -100,10 +103,12 @@ impl LogSegmentData {
         }
     }
 
-    /// Makes a [`Bucket`](super::Bucket) verify the upload against the checksums of `file`, and
-    /// write the manifest only after `gate` completes.
+    /// For an upload under a new id. A [`Bucket`](super::Bucket) verifies it against the checksums of
+    /// `file`, and writes the manifest only after `gate` completes.
     pub(crate) fn checked(mut self, file: Option<CheckedFile>, gate: Option<Gate>) -> Self {
-        (self.file, self.gate) = (file, gate);
+        self.file = file;
+        self.gate = gate;
+        self.has_new_id = true;
         self
     }
 

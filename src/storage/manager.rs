@@ -95,8 +95,7 @@ pub trait RemoteStorageManager: Send + Sync {
     }
 
     /// Whether two copies of one segment store the same bytes, which encrypted ones do not. If not, two
-    /// writers must not copy under one segment id at once, and [`Tiering`](crate::log::Tiering) gives each
-    /// copy its own.
+    /// writers must not copy under one segment id at once.
     fn copies_are_identical(&self) -> bool {
         true
     }

@@ -5,6 +5,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::TopicIdPartition;
 use crate::format::{EpochHistory, Uuid};
@@ -70,7 +71,18 @@ struct Fields {
     custom_metadata: Option<Box<Bytes>>,
     transaction_index_empty: bool,
     opaque: bool,
+    notes: Option<Notes>,
     state: SegmentState,
+}
+
+/// What a later writer must know of a segment's records, kept in clear text so that it needs no key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Notes {
+    /// Whether the cleaner had been over its offsets when it was tiered.
+    pub(crate) compacted: bool,
+    /// Where the oldest transaction that is open at its end began, or else that end.
+    pub(crate) stable_offset: i64,
 }
 
 /// The stored size of a segment's data, as far as it is known. Equality ignores it.
@@ -111,6 +123,7 @@ impl RemoteLogSegmentMetadata {
             custom_metadata: None,
             transaction_index_empty: false,
             opaque: false,
+            notes: None,
             state: SegmentState::CopyFinished,
         })
     }
@@ -193,6 +206,15 @@ impl RemoteLogSegmentMetadata {
     /// Whether its bytes are in a broker's own format, and not record batches.
     pub(crate) fn is_opaque(&self) -> bool {
         self.0.opaque
+    }
+
+    /// `None` if a broker tiered it, or a release before 0.3.
+    pub(crate) fn notes(&self) -> Option<Notes> {
+        self.0.notes
+    }
+
+    pub(crate) fn is_compacted(&self) -> bool {
+        self.0.notes.is_some_and(|notes| notes.compacted)
     }
 
     /// Where the segment is in its life.
@@ -293,9 +315,8 @@ impl MetadataBuilder {
         self
     }
 
-    /// Gives it a unique id, which can still be recognised as a [copy](Uuid::is_copy_of).
-    pub(crate) fn unique(mut self) -> Self {
-        self.0.id = self.0.id.salted();
+    pub(crate) fn notes(mut self, notes: Option<Notes>) -> Self {
+        self.0.notes = notes;
         self
     }
 

@@ -21,21 +21,25 @@ mod provider;
 mod stream;
 mod successors;
 mod transform;
+mod turns;
 
 #[cfg(fuzzing)]
 pub(crate) use bucket::fuzz;
-pub(crate) use bucket::{BULK_READS, Bounds, Described, Keys, Name, Orphan, SummaryPart};
-pub use bucket::{Bucket, Capability, Inventory};
+pub(crate) use bucket::{
+    BULK_READS, Bounds, Described, Keys, ListedSegment, Mark, Name, Orphan, SummaryPart,
+};
+pub use bucket::{Bucket, Capability};
 pub(crate) use checked::{CheckedFile, Gate, PartChecksums};
 pub use client::BucketStats;
 pub use custom::CustomField;
 pub use data::{IndexType, LogSegmentData};
 pub use manager::RemoteStorageManager;
-pub(crate) use metadata::SegmentKey;
 pub use metadata::{MetadataBuilder, RemoteLogSegmentMetadata, SegmentState};
+pub(crate) use metadata::{Notes, SegmentKey};
 pub use options::StoreOptions;
 pub use partition::{TopicIdPartition, TopicPartition};
 pub use stream::SegmentStream;
 pub(crate) use stream::Version;
 pub use successors::{Successor, Successors};
 pub use transform::{Compression, EncryptionKey};
+pub use turns::Turns;

@@ -92,13 +92,25 @@ impl fmt::Debug for TopicPartition {
 pub struct TopicIdPartition(Arc<(TopicPartition, Uuid)>);
 
 impl TopicIdPartition {
+    /// Whether its id is Kafka's. A folder with no `partition.metadata` is given one that is derived from its name.
+    pub fn has_topic_id(&self) -> bool {
+        *self != self.with_derived_id()
+    }
+
+    /// The same partition with the id that stands in for a topic that has none: a digest of its name.
+    pub(crate) fn with_derived_id(&self) -> Self {
+        self.name()
+            .clone()
+            .with_id(Uuid::from_name(self.topic().as_bytes()))
+    }
+
     /// Checks the name as [`TopicPartition::new`] does.
     pub fn new(topic_id: Uuid, topic: &str, partition: i32) -> Result<Self> {
         Ok(TopicPartition::new(topic, partition)?.with_id(topic_id))
     }
 
     /// The placeholder partition of a plain object.
-    pub(super) fn none() -> Self {
+    pub(crate) fn none() -> Self {
         let (topic, partition) = ("".into(), 0);
         TopicPartition { topic, partition }.with_id(Uuid::default())
     }

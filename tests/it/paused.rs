@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use crate::log::fixtures::Entry::{Abort, Data, Plain};
 use crate::log::fixtures::{Folder, ONE_EPOCH, written};
 use crate::log::harness::{committed, open, open_uncached, upload};
-use crate::support::segments::{Layout, Segment, copy, partition, read_all, read_index};
+use crate::support::segments::{Layout, Segment, copy, listed, partition, read_all, read_index};
 use crate::support::store::{Fault, TestStore};
 use crate::support::{KIB, ms, secs};
 
@@ -83,7 +83,7 @@ async fn reads_of_an_index_hold_up_no_reader() {
 #[tokio::test(start_paused = true)]
 async fn inventories_hold_up_no_other() {
     let count = async |(bucket, log): &(Bucket, Vec<Segment>)| {
-        let inventory = bucket.inventory(&partition()).await.unwrap();
+        let inventory = listed(bucket, &partition()).await.unwrap();
         assert_eq!(inventory.segments.len(), log.len());
     };
     let twice = async |stored: &_| drop(join_all([count(stored), count(stored)]).await);

@@ -15,7 +15,7 @@ use segue::log::{PartitionFolder, Tiering, UploadReport};
 use segue::replication::PolicyScope::{Broker, GlobalTopic, Namespace, Topic};
 use segue::replication::StartAt::{Earliest, Latest};
 use segue::replication::{FolderSink, ReadBuffer, Replicator, State};
-use segue::restore::LiveBytes;
+use segue::restore::Amendment;
 use segue::storage::{LogSegmentData, StoreOptions};
 use tempfile::TempDir;
 
@@ -298,6 +298,10 @@ async fn the_namespaces_and_grouped_cursors_of_0_2_are_read() {
 fn the_live_bytes_that_a_restore_of_0_2_noted_are_read() {
     let custom = Bytes::from_static(b"\x01\x64\x10\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\0\x22");
     let segment = segment_of(&partition(), 0, 1000).to_builder();
-    let live = LiveBytes::of(&segment.custom_metadata(Some(custom)).build().unwrap()).unwrap();
-    assert_eq!((live.data, live.transaction_index), (256, 34));
+    let amendment = Amendment::of(&segment.custom_metadata(Some(custom)).build().unwrap());
+    assert_eq!(amendment.data_bytes(), Some(256));
+    assert_eq!(
+        amendment.transaction_index(Ok(vec![7; 68].into())).unwrap(),
+        vec![7; 34]
+    );
 }

@@ -6,7 +6,7 @@ use std::slice;
 use jni::objects::{JByteArray, JClass, JObject, JObjectArray, JString};
 use jni::sys::{jboolean, jbyte, jint, jlong};
 use jni::{EnvUnowned, JavaVM, jni_sig, jni_str};
-use segue::restore::LiveBytes;
+use segue::restore::Amendment;
 use segue::storage::IndexType;
 
 use crate::failure::guard;
@@ -113,9 +113,9 @@ extern "system" fn Java_segue_kafka_Native_fetch<'l>(
         let mut end = bounded
             .then(|| arguments::unsigned("end position", end))
             .transpose()?;
-        if let Some(live) = LiveBytes::of(&segment) {
-            end = Some(end.unwrap_or(u64::MAX).min(live.data.saturating_sub(1)));
-            if start >= live.data {
+        if let Some(live) = Amendment::of(&segment).data_bytes() {
+            end = Some(end.unwrap_or(u64::MAX).min(live.saturating_sub(1)));
+            if start >= live {
                 return Ok(handles::EMPTY_STREAM);
             }
         }
@@ -172,13 +172,11 @@ extern "system" fn Java_segue_kafka_Native_fetchIndex<'l>(
     guard(&mut env, |env| {
         let segment = arguments::segment(env, &segment)?;
         let index = arguments::index_type(&index.try_to_string(env)?)?;
-        let mut bytes = handles::storage(storage)?
-            .fetch_index(&segment, index)
-            .inspect_err(unreadable::note)?;
-        if let Some(live) = LiveBytes::of(&segment).filter(|_| index == IndexType::Transaction) {
-            bytes.truncate(live.transaction_index as usize);
+        let mut bytes = handles::storage(storage)?.fetch_index(&segment, index);
+        if index == IndexType::Transaction {
+            bytes = Amendment::of(&segment).transaction_index(bytes);
         }
-        Ok(env.byte_array_from_slice(&bytes)?)
+        Ok(env.byte_array_from_slice(&bytes.inspect_err(unreadable::note)?)?)
     })
 }
 

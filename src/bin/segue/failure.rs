@@ -12,6 +12,9 @@ use crate::console::Console;
 pub const REPAIR: &str =
     "`segue upload --repair` puts a segment back from a folder that still has it";
 
+/// The last resort for it.
+pub const ACCEPT: &str = "if no copy is left, `segue verify --accept-holes` accepts the loss";
+
 pub type Outcome<T = ()> = Result<T, Failure>;
 
 /// A signal that stops a subcommand.

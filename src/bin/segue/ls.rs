@@ -1,6 +1,6 @@
 //! `segue ls`: lists partitions or segments.
 //!
-//! It works from a partition's inventory, which reads every manifest. All that can be read is listed,
+//! It works from a partition's snapshot, which reads every manifest. All that can be read is listed,
 //! and the rest is reported after it.
 
 use futures::{StreamExt, stream};
@@ -137,15 +137,7 @@ impl Survey {
             view: None,
             errors: Vec::new(),
         };
-        let mut filled = survey.fill(segue).await;
-        // The newest segment, which has the history, may have been deleted since the listing.
-        if filled
-            .as_ref()
-            .is_err_and(|e| e.kind() == segue::ErrorKind::NotFound)
-        {
-            filled = survey.fill(segue).await;
-        }
-        if let Err(error) = filled {
+        if let Err(error) = survey.fill(segue).await {
             let error = error.context(&survey.partition);
             survey.errors.push(error.to_string());
         }
@@ -153,16 +145,11 @@ impl Survey {
     }
 
     async fn fill(&mut self, segue: &Segue) -> segue::Result<()> {
-        let inventory = segue.bucket().inventory(&self.partition).await?;
-        let log = segue.log_of(&self.partition, &inventory);
-        self.errors = inventory
-            .unreadable
-            .iter()
-            .map(ToString::to_string)
-            .collect();
-        self.segments = inventory.segments;
+        let snapshot = segue.snapshot(&self.partition).await?;
+        self.errors = snapshot.unreadable().map(ToString::to_string).collect();
+        self.segments = snapshot.segments().cloned().collect();
         if self.errors.is_empty() {
-            self.view = Some(log.view().await?);
+            self.view = Some(snapshot.view()?.clone());
         }
         Ok(())
     }

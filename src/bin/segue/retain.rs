@@ -4,16 +4,16 @@
 
 use clap::ArgGroup;
 use futures::{StreamExt, stream};
-use segue::Segue;
-use segue::log::Retention;
+use segue::log::{Retention, RetentionPolicy};
 use segue::prefetch::PrefetchOptions;
 use segue::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
+use segue::{ErrorKind, Segue};
 
 use crate::console::{Console, Unit};
 use crate::failure::{Failure, Outcome};
 use crate::output::print;
 use crate::select::Selection;
-use crate::store::{StoreArgs, objection_to_change};
+use crate::store::StoreArgs;
 use crate::text::{count, size, table, time};
 use crate::values;
 
@@ -29,7 +29,7 @@ Examples:
   segue retain s3://archive/kafka --topic orders --older-than 2025-01-01
   segue retain ./store orders-0 --below 5000
 
-Only whole segments are deleted. It does not wait for replication cursors.";
+Only whole segments are deleted. What a cursor in the same store has yet to read is kept.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, group(ArgGroup::new("rule").required(true)))]
@@ -55,7 +55,7 @@ pub struct Retain {
     #[arg(long)]
     dry_run: bool,
 
-    /// Delete from a partition even if a broker tiered it
+    /// Delete even what a cursor has yet to read, and from a partition that a broker tiered
     #[arg(long)]
     force: bool,
 }
@@ -66,7 +66,9 @@ impl Retain {
         let retention = retention.or(self.older_than.map(Retention::OlderThan));
         let retention =
             retention.ok_or_else(|| Failure::Usage("give --below or --older-than".to_owned()))?;
-        let segue = Segue::new(self.store.open().await?, &PrefetchOptions::default())?;
+        let policy = RetentionPolicy::from(retention).ignore_cursors(self.force);
+        let segue =
+            Segue::new(self.store.open().await?, &PrefetchOptions::default())?.force(self.force);
         let partitions = self.selection.resolve(segue.bucket()).await?;
         if let Some(pair) = partitions
             .windows(2)
@@ -77,7 +79,8 @@ impl Retain {
                 "the topic {topic} has several ids, such as {one} and {other}; give one to --topic-id"
             )));
         }
-        let runs = stream::iter(&partitions).map(|p| self.retain(&segue, p, retention, console));
+        let runs =
+            stream::iter(&partitions).map(|p| self.retain(&segue, p, policy.clone(), console));
         let mut outcomes: Vec<_> = runs.buffered(CONCURRENT).collect().await;
         if let [Err(_)] = outcomes[..] {
             return outcomes.remove(0).map(drop);
@@ -113,30 +116,34 @@ impl Retain {
         &self,
         segue: &Segue,
         name: &TopicIdPartition,
-        retention: Retention,
+        policy: RetentionPolicy,
         console: &Console,
     ) -> Outcome<(Vec<RemoteLogSegmentMetadata>, String)> {
         let log = segue.log_by_id(name.clone()).await?;
-        if !self.force
-            && let Some(objection) = objection_to_change(&log).await?
-        {
-            match self.dry_run {
-                true => console.warn(objection),
-                false => return Err(Failure::Failed(objection)),
-            }
-        }
         let before = log.view().await?.start;
         let bar = console.bar(name, Unit::Segments);
         let progress = |done, total| {
             bar.set_length(total);
             bar.set_position(done);
         };
-        let expired = match self.dry_run {
-            true => log.expired_segments(retention).await?,
-            false => (log.apply_retention_with(retention, progress).await).map_err(|error| {
-                Failure::from(error.context(name)).advise("run it again to finish")
-            })?,
+        let expired = if self.dry_run {
+            log.expired_segments(policy).await?
+        } else {
+            log.apply_retention_with(policy, progress)
+                .await
+                .map_err(|error| match error.kind() {
+                    ErrorKind::Conflict => Failure::from(error),
+                    _ => Failure::from(error.context(name)).advise("run it again to finish"),
+                })?
         };
+        if let Some(refusal) = &expired.refusal {
+            console.warn(refusal);
+        }
+        if let Some(cursor) = &expired.held_by {
+            console.warn(format_args!(
+                "{name}: more has expired, but {cursor}; delete that cursor, or give --force"
+            ));
+        }
         let bytes = expired.iter().map(RemoteLogSegmentMetadata::size).sum();
         let amount = format!("{} ({})", count(expired.len(), "segment"), size(bytes));
         let view = log.view().await?;
@@ -151,7 +158,7 @@ impl Retain {
             }
             _ => format!("deleted {amount}; it is now empty"),
         };
-        Ok((expired, format!("{name}: {summary}")))
+        Ok((expired.segments, format!("{name}: {summary}")))
     }
 }
 

@@ -174,6 +174,15 @@ async fn with_suggestions(failure: Failure, bucket: &Bucket, topic: &str) -> Fai
     let Ok(mut found) = bucket.partitions(None).await else {
         return failure;
     };
+    let mut prefixes = found
+        .iter()
+        .filter_map(|partition| partition.topic().strip_suffix(topic));
+    let failure = match prefixes.find(|prefix| !prefix.is_empty()) {
+        Some(prefix) => failure.advise(format_args!(
+            "if it was written with a key prefix, give --key-prefix {prefix}"
+        )),
+        None => failure,
+    };
     found.dedup_by(|a, b| a.name() == b.name());
     found.sort_by_key(|partition| partition.topic() != topic);
     let names = found.iter().take(SUGGESTIONS).map(ToString::to_string);

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use segue::Segue;
-use segue::log::RemoteLog;
 use segue::prefetch::{PrefetchMode, PrefetchOptions};
 use segue::replication::State;
 use segue::storage::{Bucket, EncryptionKey, StoreOptions};
@@ -204,20 +203,4 @@ impl StateFlags {
         let state = self.cluster.open(&self.state, options).await;
         state.map_err(Failure::of_arguments)
     }
-}
-
-/// Why a partition should not be changed, if a broker tiered it. The broker lists its segments in
-/// its own metadata and never lists the bucket, so it would miss added segments and fail on deleted
-/// ones.
-pub async fn objection_to_change(log: &RemoteLog) -> Outcome<Option<String>> {
-    let segments = log.segments().await?;
-    let brokers = segments.iter().find(|segment| segment.broker_id() != -1);
-    Ok(brokers.map(|segment| {
-        format!(
-            "{} was tiered by broker {}, which would not learn of the change; use --force only if \
-             no broker uses these segments any more",
-            log.partition(),
-            segment.broker_id()
-        )
-    }))
 }

@@ -2,6 +2,7 @@
 //!
 //! Each partition's findings are written as soon as it is done, since a large store takes hours.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -13,10 +14,10 @@ use segue::{ErrorKind, Segue};
 use serde::Serialize;
 
 use crate::console::Console;
-use crate::failure::{Failure, Outcome, REPAIR};
+use crate::failure::{ACCEPT, Failure, Outcome, REPAIR};
 use crate::output::{print, print_json};
 use crate::select::Selection;
-use crate::store::{PrefetchFlags, StoreArgs, objection_to_change};
+use crate::store::{PrefetchFlags, StoreArgs};
 use crate::text::{count, printable, size};
 
 /// Partitions read at once. They share one memory budget.
@@ -28,6 +29,7 @@ Examples:
   segue verify ./store orders-0
   segue verify s3://archive/kafka --topic orders --json
   segue verify s3://archive/kafka --delete-orphans 1d
+  segue verify s3://archive/kafka orders-0 --accept-holes
 
 It exits 1 if it finds a problem, or nothing to verify. Orphaned objects are listed, but do no harm
 and are no problem.";
@@ -44,6 +46,10 @@ pub struct Verify {
     /// Write a JSON array in place of the report
     #[arg(long)]
     json: bool,
+
+    /// Record the lost offsets as accepted, so that readers skip them; nothing is deleted
+    #[arg(long)]
+    accept_holes: bool,
 
     /// Delete the data and indexes that have no manifest and are older than this, such as 1d
     #[arg(long, value_name = "OLDER_THAN", value_parser = humantime::parse_duration)]
@@ -66,7 +72,10 @@ struct Checked<'a> {
 
 impl Verify {
     pub async fn run(self, console: &Console) -> Outcome {
-        let segue = self.prefetch.stack(self.store.open().await?)?;
+        let segue = self
+            .prefetch
+            .stack(self.store.open().await?)?
+            .force(self.force);
         let bucket = segue.bucket();
         let partitions = self.selection.resolve(bucket).await?;
         let checks = stream::iter(&partitions).map(|p| self.check(&segue, p, console));
@@ -99,7 +108,7 @@ impl Verify {
         // What is only of an unknown version, or over a limit, may be sound and must not be replaced.
         let damaged = |kind: &ErrorKind| matches!(kind, Corrupt | Missing | NotFound);
         Err(match problems.iter().any(damaged) {
-            true => failure.advise(REPAIR),
+            true => failure.advise(REPAIR).advise(ACCEPT),
             false => failure,
         })
     }
@@ -114,18 +123,23 @@ impl Verify {
             .verify(partition, console.byte_progress(partition))
             .await;
         let mut found = found.map_err(|error| error.context(partition))?;
+        let was_sound = found.problems.is_empty();
+        if self.accept_holes && !found.holes.is_empty() {
+            accept_holes(segue, partition, &mut found).await?;
+        }
         let mut deleted = Vec::new();
         if let Some(age) = self.delete_orphans.filter(|_| !found.orphans.is_empty()) {
-            let objection = match (found.problems.is_empty(), self.force) {
-                (false, _) => Some(format!(
-                    "{partition} has problems, which they may help to repair"
-                )),
-                (_, true) => None,
-                _ => objection_to_change(&segue.log_by_id(partition.clone()).await?).await?,
-            };
-            match objection {
-                Some(objection) => console.warn(format_args!("orphans were kept: {objection}")),
-                None => deleted = segue.delete_orphans(partition, age).await?,
+            if was_sound {
+                match segue.delete_orphans(partition, age).await {
+                    Err(error) if error.kind() == ErrorKind::Conflict => {
+                        console.warn(format_args!("orphans were kept: {error}"))
+                    }
+                    outcome => deleted = outcome?,
+                }
+            } else {
+                console.warn(format_args!(
+                    "orphans were kept: {partition} has problems, which they may help to repair"
+                ));
             }
             deleted.sort_unstable();
             found
@@ -138,6 +152,26 @@ impl Verify {
             deleted,
         })
     }
+}
+
+/// What is accepted is no longer among the problems.
+async fn accept_holes(
+    segue: &Segue,
+    partition: &TopicIdPartition,
+    found: &mut Verification,
+) -> Outcome {
+    let log = segue.log_by_id(partition.clone()).await?;
+    for hole in found.holes.drain(..) {
+        log.accept_hole(hole.clone()).await?;
+        found.problems.retain(|error| {
+            !error
+                .offsets()
+                .is_some_and(|lost| lost.contains(&hole.start))
+        });
+        found.accepted.push(hole);
+    }
+    found.accepted.sort_unstable_by_key(|hole| hole.start);
+    Ok(())
 }
 
 #[derive(Serialize)]
@@ -153,6 +187,7 @@ struct Row<'a> {
     bytes: u64,
     deleted_meanwhile: usize,
     problems: Vec<Problem>,
+    accepted_holes: Vec<Offsets>,
     orphans: Vec<Object<'a>>,
     deleted_orphans: Vec<Object<'a>>,
 }
@@ -163,6 +198,12 @@ struct Problem {
     message: String,
     start_offset: Option<i64>,
     next_offset: Option<i64>,
+}
+
+#[derive(Serialize)]
+struct Offsets {
+    start_offset: i64,
+    next_offset: i64,
 }
 
 #[derive(Serialize)]
@@ -195,6 +236,10 @@ impl Checked<'_> {
             start_offset: error.offsets().map(|offsets| offsets.start),
             next_offset: error.offsets().map(|offsets| offsets.end),
         };
+        let offsets = |hole: &Range<i64>| Offsets {
+            start_offset: hole.start,
+            next_offset: hole.end,
+        };
         Row {
             topic: partition.topic(),
             partition: partition.partition(),
@@ -207,6 +252,7 @@ impl Checked<'_> {
             bytes: found.bytes,
             deleted_meanwhile: found.deleted_meanwhile,
             problems: found.problems.iter().map(problem).collect(),
+            accepted_holes: found.accepted.iter().map(offsets).collect(),
             orphans: objects(&found.orphans),
             deleted_orphans: objects(&self.deleted),
         }
@@ -239,6 +285,12 @@ impl Checked<'_> {
                 .iter()
                 .map(|error| format!("  problem: {error}")),
         );
+        for Range { start, end } in &found.accepted {
+            lines.push(format!(
+                "  accepted: offsets {start} to {} are lost",
+                end - 1
+            ));
+        }
         for (label, objects) in [("orphan", &found.orphans), ("deleted", &self.deleted)] {
             let objects = objects.iter();
             lines

@@ -1,91 +1,99 @@
-//! Which segments a partition has.
+//! Keeps a partition's [`Contents`] up to date, from the bucket or from a catalog of the host's.
 
-mod handle;
-mod index;
-mod memory;
+mod host;
+mod listing;
 mod mirror;
-mod partition;
-mod state;
+mod stored;
 mod summary;
 
-use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use async_trait::async_trait;
+use futures::future::OptionFuture;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
 
-pub(crate) use self::handle::Catalog;
-use self::index::Index;
-pub use self::memory::MemoryCatalog;
-pub(super) use self::mirror::Depth;
-pub(crate) use self::partition::{OpenCatalogs, PartitionCatalog};
-pub(super) use self::state::{Shape, Unreadable};
+pub(super) use self::host::HostCatalog;
+pub use self::host::{Extent, MemoryCatalog, SegmentCatalog};
+pub(crate) use self::mirror::Depth;
+pub(crate) use self::stored::{OpenCatalogs, StoredCatalog};
+use super::snapshot::{Contents, Key};
 use crate::Result;
-use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{RemoteLogSegmentMetadata, SegmentState};
 
-/// The remote segments of each partition: Kafka's `RemoteLogMetadataManager`.
-///
-/// A catalog that has not loaded a partition yet must answer
-/// [`NotReady`](crate::ErrorKind::NotReady), and never as if it were empty.
-#[async_trait]
-pub trait SegmentCatalog: Send + Sync {
-    /// Adds a segment whose copy has started or finished.
-    async fn add(&self, segment: RemoteLogSegmentMetadata) -> Result<()>;
+/// How often a catalog is refreshed while a reader follows the log. Segments are tiered minutes apart.
+const POLL: Duration = Duration::from_secs(2);
 
-    /// Replaces the segment that has this one's id. The change of state must be
-    /// [legal](crate::storage::SegmentState::can_become).
-    async fn update(&self, segment: RemoteLogSegmentMetadata) -> Result<()>;
+pub(crate) enum Catalog {
+    Stored(Arc<StoredCatalog>),
+    Host(HostCatalog),
+}
 
-    /// A segment whose copy has finished, and which has `offset` under `epoch`.
-    async fn find(
-        &self,
-        partition: &TopicIdPartition,
-        epoch: i32,
-        offset: i64,
-    ) -> Result<Option<RemoteLogSegmentMetadata>>;
-
-    /// The partition's segments in every state but deleted, by start offset.
-    async fn list(&self, partition: &TopicIdPartition) -> Result<Vec<RemoteLogSegmentMetadata>>;
-
-    /// The offsets that the finished segments have. Every read asks for it, and the default goes
-    /// through [`list`](Self::list): cache it, and rebuild it only after a change.
-    async fn extent(&self, partition: &TopicIdPartition) -> Result<Extent> {
-        Ok(Extent::of(&self.list(partition).await?))
+impl Catalog {
+    /// Contents that are valid for reads at `through` and below.
+    pub(super) async fn contents(&self, through: i64) -> Result<Arc<Contents>> {
+        match self {
+            Self::Stored(stored) => stored.contents(through).await,
+            Self::Host(host) => host.contents().await,
+        }
     }
 
-    /// Catches up with changes that others made. It is called before anything is concluded from the
-    /// absence of a segment, and by readers that follow the log. The default does nothing.
-    async fn refresh(&self, partition: &TopicIdPartition) -> Result<()> {
-        let _ = partition;
+    /// Catches up with what others had done when it was called.
+    pub(crate) async fn refresh(&self, depth: Depth) -> Result<()> {
+        match self {
+            Self::Stored(stored) => stored.refresh(depth).await,
+            Self::Host(host) => host.refresh().await,
+        }
+    }
+
+    /// Only a bucket keeps records, marks and a summary.
+    pub(super) fn stored(&self) -> Option<&Arc<StoredCatalog>> {
+        match self {
+            Self::Stored(stored) => Some(stored),
+            Self::Host(_) => None,
+        }
+    }
+
+    /// Notes that this process has brought a segment to `state`.
+    pub(super) async fn enter(
+        &self,
+        segment: &RemoteLogSegmentMetadata,
+        state: SegmentState,
+    ) -> Result<()> {
+        let segment = segment.to_builder().state(state).build()?;
+        match (self, state) {
+            (Self::Host(host), _) => host.enter(segment).await?,
+            (Self::Stored(stored), SegmentState::CopyFinished) => {
+                stored.edit(move |contents| contents.insert(segment.clone()));
+            }
+            (Self::Stored(stored), SegmentState::DeleteFinished) => {
+                stored.edit(move |contents| contents.remove(Key::of(&segment)));
+            }
+            (Self::Stored(_), _) => {}
+        }
         Ok(())
     }
 
-    /// segue's own catalog of the partition, if this is a [`MemoryCatalog`]. Its type cannot be named
-    /// outside the crate, so no other catalog can have one.
-    #[doc(hidden)]
-    fn partition_catalog(&self, partition: &TopicIdPartition) -> Option<Arc<PartitionCatalog>> {
-        let _ = partition;
-        None
-    }
-}
-
-/// The offsets that a set of segments has under each epoch. It is cheap to clone.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Extent(Arc<[(i32, Range<i64>)]>);
-
-impl Extent {
-    /// The extent of the segments whose copy has finished.
-    pub fn of<'a>(segments: impl IntoIterator<Item = &'a RemoteLogSegmentMetadata>) -> Self {
-        let (mut index, mut segments): (_, Vec<_>) =
-            (Index::default(), segments.into_iter().collect());
-        segments.sort_by_key(|segment| segment.start_offset());
-        segments
-            .into_iter()
-            .for_each(|segment| index.insert(segment));
-        index.extent()
-    }
-
-    /// Contiguous ranges, by epoch and then offset.
-    pub(super) fn stretches(&self) -> &[(i32, Range<i64>)] {
-        &self.0
+    /// Returns at the first change after this call, or once a refresh that was due has been made.
+    /// All waiters share one timer, so neither their number nor their time-outs affect it.
+    pub(super) fn changed(&self) -> impl Future<Output = Result<()>> {
+        let change = self.stored().map(|stored| stored.changed());
+        let polled: &Mutex<Instant> = match self {
+            Self::Stored(stored) => stored.polled(),
+            Self::Host(host) => &host.polled,
+        };
+        async move {
+            let last = *polled.lock();
+            tokio::select! {
+                biased;
+                Some(()) = OptionFuture::from(change) => return Ok(()),
+                () = sleep_until(last + POLL) => {}
+            }
+            let claim = |polled: &mut Instant| (*polled == last).then(|| *polled = Instant::now());
+            if claim(&mut polled.lock()).is_some() {
+                self.refresh(Depth::NEWEST).await?;
+            }
+            Ok(())
+        }
     }
 }

@@ -6,7 +6,7 @@
 
 use std::cmp::Reverse;
 
-use super::state::State;
+use crate::log::snapshot::Contents;
 use crate::storage::{RemoteLogSegmentMetadata, SummaryPart};
 
 /// Fewer manifests than this are read concurrently about as fast as a part.
@@ -25,23 +25,24 @@ pub(super) struct Plan {
     pub(super) delete: Vec<SummaryPart>,
 }
 
-pub(super) fn plan(state: &State) -> Plan {
+pub(super) fn plan(contents: &Contents) -> Plan {
     let mut plan = Plan::default();
-    let oldest = state.finished(&(0..i64::MAX)).next();
+    let oldest = contents.starting(0..i64::MAX).next();
     let oldest = oldest.map_or(i64::MAX, RemoteLogSegmentMetadata::start_offset);
-    let mut parts: Vec<_> = state.summaries.iter().collect();
+    let mut parts: Vec<_> = contents.summaries.iter().collect();
     parts.sort_by_key(|(part, _)| (part.first, Reverse(part.last)));
     let mut kept: Vec<SummaryPart> = Vec::new();
     for (part, lacking) in parts {
         let overlaps = kept.last().is_some_and(|before| part.first < before.last);
-        match overlaps || part.last < oldest || *lacking > part.segments / STALE {
-            true => plan.delete.push(*part),
-            false => kept.push(*part),
+        if overlaps || part.last < oldest || *lacking > part.segments / STALE {
+            plan.delete.push(*part);
+        } else {
+            kept.push(*part);
         }
     }
 
     let after = |part: Option<&SummaryPart>| part.map_or(0, |part| part.last.saturating_add(1));
-    let mut newest = state.finished(&(after(kept.last())..i64::MAX)).count();
+    let mut newest = contents.starting(after(kept.last())..i64::MAX).count();
     if newest >= SMALLEST {
         let fits = |part: &SummaryPart, new| part.segments <= new && part.segments + new <= LARGEST;
         while let Some(part) = kept.pop_if(|part| fits(part, newest)) {
@@ -52,7 +53,7 @@ pub(super) fn plan(state: &State) -> Plan {
     for index in 0..=kept.len() {
         let end = kept.get(index).map_or(i64::MAX, |part| part.first);
         let between = after(kept[..index].last())..end;
-        let segments: Vec<_> = state.finished(&between).cloned().collect();
+        let segments: Vec<_> = contents.starting(between).cloned().collect();
         for segments in segments.chunks(LARGEST).filter(|s| s.len() >= SMALLEST) {
             let part = SummaryPart {
                 first: segments[0].start_offset(),

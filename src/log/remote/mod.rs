@@ -1,15 +1,13 @@
 //! The tiered part of a partition, read by offset and time.
 
-mod chain;
-mod fetch;
 mod producers;
-mod retention;
 mod time;
-pub(super) mod timeline;
+mod timeline;
 mod transactions;
 mod walk;
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -17,23 +15,22 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio_util::sync::DropGuard;
 
-pub(crate) use self::chain::{Chain, Link};
-pub use self::fetch::Fetched;
-pub use self::retention::Retention;
+pub(crate) use self::producers::{transactions_at, transactions_before};
 pub(super) use self::time::first_at;
-use self::timeline::{Span, Timeline};
+pub(super) use self::timeline::{Timeline, wanted_bytes};
 pub use self::transactions::Aborted;
-use self::transactions::StableOffset;
-use self::walk::{Step, Walk};
+use self::transactions::{Committed, StableCache};
+use self::walk::{Step, Walk, is_gone, lost};
 use super::bookmarks::Bookmarks;
-use super::catalog::{Catalog, Depth, PartitionCatalog};
-use super::{LogSource, LogView, Page, SegmentCatalog};
+use super::catalog::{Catalog, Depth, HostCatalog, StoredCatalog};
+use super::snapshot::{Part, Snapshot};
+use super::{Cursors, LogSource, LogView, Page, SegmentCatalog};
 use crate::format::{Batch, EpochHistory, Position};
 use crate::storage::{
-    Inventory, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, Successor, Successors,
-    TopicIdPartition,
+    IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, SegmentStream,
+    Successor, Successors, TopicIdPartition,
 };
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The tiered part of one partition. It is cheap to clone.
 ///
@@ -48,11 +45,32 @@ use crate::{ErrorKind, Result};
 #[derive(Clone)]
 pub struct RemoteLog {
     pub(super) timeline: Arc<Timeline>,
+    pub(super) guards: Guards,
     bookmarks: Arc<Bookmarks<SegmentKey>>,
-    stable: StableOffset,
+    stable: StableCache,
     /// A history that this clone always uses, whatever is set later.
     pinned: Option<EpochHistory>,
     _open: Arc<DropGuard>,
+}
+
+/// What a writer must respect, beside the fence.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Guards {
+    /// The cursors that are kept in the log's own store.
+    pub(crate) cursors: Option<Cursors>,
+    /// Whether a partition that a broker tiered may be changed.
+    pub(crate) overrides_broker: bool,
+}
+
+/// The bytes of a segment, from [`RemoteLog::fetch`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Fetched {
+    /// From the offset asked for to where the log leaves its segment. Any later records in it are on a
+    /// dead branch. Fetch next at its end.
+    pub offsets: Range<i64>,
+    /// From the position that was chosen to the segment's end.
+    pub bytes: SegmentStream,
 }
 
 impl RemoteLog {
@@ -62,37 +80,32 @@ impl RemoteLog {
         catalog: Arc<dyn SegmentCatalog>,
         partition: TopicIdPartition,
     ) -> Self {
-        Self::on(storage, Catalog::new(catalog, &partition), partition)
+        let catalog = Catalog::Host(HostCatalog::new(catalog, partition.clone()));
+        Self::on(storage, catalog, partition, Guards::default())
     }
 
-    pub(crate) fn on_own(
+    pub(crate) fn in_bucket(
         storage: Arc<dyn RemoteStorageManager>,
-        catalog: Arc<PartitionCatalog>,
+        catalog: Arc<StoredCatalog>,
         partition: TopicIdPartition,
+        guards: Guards,
     ) -> Self {
-        Self::on(storage, Catalog::Own(catalog), partition)
-    }
-
-    pub(crate) fn of_inventory(
-        storage: Arc<dyn RemoteStorageManager>,
-        partition: &TopicIdPartition,
-        inventory: &Inventory,
-    ) -> Self {
-        let catalog = PartitionCatalog::of_inventory(partition.clone(), inventory);
-        Self::on_own(storage, catalog, partition.clone())
+        Self::on(storage, Catalog::Stored(catalog), partition, guards)
     }
 
     fn on(
         storage: Arc<dyn RemoteStorageManager>,
         catalog: Catalog,
         partition: TopicIdPartition,
+        guards: Guards,
     ) -> Self {
         let timeline = Arc::new(Timeline::new(storage, catalog, partition));
         Self {
             _open: Arc::new(timeline.closed.clone().drop_guard()),
             timeline,
+            guards,
             bookmarks: Arc::default(),
-            stable: StableOffset::default(),
+            stable: StableCache::default(),
             pinned: None,
         }
     }
@@ -111,35 +124,23 @@ impl RemoteLog {
     /// Refreshes the catalog with what others have tiered and deleted. On a bucket that is one
     /// listing of the newest keys, unless those show a change elsewhere.
     pub async fn refresh(&self) -> Result<()> {
-        self.timeline.catalog.refresh(Depth::Newest).await?;
-        self.view_through(-1).await.map(drop)
-    }
-
-    /// Loads the catalog or, if another handle has, checks both its ends.
-    pub(crate) async fn open(self) -> Result<Self> {
-        self.timeline.catalog.refresh(Depth::Ends).await?;
-        match self.view_through(-1).await {
-            // A damaged history fails the reads that need it. A host or a repair brings its own.
-            Err(error) if error.kind() != ErrorKind::Corrupt => Err(error),
-            _ => Ok(self),
+        self.timeline.catalog.refresh(Depth::NEWEST).await?;
+        if self.host_history().is_none() {
+            self.timeline.stored(-1).await?;
         }
+        Ok(())
     }
 
     /// The offsets that are tiered. Its high watermark is the offset after the last of them.
     pub async fn view(&self) -> Result<LogView> {
-        self.view_through(i64::MAX).await
-    }
-
-    /// A view that waits only for the part of the catalog that reads at `offset` and below depend
-    /// on.
-    pub(super) async fn view_through(&self, offset: i64) -> Result<LogView> {
-        self.timeline.view(self.pinned.as_ref(), offset).await
+        self.view_at(i64::MAX).await
     }
 
     /// The partition's segments by start offset, those of dead branches too. It leaves out those whose
-    /// manifests cannot be read, which [`Bucket::inventory`](crate::storage::Bucket::inventory) names.
+    /// manifests cannot be read, which a [`Snapshot`] names.
     pub async fn segments(&self) -> Result<Vec<RemoteLogSegmentMetadata>> {
-        self.timeline.catalog.list(0..i64::MAX).await
+        let contents = self.timeline.catalog.contents(i64::MAX).await?;
+        Ok(contents.starting(0..i64::MAX).cloned().collect())
     }
 
     /// Reads whole batches, from the one that holds `offset` or else the first after it, as a
@@ -185,19 +186,152 @@ impl RemoteLog {
 
     /// Streams the batches from the one that holds `from` to the end of the log, or to an error.
     pub fn batches(&self, from: i64) -> BoxStream<'static, Result<Batch>> {
-        let batches = |walk| {
-            stream::try_unfold(Box::new(walk), |mut walk: Box<Walk>| async {
-                Ok(walk.next_batch().await?.map(|batch| (batch, walk)))
+        self.batches_within(from..i64::MAX)
+    }
+
+    /// The batches that have any of `offsets`.
+    pub(super) fn batches_within(&self, offsets: Range<i64>) -> BoxStream<'static, Result<Batch>> {
+        let end = offsets.end;
+        let batches = move |walk| {
+            stream::try_unfold(Box::new(walk), move |mut walk: Box<Walk>| async move {
+                Ok(walk
+                    .next_batch_before(end)
+                    .await?
+                    .map(|batch| (batch, walk)))
             })
         };
-        stream::once(Walk::new(self.clone(), from))
+        let walk = stream::once(Walk::new(self.clone(), offsets.start));
+        walk.map_ok(batches).try_flatten().fuse().boxed()
+    }
+
+    /// As [`batches`](Self::batches), without the data of aborted transactions, and only up to the
+    /// [last stable offset](Self::last_stable_offset). Control batches are included.
+    ///
+    /// A transaction whose marker may be in a hole is an error. Once the hole is accepted, it is left out.
+    pub fn committed_batches(&self, from: i64) -> BoxStream<'static, Result<Batch>> {
+        let batches = |committed| {
+            stream::try_unfold(Box::new(committed), |mut committed: Box<Committed>| async {
+                Ok(committed.next().await?.map(|batch| (batch, committed)))
+            })
+        };
+        stream::once(Committed::new(self.clone(), from))
             .map_ok(batches)
             .try_flatten()
             .boxed()
     }
 
+    /// The aborted transactions that a committed read of `offsets` must know of, as far as their
+    /// markers are tiered. For a range beyond the tiered log that is none, and not complete.
+    pub async fn aborted_transactions(&self, offsets: Range<i64>) -> Result<Aborted> {
+        transactions::aborted(self, offsets).await
+    }
+
+    /// Where a committed read of the tiered log must stop: at the oldest transaction that is still
+    /// open at its end, or else at that end.
+    pub async fn last_stable_offset(&self) -> Result<i64> {
+        let mut snapshot = self.snapshot(i64::MAX).await?;
+        Ok(transactions::stable(self, &mut snapshot).await?.offset)
+    }
+
+    /// The first offset whose record has `timestamp` or a later one, in milliseconds since the Unix
+    /// epoch; `None` if the tiered log has no such record.
+    ///
+    /// A hole before it is an error until it is accepted, since the record may have been in it.
+    pub async fn offset_for_timestamp(&self, timestamp: i64) -> Result<Option<i64>> {
+        time::offset_for_timestamp(self, timestamp).await
+    }
+
+    /// Streams the segment that has `offset`, and prefetches on into those that follow. It is `None` at
+    /// the end of the log.
+    ///
+    /// `locate` is given the segment's offset index, as it was stored, and answers with the position at
+    /// which to start. It is not called for a segment's first offset.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`read`](Self::read), except that the bytes are not checked.
+    pub async fn fetch(
+        &self,
+        offset: i64,
+        locate: impl Fn(&[u8]) -> u64 + Send + Sync,
+    ) -> Result<Option<Fetched>> {
+        match self.try_fetch(offset, &locate).await {
+            // The segment may have been replaced, or taken by retention.
+            Err(error) if is_gone(&error) => self.timeline.catalog.refresh(Depth::WHOLE).await?,
+            outcome => return outcome,
+        }
+        self.try_fetch(offset, &locate).await
+    }
+
+    async fn try_fetch(
+        &self,
+        offset: i64,
+        locate: &(impl Fn(&[u8]) -> u64 + Sync),
+    ) -> Result<Option<Fetched>> {
+        let snapshot = self.checked(Position::at(offset)).await?;
+        if offset == snapshot.offsets().end {
+            return Ok(None);
+        }
+        if let Some(end) = snapshot.skip_accepted(offset) {
+            return Ok(Some(Fetched {
+                offsets: offset..end,
+                bytes: SegmentStream::new(stream::empty()),
+            }));
+        }
+        let (span, timeline) = (snapshot.require(offset)?, &self.timeline);
+        let (storage, segment) = (&timeline.storage, &span.segment);
+        let fetch = async {
+            let mut position = 0;
+            if offset > segment.start_offset() {
+                position = locate(&storage.fetch_index(segment, IndexType::Offset).await?);
+            }
+            storage
+                .fetch_with_successors(segment, None, timeline.clone(), position, None)
+                .await
+        };
+        let bytes = fetch.await.map_err(|error: Error| match error.kind() {
+            ErrorKind::NotFound => lost(&span, offset, error),
+            _ => error,
+        })?;
+        Ok(Some(Fetched {
+            offsets: span.offsets,
+            bytes,
+        }))
+    }
+
+    /// The log under the history in force. It waits only for the part of the catalog that reads at
+    /// `through` and below depend on.
+    pub(crate) async fn snapshot(&self, through: i64) -> Result<Snapshot> {
+        let snapshot = match self.host_history() {
+            Some(history) => self.timeline.under(history, through).await?,
+            None => self.timeline.stored(through).await?,
+        };
+        snapshot.view()?;
+        Ok(snapshot)
+    }
+
+    /// The log as a reader of the bucket alone sees it, after a refresh. Its history may be in doubt.
+    pub(crate) async fn fresh_snapshot(&self, depth: Depth) -> Result<Snapshot> {
+        self.timeline.catalog.refresh(depth).await?;
+        self.timeline.stored(i64::MAX).await
+    }
+
+    /// Loads the catalog as far as reads at either end need it.
+    pub(crate) async fn load(&self) -> Result<()> {
+        self.timeline.catalog.refresh(Depth::ENDS).await?;
+        self.timeline.stored(-1).await.map(drop)
+    }
+
+    pub(crate) fn storage(&self) -> &dyn RemoteStorageManager {
+        &*self.timeline.storage
+    }
+
+    pub(super) fn host_history(&self) -> Option<EpochHistory> {
+        self.pinned.clone().or_else(|| self.timeline.host_history())
+    }
+
     /// This log as it is under `history`, so that one read sees one branch.
-    pub(super) fn under(&self, history: &EpochHistory) -> Self {
+    pub(crate) fn under(&self, history: &EpochHistory) -> Self {
         Self {
             pinned: Some(history.clone()),
             ..self.clone()
@@ -209,61 +343,36 @@ impl RemoteLog {
         self.pinned.is_some() || self.timeline.is_current(history)
     }
 
-    /// A view in which `position` is valid. The catalog is refreshed before the position is
+    /// A snapshot in which `position` is valid. The catalog is refreshed before the position is
     /// rejected, if that could change the result.
-    async fn checked_view(&self, position: Position) -> Result<LogView> {
-        let (catalog, offset) = (&self.timeline.catalog, position.offset);
-        let view = self.view_through(offset).await?;
-        let depth = match view.check(position).map_err(|error| error.kind()) {
-            Ok(()) => return Ok(view),
-            Err(ErrorKind::BeyondEnd) => Some(Depth::Newest),
-            // A recorded start never falls.
-            Err(ErrorKind::BelowStart) if catalog.shape(-1).await?.bounds.start <= offset => {
-                Some(Depth::Ends)
-            }
+    async fn checked(&self, position: Position) -> Result<Snapshot> {
+        let offset = position.offset;
+        let mut snapshot = self.snapshot(offset).await?;
+        let depth = match snapshot
+            .view()?
+            .check(position)
+            .map_err(|error| error.kind())
+        {
+            Ok(()) => return Ok(snapshot),
+            Err(ErrorKind::BeyondEnd) => Some(Depth::NEWEST),
+            Err(ErrorKind::BelowStart) => Some(Depth::ENDS),
             Err(_) => None,
         };
         if let Some(depth) = depth {
-            Box::pin(catalog.refresh(depth)).await?;
+            Box::pin(self.timeline.catalog.refresh(depth)).await?;
+            snapshot = self.snapshot(offset).await?;
         }
-        let view = self.view_through(offset).await?;
-        let Err(error) = view.check(position) else {
-            return Ok(view);
+        let Err(error) = snapshot.view()?.check(position) else {
+            return Ok(snapshot);
         };
-        let shape = catalog.shape(offset).await?;
-        let last = shape.unreadable.last();
-        Err(
-            match last.filter(|last| last.start_offset + 1 == view.high_watermark) {
-                // Where that segment ends is not known.
-                Some(last) if offset > last.start_offset => {
-                    self.timeline.unreadable_error(last, offset..offset + 1)
-                }
-                _ => error.context(self.partition()),
-            },
-        )
-    }
-
-    /// The segment that has an offset of `view`.
-    async fn require(&self, view: &LogView, offset: i64) -> Result<Span> {
-        let timeline = &self.timeline;
-        let found = timeline.find(&view.history, offset).await?;
-        let shape = timeline.catalog.shape(offset).await?;
-        let mut span = found.ok_or_else(|| timeline.absence(&shape, view, offset))?;
-        if self.pinned.is_some() || timeline.has_host() || shape.bounds.epoch >= 0 {
-            return Ok(span);
-        }
-        // Only the segments say which branch is live, and an unreadable one that starts within
-        // another may be a new leader's.
-        for segment in &shape.unreadable {
-            let start = segment.start_offset;
-            if start < span.offsets.end && timeline.find(&view.history, start).await?.is_some() {
-                if start <= offset {
-                    return Err(timeline.unreadable_error(segment, offset..view.high_watermark));
-                }
-                span.offsets.end = start;
+        // Where a last segment with an unreadable manifest ends is not known.
+        let is_last = |start: i64| start + 1 == snapshot.offsets().end && offset > start;
+        Err(match snapshot.contents.damage().last_key_value() {
+            Some((key, damage)) if damage.part == Part::Manifest && is_last(key.start) => {
+                snapshot.absence(offset)
             }
-        }
-        Ok(span)
+            _ => error.context(self.partition()),
+        })
     }
 }
 
@@ -282,16 +391,16 @@ impl LogSource for RemoteLog {
     }
 
     async fn view_at(&self, offset: i64) -> Result<LogView> {
-        self.view_through(offset).await
+        Ok(self.snapshot(offset).await?.layout.view.clone())
     }
 
     /// Waits for the catalog to change. While anyone waits, it is refreshed every two seconds.
     async fn changed(&self, seen: &LogView) -> Result<()> {
         let change = self.timeline.catalog.changed();
-        match self.view().await? == *seen {
-            true => change.await,
-            false => Ok(()),
+        if self.view().await? == *seen {
+            change.await?;
         }
+        Ok(())
     }
 }
 

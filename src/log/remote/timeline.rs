@@ -1,7 +1,6 @@
-//! Which branch of the catalog is the log, and which segment serves an offset of it.
+//! Which branch of the catalog is the log: the host's, or else the one that the bucket tells of.
 
-use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -9,9 +8,9 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::format::{EpochHistory, offset_index_ceiling, offset_index_floor};
-use crate::log::catalog::{Catalog, Depth, Shape, Unreadable};
-use crate::log::source::hole;
-use crate::log::{Extent, LogView};
+use crate::log::LogSource;
+use crate::log::catalog::{Catalog, Depth};
+use crate::log::snapshot::{Contents, Layout, Snapshot, Span};
 use crate::storage::{
     IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, Successor, Successors,
     TopicIdPartition,
@@ -22,17 +21,13 @@ use crate::{Error, ErrorKind, Result};
 /// this many times in a row.
 const HEADS_TRIED: usize = 3;
 
-/// Offsets of the log, and the segment that has them.
-#[derive(Debug, Clone)]
-pub(in crate::log) struct Span {
-    pub(in crate::log) segment: RemoteLogSegmentMetadata,
-    pub(in crate::log) offsets: Range<i64>,
-}
-
+/// What the clones of a [`RemoteLog`](super::RemoteLog) share.
 pub(in crate::log) struct Timeline {
     pub(in crate::log) storage: Arc<dyn RemoteStorageManager>,
     pub(in crate::log) catalog: Catalog,
-    pub(in crate::log) partition: TopicIdPartition,
+    pub(super) partition: TopicIdPartition,
+    /// The hot log that it was joined to, which tells of deleted records.
+    pub(in crate::log) hot: Mutex<Option<Weak<dyn LogSource>>>,
     known: Mutex<Known>,
     /// Cancelled when the last handle on the log is dropped. A prefetcher that is asking for a
     /// successor would otherwise keep itself alive through `storage`.
@@ -42,11 +37,27 @@ pub(in crate::log) struct Timeline {
 #[derive(Default)]
 struct Known {
     host: Option<EpochHistory>,
-    /// The history of the head: the segment or record with the highest epoch and end yet seen.
-    bucket: EpochHistory,
-    head: Option<(i32, i64)>,
-    /// The last view, and the shape that it was made from.
-    view: Option<(Arc<Shape>, LogView)>,
+    /// The highest epoch and end of any segment whose history was read, and that history.
+    head: Option<((i32, i64), EpochHistory)>,
+    /// The last layout under the bucket's history, with the version of the contents that it is of.
+    stored: Option<(u64, Arc<Layout>)>,
+    /// The same under another history.
+    hosted: Option<(u64, Arc<Layout>)>,
+}
+
+impl Known {
+    fn lay_out(&self, contents: &Contents, history: EpochHistory) -> Layout {
+        let last = self
+            .hosted
+            .iter()
+            .chain(&self.stored)
+            .max_by_key(|last| last.0);
+        Layout::new(
+            contents,
+            history,
+            last.map_or(0, |last| last.1.view.high_watermark),
+        )
+    }
 }
 
 impl Timeline {
@@ -59,6 +70,7 @@ impl Timeline {
             storage,
             catalog,
             partition,
+            hot: Mutex::default(),
             known: Mutex::default(),
             closed: CancellationToken::new(),
         }
@@ -68,240 +80,146 @@ impl Timeline {
         self.known.lock().host = Some(history);
     }
 
+    pub(super) fn host_history(&self) -> Option<EpochHistory> {
+        self.known.lock().host.clone()
+    }
+
     /// Whether `history` is still the one in force, as far as is known without I/O.
     pub(super) fn is_current(&self, history: &EpochHistory) -> bool {
         let known = self.known.lock();
-        known.host.as_ref().unwrap_or(&known.bucket) == history
+        let stored = known
+            .stored
+            .as_ref()
+            .map(|(_, layout)| &layout.view.history);
+        known.host.as_ref().or(stored) == Some(history)
     }
 
-    /// Whether the host has named the live branch.
-    pub(in crate::log) fn has_host(&self) -> bool {
-        self.known.lock().host.is_some()
-    }
-
-    /// The view under `pinned`, or else under the history in force. It is valid for reads at
-    /// `through` and below.
-    pub(super) async fn view(
-        &self,
-        pinned: Option<&EpochHistory>,
-        through: i64,
-    ) -> Result<LogView> {
-        let host = pinned.cloned().or_else(|| self.known.lock().host.clone());
-        let (shape, history) = match host {
-            Some(history) => (self.catalog.shape(through).await?, history),
-            None => self.shape_and_history(through).await?,
-        };
+    pub(super) async fn under(&self, history: EpochHistory, through: i64) -> Result<Snapshot> {
+        let contents = self.catalog.contents(through).await?;
         let mut known = self.known.lock();
-        if let Some((seen, view)) = &known.view
-            && Arc::ptr_eq(seen, &shape)
-            && view.history == history
-        {
-            return Ok(view.clone());
-        }
-        let ended = known.view.as_ref().map(|(_, view)| view.high_watermark);
-        let view = view_of(&shape, history, ended.unwrap_or(0));
-        known.view = Some((shape, view.clone()));
-        Ok(view)
-    }
-
-    /// The history that the bucket alone gives. It never moves back.
-    pub(in crate::log) async fn bucket_history(&self) -> Result<EpochHistory> {
-        Ok(self.shape_and_history(i64::MAX).await?.1)
-    }
-
-    /// A guess at the history, for when the one that is stored is damaged: each epoch is taken to
-    /// start at its first offset in any segment.
-    pub(in crate::log) async fn latest_claims(&self) -> Result<EpochHistory> {
-        let shape = self.catalog.shape(i64::MAX).await?;
-        let mut entries: Vec<(i32, i64)> = Vec::new();
-        for (epoch, offsets) in shape.extent.stretches() {
-            if entries.last().is_none_or(|last| last.0 < *epoch) {
-                entries.retain(|earlier| earlier.1 <= offsets.start);
-                entries.push((*epoch, offsets.start));
+        let layout = match &known.hosted {
+            Some((version, last))
+                if *version == contents.version && last.view.history == history =>
+            {
+                last.clone()
             }
-        }
-        EpochHistory::new(entries)
+            _ => Arc::new(known.lay_out(&contents, history)),
+        };
+        known.hosted = Some((contents.version, layout.clone()));
+        Ok(Snapshot { contents, layout })
     }
 
-    async fn shape_and_history(&self, through: i64) -> Result<(Arc<Shape>, EpochHistory)> {
-        let mut attempts = 0;
-        loop {
-            let shape = self.catalog.shape(through).await?;
+    /// The log under the history that the bucket gives, or under a guess if that cannot be read.
+    pub(in crate::log) async fn stored(&self, through: i64) -> Result<Snapshot> {
+        let mut attempts = 1;
+        let (contents, history) = loop {
+            let contents = self.catalog.contents(through).await?;
+            if let Some((version, layout)) = self.known.lock().stored.clone()
+                && version == contents.version
+            {
+                return Ok(Snapshot { contents, layout });
+            }
+            match Box::pin(self.history_of(&contents)).await {
+                Err(error) if error.kind() == ErrorKind::NotFound && attempts < HEADS_TRIED => {}
+                Err(error) if !error.is_damage() && !error.is_missing_key() => return Err(error),
+                history => break (contents, history),
+            }
             attempts += 1;
-            match self.learn_history(&shape).await {
-                Ok(history) => return Ok((shape, history)),
-                Err(error) if error.kind() == ErrorKind::NotFound && attempts < HEADS_TRIED => {
-                    self.catalog.refresh(Depth::Whole).await?;
-                }
-                Err(error) => return Err(error),
-            }
-        }
-    }
-
-    async fn learn_history(&self, shape: &Shape) -> Result<EpochHistory> {
-        let (bounds, last) = (shape.bounds, shape.extent.stretches().last());
-        let stored = last.map(|(epoch, offsets)| (*epoch, offsets.end));
-        // A record is ahead of the segments if the log is empty, or has forked since the last of them.
-        let recorded = bounds.epoch > stored.map_or(-1, |(epoch, _)| epoch);
-        let head = if recorded {
-            Some(bounds.head())
-        } else {
-            stored
-        };
-        let Some((epoch, end)) = head.filter(|_| head > self.known.lock().head) else {
-            return Ok(self.known.lock().bucket.clone());
-        };
-        let history = match recorded {
-            true => self.catalog.recorded_history(bounds).await?,
-            false => self.history_of_head(shape, epoch, end).await?,
+            self.catalog.refresh(Depth::WHOLE).await?;
         };
         let mut known = self.known.lock();
-        if head > known.head {
-            (known.head, known.bucket) = (head, history);
-        }
-        Ok(known.bucket.clone())
-    }
-
-    async fn history_of_head(&self, shape: &Shape, epoch: i32, end: i64) -> Result<EpochHistory> {
-        let extent = &shape.extent;
-        let segment = self.catalog.find(epoch, end - 1).await?.ok_or_else(|| {
-            let message = format!("{}: the catalog is changing", self.partition);
-            Error::new(ErrorKind::NotReady, message)
-        })?;
-        let stored = match self
-            .storage
-            .fetch_index(&segment, IndexType::LeaderEpoch)
-            .await
-        {
-            Err(error) if error.kind() == ErrorKind::Corrupt => None,
-            // Records and manifests are in clear text, and suffice for every operation that needs
-            // no key.
-            Err(error) if error.is_missing_key() => {
-                return match shape.bounds.epoch == epoch {
-                    true => self.catalog.recorded_history(shape.bounds).await,
-                    false => only_history(extent).ok_or(error),
-                };
-            }
-            index => EpochHistory::parse(&index?).ok(),
-        };
-        let stored = stored.filter(|history| {
-            history.epoch_at(end - 1) == Some(epoch)
-                && history
-                    .first_difference(segment.leader_epochs(), segment.offsets())
-                    .is_none()
+        let layout = Arc::new(Layout {
+            is_inferred: contents.records().is_empty(),
+            doubt: history.clone().err(),
+            ..known.lay_out(
+                &contents,
+                history.unwrap_or_else(|_| contents.guess_history().0),
+            )
         });
-        stored.or_else(|| only_history(extent)).ok_or_else(|| {
-            Error::corrupt(format!(
-                "{segment}: its leader epoch index is damaged, and the log has forked, so there is \
-                 no telling which branch is live"
-            ))
-        })
+        if known
+            .stored
+            .as_ref()
+            .is_none_or(|last| last.0 < contents.version)
+        {
+            known.stored = Some((contents.version, layout.clone()));
+        }
+        Ok(Snapshot { contents, layout })
     }
 
-    /// The segment that has `offset` under `history`, and how far it agrees with that history.
-    pub(in crate::log) async fn find(
-        &self,
-        history: &EpochHistory,
-        offset: i64,
-    ) -> Result<Option<Span>> {
-        let Some(epoch) = history.epoch_at(offset) else {
-            return Ok(None);
-        };
-        let Some(segment) = self.catalog.find(epoch, offset).await? else {
-            return Ok(None);
-        };
-        let offsets = offset..live_end(&segment, history, offset);
-        if offsets.is_empty() || offset < segment.start_offset() {
-            let message =
-                format!("the catalog gave {segment} for offset {offset} of epoch {epoch}");
-            return Err(Error::corrupt(message));
+    /// The history of the record or the segment with the highest epoch. It never moves back.
+    async fn history_of(&self, contents: &Contents) -> Result<EpochHistory> {
+        let head = contents.head();
+        let epoch = head.map(|((epoch, _), _)| epoch);
+        if let Some(record) = contents
+            .newest_record()
+            .filter(|r| Some(r.bounds.epoch) >= epoch)
+            && (record.history.is_ok() || Some(record.bounds.epoch) > epoch)
+        {
+            // Older segments may have been added since it was written.
+            return Ok(contents
+                .guess_history()
+                .0
+                .extended(&record.history.clone()?));
         }
-        Ok(Some(Span { segment, offsets }))
+        let known = self.known.lock().head.clone();
+        let Some((at, segment)) = head.filter(|(at, _)| known.as_ref().is_none_or(|k| *at > k.0))
+        else {
+            return Ok(known.unwrap_or_default().1);
+        };
+        let history = match self.indexed_history(segment).await {
+            Err(error) if error.kind() == ErrorKind::Corrupt || error.is_missing_key() => {
+                let (guess, is_certain) = contents.guess_history();
+                let doubt = "the log has forked, and there is no telling which branch is live";
+                is_certain
+                    .then_some(guess)
+                    .ok_or_else(|| error.context(doubt))?
+            }
+            history => history?,
+        };
+        self.known.lock().head = Some((at, history.clone()));
+        Ok(history)
+    }
+
+    async fn indexed_history(&self, segment: &RemoteLogSegmentMetadata) -> Result<EpochHistory> {
+        let index = self
+            .storage
+            .fetch_index(segment, IndexType::LeaderEpoch)
+            .await?;
+        let (own, last) = (segment.leader_epochs(), segment.end_offset());
+        let history = EpochHistory::parse(&index).ok().filter(|history| {
+            history.epoch_at(last) == own.epoch_at(last)
+                && history.first_difference(own, segment.offsets()).is_none()
+        });
+        history
+            .ok_or_else(|| Error::corrupt(format!("{segment}: its leader epoch index is damaged")))
     }
 
     async fn successor(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
-        let history = self.view(None, segment.start_offset()).await?.history;
-        let exit = live_end(segment, &history, segment.start_offset());
-        match self.find(&history, exit).await? {
+        let snapshot = match self.host_history() {
+            Some(history) => self.under(history, segment.start_offset()).await?,
+            None => self.stored(segment.start_offset()).await?,
+        };
+        let span = snapshot.find(snapshot.live(segment).end);
+        drop(snapshot);
+        match span {
             Some(span) => wanted_bytes(&*self.storage, span).await.map(Some),
             None => Ok(None),
         }
     }
+}
 
-    /// An error for each stretch of `view` that cannot be read.
-    pub(in crate::log) async fn holes(&self, view: &LogView) -> Result<Vec<Error>> {
-        let shape = self.catalog.shape(i64::MAX).await?;
-        let (mut holes, mut offset) = (Vec::new(), view.start);
-        let end = view.high_watermark..view.high_watermark;
-        for stretch in live_stretches(&shape.extent, &view.history)
-            .into_iter()
-            .chain([end])
-        {
-            while offset < stretch.start {
-                let error = self.absence(&shape, view, offset);
-                offset = error.offsets().map_or(stretch.start, |offsets| offsets.end);
-                holes.push(error);
-            }
-            offset = offset.max(stretch.end);
-        }
-        Ok(holes)
-    }
-
-    /// The error for an `offset` of `view` that no segment has.
-    pub(in crate::log) fn absence(&self, shape: &Shape, view: &LogView, offset: i64) -> Error {
-        let live = live_stretches(&shape.extent, &view.history);
-        let (before, after) = live.split_at(live.partition_point(|s| s.start <= offset));
-        let began = before.last().map_or(0, |stretch| stretch.end);
-        let resumes = after.first().map_or(view.high_watermark, |s| s.start);
-        let unreadable = &shape.unreadable;
-        let (earlier, later) =
-            unreadable.split_at(unreadable.partition_point(|u| u.start_offset <= offset));
-        let end = later
-            .first()
-            .map_or(resumes, |u| u.start_offset.min(resumes));
-        let offsets = offset..end.max(offset + 1);
-        match earlier.last().filter(|u| u.start_offset >= began) {
-            Some(segment) => self.unreadable_error(segment, offsets),
-            None => hole(offsets).context(&self.partition),
-        }
-    }
-
-    /// The error for `offsets` that cannot be read without the manifest of `segment`.
-    pub(super) fn unreadable_error(&self, segment: &Unreadable, offsets: Range<i64>) -> Error {
-        let (partition, from) = (&self.partition, offsets.start);
-        let error = segment.error.clone().with_offsets(offsets);
-        error.context(format_args!("{partition}: offset {from} cannot be read"))
+#[async_trait]
+impl Successors for Timeline {
+    async fn after(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
+        let found = self
+            .closed
+            .run_until_cancelled(self.successor(segment))
+            .await;
+        found.unwrap_or(Ok(None))
     }
 }
 
-/// The log that `shape` has under `history`. If it is empty and has no record, it ends where it did:
-/// at `ended`.
-fn view_of(shape: &Shape, history: EpochHistory, ended: i64) -> LogView {
-    let (bounds, live) = (shape.bounds, live_stretches(&shape.extent, &history));
-    let floor = bounds.start.max(bounds.deleted_below);
-    let unreadable = shape.unreadable.iter().map(|segment| segment.start_offset);
-    let recorded = Some(bounds.next_offset)
-        .filter(|_| bounds.next_offset > 0 && history.latest_epoch().unwrap_or(-1) == bounds.epoch);
-    let first = live.first().map(|stretch| stretch.start);
-    let first = first.into_iter().chain(unreadable.clone()).min();
-    let start = match bounds.start {
-        ..0 => first.or(recorded).unwrap_or(ended).max(floor),
-        _ => floor.max(history.start().unwrap_or(0)),
-    };
-    // An unreadable segment has at least its first offset, so a reader gets its error instead of
-    // the end of the log.
-    let ends = live.last().map(|stretch| stretch.end).into_iter();
-    let ends = ends
-        .chain(recorded)
-        .chain(unreadable.max().map(|start| start + 1));
-    let end = ends.fold(start, i64::max);
-    LogView::new(start..end, history)
-        .with_local_start(end)
-        .with_deleted_below(bounds.deleted_below)
-}
-
-/// A segment's offset or time index. These are only hints, so one that is damaged or missing is
-/// returned as empty.
+/// An index that is only a hint, so that one that is damaged or missing is returned as empty.
 pub(super) async fn hints(
     storage: &dyn RemoteStorageManager,
     segment: &RemoteLogSegmentMetadata,
@@ -324,67 +242,9 @@ pub(in crate::log) async fn wanted_bytes(
     if offsets == segment.offsets() || segment.is_opaque() {
         return Ok(Successor::new(segment));
     }
-    let (index, base) = (
-        hints(storage, &segment, IndexType::Offset).await?,
-        segment.start_offset(),
-    );
+    let index = hints(storage, &segment, IndexType::Offset).await?;
+    let base = segment.start_offset();
     let start = offset_index_floor(&index, base, offsets.start).unwrap_or(0);
     let end = offset_index_ceiling(&index, base, offsets.end).unwrap_or(u64::MAX);
     Ok(Successor::new(segment).with_bytes(start..end))
-}
-
-#[async_trait]
-impl Successors for Timeline {
-    async fn after(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
-        self.closed
-            .run_until_cancelled(self.successor(segment))
-            .await
-            .unwrap_or(Ok(None))
-    }
-}
-
-/// The first offset at or after `from` that `segment` does not have under `history`.
-pub(in crate::log) fn live_end(
-    segment: &RemoteLogSegmentMetadata,
-    history: &EpochHistory,
-    from: i64,
-) -> i64 {
-    let end = segment.offsets().end;
-    history
-        .first_difference(segment.leader_epochs(), from..end)
-        .unwrap_or(end)
-}
-
-/// The offsets that are both in the catalog and on `history`, in order and joined where they meet.
-pub(in crate::log) fn live_stretches(extent: &Extent, history: &EpochHistory) -> Vec<Range<i64>> {
-    let mut live: Vec<Range<i64>> = Vec::new();
-    for (epoch, stretch) in extent.stretches() {
-        for (_, run) in history
-            .runs(stretch.clone())
-            .filter(|(owner, _)| owner == epoch)
-        {
-            match live.last_mut() {
-                Some(last) if last.end == run.start => last.end = run.end,
-                _ => live.push(run),
-            }
-        }
-    }
-    live
-}
-
-/// The history that the segments themselves give, if no two epochs claim one offset.
-fn only_history(extent: &Extent) -> Option<EpochHistory> {
-    let stretches = extent.stretches();
-    if stretches
-        .windows(2)
-        .any(|pair| pair[0].1.end > pair[1].1.start)
-    {
-        return None;
-    }
-    let mut starts: Vec<_> = stretches
-        .iter()
-        .map(|(epoch, offsets)| (*epoch, offsets.start))
-        .collect();
-    starts.dedup_by_key(|(epoch, _)| *epoch);
-    EpochHistory::new(starts).ok()
 }

@@ -7,16 +7,16 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use rangemap::RangeSet;
 
 use super::RemoteLog;
-use super::timeline::{Span, live_stretches};
+use super::producers::{stored_producers, transactions_at};
 use super::walk::{Walk, is_gone, lost};
 use crate::format::{AbortedTransaction, Batch, Position, parse_transaction_index};
-use crate::log::LogView;
 use crate::log::catalog::Depth;
+use crate::log::snapshot::{Snapshot, Span};
 use crate::storage::IndexType;
 use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result};
@@ -33,109 +33,104 @@ pub struct Aborted {
     pub complete: bool,
 }
 
-/// The last stable offset, and the end of the log that it was found for.
-pub(super) type StableOffset = TaskLock<Option<(Position, i64)>>;
+/// What is known of the transactions where the log's readable part ends.
+#[derive(Clone)]
+pub(super) struct Stable {
+    pub(super) offset: i64,
+    /// Where the readable part ends. If that is below the log's end, its newest segments are lost.
+    end: Position,
+    /// What the answer depends on, beside that end: the breaks, and the accepted holes.
+    basis: (Vec<i64>, RangeSet<i64>),
+    /// The aborts that were found across a break.
+    aborted: Arc<[AbortedTransaction]>,
+}
 
-impl RemoteLog {
-    /// The aborted transactions that a committed read of `offsets` must know of, as far as their
-    /// markers are tiered. For a range beyond the tiered log that is none, and not complete.
-    pub async fn aborted_transactions(&self, offsets: Range<i64>) -> Result<Aborted> {
-        let tiered = offsets.start.min(self.view().await?.high_watermark);
-        let view = self.checked_view(Position::at(tiered)).await?;
-        let mut search = Search::new(self.clone(), view);
-        let mut transactions = search.extend(offsets.clone()).await?;
-        transactions.retain(|aborted| aborted.first_offset < offsets.end);
-        let complete =
-            search.settled >= offsets.end || self.stable_offset(&search.view).await? >= offsets.end;
-        Ok(Aborted {
-            transactions,
-            complete,
-        })
+pub(super) type StableCache = TaskLock<Option<Stable>>;
+
+pub(super) async fn stable(log: &RemoteLog, snapshot: &mut Snapshot) -> Result<Stable> {
+    // A record can be known before the segments that it tells of.
+    if readable_end(snapshot) < snapshot.offsets().end {
+        *snapshot = refreshed(log, snapshot).await?;
     }
-
-    /// Where a committed read of the tiered log must stop: at the oldest transaction that is still
-    /// open at its end, or else at that end.
-    pub async fn last_stable_offset(&self) -> Result<i64> {
-        self.stable_offset(&self.view().await?).await
-    }
-
-    /// As [`batches`](Self::batches), without the data of aborted transactions, and only up to the
-    /// [last stable offset](Self::last_stable_offset). Control batches are included.
-    pub fn committed_batches(&self, from: i64) -> BoxStream<'static, Result<Batch>> {
-        let log = self.clone();
-        let begin = async move {
-            log.checked_view(Position::at(from)).await?;
-            let view = log.view().await?;
-            let (end, readable) = log.stable_and_readable(&view).await?;
-            let committed = Box::new(Committed {
-                end,
-                readable,
-                walk: Walk::new(log.clone(), from).await?,
-                search: Search::new(log, view),
-                aborted: HashMap::new(),
+    let end = snapshot.history().position_at(readable_end(snapshot));
+    let basis = (snapshot.breaks(), snapshot.layout.accepted.clone());
+    let (own, snapshot, start) = (log.clone(), snapshot.clone(), snapshot.offsets().start);
+    let cached = {
+        let basis = basis.clone();
+        move |known: &Option<Stable>| known.clone().filter(|k| k.end == end && k.basis == basis)
+    };
+    let mut stable = match log.stable.peek(&cached) {
+        Some(stable) => stable,
+        None => {
+            let find = log.stable.with(move |mut known| async move {
+                if let Some(stable) = cached(&known) {
+                    return Ok(stable);
+                }
+                let found = transactions_at(&own, &snapshot, end.offset).await?;
+                let offset = found.producers.first_open_offset().unwrap_or(end.offset);
+                Ok(known
+                    .insert(Stable {
+                        offset,
+                        end,
+                        basis,
+                        aborted: found.aborted.into(),
+                    })
+                    .clone())
             });
-            Ok::<_, crate::Error>(stream::try_unfold(committed, |mut committed| async {
-                Ok(committed.next().await?.map(|batch| (batch, committed)))
-            }))
-        };
-        stream::once(begin).try_flatten().boxed()
-    }
-
-    /// Where the last segment of `view` that can be read ends. If that is below the high watermark, the
-    /// newest segments are lost or unreadable.
-    async fn readable_end(&self, view: &LogView) -> Result<i64> {
-        let shape = self.timeline.catalog.shape(i64::MAX).await?;
-        let live = live_stretches(&shape.extent, &view.history);
-        let end = live.last().map_or(view.start, |stretch| stretch.end);
-        Ok(end.clamp(view.start, view.high_watermark))
-    }
-
-    async fn stable_offset(&self, view: &LogView) -> Result<i64> {
-        Ok(self.stable_and_readable(view).await?.0)
-    }
-
-    /// The last stable offset, and the [readable end](Self::readable_end) that it is for.
-    async fn stable_and_readable(&self, view: &LogView) -> Result<(i64, i64)> {
-        // A record can be known before the segments that it tells of.
-        if self.readable_end(view).await? < view.high_watermark {
-            Box::pin(self.timeline.catalog.refresh(Depth::Whole)).await?;
+            find.await?
         }
-        let mut readable = view.clone();
-        readable.high_watermark = self.readable_end(view).await?;
-        let (start, end) = (readable.start, readable.high_watermark);
-        Ok((
-            self.first_open_offset(readable).await?.clamp(start, end),
-            end,
-        ))
-    }
+    };
+    stable.offset = stable.offset.clamp(start, end.offset);
+    Ok(stable)
+}
 
-    /// Where the oldest transaction that is open at the end of `view` began, or else that end.
-    async fn first_open_offset(&self, view: LogView) -> Result<i64> {
-        let end = view.history.position_at(view.high_watermark);
-        let cached = move |known: &Option<(Position, i64)>| {
-            known.and_then(|(at, stable)| (at == end).then_some(stable))
-        };
-        if let Some(stable) = self.stable.peek(cached) {
-            return Ok(stable);
-        }
-        let log = self.clone();
-        let find = self.stable.with(move |mut known| async move {
-            if let Some(stable) = cached(&known) {
-                return Ok(stable);
-            }
-            let producers = log.producers_at_end(&view).await?;
-            let stable = producers.first_open_offset().unwrap_or(end.offset);
-            *known = Some((end, stable));
-            Ok(stable)
-        });
-        find.await
+/// Where the log ends, or else the holes begin that reach that end.
+fn readable_end(snapshot: &Snapshot) -> i64 {
+    let holes = snapshot.holes().into_iter().map(|hole| hole.offsets);
+    let join = |end, hole: Range<i64>| if hole.end == end { hole.start } else { end };
+    holes.rev().fold(snapshot.offsets().end, join)
+}
+
+async fn refreshed(log: &RemoteLog, snapshot: &Snapshot) -> Result<Snapshot> {
+    log.timeline.catalog.refresh(Depth::WHOLE).await?;
+    log.under(snapshot.history()).snapshot(i64::MAX).await
+}
+
+pub(super) async fn aborted(log: &RemoteLog, offsets: Range<i64>) -> Result<Aborted> {
+    let tiered = offsets.start.min(log.view().await?.high_watermark);
+    let mut snapshot = log.checked(Position::at(tiered)).await?;
+    let mut transactions = Vec::new();
+    let mut is_stable = None;
+    if !snapshot.breaks().is_empty() {
+        let stable = stable(log, &mut snapshot).await?;
+        transactions.extend(
+            stable
+                .aborted
+                .iter()
+                .filter(|a| a.last_offset >= offsets.start),
+        );
+        is_stable = Some(stable.offset >= offsets.end);
     }
+    let mut search = Search::new(log.clone(), snapshot);
+    transactions.extend(search.extend(offsets.clone()).await?);
+    transactions.retain(|aborted| aborted.first_offset < offsets.end);
+    transactions.sort_by_key(|a| (a.last_offset, a.producer_id, a.first_offset));
+    transactions.dedup_by_key(|aborted| (aborted.last_offset, aborted.producer_id));
+    let complete = match is_stable {
+        Some(is_stable) => is_stable,
+        None if search.settled >= offsets.end => true,
+        None => stable(log, &mut search.snapshot).await?.offset >= offsets.end,
+    };
+    Ok(Aborted {
+        transactions,
+        complete,
+    })
 }
 
 /// A search through the transaction indexes that only ever moves forward.
 struct Search {
     log: RemoteLog,
-    view: LogView,
+    snapshot: Snapshot,
     /// Markers below this have been looked at.
     searched: i64,
     /// Every transaction that began below this had ended by `searched`.
@@ -143,10 +138,10 @@ struct Search {
 }
 
 impl Search {
-    fn new(log: RemoteLog, view: LogView) -> Self {
+    fn new(log: RemoteLog, snapshot: Snapshot) -> Self {
         Self {
             log,
-            view,
+            snapshot,
             searched: 0,
             settled: 0,
         }
@@ -155,79 +150,70 @@ impl Search {
     /// Searches on until all aborts that overlap `offsets` are known, and returns the new ones.
     async fn extend(&mut self, offsets: Range<i64>) -> Result<Vec<AbortedTransaction>> {
         self.searched = self.searched.max(offsets.start);
-        let mut found = Vec::new();
-        while self.settled < offsets.end && self.searched < self.view.high_watermark {
-            let (catalog, rest) = (
-                &self.log.timeline.catalog,
-                self.searched..self.view.high_watermark,
-            );
-            self.searched = catalog.skip_settled(&self.view.history, rest);
-            if self.searched == self.view.high_watermark {
-                break;
-            }
-            let (span, mut aborts) = match self.read_next().await {
-                Err(error) if is_gone(&error) => {
-                    // What had ended before this segment does not depend on it.
-                    self.settle_by_snapshot().await?;
-                    if self.settled >= offsets.end {
-                        break;
+        let (mut found, end) = (Vec::new(), self.snapshot.offsets().end);
+        let mut is_fresh = false;
+        while self.settled < offsets.end && self.searched < end {
+            self.searched = self.snapshot.skip_without_aborts(self.searched..end);
+            if let Some(after) = self.snapshot.skip_accepted(self.searched) {
+                (self.searched, self.settled) = (after, after);
+            } else if self.searched < end {
+                match self.read_next().await {
+                    Ok(aborts) => {
+                        found.extend(aborts);
+                        is_fresh = false;
                     }
-                    self.read_again().await?
+                    // The segment may have been replaced or taken by retention, and what had ended
+                    // before it does not depend on it.
+                    Err(error) if is_gone(&error) && !is_fresh => {
+                        self.settle_by_snapshot().await?;
+                        if self.settled < offsets.end {
+                            self.snapshot = refreshed(&self.log, &self.snapshot).await?;
+                            let start =
+                                Position::at(self.searched.min(self.snapshot.offsets().end));
+                            self.snapshot.view()?.check(start)?;
+                        }
+                        is_fresh = true;
+                    }
+                    Err(error) => return Err(error),
                 }
-                read => read?,
-            };
-            // A follower that was catching up writes last stable offsets that are too high.
-            let sound = |aborted: &AbortedTransaction| {
-                aborted.last_stable_offset <= aborted.last_offset + 1
-            };
-            let trusted = span.segment.broker_id() == -1 && aborts.iter().all(sound);
-            // A marker in a dead tail aborts nothing on this branch.
-            aborts.retain(|aborted| span.offsets.contains(&aborted.last_offset));
-            self.searched = span.offsets.end;
-            match aborts
-                .iter()
-                .map(|aborted| aborted.last_stable_offset)
-                .max()
-            {
-                Some(stable) if trusted => self.settled = self.settled.max(stable),
-                Some(_) => self.settle_by_snapshot().await?,
-                None => {}
             }
-            found.extend(aborts);
         }
         Ok(found)
     }
 
+    async fn read_next(&mut self) -> Result<Vec<AbortedTransaction>> {
+        let span = self.snapshot.require(self.searched)?;
+        let mut aborts = self.read(&span).await?;
+        // A follower that was catching up writes last stable offsets that are too high.
+        let is_sound = |a: &AbortedTransaction| a.last_stable_offset <= a.last_offset + 1;
+        let is_trusted = span.segment.broker_id() == -1 && aborts.iter().all(is_sound);
+        // A marker in a dead tail aborts nothing on this branch.
+        aborts.retain(|aborted| span.offsets.contains(&aborted.last_offset));
+        self.searched = span.offsets.end;
+        match aborts
+            .iter()
+            .map(|aborted| aborted.last_stable_offset)
+            .max()
+        {
+            Some(stable) if is_trusted => self.settled = self.settled.max(stable),
+            Some(_) => self.settle_by_snapshot().await?,
+            None => {}
+        }
+        Ok(aborts)
+    }
+
     /// Learns what is open at `searched` from the snapshot of the segment that ends there, if any.
     async fn settle_by_snapshot(&mut self) -> Result<()> {
-        let (log, end) = (&self.log, self.searched);
-        if let Some(span) = log.timeline.find(&self.view.history, end - 1).await?
-            && let Some(producers) = log.snapshot_at(&span, end).await?
-        {
+        if let Some(producers) = stored_producers(&self.log, &self.snapshot, self.searched).await? {
             self.settled = self
                 .settled
-                .max(producers.first_open_offset().unwrap_or(end));
+                .max(producers.first_open_offset().unwrap_or(self.searched));
         }
         Ok(())
     }
 
-    /// The segment may have been replaced, or taken by retention.
-    async fn read_again(&self) -> Result<(Span, Vec<AbortedTransaction>)> {
-        self.log.timeline.catalog.refresh(Depth::Whole).await?;
-        match self.log.checked_view(Position::at(self.searched)).await {
-            Err(error) if error.kind() == ErrorKind::BelowStart => Err(error),
-            _ => self.read_next().await,
-        }
-    }
-
-    async fn read_next(&self) -> Result<(Span, Vec<AbortedTransaction>)> {
-        let span = self.log.require(&self.view, self.searched).await?;
-        let aborts = self.read(&span).await?;
-        Ok((span, aborts))
-    }
-
     async fn read(&self, span: &Span) -> Result<Vec<AbortedTransaction>> {
-        let (storage, segment) = (&self.log.timeline.storage, &span.segment);
+        let (storage, segment) = (self.log.storage(), &span.segment);
         if segment.is_transaction_index_empty() {
             return Ok(Vec::new());
         }
@@ -248,62 +234,74 @@ impl Search {
 }
 
 /// A walk that leaves out aborted data.
-struct Committed {
-    /// How far the log could be read when `end` was found.
-    readable: i64,
+pub(super) struct Committed {
     walk: Walk,
+    /// The last stable offset.
     end: i64,
+    /// Why the log cannot be read to its end, if it cannot.
+    lost_end: Option<Error>,
     search: Search,
     /// By producer: the offsets of its aborted transactions that may still lie ahead.
-    aborted: HashMap<i64, Vec<Range<i64>>>,
+    aborted: HashMap<i64, RangeSet<i64>>,
 }
 
 impl Committed {
-    async fn next(&mut self) -> Result<Option<Batch>> {
-        while self.walk.offset() < self.end
-            && let Some(batch) = self.walk.next_batch().await?
-        {
-            if self.walk.view().history != self.search.view.history {
+    pub(super) async fn new(log: RemoteLog, from: i64) -> Result<Self> {
+        let walk = Walk::new(log.clone(), from).await?;
+        let snapshot = log.snapshot(i64::MAX).await?;
+        let search = Search::new(log, snapshot);
+        let mut committed = Self {
+            walk,
+            end: from,
+            lost_end: None,
+            search,
+            aborted: HashMap::new(),
+        };
+        committed.find_end().await?;
+        Ok(committed)
+    }
+
+    async fn find_end(&mut self) -> Result<()> {
+        let Search { log, snapshot, .. } = &mut self.search;
+        let stable = stable(log, snapshot).await?;
+        let readable = stable.end.offset;
+        self.lost_end = (readable < snapshot.offsets().end).then(|| snapshot.absence(readable));
+        self.end = stable.offset;
+        self.aborted.clear();
+        self.note(stable.aborted.to_vec());
+        Ok(())
+    }
+
+    pub(super) async fn next(&mut self) -> Result<Option<Batch>> {
+        while let Some(batch) = self.walk.next_batch_before(self.end).await? {
+            let history = &self.walk.view().history;
+            if history != self.search.snapshot.history() {
                 // The log has forked ahead, where the markers that were found may be.
-                let (log, view) = (self.search.log.clone(), self.walk.view().clone());
-                (self.end, self.readable) = Box::pin(log.stable_and_readable(&view)).await?;
-                self.search = Search::new(log, view);
-                self.aborted.clear();
-            }
-            if batch.base_offset() >= self.end {
-                break;
+                let log = self.search.log.clone();
+                let snapshot = log.under(history).snapshot(i64::MAX).await?;
+                self.search = Search::new(log, snapshot);
+                Box::pin(self.find_end()).await?;
+                if batch.base_offset() >= self.end {
+                    break;
+                }
             }
             let aborted = self.is_aborted(&batch).await;
             if !aborted.map_err(|error| undecided(batch.base_offset(), error))? {
                 return Ok(Some(batch));
             }
         }
-        Box::pin(self.check_end()).await.map(|()| None)
+        self.lost_end
+            .take()
+            .map_or(Ok(None), |error| Err(undecided(self.end, error)))
     }
 
-    /// The log has not ended if its newest segments are lost.
-    async fn check_end(&mut self) -> Result<()> {
-        let Search { log, view, .. } = &self.search;
-        if self.readable == view.high_watermark {
-            return Ok(());
-        }
-        log.timeline.catalog.refresh(Depth::Whole).await?;
-        let mut now = log.view().await?;
-        now.high_watermark = now.high_watermark.min(view.high_watermark).max(now.start);
-        let readable = log.readable_end(&now).await?;
-        if readable == now.high_watermark {
-            // They have come back since, unless retention or a fork is what took them.
-            if now.history == view.history && readable > self.readable.max(now.start) {
-                let message = format!("{}: the catalog is changing", log.partition());
-                return Err(Error::new(ErrorKind::NotReady, message));
+    fn note(&mut self, aborts: Vec<AbortedTransaction>) {
+        for aborted in aborts {
+            if aborted.first_offset < aborted.last_offset {
+                let offsets = self.aborted.entry(aborted.producer_id).or_default();
+                offsets.insert(aborted.first_offset..aborted.last_offset);
             }
-            return Ok(());
         }
-        let shape = log.timeline.catalog.shape(i64::MAX).await?;
-        Err(undecided(
-            self.end,
-            log.timeline.absence(&shape, &now, readable),
-        ))
     }
 
     async fn is_aborted(&mut self, batch: &Batch) -> Result<bool> {
@@ -313,21 +311,14 @@ impl Committed {
         let offset = batch.last_offset();
         let found = Box::pin(self.search.extend(offset..offset + 1)).await?;
         if !found.is_empty() {
-            self.aborted.retain(|_, ranges| {
-                ranges.retain(|range| range.end > offset);
-                !ranges.is_empty()
+            self.aborted.retain(|_, offsets| {
+                offsets.remove(-1..offset);
+                !offsets.is_empty()
             });
+            self.note(found);
         }
-        for aborted in found {
-            let ranges = self.aborted.entry(aborted.producer_id).or_default();
-            ranges.push(aborted.first_offset..aborted.last_offset);
-        }
-        let ranges = self
-            .aborted
-            .get(&batch.producer_id())
-            .map_or(&[][..], Vec::as_slice);
-        let next = ranges.get(ranges.partition_point(|range| range.end <= offset));
-        Ok(next.is_some_and(|range| range.contains(&offset)))
+        let aborted = self.aborted.get(&batch.producer_id());
+        Ok(aborted.is_some_and(|offsets| offsets.contains(&offset)))
     }
 }
 

@@ -1,14 +1,15 @@
 //! Goes through the remote log batch by batch, from segment to segment.
 
 use super::RemoteLog;
-use super::timeline::{Span, hints};
+use super::timeline::hints;
 use crate::format::{Batch, Position, offset_index_floor};
 use crate::log::LogView;
 use crate::log::bookmarks::Bookmark;
 use crate::log::catalog::Depth;
 use crate::log::scanner::Scanner;
+use crate::log::snapshot::Span;
 use crate::log::splitter::Split;
-use crate::storage::IndexType;
+use crate::storage::{IndexType, RemoteLogSegmentMetadata};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) enum Step {
@@ -31,6 +32,7 @@ pub(super) struct Walk {
 /// The state of reading one segment.
 struct Visit {
     span: Span,
+    next: Option<RemoteLogSegmentMetadata>,
     scanner: Scanner,
     trust: Trust,
 }
@@ -47,7 +49,7 @@ enum Trust {
 
 impl Walk {
     pub(super) async fn new(log: RemoteLog, offset: i64) -> Result<Self> {
-        let view = log.checked_view(Position::at(offset)).await?;
+        let view = log.checked(Position::at(offset)).await?.layout.view.clone();
         Ok(Self {
             log,
             view,
@@ -71,6 +73,7 @@ impl Walk {
             span,
             scanner,
             trust: Trust::Proven,
+            ..
         }) = self.visit.as_deref()
         {
             self.log
@@ -81,28 +84,56 @@ impl Walk {
 
     /// The next batch, whatever segment it is in.
     pub(super) async fn next_batch(&mut self) -> Result<Option<Batch>> {
-        loop {
+        self.next_batch_before(i64::MAX).await
+    }
+
+    /// The same, if it begins below `end`. No segment beyond that is entered.
+    pub(super) async fn next_batch_before(&mut self, end: i64) -> Result<Option<Batch>> {
+        while self.offset < end {
             match self.step(u64::MAX).await? {
-                Step::Batch(batch) => return Ok(Some(batch)),
-                Step::CaughtUp => return Ok(None),
+                Step::Batch(batch) => return Ok((batch.base_offset() < end).then_some(batch)),
+                Step::CaughtUp => break,
                 Step::Full | Step::Border => {}
             }
         }
+        Ok(None)
     }
 
     /// After an error, the offset is still right.
     pub(super) async fn step(&mut self, room: u64) -> Result<Step> {
         let mut failed = None;
         match self.try_step(room, &mut failed).await {
-            Err(error) if is_gone(&error) => {
-                Box::pin(self.refresh_and_retry(room, failed, error)).await
-            }
+            Err(error) if error.is_damage() => Box::pin(self.recover(room, failed, error)).await,
             outcome => outcome,
         }
     }
 
-    /// Refreshes the catalog and retries, since a missing segment may have been replaced or deleted
-    /// by retention.
+    /// Tries again if a segment is gone, and skips what cannot be read if its loss was accepted.
+    async fn recover(&mut self, room: u64, failed: Option<Span>, error: Error) -> Result<Step> {
+        let end = failed.as_ref().map(|span| span.offsets.end);
+        let retried = if is_gone(&error) {
+            self.refresh_and_retry(room, failed, error).await
+        } else {
+            Err(error)
+        };
+        let error = match retried {
+            Err(error) if error.is_loss() => error,
+            outcome => return outcome,
+        };
+        let snapshot = self
+            .log
+            .under(&self.view.history)
+            .snapshot(self.offset)
+            .await?;
+        let end = error.offsets().map(|offsets| offsets.end).or(end);
+        let (end, accepted) = end
+            .zip(snapshot.layout.accepted.get(&self.offset))
+            .ok_or(error)?;
+        self.offset = end.min(accepted.end);
+        Ok(Step::Border)
+    }
+
+    /// A segment that is gone may have been replaced, or deleted by retention.
     async fn refresh_and_retry(
         &mut self,
         room: u64,
@@ -115,14 +146,14 @@ impl Walk {
             failed
                 .iter()
                 .for_each(|span| timeline.storage.forget(&span.segment));
-            timeline.catalog.refresh(Depth::Whole).await?;
+            timeline.catalog.refresh(Depth::WHOLE).await?;
             let (history, mut again) = (self.view.history.clone(), None);
             match self.try_step(room, &mut again).await {
                 Err(next) if is_gone(&next) && again.is_some() && key(&again) != key(&failed) => {
                     (failed, error) = (again, next);
                     continue;
                 }
-                Err(next) if is_gone(&next) && failed.is_none() => error = next,
+                Err(next) if is_gone(&next) && again.is_none() => return Err(next),
                 Err(next) if is_gone(&next) => {}
                 // Only a fork makes a log shorter: otherwise its last segment is lost.
                 Ok(Step::CaughtUp) if self.view.history == history => {}
@@ -155,7 +186,8 @@ impl Walk {
             // The index may be wrong, so retry without it.
             Err(error) if visit.trust != Trust::Proven && error.is_bad_data() => {
                 async {
-                    visit = Box::pin(self.enter(visit.span.clone(), false)).await?;
+                    visit =
+                        Box::pin(self.enter(visit.span.clone(), visit.next.clone(), false)).await?;
                     self.advance(&mut visit, room).await
                 }
                 .await
@@ -173,27 +205,28 @@ impl Walk {
     /// Enters the segment that has the offset, unless the log ends there.
     async fn look_up(&mut self, failed: &mut Option<Span>) -> Result<Option<Box<Visit>>> {
         let position = self.view.history.position_at(self.offset);
-        self.view = self.log.checked_view(position).await?;
+        let snapshot = self.log.checked(position).await?;
+        self.view = snapshot.layout.view.clone();
         if self.offset == self.view.high_watermark {
             return Ok(None);
         }
-        let span = self.log.require(&self.view, self.offset).await?;
-        let visit = self.enter(span.clone(), true).await;
+        let span = snapshot.require(self.offset)?;
+        let next = snapshot.find(span.offsets.end).map(|next| next.segment);
+        drop(snapshot);
+        let visit = self.enter(span.clone(), next, true).await;
         visit.map(Some).inspect_err(|_| *failed = Some(span))
     }
 
-    async fn enter(&mut self, span: Span, use_index: bool) -> Result<Box<Visit>> {
+    async fn enter(
+        &mut self,
+        span: Span,
+        next: Option<RemoteLogSegmentMetadata>,
+        use_index: bool,
+    ) -> Result<Box<Visit>> {
         let (timeline, segment) = (&self.log.timeline, &span.segment);
         let base = segment.start_offset();
-        let start = Bookmark {
-            offset: base,
-            position: 0,
-        };
-        let mut from = self
-            .log
-            .bookmarks
-            .floor(&segment.key(), self.offset)
-            .unwrap_or(start);
+        let bookmark = self.log.bookmarks.floor(&segment.key(), self.offset);
+        let mut from = bookmark.unwrap_or(Bookmark::start_of(segment));
         let mut trust = Trust::Proven;
         if use_index && from.offset < self.offset {
             let index = hints(&*timeline.storage, segment, IndexType::Offset).await?;
@@ -204,25 +237,18 @@ impl Walk {
                 (from.position, trust) = (position, Trust::Hint);
             }
         }
-        let next = timeline
-            .find(&self.view.history, span.offsets.end)
-            .await
-            .ok()
-            .flatten();
-        let next = next.map(|next| next.segment);
-        let bytes = match from.position == segment.size() && from.position > 0 {
-            true => crate::SegmentStream::new(futures::stream::empty()),
-            false => {
-                let successors = timeline.clone();
-                timeline
-                    .storage
-                    .fetch_with_successors(segment, next.as_ref(), successors, from.position, None)
-                    .await?
-            }
+        let bytes = if from.position == segment.size() && from.position > 0 {
+            crate::SegmentStream::new(futures::stream::empty())
+        } else {
+            let (storage, successors) = (&timeline.storage, timeline.clone());
+            storage
+                .fetch_with_successors(segment, next.as_ref(), successors, from.position, None)
+                .await?
         };
         let scanner = Scanner::new(segment.clone(), from, bytes);
         Ok(Box::new(Visit {
             span,
+            next,
             scanner,
             trust,
         }))

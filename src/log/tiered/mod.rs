@@ -1,6 +1,5 @@
 //! A hot log and its cold tier as one log.
 
-mod time;
 mod transactions;
 
 use std::fmt;
@@ -12,9 +11,10 @@ use parking_lot::Mutex;
 
 use self::transactions::Untiered;
 use super::catalog::Depth;
-use super::source::hole;
+use super::remote::first_at;
+use super::source::{check_epoch, hole};
 use super::{LogSource, LogView, Page, RemoteLog};
-use crate::format::Position;
+use crate::format::{EpochHistory, Position};
 use crate::storage::TopicIdPartition;
 use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result};
@@ -26,7 +26,9 @@ const SCAN_BYTES: usize = 1 << 20;
 ///
 /// The hot source's epoch history and high watermark govern both tiers: it
 /// [sets the history](RemoteLog::set_history) of the remote log. A read of the hot log never waits for
-/// the remote one.
+/// the remote one. A [`Tiers`](crate::broker::Tiers) that the remote log came from learns of the hot log's
+/// [deleted records](LogView::with_deleted_below).
+#[derive(Clone)]
 pub struct TieredLog {
     hot: Arc<dyn LogSource>,
     cold: RemoteLog,
@@ -46,6 +48,7 @@ impl TieredLog {
                  topic id {remote_id}"
             )));
         }
+        *cold.timeline.hot.lock() = Some(Arc::downgrade(&hot));
         Ok(Self {
             hot,
             cold,
@@ -54,19 +57,36 @@ impl TieredLog {
         })
     }
 
-    /// Another handle on this log, for a task to own.
-    fn share(&self) -> Self {
-        Self {
-            hot: self.hot.clone(),
-            cold: self.cold.clone(),
-            joined: self.joined.clone(),
-            untiered: self.untiered.clone(),
-        }
-    }
-
     /// The cold tier alone.
     pub fn cold(&self) -> &RemoteLog {
         &self.cold
+    }
+
+    /// The first offset whose record has `timestamp` or a later one, in milliseconds since the Unix
+    /// epoch; `None` if there is none below the high watermark.
+    ///
+    /// The cold tier answers from its indexes. What is not tiered yet is read through.
+    pub async fn offset_for_timestamp(&self, timestamp: i64) -> Result<Option<i64>> {
+        let view = self.view().await?;
+        let cold = self.cold.under(&view.history);
+        // Before the search, which then covers at least this much.
+        let tiered = cold.view().await?;
+        let mut offset = match cold.offset_for_timestamp(timestamp).await? {
+            _ if tiered.start > view.start && view.local_start == view.start => view.start,
+            Some(found) if found < view.start => view.start,
+            Some(found) => return Ok(Some(found).filter(|found| *found < view.high_watermark)),
+            None => tiered.high_watermark.max(view.start),
+        };
+        while offset < view.high_watermark {
+            let page = self.scan(offset).await?;
+            for batch in &page.batches {
+                if let Some(found) = first_at(batch, offset, timestamp)? {
+                    return Ok(Some(found));
+                }
+            }
+            offset = page.next_offset;
+        }
+        Ok(None)
     }
 
     /// `hot`, with what is known of the cold tier without waiting for it.
@@ -76,47 +96,58 @@ impl TieredLog {
             let cold = self.cold.under(&hot.history);
             // The host's log start is trusted unless the offsets below its local start are known to
             // be deleted. If they are merely absent, they are reported as missing.
-            if !cold.timeline.catalog.is_unloaded()
-                && let Some(Ok(cold)) = cold.view_through(-1).now_or_never()
+            if cold
+                .timeline
+                .catalog
+                .stored()
+                .is_none_or(|stored| stored.is_loaded())
+                && let Some(Ok(cold)) = cold.view_at(-1).now_or_never()
             {
                 hot.deleted_below = hot.deleted_below.max(cold.deleted_below);
                 hot.start = hot.start.max(cold.start.min(hot.local_start));
             }
-        } else if let Some(joined) = &*self.joined.lock()
-            && (
-                joined.local_start,
-                joined.deleted_below >= hot.deleted_below,
-            ) == (hot.local_start, true)
-        {
-            hot.history = joined.history.extended(&hot.history);
-            (hot.start, hot.deleted_below) = (joined.start, joined.deleted_below);
-            hot.local_only = false;
-            self.cold.set_history(hot.history.clone());
+        } else if let Some(joined) = &*self.joined.lock() {
+            hot.history = joined.history.continued_by(&hot.history);
+            if joined.local_start == hot.local_start && joined.deleted_below >= hot.deleted_below {
+                (hot.start, hot.deleted_below) = (joined.start, joined.deleted_below);
+                hot.local_only = false;
+                self.cold.set_history(hot.history.clone());
+            }
         }
         hot
     }
 
+    /// The hot log's branch. Where compaction has left the two tiers unsure of an epoch's start, the
+    /// bucket's is taken, unless a hot batch shows otherwise.
+    async fn join_history(&self, hot: &LogView) -> Result<EpochHistory> {
+        let stored = self.cold.timeline.stored(i64::MAX).await?;
+        let stored = &stored.view()?.history;
+        let history = stored.continued_by(&hot.history);
+        let offsets = hot.local_start..hot.high_watermark;
+        if let Some(offset) = history.first_difference(&hot.history, offsets)
+            && let Some(batch) = self.hot.read(offset, 1).await?.batches.first()
+            && check_epoch(batch, &history).is_err()
+        {
+            return Ok(stored.extended(&hot.history));
+        }
+        Ok(history)
+    }
+
     /// The view of both tiers, for a hot log that knows only its own files.
     async fn join(&self, hot: &LogView) -> Result<LogView> {
-        let cold_view = || async {
-            let history = self.cold.timeline.bucket_history().await?;
-            self.cold
-                .under(&history.extended(&hot.history))
-                .view()
-                .await
-        };
+        let cold_view = || async { self.cold.under(&self.join_history(hot).await?).view().await };
         let mut cold = cold_view().await?;
         // The catalog must include the segments that have left the hot log, or they would seem
         // lost.
         let seen = self.joined.lock().as_ref().map(|view| view.local_start);
         if cold.high_watermark < hot.local_start && seen != Some(hot.local_start) {
-            self.cold.timeline.catalog.refresh(Depth::Newest).await?;
+            self.cold.timeline.catalog.refresh(Depth::NEWEST).await?;
             cold = cold_view().await?;
         }
-        let oldest = match cold.start < cold.high_watermark {
-            true => cold.start.min(hot.local_start),
-            false => hot.local_start,
-        };
+        let mut oldest = hot.local_start;
+        if cold.start < cold.high_watermark {
+            oldest = oldest.min(cold.start);
+        }
         let deleted_below = hot.deleted_below.max(cold.deleted_below.min(oldest));
         let view = LogView::new(oldest.max(deleted_below)..hot.high_watermark, cold.history)
             .with_local_start(hot.local_start)
@@ -133,7 +164,7 @@ impl TieredLog {
         if (view.deleted_below..view.start).contains(&offset) {
             let hot = self.hot.view().await?;
             if hot.local_only || hot.start <= offset {
-                self.cold.timeline.catalog.refresh(Depth::Ends).await?;
+                self.cold.timeline.catalog.refresh(Depth::ENDS).await?;
                 view = self.view_at(offset).await?;
             }
         }
@@ -157,12 +188,12 @@ impl TieredLog {
 
     async fn read_cold(&self, view: &LogView, offset: i64, max_bytes: usize) -> Result<Page> {
         let cold = self.cold.under(&view.history);
-        if cold.view_through(offset).await?.high_watermark <= offset {
+        if cold.view_at(offset).await?.high_watermark <= offset {
             // It may have been tiered, and deleted locally, since the catalog was last refreshed.
-            cold.timeline.catalog.refresh(Depth::Newest).await?;
+            cold.timeline.catalog.refresh(Depth::NEWEST).await?;
             if cold.view().await?.high_watermark <= offset {
                 // A new leader's segment may lie anywhere among the keys.
-                cold.timeline.catalog.refresh(Depth::Whole).await?;
+                cold.timeline.catalog.refresh(Depth::WHOLE).await?;
             }
             self.view().await?.check(Position::at(offset))?;
             if cold.view().await?.high_watermark <= offset {
@@ -181,19 +212,15 @@ impl LogSource for TieredLog {
     }
 
     async fn view(&self) -> Result<LogView> {
-        let hot = self.hot.view().await?;
-        match hot.local_only {
-            true => self.join(&hot).await,
-            false => Ok(self.without_waiting(hot)),
-        }
+        self.view_at(-1).await
     }
 
     async fn view_at(&self, offset: i64) -> Result<LogView> {
         let hot = self.hot.view().await?;
-        match hot.local_only && offset < hot.local_start {
-            true => self.join(&hot).await,
-            false => Ok(self.without_waiting(hot)),
+        if hot.local_only && offset < hot.local_start {
+            return self.join(&hot).await;
         }
+        Ok(self.without_waiting(hot))
     }
 
     async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {

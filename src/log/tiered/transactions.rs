@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::TieredLog;
 use crate::format::{AbortedTransaction, Batch, Position, ProducerState};
+use crate::log::remote::transactions_before;
 use crate::log::{Aborted, LogSource, LogView, Page};
 use crate::{Error, ErrorKind, Result};
 
@@ -109,7 +110,7 @@ impl TieredLog {
         view: &LogView,
         offsets: Range<i64>,
     ) -> Result<(i64, i64, Vec<AbortedTransaction>)> {
-        let (log, view) = (self.share(), view.clone());
+        let (log, view) = (self.clone(), view.clone());
         let search = self.untiered.with(|mut known| async move {
             log.catch_up_and_search(&mut known, &view, offsets).await
         });
@@ -144,7 +145,7 @@ impl TieredLog {
             None => Untiered {
                 from,
                 end: view.history.position_at(from),
-                producers: cold.producers_before(from).await?,
+                producers: transactions_before(&cold, from).await?.producers,
                 aborted: Vec::new(),
             },
         };

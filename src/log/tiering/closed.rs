@@ -1,24 +1,19 @@
-//! A segment that a broker has finished writing.
+//! A segment that a broker has finished writing, as the [`Inventory`] of an upload.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 use std::path::PathBuf;
 
 use bytes::Bytes;
+use rangemap::RangeSet;
 
+use super::{Inventory, Outline, Outlines};
 use crate::format::EpochHistory;
-use crate::log::opaque;
-use crate::storage::{
-    CheckedFile, IndexType, LogSegmentData, MetadataBuilder, PartChecksums,
-    RemoteLogSegmentMetadata, TopicIdPartition,
-};
+use crate::log::snapshot::overlap;
+use crate::log::source::check_epoch;
 use crate::{Error, Result};
 
-/// Bytes of a file that are read at a time.
-const PIECE: usize = 256 << 10;
-
-/// A segment that will not change, and whose records are all committed.
+/// A segment that is no longer appended to, and whose records are all committed.
 ///
 /// By default it holds Kafka's record batches, which are checked, and from which its indexes are built.
 #[derive(Debug, Clone)]
@@ -48,11 +43,18 @@ impl ClosedSegment {
     pub fn bytes(bytes: impl Into<Bytes>, offsets: RangeInclusive<i64>) -> Self {
         Self {
             memory: Some(bytes.into()),
-            ..Self::file("", offsets)
+            ..Self::file(
+                format!("the segment at offset {}", offsets.start()),
+                offsets,
+            )
         }
     }
 
     /// Says that it is compacted, so that its batches may end before its offsets do.
+    ///
+    /// A compacted segment is tiered together with the compacted form of all before it. Files are read again for
+    /// that. Segments that were given as bytes must be given again, marked as compacted, whenever the cleaner has
+    /// been over them.
     pub fn compacted(mut self) -> Self {
         self.compacted = true;
         self
@@ -73,84 +75,100 @@ impl ClosedSegment {
         self.offsets.clone()
     }
 
-    /// Its path, or a description if it is in memory, for messages.
-    pub(super) fn name(&self) -> PathBuf {
-        match self.memory {
-            Some(_) => format!("the segment at offset {}", self.offsets.start).into(),
-            None => self.path.clone(),
+    /// Reads and validates all of it. It blocks.
+    pub(super) fn outline(&self, history: &EpochHistory, compacted: bool) -> Result<Outline> {
+        let (path, offsets) = (&self.path, self.offsets());
+        let (first, last) = (offsets.start, offsets.end - 1);
+        let refuse = |message: String| Err(Error::invalid(message).context(path.display()));
+        if offsets.is_empty() || history.epoch_at(first).is_none() {
+            return refuse(format!(
+                "the history has no epoch for offsets {first} to {last}"
+            ));
+        }
+        if let Some((max_timestamp, index)) = self.opaque.clone() {
+            let (mut outline, _) = Outline::of_opaque(path, self.memory.clone(), offsets, |_| {})?;
+            (outline.max_timestamp, outline.opaque_index) = (max_timestamp, Some(index));
+            return Ok(outline);
+        }
+        let outline = Outline::of_whole(path, self.memory.clone(), offsets.clone())?;
+        if outline.end <= last && !compacted && !self.compacted {
+            return refuse(format!(
+                "its batches end before offset {}, and it is said to reach {last}; if compaction \
+                 removed the rest, say that it is compacted",
+                outline.end
+            ));
+        }
+        if !outline.agrees_with(history) {
+            let mut batches = outline.batches(offsets);
+            batches
+                .try_for_each(|batch| check_epoch(&batch?, history))
+                .map_err(|e| e.context(path.display()))?;
+        }
+        Ok(outline)
+    }
+}
+
+/// The segments that a host has given before. A compacted segment is safe to tier only beside them.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Given {
+    /// By first offset: every file, and compacted bytes that differ from the tiered copy.
+    segments: BTreeMap<i64, ClosedSegment>,
+    /// Where compacted bytes were given that are what the bucket has.
+    vouched: RangeSet<i64>,
+}
+
+impl Given {
+    /// It takes the place of those that it overlaps.
+    pub(super) fn add(&mut self, segment: &ClosedSegment, is_tiered_as_it_is: bool) {
+        let offsets = segment.offsets();
+        let earlier = self.segments.range(..offsets.end).rev();
+        let stale = earlier.take_while(|(_, old)| !overlap(&old.offsets, &offsets).is_empty());
+        for start in Vec::from_iter(stale.map(|(start, _)| *start)) {
+            self.segments.remove(&start);
+        }
+        self.vouched.remove(offsets.clone());
+        if segment.memory.is_some() && segment.compacted && is_tiered_as_it_is {
+            self.vouched.insert(offsets);
+        } else if segment.opaque.is_none() && (segment.memory.is_none() || segment.compacted) {
+            self.segments.insert(offsets.start, segment.clone());
         }
     }
 
-    pub(super) fn memory(&self) -> Option<&Bytes> {
-        self.memory.as_ref()
-    }
-
-    pub(super) fn is_compacted(&self) -> bool {
-        self.compacted
-    }
-
-    pub(super) fn is_opaque(&self) -> bool {
-        self.opaque.is_some()
-    }
-
-    /// Reads a whole opaque segment to compute its id, and keeps its file open for the upload. It
-    /// blocks.
-    pub(super) fn read_opaque(
-        &self,
-        partition: TopicIdPartition,
-        history: &EpochHistory,
-    ) -> Result<(MetadataBuilder, LogSegmentData)> {
-        let mut digest = opaque::digest();
-        let (size, data) = match &self.memory {
-            Some(bytes) => {
-                digest.update(bytes);
-                (
-                    bytes.len() as u64,
-                    LogSegmentData::from_bytes(bytes.clone()),
-                )
-            }
-            None => {
-                let read = self.read_file(|piece| digest.update(piece));
-                let (size, file) = read.map_err(|error| Error::io("read", &self.path, error))?;
-                (
-                    size,
-                    LogSegmentData::new(&self.path).checked(Some(file), None),
-                )
-            }
-        };
-        let (max_timestamp, index) = self.opaque.clone().unwrap_or_default();
-        let (offsets, epochs) = (&self.offsets, history.slice(self.offsets()));
-        let id = opaque::id(offsets, size, &epochs, &digest);
-        let segment = RemoteLogSegmentMetadata::builder(
-            partition,
-            id,
-            offsets.start..=offsets.end - 1,
-            size,
-            epochs,
-        );
-        let data = data.with_index(IndexType::Offset, index).with_index(
-            IndexType::LeaderEpoch,
-            history.slice(0..offsets.end).encode(),
-        );
-        let segment = segment
-            .max_timestamp(max_timestamp)
-            .transaction_index_empty(true);
-        Ok((segment.opaque(true), data))
-    }
-
-    fn read_file(&self, mut each: impl FnMut(&[u8])) -> std::io::Result<(u64, CheckedFile)> {
-        let mut file = BufReader::with_capacity(PIECE, File::open(&self.path)?);
-        let (mut size, mut checksums) = (0, PartChecksums::default());
-        loop {
-            let piece = file.fill_buf()?;
-            let length = piece.len();
-            if length == 0 {
-                return Ok((size, CheckedFile::new(file.into_inner(), checksums)));
-            }
-            each(piece);
-            checksums.update(piece);
-            file.consume(length);
-            size += length as u64;
+    pub(super) fn forget_below(&mut self, offset: i64) {
+        while self
+            .segments
+            .first_key_value()
+            .is_some_and(|(_, first)| first.offsets.end <= offset)
+        {
+            self.segments.pop_first();
         }
+    }
+
+    /// Adds those that are still there to an `inventory` of one file. It blocks.
+    pub(super) fn complete(self, inventory: &mut Inventory, known: &mut Outlines) {
+        let (own, is_cleaned) = (
+            inventory.offsets.clone(),
+            inventory.files.iter().any(Outline::is_sparse),
+        );
+        for segment in self
+            .segments
+            .into_values()
+            .filter(|s| overlap(&s.offsets, &own).is_empty())
+        {
+            let outline = match segment.memory {
+                Some(_) => Outline::of_whole(&segment.path, segment.memory, segment.offsets),
+                None => known.of(&segment.path, segment.offsets),
+            };
+            inventory.files.extend(outline.ok().filter(|outline| {
+                let is_whole =
+                    is_cleaned || segment.compacted || outline.end == outline.offsets.end;
+                is_whole && outline.agrees_with(&inventory.history)
+            }));
+        }
+        inventory
+            .files
+            .sort_unstable_by_key(|file| file.offsets.start);
+        inventory.offsets.start = inventory.files[0].offsets.start;
+        inventory.vouched = self.vouched;
     }
 }

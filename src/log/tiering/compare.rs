@@ -1,86 +1,305 @@
-//! Compares a file's records with those that are tiered at the same offsets.
+//! Compares a writer's records with those that are tiered at the same offsets.
+//!
+//! A segment's id is a digest of its batches, so equal records need neither a download nor a key, whatever
+//! the files' borders. Only where the digests differ, or cover different offsets, is the segment read. If it
+//! cannot be, its notes say whether compaction can explain the difference.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+use rangemap::RangeSet;
 
-use super::branch::conflict;
-use super::outline::Outline;
-use crate::format::{Batch, Record};
+use super::Inventory;
+use super::branch::{Branch, conflict};
+use super::outline::{Outline, Outliner};
+use super::scan::changed;
+use crate::format::{Batch, Record, Uuid};
 use crate::log::RemoteLog;
-use crate::log::folder::SegmentFile;
+use crate::log::snapshot::{Damage, Key, Part, Span, covers, overlap};
+use crate::log::verify::Verification;
+use crate::storage::RemoteLogSegmentMetadata as Segment;
 use crate::task::blocking;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Bytes of a file that are read at a time.
 const PAGE: usize = 1 << 20;
 
-/// How a file compares with the bucket's copy of its offsets.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Content {
-    /// They have the same records, as far as both go.
-    Same,
-    /// The file lacks some that the bucket has.
-    Cleaned,
-    /// The bucket lacks some that the file has.
-    Uncleaned,
-    /// The bucket has none of the file's records, nor any other.
-    Absent,
-    /// Each has some that the other lacks.
-    Mixed,
+#[derive(Debug, Default)]
+pub(super) struct Findings {
+    /// Whether any record is in both.
+    pub(super) share_records: bool,
+    /// Where the bucket has records that the writer's cleaner has removed.
+    pub(super) only_tiered: RangeSet<i64>,
+    /// Where the writer has records that the bucket's copy lacks.
+    pub(super) only_local: RangeSet<i64>,
+    /// Damage that no listing shows.
+    pub(super) damage: Vec<(Key, Damage)>,
 }
 
-impl Content {
-    pub(super) fn file_lacks_some(self) -> bool {
-        matches!(self, Self::Cleaned | Self::Mixed)
-    }
-
-    pub(super) fn bucket_lacks_some(self) -> bool {
-        matches!(self, Self::Uncleaned | Self::Absent | Self::Mixed)
-    }
-}
-
-/// What the comparison has found so far.
-#[derive(Default)]
-struct Seen {
+/// How some offsets of one segment compare.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Likeness {
     in_both: bool,
-    only_in_file: bool,
-    only_in_bucket: bool,
+    only_local: bool,
+    only_tiered: bool,
 }
 
-/// Reads `overlap` on both sides. Different records at the same offset are a conflict.
+/// The last round's results: by segment, offsets, and the content of the files.
+pub(super) type Compared = HashMap<(Uuid, Range<i64>, Vec<(u64, u64)>), Likeness>;
+
+/// Different records at one offset are a [`Conflict`](ErrorKind::Conflict). With `repair`, every segment
+/// that the writer could restore is read and checked.
 pub(super) async fn compare(
     log: &RemoteLog,
-    file: &Outline,
-    overlap: &[Range<i64>],
-) -> Result<Content> {
-    let differs = |offset| {
-        let path = file.path.display();
-        conflict(format_args!(
-            "{path} has other records at offset {offset} than the bucket"
-        ))
-    };
-    let mut seen = Seen::default();
-    for offsets in overlap {
+    local: &Inventory,
+    branch: &Branch,
+    repair: bool,
+    cache: &mut Compared,
+) -> Result<Findings> {
+    let (snapshot, files) = (&branch.snapshot, Vec::from_iter(local.outlines()));
+    let (log, earlier) = (log.under(snapshot.history()), std::mem::take(cache));
+    let shared = snapshot.offsets().start..branch.dead_from.unwrap_or(i64::MAX);
+    let mut findings = Findings::default();
+    let mut spans = Vec::new();
+    for covered in local.covered() {
+        spans.extend(snapshot.spans(overlap(&covered, &shared)));
+        // What is left of a damaged segment still shows whether this is the same log.
+        for segment in snapshot
+            .contents
+            .damaged()
+            .filter(|s| covers(&[covered.clone()].into(), &s.offsets()))
+        {
+            let span = Span {
+                segment: segment.clone(),
+                offsets: snapshot.live(segment),
+            };
+            if span.offsets.end == segment.offsets().end && span.offsets.end <= shared.end {
+                Pair::new(span, &files).by_digest().await?.or_blind()?;
+            }
+        }
+    }
+    for span in spans {
+        let pair = Pair::new(span, &files);
+        let Span { segment, offsets } = &pair.span;
+        // Only this leader wrote its epoch, so other borders there mean that its disk went back in time.
+        let is_own = local
+            .history
+            .entries()
+            .last()
+            .is_some_and(|(_, start)| *start < offsets.end);
+        if segment.is_opaque()
+            && is_own
+            && pair.files.iter().any(|f| f.offsets != segment.offsets())
+        {
+            return Err(conflict(format_args!(
+                "{segment} has these offsets with other borders"
+            )));
+        }
+        let key = (
+            segment.id(),
+            offsets.clone(),
+            pair.files.iter().map(Outline::content).collect(),
+        );
+        let (likeness, mut error) = match earlier.get(&key) {
+            Some(likeness) => (*likeness, None),
+            None => pair.compare(&log).await?,
+        };
+        if error.is_none() {
+            cache.insert(key, likeness);
+        }
+        if repair && error.is_none() {
+            error = check(&log, segment).await?;
+            // An earlier release took a file that was missing from its folder for compaction.
+            if likeness.only_local
+                && segment.notes().is_none()
+                && !files.iter().any(|f| f.is_sparse())
+            {
+                let message = format!("{segment} lacks records that the folder has");
+                error = error.or(Some(Error::new(ErrorKind::Missing, message)));
+            }
+        }
+        if let Some(error) = error {
+            findings.damage.push((
+                Key::of(segment),
+                Damage {
+                    part: Part::Data,
+                    error,
+                },
+            ));
+            continue;
+        }
+        findings.share_records |= likeness.in_both;
+        findings
+            .only_local
+            .extend(likeness.only_local.then(|| offsets.clone()));
+        findings
+            .only_tiered
+            .extend(likeness.only_tiered.then(|| offsets.clone()));
+    }
+    match findings.only_local.first() {
+        Some(first) if !findings.only_tiered.is_empty() && !findings.share_records => {
+            Err(conflict(format_args!(
+                "the bucket has other records at offset {}",
+                first.start
+            )))
+        }
+        _ => Ok(findings),
+    }
+}
+
+async fn check(log: &RemoteLog, segment: &Segment) -> Result<Option<Error>> {
+    log.storage().forget(segment);
+    let mut found = Verification::default();
+    match found
+        .check(log.storage(), segment, Arc::new(log.clone()), |_| {})
+        .await
+    {
+        Err(error) if !error.is_damage() => Err(error),
+        checked => Ok(checked.err().filter(Error::is_loss)),
+    }
+}
+
+/// Offsets of a tiered segment, and the files that have them.
+struct Pair {
+    span: Span,
+    files: Arc<[Outline]>,
+}
+
+/// What the digests and the notes say, with nothing downloaded.
+enum Verdict {
+    Same,
+    /// The likeness that is safe to assume, or the conflict if nothing explains the difference.
+    Unless(Result<Likeness>),
+}
+
+impl Verdict {
+    fn or_blind(self) -> Result<Likeness> {
+        match self {
+            Self::Same => Ok(Likeness {
+                in_both: true,
+                ..Likeness::default()
+            }),
+            Self::Unless(assumed) => assumed,
+        }
+    }
+}
+
+impl Pair {
+    fn new(span: Span, files: &[&Outline]) -> Self {
+        let own = span.segment.offsets();
+        let from = files.partition_point(|file| file.offsets.end <= own.start);
+        let files = files[from..]
+            .iter()
+            .take_while(|file| file.offsets.start < own.end);
+        Self {
+            files: files.map(|file| (*file).clone()).collect(),
+            span,
+        }
+    }
+
+    /// Also returns the damage that it met.
+    async fn compare(&self, log: &RemoteLog) -> Result<(Likeness, Option<Error>)> {
+        let verdict = self.by_digest().await?;
+        if matches!(verdict, Verdict::Same) || self.span.segment.is_opaque() {
+            return Ok((verdict.or_blind()?, None));
+        }
+        match self.by_reading(log).await {
+            Ok(likeness) => Ok((likeness, None)),
+            // Retention has taken it meanwhile.
+            Err(error) if error.kind() == ErrorKind::BelowStart => Ok((Likeness::default(), None)),
+            Err(error) if error.is_damage() || error.is_missing_key() => {
+                Ok((verdict.or_blind()?, Some(error).filter(Error::is_loss)))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn by_digest(&self) -> Result<Verdict> {
+        let (segment, files) = (self.span.segment.clone(), self.files.clone());
+        let (offsets, epochs) = (segment.offsets(), segment.leader_epochs().clone());
+        let differs = conflict(format_args!("{segment} has other records at its offsets"));
+        if files
+            .iter()
+            .any(|file| file.opaque_index.is_some() != segment.is_opaque())
+        {
+            return Err(differs);
+        }
+        let covered = RangeSet::from_iter(files.iter().map(|file| file.offsets.clone()));
+        let whole = match &files[..] {
+            [only] if only.offsets == offsets => Some(only.clone()),
+            _ if segment.is_opaque() || !covers(&covered, &offsets) => None,
+            _ => {
+                let mut outliner = Outliner::new(&files[0].path, offsets.clone());
+                let mut batches = local_batches(&files, offsets);
+                while let Some(batch) = batches.try_next().await? {
+                    outliner.append(&batch);
+                }
+                Some(outliner.finish())
+            }
+        };
+        let Some(whole) = whole else {
+            let only_tiered = files.iter().any(Outline::is_sparse);
+            let assumed = Likeness {
+                in_both: true,
+                only_local: segment.is_compacted(),
+                only_tiered,
+            };
+            return Ok(Verdict::Unless(Ok(assumed)));
+        };
+        if segment.id().is_copy_of(whole.id(&epochs)) {
+            return Ok(Verdict::Same);
+        }
+        if segment.notes().is_none()
+            && files.len() == 1
+            && files[0].size == segment.size()
+            && !segment.is_opaque()
+        {
+            let old = blocking(move || files[0].id_by_last_batch(&epochs)).await;
+            if old.is_ok_and(|id| id == segment.id()) {
+                return Ok(Verdict::Same);
+            }
+        }
+        let only_local = segment
+            .notes()
+            .map_or(segment.size() < whole.size, |notes| notes.compacted);
+        let only_tiered = whole.is_sparse();
+        let has_digest = segment.notes().is_some() || segment.is_opaque();
+        if segment.is_opaque() || (has_digest && !only_local && !only_tiered) {
+            return Ok(Verdict::Unless(Err(differs)));
+        }
+        Ok(Verdict::Unless(Ok(Likeness {
+            in_both: true,
+            only_local,
+            only_tiered,
+        })))
+    }
+
+    async fn by_reading(&self, log: &RemoteLog) -> Result<Likeness> {
+        let offsets = &self.span.offsets;
         let mut sides = [
-            within(batches_of(file), offsets),
-            within(log.batches(offsets.start), offsets),
+            local_batches(&self.files, offsets.clone()),
+            log.batches_within(offsets.clone()),
         ];
         let (mut ours, mut theirs) = (sides[0].try_next().await?, sides[1].try_next().await?);
+        let mut seen = Likeness::default();
         loop {
             let end = |batch: &Option<Batch>| batch.as_ref().map_or(i64::MAX, Batch::next_offset);
             let (our_end, their_end) = (end(&ours), end(&theirs));
             match (&ours, &theirs) {
-                (None, None) => break,
+                (None, None) => return Ok(seen),
                 (Some(a), Some(b)) if a.base_offset() < their_end && b.base_offset() < our_end => {
                     if !seen.pair(a, b)? {
-                        return Err(differs(a.base_offset().max(b.base_offset())));
+                        let offset = a.base_offset().max(b.base_offset());
+                        return Err(conflict(format_args!(
+                            "the bucket has other records at offset {offset}"
+                        )));
                     }
                 }
-                (Some(a), _) if our_end < their_end => seen.only_in_file |= a.record_count() > 0,
-                (_, b) => seen.only_in_bucket |= b.as_ref().is_some_and(|b| b.record_count() > 0),
+                (Some(a), _) if our_end < their_end => seen.only_local |= a.record_count() > 0,
+                (_, b) => seen.only_tiered |= b.as_ref().is_some_and(|b| b.record_count() > 0),
             }
             if our_end <= their_end {
                 ours = sides[0].try_next().await?;
@@ -90,17 +309,9 @@ pub(super) async fn compare(
             }
         }
     }
-    match (seen.only_in_file, seen.only_in_bucket) {
-        (true, true) if !seen.in_both => Err(differs(overlap.first().map_or(0, |o| o.start))),
-        (true, true) => Ok(Content::Mixed),
-        (false, true) => Ok(Content::Cleaned),
-        (true, false) if seen.in_both => Ok(Content::Uncleaned),
-        (true, false) => Ok(Content::Absent),
-        (false, false) => Ok(Content::Same),
-    }
 }
 
-impl Seen {
+impl Likeness {
     /// Whether two batches that share an offset can be copies of one.
     fn pair(&mut self, ours: &Batch, theirs: &Batch) -> Result<bool> {
         if ours.bytes() == theirs.bytes() {
@@ -126,58 +337,30 @@ impl Seen {
                 .all(|record| at(record).is_ok_and(|at| all[at] == *record))
         };
         self.in_both |= !ours.is_empty() && !theirs.is_empty();
-        self.only_in_file |= ours.len() > theirs.len();
-        self.only_in_bucket |= ours.len() < theirs.len();
+        self.only_local |= ours.len() > theirs.len();
+        self.only_tiered |= ours.len() < theirs.len();
         Ok(is_among(&ours, &theirs) || is_among(&theirs, &ours))
     }
 }
 
-/// The batches that have any of `offsets`. Later batches are read only if necessary, and errors
-/// about them are ignored.
-fn within(
-    batches: BoxStream<'static, Result<Batch>>,
-    offsets: &Range<i64>,
-) -> BoxStream<'static, Result<Batch>> {
-    let Range { start, end } = *offsets;
-    let next = move |(mut batches, reached): (BoxStream<'static, Result<Batch>>, i64)| async move {
-        if reached >= end {
-            return Ok(None);
-        }
-        loop {
-            match batches.try_next().await {
-                Ok(Some(batch)) if batch.next_offset() <= start => {}
-                Ok(Some(batch)) if batch.base_offset() < end => {
-                    let reached = batch.next_offset();
-                    return Ok(Some((batch, (batches, reached))));
-                }
-                Err(error) if error.offsets().is_none_or(|about| about.start < end) => {
-                    return Err(error);
-                }
-                _ => return Ok(None),
-            }
-        }
-    };
-    stream::try_unfold((batches, start), next).fuse().boxed()
-}
-
-fn batches_of(outline: &Outline) -> BoxStream<'static, Result<Batch>> {
-    let (base, size, outline) = (
-        outline.offsets.start,
-        outline.size,
-        Arc::new(outline.clone()),
-    );
-    let pages = stream::try_unfold(None, move |file: Option<SegmentFile>| {
-        let outline = outline.clone();
+/// The files were read whole before, so a failure now means that one has changed.
+fn local_batches(files: &Arc<[Outline]>, offsets: Range<i64>) -> BoxStream<'static, Result<Batch>> {
+    let files = Vec::from(&files[..]).into_iter();
+    let batches = files.flat_map(move |file| {
+        let batches = file.batches(offsets.clone());
+        batches.map(move |batch| batch.map_err(|_| changed(&file)))
+    });
+    let pages = stream::try_unfold(batches, |mut batches| {
         blocking(move || {
-            let mut file = file.map_or_else(|| outline.open(0, base..i64::MAX), Ok)?;
-            let (mut page, end) = (Vec::new(), size.min(file.position() + PAGE as u64));
-            while file.position() < end
-                && let Some(batch) = file.next_batch()?
+            let (mut page, mut bytes) = (Vec::new(), 0);
+            while bytes < PAGE
+                && let Some(batch) = batches.next().transpose()?
             {
+                bytes += batch.size();
                 page.push(Ok::<_, Error>(batch));
             }
-            Ok((!page.is_empty()).then(|| (stream::iter(page), Some(file))))
+            Ok((!page.is_empty()).then(|| (stream::iter(page), batches)))
         })
     });
-    pages.try_flatten().boxed()
+    pages.try_flatten().fuse().boxed()
 }

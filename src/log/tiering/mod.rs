@@ -1,110 +1,78 @@
-//! Makes a bucket agree with a partition folder.
+//! Every change to a partition in the bucket takes one path.
 //!
-//! Each round takes an [`inventory`] of the folder and one of the bucket, decides which [`branch`]
-//! is live, [`compare`]s the content that both have, and makes a [`plan`]. Nothing is written
-//! before that has succeeded. A segment's indexes are built from its batches, so a broker's own,
-//! which may be padded, missing or wrong, are never needed.
+//! ```text
+//! a Kafka folder ─┐
+//! ClosedSegment ──┼─ Inventory ─┐          ┌─ compare ─ plan_upload ─┐
+//! upload_segment ─┘             ├─ Branch ─┤                         ├─ Runner
+//! one listing ─────── Snapshot ─┘          └─────────── plan_expiry ─┘
+//! ```
+//!
+//! [`branch`] has the rules for forks, [`plan`] those for compaction, holes and repair, and [`expiry`] those for
+//! retention. None of them has I/O, and nothing is written before they have succeeded. The [`runner`] fences both
+//! plans. This file has the entry points, which only make an inventory.
 
 mod branch;
 mod closed;
 mod compare;
+mod expiry;
 mod inventory;
-mod leader;
 mod outline;
 mod plan;
-mod reconcile;
-mod run;
+mod retention;
+mod round;
+mod runner;
 mod scan;
-mod segment;
+mod upload;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::ops::Range;
-use std::path::PathBuf;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 
+use self::branch::Branch;
 pub use self::closed::ClosedSegment;
-use self::inventory::FolderState;
-use self::outline::Stamp;
-use self::plan::Settings;
-use self::reconcile::{Baseline, Cache};
-pub(crate) use self::segment::{Floor, now};
-use super::folder::segment_file;
-use super::log_directory::Row;
-use super::{LogView, PartitionFolder, RemoteLog};
-use crate::storage::RemoteLogSegmentMetadata;
+use self::closed::Given;
+pub(super) use self::inventory::Inventory;
+pub(super) use self::outline::{Outline, Outliner, Outlines, Stamp};
+pub use self::retention::{Cursors, Expired, Retention, RetentionPolicy};
+pub(crate) use self::retention::{Hold, delete_orphans};
+pub use self::round::UploadReport;
+use self::round::{Cache, Round, Settings};
+use super::kafka::{FolderState, Scope};
+use super::{Depth, PartitionFolder, RemoteLog, Snapshot, StoredCatalog};
+use crate::format::EpochHistory;
+use crate::storage::{Mark, RemoteLogSegmentMetadata};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
 /// An upload fails if the folder's closed files change during this many rounds in a row.
 const ROUNDS: usize = 4;
 
-type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
-
-/// Uploads what a partition folder has and a [`RemoteLog`] lacks. It never writes to the folder,
+/// Uploads what a partition folder or a host has, and a [`RemoteLog`] lacks. It never writes to a folder,
 /// which a broker may be using.
 ///
-/// Keep it to follow a folder: it remembers the files that it has read, and
-/// [`has_news`](Self::has_news) says when another upload is due.
+/// Keep it from one upload to the next: it remembers the files that it has read, and
+/// [`has_news`](Self::has_news) says when another upload of a folder is due.
 #[derive(Clone)]
 #[must_use]
 pub struct Tiering {
     log: RemoteLog,
-    include_active: bool,
-    dry_run: bool,
-    follow_deletes: Option<bool>,
+    scope: Scope,
     settings: Settings,
-    progress: Option<Progress>,
-    folders: Arc<Mutex<HashMap<PathBuf, Known>>>,
+    memory: Arc<Mutex<Memory>>,
 }
 
 #[derive(Default)]
-struct Known {
-    cache: Cache,
-    /// The folder when it was last tiered in full.
-    tiered: Option<FolderVersion>,
-}
-
-/// Everything that determines what a folder has to tier. While it is unchanged, no upload is due.
-#[derive(Clone)]
-struct FolderVersion {
-    state: FolderState,
-    /// If the active segment is wanted: its stamp, and the high watermark.
-    active: Option<(Option<Stamp>, Row)>,
-}
-
-/// What an upload did or, in a dry run, would do.
-#[derive(Debug, Clone, Default)]
-#[non_exhaustive]
-pub struct UploadReport {
-    /// The segments that were uploaded.
-    pub uploaded: Vec<RemoteLogSegmentMetadata>,
-    /// How many files were already tiered, with the same records.
-    pub already_tiered: usize,
-    /// Whether the active segment has data, and was left out because it was not asked for.
-    pub active_left_out: bool,
-    /// What was lost, damaged, replaced or left out, for a person to read.
-    pub warnings: Vec<String>,
-    /// The first offset of a segment that was left for a later upload because it reaches past the high
-    /// watermark.
-    pub uncommitted_from: Option<i64>,
-    /// The segments that were deleted because a longer, cleaned or repaired copy took their place.
-    pub replaced: Vec<RemoteLogSegmentMetadata>,
-    /// Offsets that left the folder before they were tiered. They are a hole in the log.
-    pub lost: Vec<Range<i64>>,
-    /// An error for each tiered segment that was found damaged, and was not
-    /// [repaired](Tiering::repair).
-    pub damaged: Vec<Error>,
-}
-
-impl UploadReport {
-    fn warn(&mut self, warning: String) {
-        if !self.warnings.contains(&warning) {
-            self.warnings.push(warning);
-        }
-    }
+struct Memory {
+    /// By folder. Closed segments have none.
+    caches: HashMap<Option<PathBuf>, Cache>,
+    /// Each folder as it was when it was last tiered.
+    tiered: HashMap<PathBuf, FolderState>,
+    given: Given,
 }
 
 impl Tiering {
@@ -112,39 +80,34 @@ impl Tiering {
     pub fn new(log: &RemoteLog) -> Self {
         Self {
             log: log.clone(),
-            include_active: false,
-            dry_run: false,
-            follow_deletes: None,
-            settings: Settings {
-                broker_id: -1,
-                ..Settings::default()
-            },
-            progress: None,
-            folders: Arc::default(),
+            scope: Scope::default(),
+            settings: Settings::default(),
+            memory: Arc::default(),
         }
     }
 
     /// Whether to upload the active segment too, as far as it has whole batches below the high
     /// watermark. The default is not to. A longer copy replaces a shorter one.
     pub fn include_active(mut self, include: bool) -> Self {
-        self.include_active = include;
+        self.scope.include_active = include;
         self
     }
 
-    /// The broker id to record. The default is -1, which stands for none.
+    /// The broker id to record. The default is -1, which stands for none. With one, writers that have none
+    /// leave the partition alone, as they do Kafka's.
     pub fn broker_id(mut self, id: i32) -> Self {
-        self.settings.broker_id = id;
+        self.settings.broker_id = Some(id).filter(|id| *id != -1);
         self
     }
 
     /// Whether to report what would be done, and write nothing.
     pub fn dry_run(mut self, dry_run: bool) -> Self {
-        self.dry_run = dry_run;
+        self.settings.dry_run = dry_run;
         self
     }
 
-    /// Whether to read back all that is tiered of a folder's offsets, and upload again what is damaged.
-    /// Otherwise only the damage that a listing shows is found, and it is only reported.
+    /// Whether to read back all that is tiered of the files' offsets, to find damage. Without that, a segment
+    /// is put back only if a listing or a comparison shows that it is damaged.
     pub fn repair(mut self, repair: bool) -> Self {
         self.settings.repair = repair;
         self
@@ -152,7 +115,7 @@ impl Tiering {
 
     /// Says that the log is compacted, so that a file may end before its offsets do.
     pub fn compacted(mut self, compacted: bool) -> Self {
-        self.settings.compacted = compacted;
+        self.scope.compacted = compacted;
         self
     }
 
@@ -162,13 +125,13 @@ impl Tiering {
     /// cluster has one broker. A follower also writes one when the leader's retention runs, which must
     /// not cut the bucket; so any other row gives a warning.
     pub fn follow_deletes(mut self, follow: bool) -> Self {
-        self.follow_deletes = Some(follow);
+        self.scope.follow_deletes = Some(follow);
         self
     }
 
     /// Is called at the start and after each segment, with the bytes uploaded and the bytes to upload.
     pub fn on_progress(mut self, progress: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
-        self.progress = Some(Arc::new(progress));
+        self.settings.progress = Some(Arc::new(progress));
         self
     }
 
@@ -177,111 +140,348 @@ impl Tiering {
     ///
     /// # Errors
     ///
-    /// [`Conflict`](ErrorKind::Conflict), with nothing changed, if the bucket has another log under this
-    /// name. A damaged file is [`Corrupt`](ErrorKind::Corrupt), by name and position; the segments
-    /// before it stay tiered. [`NotReady`](ErrorKind::NotReady) until the folder's broker has
-    /// checkpointed a high watermark for it.
-    #[tracing::instrument(level = "debug", skip_all, fields(partition = %folder.partition()))]
+    /// Once all that can be tiered has been, the first of the [problems](UploadReport::problems): a hole is
+    /// [`Missing`](ErrorKind::Missing), and a damaged file [`Corrupt`](ErrorKind::Corrupt). With nothing changed,
+    /// [`Conflict`](ErrorKind::Conflict) if the bucket has another log under this name or a broker tiered it, and
+    /// [`NotReady`](ErrorKind::NotReady) until the folder's broker has checkpointed a high watermark for it.
     pub async fn upload(&self, folder: &PartitionFolder) -> Result<UploadReport> {
-        if folder.partition() != self.log.partition() {
-            let (path, log) = (folder.path().display(), self.log.partition());
-            let message = format!(
-                "{path} is not a folder of {log} with topic id {}",
-                log.topic_id()
-            );
-            return Err(Error::invalid(message));
+        let report = self.upload_with_report(folder).await?;
+        if report.problems().next().is_some() {
+            log_warnings(folder, &report);
         }
-        let known = self.folders.lock().remove(folder.path());
-        let (mut known, mut report) = (known.unwrap_or_default(), UploadReport::default());
-        let mut rounds = 0;
-        let outcome = loop {
-            let version = self.version(folder).await?;
-            version.state.check_high_watermark(folder)?;
-            let baseline = Baseline::begin(folder, &version.state).await?;
-            let round = self.reconcile(&baseline, &mut known.cache, &mut report);
-            rounds += 1;
-            match Box::pin(round).await {
-                // Retention or the cleaner changed the files during the round, so retry.
-                Err(error)
-                    if rounds < ROUNDS
-                        && (error.is_missing_file() || baseline.is_stale().await?) => {}
-                outcome => break outcome.map(|()| version),
-            }
-        };
-        if !self.dry_run {
-            self.log.timeline.catalog.summarise().await;
-        }
-        known.tiered = outcome.as_ref().ok().cloned();
-        self.folders.lock().insert(folder.path().to_owned(), known);
-        match outcome {
-            Ok(_) => Ok(report),
-            Err(error) => {
-                for warning in &report.warnings {
-                    tracing::warn!(partition = %folder.partition(), "{warning}");
-                }
-                Err(error)
-            }
-        }
+        report.check()
     }
 
-    /// Whether `folder` has more to tier than at the last [`upload`](Self::upload) that succeeded. It
+    /// As [`upload`](Self::upload), but losses and damage are only in the report.
+    #[tracing::instrument(name = "upload", level = "debug", skip_all, fields(partition = %folder.partition()))]
+    pub async fn upload_with_report(&self, folder: &PartitionFolder) -> Result<UploadReport> {
+        let (path, log) = (folder.path().to_owned(), self.log.partition());
+        if folder.partition() != log {
+            let (path, id) = (path.display(), log.topic_id());
+            return Err(Error::invalid(format!(
+                "{path} is not a folder of {log} with topic id {id}"
+            )));
+        }
+        self.memory.lock().tiered.remove(&path);
+        let mut cache = self
+            .memory
+            .lock()
+            .caches
+            .remove(&Some(path.clone()))
+            .unwrap_or_default();
+        let (mut report, mut rounds) = (UploadReport::default(), 0);
+        let outcome = loop {
+            let state = self.state(folder).await?;
+            let stamps = stamps_of(&state).await?;
+            rounds += 1;
+            match Box::pin(self.upload_folder(&state, &stamps, &mut cache, &mut report)).await {
+                // Retention or the cleaner changed the files during the round.
+                Err(error)
+                    if rounds < ROUNDS
+                        && (error.is_missing_file() || stamps_of(&state).await? != stamps) => {}
+                outcome => break outcome.map(|()| state),
+            }
+        };
+        let mut memory = self.memory.lock();
+        memory.caches.insert(Some(path.clone()), cache);
+        memory.tiered.insert(
+            path,
+            outcome.inspect_err(|_| log_warnings(folder, &report))?,
+        );
+        Ok(report)
+    }
+
+    /// Whether `folder` has more to tier than at the last [`upload`](Self::upload) that did all it could. It
     /// asks nothing of the store.
     ///
     /// A partition that its broker has not given a high watermark yet has none until a segment closes.
     /// The upload then says what it is waiting for.
     pub async fn has_news(&self, folder: &PartitionFolder) -> Result<bool> {
-        let now = self.version(folder).await?;
-        let folders = self.folders.lock();
-        let tiered = folders
-            .get(folder.path())
-            .and_then(|known| known.tiered.as_ref());
-        let same = |old: &FolderVersion| {
-            old.state.has_same_segments(&now.state) && old.active == now.active
-        };
-        let waits = match now.state.high_watermark {
-            Row::Absent => true,
-            Row::Pending => now.state.closed == 0,
-            Row::NoFile | Row::Offset(_) => false,
-        };
-        Ok(!waits && !tiered.is_some_and(same))
+        let state = self.state(folder).await?;
+        Ok(state.has_news(self.memory.lock().tiered.get(folder.path())))
     }
 
-    async fn version(&self, folder: &PartitionFolder) -> Result<FolderVersion> {
-        let (folder, include_active) = (folder.clone(), self.include_active);
-        blocking(move || {
-            let state = FolderState::take(&folder)?;
-            let last = state.listing.bases.last().filter(|_| include_active);
-            let stamp = |base: &i64| Stamp::of(&segment_file(folder.path(), *base, "log")).ok();
-            let active = last.map(|base| (stamp(base), state.high_watermark));
-            Ok(FolderVersion { state, active })
-        })
-        .await
-    }
-
-    /// The log as a reader of the bucket alone sees it, or as the host says if the catalog is the host's.
-    async fn bucket_view(&self) -> Result<LogView> {
-        let timeline = &self.log.timeline;
-        if !timeline.catalog.keeps_records() && timeline.has_host() {
-            return self.log.view().await;
+    /// Tiers one closed file of batches, for a broker that keeps no Kafka folder. It covers `offsets`, and
+    /// `history` runs from the log start. Records that are tiered already are not uploaded again.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`upload`](Self::upload), so a hole before the file is [`Missing`](ErrorKind::Missing) once the file
+    /// is tiered. [`InvalidInput`](ErrorKind::InvalidInput) if the file ends before `offsets` do, unless it is said
+    /// to be [compacted](Self::compacted); [`BelowStart`](ErrorKind::BelowStart) if retention has taken them;
+    /// [`Diverged`](ErrorKind::Diverged) if a later leader has replaced them.
+    pub async fn upload_segment(
+        &self,
+        file: impl AsRef<Path>,
+        offsets: RangeInclusive<i64>,
+        history: &EpochHistory,
+    ) -> Result<RemoteLogSegmentMetadata> {
+        let segment = ClosedSegment::file(file.as_ref(), offsets);
+        let (offsets, mut report) = (segment.offsets(), UploadReport::default());
+        let outline = self.outline(&segment, history).await?;
+        let branch = self
+            .upload_closed(Some((&segment, outline)), history, &mut report)
+            .await?;
+        if branch.dead_from.is_some_and(|fork| fork < offsets.end) {
+            branch.require_current()?;
         }
-        let history = match timeline.bucket_history().await {
-            // The uploader's own history corrects the guess.
-            Err(error)
-                if error.kind() == ErrorKind::Corrupt
-                    && (self.settings.repair || timeline.has_host()) =>
-            {
-                timeline.latest_claims().await?
-            }
-            history => history?,
-        };
-        self.log.under(&history).view().await
+        let uploaded = report
+            .check()?
+            .uploaded
+            .pop()
+            .filter(|last| last.offsets() == offsets);
+        let start = branch.snapshot.offsets().start;
+        let tiered = branch
+            .snapshot
+            .find(offsets.start.max(start))
+            .filter(|_| start < offsets.end);
+        uploaded.or(tiered.map(|span| span.segment)).ok_or_else(|| {
+            let message = format!(
+                "{}: the log starts at offset {start}",
+                file.as_ref().display()
+            );
+            Error::new(ErrorKind::BelowStart, message).with_offsets(offsets)
+        })
     }
 
-    fn report_progress(&self, done: u64, total: u64) {
-        self.progress
-            .iter()
-            .for_each(|progress| progress(done, total));
+    /// One round for a leader in [`Tiers`](crate::broker::Tiers). With no segment, it only records the epoch and any
+    /// deleted records. A segment that cannot be read is among the report's problems, and gives no snapshot.
+    pub(crate) async fn lead(
+        &self,
+        segment: Option<&ClosedSegment>,
+        history: &EpochHistory,
+    ) -> Result<(UploadReport, Option<Snapshot>)> {
+        let (mut report, mut outlined) = (UploadReport::default(), None);
+        if let Some(segment) = segment {
+            match self.outline(segment, history).await {
+                Ok(outline) => outlined = Some((segment, outline)),
+                Err(error) if error.kind() == ErrorKind::Io && !error.is_missing_file() => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    return Ok((
+                        UploadReport {
+                            damaged: vec![error],
+                            ..report
+                        },
+                        None,
+                    ));
+                }
+            }
+        }
+        let branch = self.upload_closed(outlined, history, &mut report).await?;
+        branch.require_current()?;
+        Ok((report, Some(branch.snapshot)))
     }
+
+    /// Notes a segment that another replica has tiered.
+    pub(crate) fn remember(&self, segment: &ClosedSegment, log_start: i64) {
+        let given = &mut self.memory.lock().given;
+        given.add(segment, false);
+        given.forget_below(log_start);
+    }
+
+    /// The offset below which the hot log says that records were deleted on request.
+    pub(crate) async fn deleted_below(&self) -> Result<i64> {
+        let hot = self
+            .log
+            .timeline
+            .hot
+            .lock()
+            .as_ref()
+            .and_then(|hot| hot.upgrade());
+        match hot {
+            Some(hot) => Ok(hot.view().await?.deleted_below),
+            None => Ok(0),
+        }
+    }
+
+    async fn state(&self, folder: &PartitionFolder) -> Result<FolderState> {
+        let (folder, scope) = (folder.clone(), self.scope);
+        blocking(move || FolderState::take(folder, scope)).await
+    }
+
+    async fn upload_folder(
+        &self,
+        state: &FolderState,
+        stamps: &[Option<Stamp>],
+        cache: &mut Cache,
+        report: &mut UploadReport,
+    ) -> Result<()> {
+        let (mut log, settings) = (self.log.clone(), &self.settings);
+        let mut stored = log.fresh_snapshot(Depth::from(state.first())).await?;
+        if let Some(earlier) = self
+            .log_before_topic_id(state, &stored, cache, report)
+            .await?
+        {
+            (log, stored) = earlier;
+        }
+        let local = &inventory_of(state, &stored, cache).await?;
+        if stamps_of(state).await? != stamps {
+            let message = format!(
+                "the folder of {} keeps changing while it is read",
+                log.partition()
+            );
+            return Err(Error::new(ErrorKind::NotReady, message));
+        }
+        Round {
+            log: &log,
+            settings,
+            local,
+        }
+        .run(stored, cache, report)
+        .await
+        .map(drop)
+    }
+
+    /// An upgrade of Kafka gives a topic an id. If the folder was tiered before that, and goes on with the same
+    /// records, it stays one log under the id that was derived from its name.
+    async fn log_before_topic_id(
+        &self,
+        state: &FolderState,
+        stored: &Snapshot,
+        cache: &mut Cache,
+        report: &mut UploadReport,
+    ) -> Result<Option<(RemoteLog, Snapshot)>> {
+        let (own, derived) = (stored.partition(), stored.partition().with_derived_id());
+        let catalog = self.log.timeline.catalog.stored();
+        let Some(bucket) = catalog
+            .filter(|_| own.has_topic_id() && stored.offsets().end == 0)
+            .map(|c| c.bucket())
+        else {
+            return Ok(None);
+        };
+        let (storage, catalog) = (
+            self.log.timeline.storage.clone(),
+            StoredCatalog::new(bucket, &derived),
+        );
+        let log = RemoteLog::in_bucket(storage, catalog, derived.clone(), self.log.guards.clone());
+        let earlier = log.fresh_snapshot(Depth::WHOLE).await?;
+        if earlier.offsets().end == 0 {
+            return Ok(None);
+        }
+        let local = inventory_of(state, &earlier, cache).await?;
+        let same_log = async {
+            if let Some(cluster_id) = &local.cluster_id {
+                bucket.check_owner(&derived, cluster_id, false).await?;
+            }
+            let branch = Branch::of(&local, &earlier)?;
+            let findings =
+                compare::compare(&log, &local, &branch, false, &mut cache.compared).await?;
+            Ok::<_, Error>(findings.share_records || local.offsets.start == earlier.offsets().end)
+        };
+        match same_log.await {
+            Ok(true) if self.settings.dry_run => Ok(Some((log, earlier))),
+            Ok(true) => {
+                bucket.put_mark(own, Mark::Derived).await?;
+                Ok(Some((
+                    self.log.clone(),
+                    self.log.fresh_snapshot(Depth::WHOLE).await?,
+                )))
+            }
+            Err(error) if error.kind() != ErrorKind::Conflict => Err(error),
+            _ => {
+                report.warn([format!(
+                    "the store has another log of this name under topic id {}; they are kept apart, and readers \
+                     choose by id",
+                    derived.topic_id()
+                )]);
+                Ok(None)
+            }
+        }
+    }
+
+    async fn outline(&self, segment: &ClosedSegment, history: &EpochHistory) -> Result<Outline> {
+        let (segment, history, compacted) =
+            (segment.clone(), history.clone(), self.scope.compacted);
+        blocking(move || segment.outline(&history, compacted)).await
+    }
+
+    async fn upload_closed(
+        &self,
+        segment: Option<(&ClosedSegment, Outline)>,
+        history: &EpochHistory,
+        report: &mut UploadReport,
+    ) -> Result<Branch> {
+        let mut local = Inventory {
+            deleted_below: self.deleted_below().await?,
+            ..Inventory::of_history(history)
+        };
+        let from = segment
+            .as_ref()
+            .map_or(i64::MAX, |(_, file)| file.offsets.start);
+        let stored = self.log.fresh_snapshot(Depth::from(from)).await?;
+        let mut cache = self.memory.lock().caches.remove(&None).unwrap_or_default();
+        if let Some((segment, file)) = &segment {
+            self.remember(segment, stored.offsets().start);
+            (local.offsets, local.read_below) = (file.offsets.clone(), file.offsets.end);
+            local.files.push(file.clone());
+            // Only then can the rules for compaction depend on the other segments.
+            let is_fill = file.offsets.end < stored.offsets().end;
+            if (file.is_sparse() || is_fill) && !stored.has(file.offsets.clone()) {
+                let (given, mut known) = (
+                    self.memory.lock().given.clone(),
+                    std::mem::take(&mut cache.outlines),
+                );
+                known.forget_below(stored.offsets().start);
+                let complete = move || {
+                    given.complete(&mut local, &mut known);
+                    Ok((local, known))
+                };
+                (local, cache.outlines) = blocking(complete).await?;
+            }
+        }
+        let round = Round {
+            log: &self.log,
+            settings: &self.settings,
+            local: &local,
+        };
+        let branch = Box::pin(round.run(stored, &mut cache, report)).await;
+        let mut memory = self.memory.lock();
+        memory.caches.insert(None, cache);
+        if let (Ok(branch), Some((segment, file))) = (&branch, segment) {
+            let tiered = branch.snapshot.find(file.offsets.start);
+            memory.given.add(
+                segment,
+                tiered.is_some_and(|t| t.segment.id().is_copy_of(file.id(history))),
+            );
+        }
+        branch
+    }
+}
+
+async fn stamps_of(state: &FolderState) -> Result<Vec<Option<Stamp>>> {
+    let state = state.clone();
+    blocking(move || Ok(state.stamps())).await
+}
+
+async fn inventory_of(
+    state: &FolderState,
+    stored: &Snapshot,
+    cache: &mut Cache,
+) -> Result<Inventory> {
+    let (state, tiered, mut known) = (
+        state.clone(),
+        stored.offsets(),
+        std::mem::take(&mut cache.outlines),
+    );
+    let inventory;
+    (inventory, cache.outlines) =
+        blocking(move || Ok((state.inventory(tiered, &mut known), known))).await?;
+    inventory
+}
+
+/// The warnings of an upload that fails are in no report that the caller gets.
+fn log_warnings(folder: &PartitionFolder, report: &UploadReport) {
+    for warning in &report.warnings {
+        tracing::warn!(partition = %folder.partition(), "{warning}");
+    }
+}
+
+/// In milliseconds since the Unix epoch.
+fn now() -> i64 {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH);
+    since.unwrap_or_default().as_millis() as i64
 }
 
 impl fmt::Debug for Tiering {

@@ -1,60 +1,105 @@
 //! A summary of a segment file: enough to plan with, and to identify its content. All of this
 //! blocks.
 
-use std::fs::Metadata;
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
+use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 
 use crate::format::{Batch, EpochHistory, Uuid};
-use crate::log::folder::SegmentFile;
+use crate::log::SegmentFile;
 use crate::{Error, Result};
+
+/// Bytes between the positions that an outline remembers, and of an opaque file that are read at a time.
+const STRIDE: u64 = 1 << 20;
+
+/// A file's time is coarser than the clock, so two writes this close together can have the same.
+const TICK: Duration = Duration::from_millis(50);
 
 /// Changes whenever a file is written or replaced.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamp(u64, Option<SystemTime>, Option<SystemTime>);
+pub(in crate::log) struct Stamp(u64, Option<SystemTime>, Option<SystemTime>);
 
 impl Stamp {
-    pub(super) fn of(path: &Path) -> Result<Self> {
+    pub(in crate::log) fn of(path: &Path) -> Result<Self> {
         let stamp =
             |found: Metadata| Self(found.len(), found.modified().ok(), found.created().ok());
         std::fs::metadata(path)
             .map(stamp)
             .map_err(|error| Error::io("read", path, error))
     }
+
+    pub(in crate::log) fn size(self) -> u64 {
+        self.0
+    }
+
+    /// Whether any later write is sure to change it.
+    pub(in crate::log) fn is_settled(self) -> bool {
+        self.1
+            .is_some_and(|at| !at.elapsed().is_ok_and(|age| age < TICK))
+    }
+}
+
+/// The outlines of closed files, so that each is read once.
+#[derive(Default)]
+pub(in crate::log) struct Outlines(HashMap<PathBuf, (Stamp, Outline)>);
+
+impl Outlines {
+    pub(in crate::log) fn of(&mut self, path: &Path, offsets: Range<i64>) -> Result<Outline> {
+        let stamp = Stamp::of(path)?;
+        if let Some((seen, outline)) = self.0.get(path)
+            && (*seen, &outline.offsets) == (stamp, &offsets)
+        {
+            return Ok(outline.clone());
+        }
+        let outline = Outline::of_whole(path, None, offsets)?;
+        self.0.insert(path.to_owned(), (stamp, outline.clone()));
+        Ok(outline)
+    }
+
+    pub(in crate::log) fn forget_below(&mut self, offset: i64) {
+        self.0
+            .retain(|_, (_, outline)| outline.offsets.start >= offset);
+    }
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Outline {
-    pub(super) path: PathBuf,
+pub(in crate::log) struct Outline {
+    pub(in crate::log) path: PathBuf,
     /// The segment itself, if it is in no file. The path is then only a name.
-    pub(super) memory: Option<Bytes>,
+    pub(in crate::log) memory: Option<Bytes>,
     /// The offsets that it covers.
-    pub(super) offsets: Range<i64>,
+    pub(in crate::log) offsets: Range<i64>,
     /// The bytes of its batches in those offsets.
-    pub(super) size: u64,
+    pub(in crate::log) size: u64,
     /// A digest of every batch's offset, epoch and CRC.
     digest: u64,
     /// The offset after the last batch.
-    pub(super) end: i64,
+    pub(in crate::log) end: i64,
     last_position: u64,
-    pub(super) max_timestamp: i64,
+    /// Some batches' base offsets and positions, in order.
+    seeks: Vec<(i64, u64)>,
+    /// The broker's own index, if it is in a format of the broker's.
+    pub(super) opaque_index: Option<Bytes>,
+    pub(in crate::log) max_timestamp: i64,
     /// Each epoch of its batches, from the first of them to the end of the last. -1 is for none.
-    pub(super) runs: Vec<(i32, Range<i64>)>,
+    pub(in crate::log) runs: Vec<(i32, Range<i64>)>,
     /// Whether a record is missing before the end of the last batch.
-    pub(super) has_gaps: bool,
+    pub(in crate::log) has_gaps: bool,
     /// Bytes after the last batch that do not form a whole batch.
-    pub(super) torn: u64,
+    pub(in crate::log) torn: u64,
 }
 
 /// Makes an [`Outline`] from a file's batches.
-pub(super) struct Outliner(Outline, Digest);
+pub(in crate::log) struct Outliner(Outline, Digest);
 
 impl Outliner {
-    pub(super) fn new(path: &Path, offsets: Range<i64>) -> Self {
+    pub(in crate::log) fn new(path: &Path, offsets: Range<i64>) -> Self {
         let outline = Outline {
             path: path.to_owned(),
             memory: None,
@@ -63,6 +108,8 @@ impl Outliner {
             size: 0,
             digest: 0,
             last_position: 0,
+            seeks: Vec::new(),
+            opaque_index: None,
             max_timestamp: -1,
             runs: Vec::new(),
             has_gaps: false,
@@ -71,7 +118,7 @@ impl Outliner {
         Self(outline, Digest::new(CrcAlgorithm::Crc64Nvme))
     }
 
-    pub(super) fn append(&mut self, batch: &Batch) {
+    pub(in crate::log) fn append(&mut self, batch: &Batch) {
         let (outline, end) = (&mut self.0, batch.next_offset());
         self.1.update(batch.fingerprint());
         outline.has_gaps |= i64::from(batch.record_count()) < end - outline.end;
@@ -80,11 +127,21 @@ impl Outliner {
             _ => outline.runs.push((batch.epoch(), batch.base_offset()..end)),
         }
         outline.max_timestamp = outline.max_timestamp.max(batch.max_timestamp());
+        if outline.size >= outline.seeks.last().map_or(0, |seek| seek.1) + STRIDE {
+            outline.seeks.push((batch.base_offset(), outline.size));
+        }
         (outline.last_position, outline.end) = (outline.size, end);
         outline.size += batch.size() as u64;
     }
 
-    pub(super) fn finish(self) -> Outline {
+    pub(in crate::log) fn append_opaque(&mut self, piece: &[u8]) {
+        self.1.update(piece);
+        self.0.size += piece.len() as u64;
+        self.0.end = self.0.offsets.end;
+        self.0.opaque_index = Some(Bytes::new());
+    }
+
+    pub(in crate::log) fn finish(self) -> Outline {
         Outline {
             digest: self.1.finalize(),
             ..self.0
@@ -93,13 +150,8 @@ impl Outliner {
 }
 
 impl Outline {
-    /// Reads and validates a whole closed file.
-    pub(super) fn of_closed(path: &Path, offsets: Range<i64>) -> Result<Self> {
-        Self::of_whole(path, None, offsets)
-    }
-
-    /// As [`of_closed`](Self::of_closed), for a segment that may be in memory.
-    pub(super) fn of_whole(
+    /// Reads and validates a whole closed segment.
+    pub(in crate::log) fn of_whole(
         path: &Path,
         memory: Option<Bytes>,
         offsets: Range<i64>,
@@ -113,8 +165,43 @@ impl Outline {
         Ok(outliner.finish())
     }
 
+    /// Reads a segment in a format of the broker's own, of which only the bytes can be digested. `each` is
+    /// given them too. Returns the file that they came from, if any.
+    pub(super) fn of_opaque(
+        path: &Path,
+        memory: Option<Bytes>,
+        offsets: Range<i64>,
+        mut each: impl FnMut(&[u8]),
+    ) -> Result<(Self, Option<File>)> {
+        let mut outliner = Outliner::new(path, offsets.clone());
+        let mut take = |piece: &[u8]| {
+            outliner.append_opaque(piece);
+            each(piece);
+            piece.len()
+        };
+        let mut read = || -> std::io::Result<Option<File>> {
+            if let Some(bytes) = &memory {
+                take(bytes);
+                return Ok(None);
+            }
+            let mut file = BufReader::with_capacity(STRIDE as usize, File::open(path)?);
+            while let length @ 1.. = take(file.fill_buf()?) {
+                file.consume(length);
+            }
+            Ok(Some(file.into_inner()))
+        };
+        let file = read().map_err(|error| Error::io("read", path, error))?;
+        Ok((
+            Self {
+                memory,
+                ..outliner.finish()
+            },
+            file,
+        ))
+    }
+
     /// Reads a file that may still grow or be cut, as far as it has whole batches below `limit`.
-    pub(super) fn of_open(path: &Path, base: i64, limit: i64) -> Result<Self> {
+    pub(in crate::log) fn of_open(path: &Path, base: i64, limit: i64) -> Result<Self> {
         let (mut file, mut outliner) = (
             SegmentFile::open(path, base)?,
             Outliner::new(path, base..base),
@@ -132,31 +219,58 @@ impl Outline {
     }
 
     /// Reads it from `position`, where its batches must lie within `offsets`.
-    pub(super) fn open(&self, position: u64, offsets: Range<i64>) -> Result<SegmentFile> {
+    pub(in crate::log) fn open(&self, position: u64, offsets: Range<i64>) -> Result<SegmentFile> {
         match &self.memory {
             Some(bytes) => Ok(SegmentFile::in_memory(&self.path, bytes, position, offsets)),
             None => SegmentFile::open_at(&self.path, position, offsets),
         }
     }
 
-    pub(super) fn name(&self) -> String {
-        format!("{:020}.log", self.offsets.start)
+    /// Its batches that have any of `offsets`.
+    pub(super) fn batches(
+        &self,
+        offsets: Range<i64>,
+    ) -> impl Iterator<Item = Result<Batch>> + use<> {
+        let seek = self.seeks.iter().rfind(|seek| seek.0 <= offsets.start);
+        let mut file = Some(self.open(seek.map_or(0, |seek| seek.1), self.offsets.start..i64::MAX));
+        let size = self.size;
+        let next = move || {
+            let mut open = match file.take()? {
+                Ok(open) => Some(open).filter(|open| open.position() < size)?,
+                Err(error) => return Some(Err(error)),
+            };
+            let batch = open.next_batch().transpose()?;
+            file = batch.is_ok().then_some(Ok(open));
+            Some(batch)
+        };
+        let Range { start, end } = offsets;
+        std::iter::from_fn(next)
+            .skip_while(move |batch| batch.as_ref().is_ok_and(|b| b.next_offset() <= start))
+            .take_while(move |batch| !batch.as_ref().is_ok_and(|b| b.base_offset() >= end))
+    }
+
+    pub(in crate::log) fn name(&self) -> std::path::Display<'_> {
+        self.path.display()
     }
 
     /// Identifies its content.
-    pub(super) fn content(&self) -> (u64, u64) {
+    pub(in crate::log) fn content(&self) -> (u64, u64) {
         (self.size, self.digest)
     }
 
-    /// The segment's id, which is a digest of it. So a listing shows that a file is tiered, and a
-    /// retry overwrites what a failed attempt left.
-    pub(super) fn id(&self, history: &EpochHistory) -> Uuid {
-        let name = format!("{} {:016x}", self.describe(history), self.digest);
+    /// The digest that the ids of its copies are made from, so that a listing shows that it is tiered.
+    pub(in crate::log) fn id(&self, history: &EpochHistory) -> Uuid {
+        let format = if self.opaque_index.is_some() {
+            "opaque "
+        } else {
+            ""
+        };
+        let name = format!("{format}{} {:016x}", self.describe(history), self.digest);
         Uuid::from_name(name.as_bytes())
     }
 
     /// The id that version 0.1 gave the segment: a digest of its last batch.
-    pub(super) fn id_by_last_batch(&self, history: &EpochHistory) -> Result<Uuid> {
+    pub(in crate::log) fn id_by_last_batch(&self, history: &EpochHistory) -> Result<Uuid> {
         let mut file = self.open(self.last_position, self.offsets.clone())?;
         let last = file.next_batch()?.filter(|_| self.size > 0);
         let last = last.as_ref().map_or(&[][..], |batch| batch.bytes());
@@ -171,7 +285,7 @@ impl Outline {
     }
 
     /// Whether `history` gives each of its batches the epoch that it has.
-    pub(super) fn agrees_with(&self, history: &EpochHistory) -> bool {
+    pub(in crate::log) fn agrees_with(&self, history: &EpochHistory) -> bool {
         let owns = |epoch, offset| epoch == -1 || history.epoch_at(offset) == Some(epoch);
         let mut runs = self.runs.iter();
         history.epoch_at(self.offsets.start).is_some()
@@ -179,7 +293,7 @@ impl Outline {
     }
 
     /// Whether some offset that it covers has no record.
-    pub(super) fn is_sparse(&self) -> bool {
+    pub(in crate::log) fn is_sparse(&self) -> bool {
         self.has_gaps || self.end < self.offsets.end
     }
 }

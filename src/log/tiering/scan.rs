@@ -1,127 +1,98 @@
-//! Reads a whole segment file to build its indexes, and keeps it open for its upload. All of this
-//! blocks.
-
-use std::collections::BTreeMap;
+//! Reads a whole segment file to build its indexes, and keeps it open for its upload. All of this blocks.
 
 use super::outline::{Outline, Outliner};
-use crate::format::{
-    AbortedTransaction, EpochHistory, ProducerState, SegmentIndexer, parse_transaction_index,
-};
-use crate::log::folder::{SegmentFile, read_optional, segment_file};
+use crate::format::{EpochHistory, ProducerState, SegmentIndexer, encode_transaction_index};
 use crate::log::source::check_epoch;
-use crate::storage::{CheckedFile, PartChecksums};
+use crate::storage::{CheckedFile, IndexType, LogSegmentData, PartChecksums};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Scanned {
     /// `None` for a segment in memory.
     pub(super) file: Option<CheckedFile>,
-    pub(super) indexer: SegmentIndexer,
-    pub(super) aborted: Vec<AbortedTransaction>,
-    /// At the segment's end.
-    pub(super) producers: ProducerState,
-    /// The snapshot to store.
-    pub(super) snapshot: bytes::Bytes,
-    /// Each abort marker, as an abort of no records.
-    markers: Vec<AbortedTransaction>,
+    pub(super) data: LogSegmentData,
+    pub(super) max_timestamp: i64,
+    pub(super) has_aborts: bool,
 }
 
 impl Scanned {
-    /// Fails unless the file is still what `outline` says. `producers` are as of its start.
+    /// Fails unless the file is still what `outline` says. It takes `producers` from the file's start to its
+    /// end, where `brokers` is the broker's own snapshot.
     pub(super) fn read(
         outline: &Outline,
-        mut producers: ProducerState,
+        producers: &mut ProducerState,
+        brokers: Option<ProducerState>,
         history: &EpochHistory,
     ) -> Result<Self> {
         let (path, offsets) = (&outline.path, outline.offsets.clone());
-        let mut file = outline.open(0, offsets.start..i64::MAX)?;
-        let (mut indexer, mut again) = (
-            SegmentIndexer::new(offsets.start),
-            Outliner::new(path, offsets),
+        let data = outline
+            .memory
+            .clone()
+            .map_or_else(|| LogSegmentData::new(path), LogSegmentData::from_bytes);
+        let mut data = data.with_index(
+            IndexType::LeaderEpoch,
+            history.slice(0..offsets.end).encode(),
         );
-        let (mut checksums, mut markers) = (PartChecksums::default(), Vec::new());
-        while file.position() < outline.size
-            && let Some(batch) = file.next_batch()?
-        {
-            let indexed =
-                check_epoch(&batch, history).and_then(|()| indexer.append(&batch, &mut producers));
-            indexed.map_err(|error| error.context(path.display()))?;
-            if batch.is_abort_marker()? {
-                let offset = batch.base_offset();
-                let stable = producers.first_open_offset().unwrap_or(offset + 1);
-                markers.push(AbortedTransaction::new(
-                    batch.producer_id(),
-                    offset..=offset,
-                    stable,
-                ));
+        let mut checksums = PartChecksums::default();
+        let (mut max_timestamp, mut has_aborts) = (outline.max_timestamp, false);
+        let (again, file) = if let Some(index) = outline.opaque_index.clone() {
+            data = data.with_index(IndexType::Offset, index);
+            Outline::of_opaque(path, outline.memory.clone(), offsets, |piece| {
+                checksums.update(piece)
+            })?
+        } else {
+            let mut file = outline.open(0, offsets.start..i64::MAX)?;
+            let (mut indexer, mut again) = (
+                SegmentIndexer::new(offsets.start),
+                Outliner::new(path, offsets),
+            );
+            while file.position() < outline.size
+                && let Some(batch) = file.next_batch()?
+            {
+                let indexed =
+                    check_epoch(&batch, history).and_then(|()| indexer.append(&batch, producers));
+                indexed.map_err(|error| error.context(path.display()))?;
+                again.append(&batch);
+                checksums.update(batch.bytes());
             }
-            again.append(&batch);
-            checksums.update(batch.bytes());
-        }
-        if again.finish().content() != outline.content() {
+            (max_timestamp, has_aborts) = (indexer.max_timestamp(), !indexer.aborted().is_empty());
+            producers.expire(max_timestamp);
+            // The broker knows more idle producers, but not a transaction that began before its first offset.
+            let snapshot = match brokers {
+                Some(mut brokers) => {
+                    brokers.add_open(producers);
+                    brokers.encode()
+                }
+                None => producers.encode_for_segment(outline.size),
+            };
+            data = data
+                .with_index(IndexType::Offset, indexer.offset_index())
+                .with_index(IndexType::Timestamp, indexer.time_index())
+                .with_index(IndexType::ProducerSnapshot, snapshot);
+            if has_aborts {
+                data = data.with_index(
+                    IndexType::Transaction,
+                    encode_transaction_index(indexer.aborted()),
+                );
+            }
+            (again.finish(), file.into_file())
+        };
+        if again.content() != outline.content() {
             return Err(changed(outline));
         }
-        producers.expire(indexer.max_timestamp());
+        let file = file.map(|file| CheckedFile::new(file, checksums));
         Ok(Self {
-            file: file
-                .into_file()
-                .map(|file| CheckedFile::new(file, checksums)),
-            aborted: indexer.aborted().to_vec(),
-            snapshot: producers.encode_for_segment(outline.size),
-            indexer,
-            producers,
-            markers,
+            file,
+            data,
+            max_timestamp,
+            has_aborts,
         })
     }
-
-    /// Adds what only the broker's own files can say: the producers and transactions that are older
-    /// than the folder, which begins at `folder_start`. An entry of its index counts only if an abort
-    /// marker of that producer is really at its offset, and can only lower a last stable offset.
-    pub(super) fn consult_broker(mut self, outline: &Outline, folder_start: i64) -> Result<Self> {
-        let dir = outline.path.parent().unwrap_or(&outline.path);
-        if let Some(producers) = snapshot(dir, outline.offsets.end)? {
-            (self.snapshot, self.producers) = (producers.encode(), producers);
-        }
-        let index = read_optional(&segment_file(dir, outline.offsets.start, "txnindex"))?;
-        let brokers = index.and_then(|bytes| parse_transaction_index(&bytes).ok());
-        let mut all: BTreeMap<_, _> = self.aborted.iter().map(|a| (a.last_offset, *a)).collect();
-        for abort in brokers.unwrap_or_default() {
-            let key = |a: &AbortedTransaction| (a.last_offset, a.producer_id);
-            let Ok(marker) = self.markers.binary_search_by_key(&key(&abort), key) else {
-                continue;
-            };
-            let unseen = AbortedTransaction {
-                first_offset: abort.first_offset,
-                ..self.markers[marker]
-            };
-            let ours = all.entry(abort.last_offset).or_insert(unseen);
-            if abort.first_offset < folder_start {
-                ours.first_offset = abort.first_offset;
-            }
-            ours.last_stable_offset = ours.last_stable_offset.min(abort.last_stable_offset);
-        }
-        self.aborted = all.into_values().collect();
-        Ok(self)
-    }
-}
-
-/// The broker's snapshot for `offset`, if it has a good one.
-pub(super) fn snapshot(dir: &std::path::Path, offset: i64) -> Result<Option<ProducerState>> {
-    let bytes = read_optional(&segment_file(dir, offset, "snapshot"))?;
-    Ok(bytes.and_then(|bytes| ProducerState::parse(&bytes).ok()))
-}
-
-/// Applies the batches of a file to `producers`.
-pub(super) fn replay(outline: &Outline, mut producers: ProducerState) -> Result<ProducerState> {
-    let mut file = SegmentFile::open_at(&outline.path, 0, outline.offsets.clone())?;
-    while let Some(batch) = file.next_batch()? {
-        producers.apply(&batch)?;
-    }
-    producers.expire(outline.max_timestamp);
-    Ok(producers)
 }
 
 pub(super) fn changed(outline: &Outline) -> Error {
-    let path = outline.path.display();
-    let message = format!("{path} was compacted or truncated during the upload; run it again");
+    let message = format!(
+        "{} was compacted or truncated during the upload; run it again",
+        outline.name()
+    );
     Error::new(ErrorKind::NotReady, message)
 }

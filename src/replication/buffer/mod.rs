@@ -188,7 +188,15 @@ impl ReadBuffer {
         let mut retries = 0;
         loop {
             let generation = self.core.state.lock().generation;
-            let view = self.core.source.view_at(offset).await?;
+            let mut view = self.core.source.view_at(offset).await?;
+            // The cold tier may know that what looks like a fork is a gap that compaction left.
+            if view.local_only
+                && view
+                    .check(position)
+                    .is_err_and(|e| e.kind() == ErrorKind::Diverged)
+            {
+                view = self.core.source.view().await?;
+            }
             view.check(position)
                 .map_err(|error| error.context(self.core.source.partition()))?;
             let page = if offset == view.high_watermark {

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use crate::disk::{self, Locked, sync_dir, write_error};
-use crate::log::folder::read_optional;
+use crate::log::kafka::read_optional;
 use crate::replication::state;
 use crate::{Error, ErrorKind, Result};
 

@@ -13,7 +13,7 @@ use super::segment::Segment;
 use super::{log_start, takeover};
 use crate::disk::{self, sync_dir};
 use crate::format::{Batch, EpochHistory, SegmentIndexer, encode_partition_metadata};
-use crate::log::folder::{EPOCH_CHECKPOINT, PARTITION_METADATA, segment_file};
+use crate::log::kafka::{EPOCH_CHECKPOINT, PARTITION_METADATA, segment_file};
 use crate::replication::{SavedCursor, Shipment};
 use crate::storage::TopicPartition;
 use crate::{Error, Result};

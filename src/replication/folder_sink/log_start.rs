@@ -6,8 +6,8 @@ use std::path::Path;
 
 use crate::disk::{self, Locked, write_error};
 use crate::format::{Offsets, encode_offsets, parse_offsets};
-use crate::log::folder::read_optional;
-use crate::log::log_directory::LOG_STARTS;
+use crate::log::kafka::LOG_STARTS;
+use crate::log::kafka::read_optional;
 use crate::storage::TopicPartition;
 use crate::{Error, Result};
 

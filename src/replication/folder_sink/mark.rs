@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files;
 use crate::format::Uuid;
-use crate::log::folder::{read_optional, segment_file};
+use crate::log::kafka::{read_optional, segment_file};
 use crate::replication::SavedCursor;
 use crate::{Error, ErrorKind, Result};
 

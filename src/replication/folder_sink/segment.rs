@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::Result;
 use crate::disk::{self, sync_dir, write_error};
 use crate::format::{Batch, ProducerState, SegmentIndexer, encode_transaction_index};
-use crate::log::folder::segment_file;
+use crate::log::kafka::segment_file;
 
 /// Small batches share a system call, and large ones pass straight through.
 const BUFFER_BYTES: usize = 256 << 10;

@@ -12,7 +12,8 @@ use std::path::Path;
 
 use super::mark::{Closed, Mark};
 use crate::format::Batch;
-use crate::log::folder::{SegmentFile, segment_bases, segment_file};
+use crate::log::SegmentFile;
+use crate::log::kafka::{segment_bases, segment_file};
 use crate::{Error, ErrorKind, Result};
 
 /// Refuses a folder with a whole batch that the sink cannot have written. It only reads.

@@ -128,7 +128,7 @@ impl State {
         Ok(cursors)
     }
 
-    /// This cluster's cursor with the lowest offset on a partition: retention should not pass it.
+    /// This cluster's cursor with the lowest offset on a partition.
     /// Cursors of another topic id do not count. Outside a namespace, those in every namespace do.
     ///
     /// # Errors
@@ -145,25 +145,11 @@ impl State {
             .min_by_key(|cursor| cursor.position.offset))
     }
 
-    /// The lowest offset under `history` that a cursor has yet to read. For one on a dead branch, that
-    /// is the fork.
-    pub(crate) async fn needed_from(
+    /// The cursors with this topic id. Outside a namespace, those in every namespace count too.
+    pub(super) async fn readers_of(
         &self,
         partition: &TopicIdPartition,
-        history: &EpochHistory,
-    ) -> Result<Option<i64>> {
-        let needed = |cursor: &SavedCursor| {
-            let offset = cursor.position.offset;
-            cursor
-                .history
-                .first_difference(history, 0..offset)
-                .unwrap_or(offset)
-        };
-        Ok(self.readers_of(partition).await?.iter().map(needed).min())
-    }
-
-    /// The cursors with this topic id. Outside a namespace, those in every namespace count too.
-    async fn readers_of(&self, partition: &TopicIdPartition) -> Result<Vec<SavedCursor>> {
+    ) -> Result<Vec<SavedCursor>> {
         let name = partition.name();
         let mut cursors = self.cursors(Some(name)).await?;
         match self.scope.outer() {

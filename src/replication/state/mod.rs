@@ -7,6 +7,7 @@
 
 mod cursor;
 mod group;
+mod holds;
 mod key;
 mod owner;
 mod policy;

@@ -31,7 +31,9 @@ impl Bucket {
         self.custom_metadata(meta, 2 * limits::SEGMENT_BYTES)?;
         let mut encoder = None;
         if !self.copies_are_identical() {
-            if let Some((data_bytes, all_bytes)) = self.keep_earlier_copy(meta).await? {
+            if !data.has_new_id
+                && let Some((data_bytes, all_bytes)) = self.keep_earlier_copy(meta).await?
+            {
                 data.stored_size.get_or_init(|| data_bytes);
                 return self.custom_metadata(meta, all_bytes);
             }
@@ -44,23 +46,37 @@ impl Bucket {
             };
             encoder = self.0.transforms.encoder(&head)?.map(Arc::new);
         }
-        let stored = self.store_data(meta, data, indexes, encoder).await;
-        if stored.is_err() && !self.copies_are_identical() {
-            // The next attempt has another id, and will not overwrite these. If this delete fails,
-            // they are orphans.
-            let _ = self
-                .0
-                .client
-                .delete(&[self.path(meta, LOG)?, self.path(meta, INDEXES)?])
-                .await;
+        let has_own_keys = data.has_new_id || !self.copies_are_identical();
+        let (manifest, all_bytes) = match self.store_data(meta, data, indexes, encoder).await {
+            Err(error) if has_own_keys => return Err(self.abandon(meta, error).await),
+            stored => stored?,
+        };
+        let (client, path) = (&self.0.client, self.path(meta, MANIFEST)?);
+        if let Err(error) = client.put(&path, manifest).await {
+            // A manifest that may have landed, or may still, must keep its data.
+            let is_absent =
+                |found: Result<_>| found.is_err_and(|e| e.kind() == ErrorKind::NotFound);
+            if has_own_keys
+                && !error.is_retryable()
+                && is_absent(client.get(&path, limits::MANIFEST_BYTES).await)
+            {
+                return Err(self.abandon(meta, error).await);
+            }
+            return Err(error);
         }
-        let (manifest, all_bytes) = stored?;
-        self.0
-            .client
-            .put(&self.path(meta, MANIFEST)?, manifest)
-            .await?;
         self.forget(meta);
         self.custom_metadata(meta, all_bytes)
+    }
+
+    /// Deletes what a failed attempt has stored, since the next will not overwrite it. If the store is
+    /// down or the delete fails, those objects are orphans.
+    async fn abandon(&self, meta: &RemoteLogSegmentMetadata, error: Error) -> Error {
+        if let (Ok(log), Ok(indexes)) = (self.path(meta, LOG), self.path(meta, INDEXES))
+            && !error.is_retryable()
+        {
+            let _ = self.0.client.delete(&[log, indexes]).await;
+        }
+        error
     }
 
     async fn copy_plain(

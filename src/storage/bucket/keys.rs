@@ -1,12 +1,11 @@
 //! Lists a partition's keys and parses them, without reading any object.
 
 use std::ops::Range;
-use std::time::SystemTime;
 
 use futures::{Stream, stream};
 
 use super::layout::{self, INDEXES, LOG, MANIFEST};
-use super::{Bounds, Bucket, Name, SummaryPart};
+use super::{Bounds, Bucket, Mark, SummaryPart};
 use crate::Result;
 use crate::format::Uuid;
 use crate::storage::TopicIdPartition;
@@ -17,17 +16,18 @@ use crate::storage::client::{Listed, Listing};
 pub(crate) struct ListedSegment {
     pub(crate) start_offset: i64,
     pub(crate) id: Uuid,
-    /// The size of its `.log`, if that and its `.indexes` are listed too.
-    pub(crate) size: Option<u64>,
+    /// The size of its `.log`, if that is listed too.
+    pub(crate) data: Option<u64>,
+    /// Likewise for its `.indexes`.
+    pub(crate) indexes: Option<u64>,
 }
 
 /// An object of a segment that has no manifest.
 #[derive(Debug, Clone)]
 pub(crate) struct Orphan {
-    pub(crate) key: String,
-    pub(crate) size: u64,
     pub(crate) start_offset: i64,
-    pub(crate) modified: SystemTime,
+    pub(crate) id: Uuid,
+    pub(crate) object: Listed,
 }
 
 /// One page of a partition's keys.
@@ -38,24 +38,15 @@ pub(crate) struct Keys {
     pub(crate) segments: Vec<ListedSegment>,
     /// These sort last, so they are on the last pages.
     pub(crate) records: Vec<Bounds>,
+    /// As do these.
+    pub(crate) marks: Vec<Mark>,
     /// These sort first, so they are on the first pages.
     pub(crate) summaries: Vec<SummaryPart>,
-    /// Objects of segments that have no manifest.
-    pub(super) orphans: Vec<Orphan>,
+    pub(crate) orphans: Vec<Orphan>,
     /// Objects that are no part of the layout.
-    pub(super) foreign: Vec<Listed>,
+    pub(crate) foreign: Vec<Listed>,
     /// The number of keys that the store sent, unless this is its last page.
     pub(crate) page_size: Option<usize>,
-}
-
-impl Keys {
-    pub(super) fn names(&self, partition: &TopicIdPartition) -> impl Iterator<Item = Name> {
-        self.segments.iter().map(|segment| Name {
-            partition: partition.clone(),
-            start_offset: segment.start_offset,
-            id: segment.id,
-        })
-    }
 }
 
 /// A listing of a partition's keys.
@@ -118,6 +109,8 @@ impl KeyListing {
                 objects.push((name, object));
             } else if let Some(bounds) = Bounds::parse(&object.key) {
                 keys.records.push(bounds);
+            } else if let Some(mark) = Mark::parse(&object.key) {
+                keys.marks.push(mark);
             } else if let Some(part) = SummaryPart::parse(&object.key) {
                 keys.summaries.push(part);
             } else {
@@ -140,13 +133,13 @@ impl KeyListing {
                 Some(_) => keys.segments.push(ListedSegment {
                     start_offset,
                     id,
-                    size: size_of(INDEXES).and(size_of(LOG)),
+                    data: size_of(LOG),
+                    indexes: size_of(INDEXES),
                 }),
                 None => keys.orphans.extend(own.iter().map(|(_, object)| Orphan {
-                    key: object.key.clone(),
-                    size: object.size,
                     start_offset,
-                    modified: object.modified,
+                    id,
+                    object: object.clone(),
                 })),
             }
         }

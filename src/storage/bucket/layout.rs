@@ -29,6 +29,15 @@ impl Name {
         }
     }
 
+    /// The keys of its data and its indexes.
+    pub(crate) fn content_keys(&self) -> [String; 2] {
+        [LOG, INDEXES].map(|suffix| self.stem() + suffix)
+    }
+
+    pub(crate) fn manifest_key(&self) -> String {
+        self.stem() + MANIFEST
+    }
+
     /// The key without its suffix.
     pub(super) fn stem(&self) -> String {
         format!(
@@ -51,8 +60,11 @@ pub(super) fn parse_file(file: &str) -> Option<(i64, Uuid, &'static str)> {
 }
 
 pub(super) fn folder(partition: &TopicIdPartition) -> String {
-    let (topic, id) = (partition.topic(), partition.topic_id());
-    format!("{topic}-{id}/{}", partition.partition())
+    format!("{}/{}", topic_folder(partition), partition.partition())
+}
+
+pub(super) fn topic_folder(partition: &TopicIdPartition) -> String {
+    format!("{}-{}", partition.topic(), partition.topic_id())
 }
 
 /// The key prefix of the segments that start at `offset`.

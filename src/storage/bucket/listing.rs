@@ -2,19 +2,13 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::keys::Orphan;
-use super::layout::{self, MANIFEST, Name};
-use super::manifests::BULK_READS;
-use super::{Bounds, Bucket};
-use crate::format::EpochHistory;
+use super::Bucket;
+use super::layout::{self, Name};
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition, TopicPartition};
 use crate::{Error, ErrorKind, Result};
 
 /// Topics whose partitions are listed at once.
 const TOPICS_AT_ONCE: usize = 32;
-
-/// A partition that keeps changing while it is read is listed this many times at most.
-const LISTINGS: usize = 4;
 
 /// The result of reading a listed manifest.
 #[derive(Debug)]
@@ -24,28 +18,6 @@ pub(crate) enum Described {
     Unreadable(Error),
     /// It was deleted since the listing.
     Gone,
-}
-
-/// Everything that a bucket holds for a partition.
-#[derive(Debug, Clone, Default)]
-#[non_exhaustive]
-pub struct Inventory {
-    /// The segments, by start offset.
-    pub segments: Vec<RemoteLogSegmentMetadata>,
-    /// An error for each manifest that is damaged or of an unknown version.
-    pub unreadable: Vec<Error>,
-    /// The key and size of each object that belongs to no manifest: part of an upload or a delete
-    /// that is running or was interrupted, or another program's object.
-    pub orphans: Vec<(String, u64)>,
-    /// The segment of each of `unreadable`.
-    pub(crate) unreadable_names: Vec<Name>,
-    /// The `orphans` whose keys follow the layout.
-    pub(crate) own_orphans: Vec<Orphan>,
-    pub(crate) bounds: Bounds,
-    /// The history in the newest partition record, unless that is damaged.
-    pub(crate) recorded_history: Option<EpochHistory>,
-    /// Why that record could not be read.
-    pub(crate) record_problem: Option<Error>,
 }
 
 impl Bucket {
@@ -63,7 +35,16 @@ impl Bucket {
             .filter_map(|f| layout::parse_folder(f))
             .collect();
         found.sort_unstable();
-        Ok(found)
+        // Beside another id of its name, a folder with no log is only what was left of one.
+        let mut partitions = Vec::new();
+        for namesakes in found.chunk_by(|a, b| a.name() == b.name()) {
+            for partition in namesakes {
+                if namesakes.len() == 1 || self.has_log(partition).await? {
+                    partitions.push(partition.clone());
+                }
+            }
+        }
+        Ok(partitions)
     }
 
     async fn topic_folders(&self, topic: Option<&str>) -> Result<Vec<String>> {
@@ -92,16 +73,6 @@ impl Bucket {
     pub async fn find_partition(&self, name: &TopicPartition) -> Result<TopicIdPartition> {
         let mut found = self.partitions(Some(name.topic())).await?;
         found.retain(|partition| partition.name() == name);
-        if found.len() > 1 {
-            // A folder remains after its last file is deleted, so empty ones are ignored.
-            let mut with_segments = Vec::new();
-            for partition in found {
-                if self.has_log(&partition).await? {
-                    with_segments.push(partition);
-                }
-            }
-            found = with_segments;
-        }
         match found.as_slice() {
             [only] => Ok(only.clone()),
             [] => {
@@ -124,71 +95,6 @@ impl Bucket {
         Ok(!(first.segments.is_empty() && first.records.is_empty()))
     }
 
-    /// Lists a partition and reads the manifests that are not cached yet, many at a time. If another
-    /// writer deletes one meanwhile, it lists again.
-    pub async fn inventory(&self, partition: &TopicIdPartition) -> Result<Inventory> {
-        for _ in 1..LISTINGS {
-            if let (inventory, false) = self.take_inventory(partition).await? {
-                return Ok(inventory);
-            }
-        }
-        Ok(self.take_inventory(partition).await?.0)
-    }
-
-    /// Also returns whether a listed object was deleted before it could be read.
-    async fn take_inventory(&self, partition: &TopicIdPartition) -> Result<(Inventory, bool)> {
-        let (mut inventory, mut names, mut records) =
-            (Inventory::default(), Vec::new(), Vec::new());
-        let mut listing = self.keys(partition, 0..i64::MAX);
-        while !listing.is_done() {
-            let page = listing.next().await?;
-            names.extend(page.names(partition));
-            records.extend(page.records);
-            let unowned = page
-                .orphans
-                .iter()
-                .map(|object| (object.key.clone(), object.size));
-            let foreign = page
-                .foreign
-                .into_iter()
-                .map(|object| (object.key, object.size));
-            inventory.orphans.extend(unowned.chain(foreign));
-            inventory.own_orphans.extend(page.orphans);
-        }
-
-        let describe =
-            |name| async { Ok::<_, Error>((self.describe_in_bulk(&name, true).await?, name)) };
-        let mut described = stream::iter(names)
-            .map(describe)
-            .buffer_unordered(BULK_READS);
-        let (mut unreadable, mut changed) = (Vec::new(), false);
-        while let Some((outcome, name)) = described.try_next().await? {
-            match outcome {
-                Described::Segment(segment) => inventory.segments.push(segment),
-                Described::Unreadable(error) => unreadable.push((name, error)),
-                Described::Gone => changed = true,
-            }
-        }
-        unreadable.sort_unstable_by_key(|(name, _)| (name.start_offset, name.id));
-        (inventory.unreadable_names, inventory.unreadable) = unreadable.into_iter().unzip();
-        let order = |s: &RemoteLogSegmentMetadata| (s.start_offset(), s.end_offset(), s.id());
-        inventory.segments.sort_unstable_by_key(order);
-
-        inventory.bounds = records
-            .iter()
-            .copied()
-            .fold(Bounds::default(), Bounds::merge);
-        if let Some(newest) = records.into_iter().max_by_key(|record| record.head()) {
-            match self.recorded_history(partition, newest).await {
-                Ok(history) => inventory.recorded_history = Some(history),
-                Err(error) if error.kind() == ErrorKind::NotFound => changed = true,
-                Err(error) if error.is_bad_data() => inventory.record_problem = Some(error),
-                Err(error) => return Err(error),
-            }
-        }
-        Ok((inventory, changed))
-    }
-
     /// The segments that start at `offset` or later, by their keys alone: all, or one page of them.
     pub(crate) async fn names_from(
         &self,
@@ -196,13 +102,18 @@ impl Bucket {
         offset: i64,
     ) -> Result<Vec<Name>> {
         let page = self.keys(partition, offset..i64::MAX).next().await?;
-        Ok(page.names(partition).collect())
+        let name = |segment: &super::ListedSegment| Name {
+            partition: partition.clone(),
+            start_offset: segment.start_offset,
+            id: segment.id,
+        };
+        Ok(page.segments.iter().map(name).collect())
     }
 
     /// Reads a manifest as part of a bulk load, which does not delay readers. Only a store failure
     /// is an error.
     pub(crate) async fn describe_in_bulk(&self, name: &Name, cache: bool) -> Result<Described> {
-        let path = self.0.client.path(&(name.stem() + MANIFEST))?;
+        let path = self.0.client.path(&name.manifest_key())?;
         match self.0.manifests.get_in_bulk(&path, name, cache).await {
             Ok(manifest) => Ok(Described::Segment(manifest.segment.clone())),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Described::Gone),
@@ -213,7 +124,7 @@ impl Bucket {
 
     /// A segment's metadata, from its manifest.
     pub(crate) async fn describe(&self, name: &Name) -> Result<RemoteLogSegmentMetadata> {
-        let path = self.0.client.path(&(name.stem() + MANIFEST))?;
+        let path = self.0.client.path(&name.manifest_key())?;
         Ok(self.0.manifests.get(&path, name).await?.segment.clone())
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::{EpochHistory, Uuid};
 use crate::storage::transform::{ChunkIndex, Stored, Table, Wrapped};
-use crate::storage::{IndexType, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{IndexType, Notes, RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::{Error, ErrorKind, Result, limits};
 
 const VERSION: &str = "1";
@@ -124,6 +124,7 @@ impl Manifest {
                 event_timestamp_ms: segment.event_timestamp(),
                 segment_leader_epochs: segment.leader_epochs().entries().iter().copied().collect(),
                 opaque: segment.is_opaque(),
+                notes: segment.notes(),
             },
         };
         let bytes = serde_json::to_vec(&json)
@@ -231,6 +232,8 @@ struct Segment {
     segment_leader_epochs: BTreeMap<i32, i64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     opaque: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    notes: Option<Notes>,
 }
 
 impl Segment {
@@ -254,6 +257,7 @@ impl Segment {
             .event_timestamp(self.event_timestamp_ms)
             .transaction_index_empty(no_aborts)
             .opaque(self.opaque)
+            .notes(self.notes)
             .stored_size(stored_size)
             .build()
     }

@@ -200,8 +200,20 @@ impl SmallReads {
         let bytes = self.whole(path, 0, limits::MANIFEST_BYTES).await?;
         let mut manifest = Manifest::parse(&bytes).map_err(|error| error.context(path))?;
         if Name::of(&manifest.segment) != *name {
-            let message = format!("{path}: the manifest is that of {}", manifest.segment);
-            return Err(Error::corrupt(message));
+            let (asked, own) = (
+                name.manifest_key(),
+                Name::of(&manifest.segment).manifest_key(),
+            );
+            return Err(match asked.strip_suffix(&own) {
+                Some(prefix) => Error::invalid(format!(
+                    "{} is stored under the key prefix {prefix:?}; give that prefix to read it",
+                    manifest.segment.partition()
+                )),
+                None => Error::corrupt(format!(
+                    "{path}: the manifest is that of {}",
+                    manifest.segment
+                )),
+            });
         }
         manifest.segment.share_partition(&name.partition);
         let chunk = manifest.table().map_or(0, |table| table.chunk);

@@ -11,6 +11,8 @@ mod layout;
 mod listing;
 mod manifest;
 mod manifests;
+mod mark;
+mod owner;
 mod record;
 mod sealed;
 mod summary;
@@ -30,14 +32,14 @@ use object_store::path::Path;
 use tokio::time::Instant;
 
 pub use self::check::Capability;
-pub(crate) use self::keys::{Keys, Orphan};
+pub(crate) use self::keys::{Keys, ListedSegment, Orphan};
 pub(crate) use self::layout::Name;
 use self::layout::{INDEXES, LOG, MANIFEST};
 pub(crate) use self::listing::Described;
-pub use self::listing::Inventory;
 use self::manifest::Manifest;
 pub(crate) use self::manifests::BULK_READS;
 use self::manifests::Manifests;
+pub(crate) use self::mark::Mark;
 pub(crate) use self::record::Bounds;
 pub(crate) use self::summary::SummaryPart;
 use super::client::{Backend, BucketStats, Client, exact_path};
@@ -118,30 +120,29 @@ impl Bucket {
         self.0.client.wait_for_aborts().await;
     }
 
-    /// Deletes a few objects by their keys.
-    pub(crate) async fn delete_keys(&self, keys: impl Iterator<Item = String>) -> Result<()> {
-        let paths: Result<Vec<_>> = keys.map(|key| self.0.client.path(&key)).collect();
-        self.0.client.delete(&paths?).await
+    pub(crate) fn client(&self) -> &Client {
+        &self.0.client
     }
 
-    /// Deletes a segment of which only the name is known.
-    pub(crate) async fn delete_named(&self, name: &Name) -> Result<()> {
-        let keys = |suffixes: &'static [&str]| suffixes.iter().map(|suffix| name.stem() + suffix);
-        self.delete_keys(keys(&[MANIFEST])).await?;
-        self.delete_keys(keys(&[LOG, INDEXES])).await
+    pub(crate) async fn delete_keys(&self, keys: impl IntoIterator<Item = String>) -> Result<()> {
+        /// Within every store's limit for one request.
+        const KEYS: usize = 250;
+        let paths = keys.into_iter().map(|key| self.0.client.path(&key));
+        for paths in paths.collect::<Result<Vec<_>>>()?.chunks(KEYS) {
+            self.0.client.delete(paths).await?;
+        }
+        Ok(())
     }
 
     /// Deletes all that segue has stored of a partition: manifests first and records last, so that
     /// what an interruption leaves is never served. Other programs' objects stay.
     pub(crate) async fn delete_partition(&self, partition: &TopicIdPartition) -> Result<()> {
-        /// Within every store's limit for one request.
-        const KEYS: usize = 250;
         let listed = self.0.client.list(&layout::folder(partition), None);
         let stage = |key: String| {
             let file = layout::parse_file(key.rsplit('/').next()?);
             let stage = match file.map(|(_, _, suffix)| suffix) {
                 Some(suffix) => u8::from(suffix != MANIFEST),
-                None if SummaryPart::parse(&key).is_some() => 1,
+                None if SummaryPart::parse(&key).is_some() || Mark::parse(&key).is_some() => 1,
                 None => Bounds::parse(&key).map(|_| 2)?,
             };
             Some((stage, key))
@@ -149,13 +150,9 @@ impl Bucket {
         let listed = listed.collect().await?.into_iter();
         let mut keys = Vec::from_iter(listed.filter_map(|object| stage(object.key)));
         keys.sort_unstable();
-        let stages = keys
-            .chunk_by(|a, b| a.0 == b.0)
-            .flat_map(|stage| stage.chunks(KEYS));
-        let requests =
-            Vec::from_iter(stages.map(|keys| Vec::from_iter(keys.iter().map(|k| k.1.clone()))));
-        for keys in requests {
-            self.delete_keys(keys.into_iter()).await?;
+        for stage in keys.chunk_by(|a, b| a.0 == b.0) {
+            let keys = Vec::from_iter(stage.iter().map(|(_, key)| key.clone()));
+            self.delete_keys(keys).await?;
         }
         Ok(())
     }
@@ -396,7 +393,11 @@ pub(crate) fn fuzz(data: &[u8]) {
     if let Some((start_offset, id, suffix)) = layout::parse_file(&text) {
         assert_eq!(format!("{start_offset:020}-{id}{suffix}"), text);
     }
-    let _ = (Bounds::parse(&text), SummaryPart::parse(&text));
+    let _ = (
+        Bounds::parse(&text),
+        Mark::parse(&text),
+        SummaryPart::parse(&text),
+    );
     let sealed = [sealed::checksum(data).as_bytes(), b"\n", data].concat();
     let _ = sealed::open::<record::Record>(&sealed);
     let _ = sealed::open::<(String, Vec<summary::Row>)>(&sealed);

@@ -46,24 +46,19 @@ impl Bounds {
         (self.epoch, self.next_offset)
     }
 
-    /// The greater of each bound, and the greater head.
-    pub(crate) fn merge(self, other: Self) -> Self {
-        let (epoch, next_offset) = self.head().max(other.head());
-        Self {
-            start: self.start.max(other.start),
-            deleted_below: self.deleted_below.max(other.deleted_below),
-            epoch,
-            next_offset,
-        }
-    }
-
     /// Whether `other` adds nothing to these.
     pub(crate) fn covers(self, other: Self) -> bool {
-        self.merge(other) == self
+        self.head() >= other.head()
+            && self.start >= other.start
+            && self.deleted_below >= other.deleted_below
+    }
+
+    pub(crate) fn key(self, partition: &TopicIdPartition) -> String {
+        self.key_in(&layout::folder(partition))
     }
 
     /// The key's checksum covers the folder too, so a record that is copied elsewhere is ignored.
-    fn key(self, folder: &str) -> String {
+    fn key_in(self, folder: &str) -> String {
         let (start, deleted, next) = (self.start, self.deleted_below, self.next_offset);
         let stem = format!("{folder}/{START}{start}_{deleted}_{}_{next}", self.epoch);
         format!("{stem}_{}.record", sealed::checksum(stem.as_bytes()))
@@ -78,7 +73,7 @@ impl Bounds {
             epoch: fields.next()?.parse().ok()?,
             next_offset: fields.next()?.parse().ok()?,
         };
-        (bounds.key(folder) == key).then_some(bounds)
+        (bounds.key_in(folder) == key).then_some(bounds)
     }
 }
 
@@ -101,7 +96,7 @@ impl Bucket {
             bounds,
             leader_epochs: history.clone(),
         };
-        let path = client.path(&bounds.key(&layout::folder(partition)))?;
+        let path = client.path(&bounds.key(partition))?;
         client.put(&path, sealed::seal(&record)?).await
     }
 
@@ -112,7 +107,7 @@ impl Bucket {
         bounds: Bounds,
     ) -> Result<EpochHistory> {
         let client = &self.0.client;
-        let path = client.path(&bounds.key(&layout::folder(partition)))?;
+        let path = client.path(&bounds.key(partition))?;
         let object = client.get(&path, limits::STATE_RECORD_BYTES).await?;
         let record = sealed::open::<Record>(&object.bytes).and_then(|record| {
             let latest = record.leader_epochs.latest_epoch().unwrap_or(-1);
@@ -122,16 +117,6 @@ impl Bucket {
             }
         });
         record.map_err(|error| error.context(format_args!("the partition record {path}")))
-    }
-
-    pub(crate) async fn delete_records(
-        &self,
-        partition: &TopicIdPartition,
-        records: &[Bounds],
-    ) -> Result<()> {
-        let folder = layout::folder(partition);
-        let keys = records.iter().map(|bounds| bounds.key(&folder));
-        self.delete_keys(keys).await
     }
 }
 
@@ -146,7 +131,7 @@ mod tests {
             next_offset: 500,
             ..Bounds::default()
         };
-        let key = bounds.key("t/0");
+        let key = bounds.key_in("t/0");
         assert_eq!(Bounds::parse(&key), Some(bounds));
         assert_eq!(Bounds::parse(&key.replace("_100_", "_400_")), None);
         assert_eq!(Bounds::parse(&key.replace("t/0", "t/1")), None);

@@ -3,16 +3,19 @@
 //! Each part covers the segments whose start offsets lie in a range. Its key sorts before every
 //! segment's, so the first page of a listing names all parts.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Bucket, layout, sealed};
 use crate::format::{EpochHistory, Uuid};
-use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{Notes, RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::{Result, limits};
 
 const START: &str = "0-summary_";
 
 /// A segment's id, first and last offset, size, greatest timestamp, broker, time of upload, whether it
-/// has no aborts, its epochs, whether it is opaque, and the size of its stored data.
-pub(super) type Row = (
+/// has no aborts, its epochs, whether it is opaque, the size of its stored data, and its notes.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Row(
     Uuid,
     i64,
     i64,
@@ -24,6 +27,7 @@ pub(super) type Row = (
     EpochHistory,
     bool,
     u64,
+    #[serde(default)] Option<(bool, i64)>,
 );
 
 /// One object of a summary, as its key describes it.
@@ -37,7 +41,11 @@ pub(crate) struct SummaryPart {
 }
 
 impl SummaryPart {
-    fn key(self, folder: &str) -> String {
+    pub(crate) fn key(self, partition: &TopicIdPartition) -> String {
+        self.key_in(&layout::folder(partition))
+    }
+
+    fn key_in(self, folder: &str) -> String {
         let (first, last, segments) = (self.first, self.last, self.segments);
         format!("{folder}/{START}{first}_{last}_{segments}")
     }
@@ -50,7 +58,7 @@ impl SummaryPart {
             last: fields.next()?.parse().ok()?,
             segments: fields.next()?.parse().ok()?,
         };
-        (part.key(folder) == key && (0..=part.last).contains(&part.first)).then_some(part)
+        (part.key_in(folder) == key && (0..=part.last).contains(&part.first)).then_some(part)
     }
 }
 
@@ -64,7 +72,7 @@ impl Bucket {
     ) -> Result<()> {
         let rows: Vec<_> = segments.iter().map(row).collect();
         let (client, folder) = (&self.0.client, layout::folder(partition));
-        let path = client.path(&part.key(&folder))?;
+        let path = client.path(&part.key(partition))?;
         client.put(&path, sealed::seal(&(folder, rows))?).await
     }
 
@@ -74,7 +82,7 @@ impl Bucket {
         part: SummaryPart,
     ) -> Result<Vec<RemoteLogSegmentMetadata>> {
         let (client, folder) = (&self.0.client, layout::folder(partition));
-        let path = client.path(&part.key(&folder))?;
+        let path = client.path(&part.key(partition))?;
         let object = client.get(&path, limits::INDEX_BYTES).await?;
         let (own, rows) = sealed::open::<(String, Vec<Row>)>(&object.bytes)?;
         if own != folder {
@@ -83,20 +91,10 @@ impl Bucket {
         let segments = rows.into_iter().map(|row| segment(partition, row));
         segments.collect()
     }
-
-    pub(crate) async fn delete_summaries(
-        &self,
-        partition: &TopicIdPartition,
-        parts: &[SummaryPart],
-    ) -> Result<()> {
-        let folder = layout::folder(partition);
-        let keys = parts.iter().map(|part| part.key(&folder));
-        self.delete_keys(keys).await
-    }
 }
 
 fn row(segment: &RemoteLogSegmentMetadata) -> Row {
-    (
+    Row(
         segment.id(),
         segment.start_offset(),
         segment.end_offset(),
@@ -108,17 +106,24 @@ fn row(segment: &RemoteLogSegmentMetadata) -> Row {
         segment.leader_epochs().clone(),
         segment.is_opaque(),
         segment.stored_size(),
+        segment.notes().map(|n| (n.compacted, n.stable_offset)),
     )
 }
 
 fn segment(partition: &TopicIdPartition, row: Row) -> Result<RemoteLogSegmentMetadata> {
-    let (id, start, end, size, newest, broker, tiered, no_aborts, epochs, opaque, stored) = row;
+    let Row(id, start, end, size, newest, broker, tiered, no_aborts, epochs, opaque, stored, notes) =
+        row;
+    let notes = notes.map(|(compacted, stable_offset)| Notes {
+        compacted,
+        stable_offset,
+    });
     RemoteLogSegmentMetadata::builder(partition.clone(), id, start..=end, size, epochs)
         .max_timestamp(newest)
         .broker_id(broker)
         .event_timestamp(tiered)
         .transaction_index_empty(no_aborts)
         .opaque(opaque)
+        .notes(notes)
         .stored_size(Some(stored))
         .build()
 }

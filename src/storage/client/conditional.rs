@@ -39,6 +39,20 @@ impl Client {
         Ok(Some((object.bytes, version?)))
     }
 
+    /// Writes an object unless it exists. A store with no conditional writes overwrites it, so read it
+    /// back to learn who won.
+    pub(crate) async fn create(&self, path: &Path, bytes: Bytes) -> Result<()> {
+        let stored = self.stored(path);
+        match self
+            .send_put(&stored, bytes.clone(), PutMode::Create.into())
+            .await
+        {
+            Err(error) if error.kind() == ErrorKind::Conflict => Ok(()),
+            Err(error) if error.kind() == ErrorKind::Unsupported => self.put(path, bytes).await,
+            written => written.map(drop),
+        }
+    }
+
     /// Writes `bytes`, which must be unique to this write, if the object has the version
     /// `expected`. Returns the new version, or `None` if it had another. An object has at most
     /// `limit` bytes.

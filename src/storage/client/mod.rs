@@ -82,7 +82,7 @@ impl Backend {
 
 /// A handle on a store. Keys are relative to its prefix.
 #[derive(Debug, Clone)]
-pub(crate) struct Client(Arc<Inner>);
+pub(crate) struct Client(Arc<Inner>, Arc<str>);
 
 #[derive(Debug)]
 struct Inner {
@@ -109,18 +109,21 @@ pub struct BucketStats {
 }
 
 impl Client {
-    pub(crate) fn new(mut backend: Backend, options: &StoreOptions) -> Result<Self> {
+    pub(crate) fn new(backend: Backend, options: &StoreOptions) -> Result<Self> {
         if options.deadline.is_zero() {
             return Err(Error::invalid("the deadline must be longer than zero"));
         }
-        backend.prefix.push_str(&options.key_prefix);
-        let client = Self(Arc::new(Inner {
-            backend,
-            retry: Retry::new(options.deadline, options.read_only),
-            uploads: Uploads::new(options)?,
-            deletes_singly: AtomicBool::new(false),
-            unquotes: AtomicBool::new(false),
-        }));
+        let prefix = format!("{}{}", backend.prefix, options.key_prefix);
+        let client = Self(
+            Arc::new(Inner {
+                backend,
+                retry: Retry::new(options.deadline, options.read_only),
+                uploads: Uploads::new(options)?,
+                deletes_singly: AtomicBool::new(false),
+                unquotes: AtomicBool::new(false),
+            }),
+            prefix.into(),
+        );
         client
             .path("key")
             .map_err(|error| error.context("the key prefix"))?;
@@ -132,7 +135,12 @@ impl Client {
     }
 
     pub(crate) fn prefix(&self) -> &str {
-        &self.0.backend.prefix
+        &self.1
+    }
+
+    /// The same store at its URL's own path.
+    pub(crate) fn without_key_prefix(&self) -> Self {
+        Self(self.0.clone(), self.0.backend.prefix.as_str().into())
     }
 
     pub(crate) fn is_folder(&self) -> bool {

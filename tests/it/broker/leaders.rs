@@ -115,7 +115,7 @@ async fn a_fork_is_recorded_at_once_and_the_old_leader_steps_down() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_leader_that_lost_its_disk_does_not_kill_the_tiered_log() {
+async fn a_leader_that_lost_its_disk_forks_the_log_and_deletes_nothing() {
     let store = TestStore::default();
     let (_a, old) = broker(&store, true, ONE_EPOCH);
     close(&old, &[0, 100], ONE_EPOCH);
@@ -123,8 +123,11 @@ async fn a_leader_that_lost_its_disk_does_not_kill_the_tiered_log() {
 
     let (_b, new) = broker(&store, true, &[(7, 0)]);
 
-    until_error(&new, ErrorKind::Conflict).await;
-    assert_eq!(extent(&open(&store).await).await, 0..100);
+    close(&new, &[0, 10], &[(7, 0)]);
+    until_deletable(&new, 10).await;
+    let log = open(&store).await;
+    assert_eq!(extent(&log).await, 0..10);
+    assert_eq!(log.segments().await.unwrap().len(), 2);
 }
 
 #[tokio::test(start_paused = true)]
@@ -139,7 +142,7 @@ async fn a_segment_whose_tiered_copy_is_lost_is_not_deletable() {
     let (_b, follower) = broker(&store, false, ONE_EPOCH);
     close(&follower, &[0, 20], ONE_EPOCH);
 
-    until_error(&follower, ErrorKind::Corrupt).await;
+    until_error(&follower, ErrorKind::Missing).await;
     assert_eq!(deletable(&follower), 0);
 
     let bytes = joined(&batches(0..20, ONE_EPOCH));

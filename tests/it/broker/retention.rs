@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::*;
 use crate::log::fixtures::ONE_EPOCH;
-use crate::log::harness::{FORKED, extent, open};
+use crate::log::harness::{FORKED, extent, open, streamed};
 use crate::support::segments::keys;
 use crate::support::store::{Fault, Operation};
 
@@ -86,7 +86,7 @@ async fn neither_a_follower_nor_a_deposed_leader_deletes_anything() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_start_that_passed_the_fork_never_makes_the_new_branch_deletable() {
+async fn a_start_that_passed_the_fork_does_not_hide_the_new_branch() {
     let store = TestStore::default();
     let (_a, old) = tiered(&store).await;
     old.set_retention(RetentionPolicy::default().max_bytes(0));
@@ -101,9 +101,10 @@ async fn a_start_that_passed_the_fork_never_makes_the_new_branch_deletable() {
     }
     close(&new, &[100, 180], FORKED);
 
-    let error = until_error(&new, ErrorKind::Conflict).await;
-    assert!(error.to_string().contains("keep them locally"), "{error}");
-    assert_eq!(deletable(&new), 0);
+    until_deletable(&new, 180).await;
+    let log = open(&store).await;
+    assert_eq!(extent(&log).await, 150..180);
+    assert_eq!(streamed(&log, 150).await, batches(150..180, FORKED));
 }
 
 #[tokio::test(start_paused = true)]

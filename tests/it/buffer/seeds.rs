@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use rand::distr::uniform::{SampleRange, SampleUniform};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
+use segue::format::Uuid;
 use tokio::time::{Instant, sleep};
 
 use super::interleave::block_on_in_lockstep;
@@ -66,6 +67,7 @@ impl Run {
 /// Runs one seed, and returns its events.
 fn trace<F: Future<Output = ()>>(seed: u64, scenario: fn(Arc<Run>) -> F) -> Vec<Event> {
     block_on_in_lockstep(async {
+        Uuid::seed_salts(seed);
         let run = Arc::new(Run {
             rng: Mutex::new(SmallRng::seed_from_u64(seed)),
             events: Mutex::default(),

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use segue::format::{Batch, EpochHistory, Uuid};
-use segue::log::{LogSource, MemoryCatalog, RemoteLog, Retention, SegmentCatalog, TieredLog};
+use segue::log::{LogSource, RemoteLog, Retention, TieredLog};
 use segue::prefetch::PrefetchOptions;
 use segue::replication::ReadBuffer;
-use segue::storage::{Bucket, IndexType, LogSegmentData, SegmentState};
+use segue::storage::{Bucket, IndexType, LogSegmentData};
 use segue::{RemoteStorageManager, Result, Segue};
 use tempfile::NamedTempFile;
 use tokio::time::sleep;
@@ -27,7 +27,6 @@ pub struct Stack {
     pub remote: RemoteLog,
     pub buffer: ReadBuffer,
     pub capacity: Cell<u64>,
-    catalog: Arc<MemoryCatalog>,
 }
 
 impl Stack {
@@ -38,15 +37,8 @@ impl Stack {
         bucket: Bucket,
         options: &PrefetchOptions,
     ) -> Self {
-        let catalog = Arc::new(MemoryCatalog::from_bucket(bucket.clone()));
         let segue = Segue::new(bucket, options).unwrap();
-        let open = || {
-            RemoteLog::new(
-                Arc::new(segue.clone()),
-                catalog.clone(),
-                broker.partition().clone(),
-            )
-        };
+        let open = || segue.log_through(Arc::new(segue.clone()), broker.partition().clone());
         let (remote, tiered) = (open(), TieredLog::new(hot, open()).unwrap());
         remote.set_history(broker.now().history.clone());
         Self {
@@ -55,7 +47,6 @@ impl Stack {
             remote,
             buffer: ReadBuffer::new(Arc::new(tiered)),
             capacity: Cell::new(0),
-            catalog,
         }
     }
 
@@ -93,10 +84,10 @@ impl Stack {
             bytes.len() as u64,
             epochs,
         );
-        let started = segment.clone().state(SegmentState::CopyStarted).build()?;
-        self.catalog.add(started.clone()).await?;
-        self.segue.copy_log_segment_data(&started, &data).await?;
-        self.catalog.update(segment.build()?).await?;
+        self.segue
+            .copy_log_segment_data(&segment.build()?, &data)
+            .await?;
+        self.remote.refresh().await?;
         if self.broker.now().epoch() == log.epoch() {
             self.broker.change(|log| log.tiered = end);
         }

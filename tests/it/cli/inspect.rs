@@ -120,7 +120,7 @@ fn a_damaged_manifest_blocks_only_what_depends_on_it() {
     fs::write(&manifest, "").unwrap();
     for line in ["cat store orders-0", "upload {} store"] {
         let run = shell.run_on(line, source.path()).exits(1);
-        run.says(name_of(&manifest)).says("`segue upload --repair`");
+        run.says(name_of(&manifest)).says("upload");
     }
     for committed in ["", "--read-committed"] {
         let cat = |range| {

@@ -246,7 +246,7 @@ fn a_folder_that_was_started_or_is_not_kafkas_or_not_tested_is_refused() {
 fn a_topic_with_two_ids_needs_a_choice() {
     let (shell, folder, id) = (
         with_node(),
-        Folder::orders(&[0, 5], ONE_EPOCH),
+        Folder::orders(&[0, 5], &[(1, 0)]),
         Uuid::random(),
     );
     let metadata = format!("version: 0\ntopic_id: {id}");
@@ -275,7 +275,7 @@ fn a_hole_is_reported_and_refused_until_it_is_accepted() {
         (0, MANIFEST, "0 to 19"),
         (20, MANIFEST, "20 to 39"),
         (40, MANIFEST, "40 to 59"),
-        (20, LOG, "lost its data"),
+        (20, LOG, ".log is gone"),
     ] {
         let shell = with_node();
         fs::remove_file(shell.object(base, suffix)).unwrap();
@@ -416,7 +416,9 @@ fn the_time_of_a_dead_tail_is_not_the_newest_records() {
 fn the_local_log_of_a_compacted_topic_begins_after_the_last_tiered_batch() {
     let (shell, folder) = (Shell::new(), Folder::orders(&[0, 20, 35], ONE_EPOCH));
     folder.append(40, &[]);
-    shell.upload(folder.path());
+    shell
+        .run_on("upload {} store --compacted", folder.path())
+        .ok();
     format(&shell, "node", 1);
     fs::write(shell.path("topics"), DESCRIBED).unwrap();
     shell
@@ -443,7 +445,7 @@ fn a_brokers_retention_is_no_hole_but_lost_data_at_the_start_is() {
         fs::write(manifest, text.replace("\"brokerId\":-1", "\"brokerId\":1")).unwrap();
     }
     fs::remove_file(shell.object(0, LOG)).unwrap();
-    refused(&shell, "--log-dir node").says("lost its data");
+    refused(&shell, "--log-dir node").says(".log is gone");
     fs::remove_file(shell.object(0, MANIFEST)).unwrap();
     shell
         .run("restore store --log-dir node")

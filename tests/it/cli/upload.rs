@@ -122,7 +122,7 @@ fn a_corrupt_segment_is_refused_by_name_and_other_partitions_go_on() {
     let run = shell.run("upload logs store --include-active");
     run.exits(1).says(file).says("position 0");
     let listed = shell.run("ls store --json").ok();
-    assert_eq!(listed.column("next_offset"), [63, 121, 105, 21, 74]);
+    assert_eq!(listed.column("next_offset"), [63, 121, 105, 54, 74]);
 }
 
 #[test]

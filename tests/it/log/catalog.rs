@@ -16,10 +16,10 @@ use tokio::time::sleep;
 
 use super::fixtures::{Folder, ONE_EPOCH, batches};
 use super::harness::{
-    FORKED, LATENCY, describe, extent, put, put_all, remove, spans, stack, streamed,
+    FORKED, LATENCY, describe, extent, open, put, put_all, remove, spans, stack, streamed,
 };
-use crate::support::segments::{MANIFEST, Segment, partition};
-use crate::support::store::TestStore;
+use crate::support::segments::{MANIFEST, Segment, partition, put_object};
+use crate::support::store::{Fault, Operation, TestStore};
 use crate::support::{assert_fails, timed};
 
 const STATES: [SegmentState; 4] = [CopyStarted, CopyFinished, DeleteStarted, DeleteFinished];
@@ -138,47 +138,45 @@ async fn find_agrees_with_a_linear_search() {
 async fn a_refresh_follows_the_bucket_and_reads_only_new_manifests() {
     let store = TestStore::default();
     let segments = put_all(&store, &[0, 10, 20], ONE_EPOCH).await;
-    let catalog = MemoryCatalog::from_bucket(store.bucket());
-    assert_fails(
-        catalog.find(&partition(), 0, 5).await,
-        ErrorKind::NotReady,
-        "orders-0",
-    );
-    catalog.refresh(&partition()).await.unwrap();
-    assert!(catalog.find(&partition(), 0, 5).await.unwrap().is_some());
+    let log = open(&store).await;
 
     remove(&store, &segments[0]).await;
     put(&store, 20..30, ONE_EPOCH).await;
-    catalog.refresh(&partition()).await.unwrap();
+    log.refresh().await.unwrap();
 
-    assert_eq!(
-        spans(&catalog.list(&partition()).await.unwrap()),
-        [(10, 20), (20, 30)]
-    );
-    assert_eq!(catalog.find(&partition(), 0, 5).await.unwrap(), None);
+    assert_eq!(spans(&log.segments().await.unwrap()), [(10, 20), (20, 30)]);
     assert_eq!(store.gets(MANIFEST).len(), 3);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refresh_does_not_undo_what_the_host_did_meanwhile() {
-    let store = TestStore::default();
-    let old = put(&store, 0..10, ONE_EPOCH).await;
-    let store = store.with_first_byte(LATENCY);
-    let (catalog, partition) = (MemoryCatalog::from_bucket(store.bucket()), partition());
-    catalog.refresh(&partition).await.unwrap();
-
-    let (refreshed, ()) = tokio::join!(catalog.refresh(&partition), async {
-        sleep(LATENCY / 2).await;
-        catalog.update(in_state(&old, DeleteStarted)).await.unwrap();
-        catalog
-            .update(in_state(&old, DeleteFinished))
-            .await
-            .unwrap();
-        catalog.add(describe(10..20, ONE_EPOCH, 1)).await.unwrap();
+async fn a_refresh_does_not_undo_what_this_process_did_meanwhile() {
+    let (store, folder) = (
+        TestStore::default(),
+        Folder::orders(&[0, 10, 10], ONE_EPOCH),
+    );
+    let (log, folder) = (open(&store).await, folder.open().await);
+    let store = store.with_listing_pace(1, 20 * LATENCY);
+    put_object(
+        &store.objects(),
+        &format!("orders-{}/0/notes", partition().topic_id()),
+        "",
+    )
+    .await;
+    store.set_rule(|request| match request.operation {
+        Operation::Put => Fault::Delay(LATENCY),
+        _ => Fault::None,
     });
 
-    refreshed.unwrap();
-    assert_eq!(spans(&catalog.list(&partition).await.unwrap()), [(10, 20)]);
+    let tiering = Tiering::new(&log);
+    let (uploaded, ()) = tokio::join!(tiering.upload(&folder), async {
+        while store.count(Operation::Put) == 0 {
+            sleep(LATENCY / 4).await;
+        }
+        log.refresh().await.unwrap();
+    });
+
+    uploaded.unwrap();
+    assert_eq!(spans(&log.segments().await.unwrap()), [(0, 10)]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -186,12 +184,10 @@ async fn manifests_are_loaded_many_at_a_time() {
     let (store, borders) = (TestStore::default(), Vec::from_iter(0..=200));
     put_all(&store, &borders, ONE_EPOCH).await;
     let store = store.with_first_byte(LATENCY);
-    let catalog = MemoryCatalog::from_bucket(store.bucket());
 
-    let (refreshed, took) = timed(catalog.refresh(&partition())).await;
+    let (log, took) = timed(open(&store)).await;
 
-    refreshed.unwrap();
-    assert_eq!(catalog.list(&partition()).await.unwrap().len(), 200);
+    assert_eq!(log.segments().await.unwrap().len(), 200);
     assert!(took <= 5 * LATENCY, "{took:?}");
 }
 

@@ -109,7 +109,7 @@ async fn a_missing_object_is_an_error_that_names_its_segment_and_offsets() {
     assert_eq!(read, batches(0..15, ONE_EPOCH));
     assert_eq!(error.offsets(), Some(15..30));
     assert_fails::<()>(Err(error), ErrorKind::Missing, &name);
-    assert_one_problem(&store, ErrorKind::NotFound, &name).await;
+    assert_one_problem(&store, ErrorKind::Missing, &name).await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -294,10 +294,8 @@ async fn damage_that_is_no_torn_tail_is_refused_by_file_and_position() {
             ErrorKind::Corrupt,
             &words,
         );
-        assert_eq!(
-            streamed(&open(&store).await, 0).await,
-            batches(0..10, ONE_EPOCH)
-        );
+        let tiered = open(&store).await.segments().await.unwrap();
+        assert_eq!(spans(&tiered), [(0, 10)]);
     }
 }
 

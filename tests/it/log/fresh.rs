@@ -6,7 +6,7 @@ use futures::TryStreamExt;
 use futures::future::join_all;
 use segue::ErrorKind;
 use segue::format::Position;
-use segue::log::{LocalLog, LogSource, MemoryCatalog, RemoteLog, Retention, TieredLog, Tiering};
+use segue::log::{LocalLog, LogSource, RemoteLog, Retention, TieredLog, Tiering};
 use segue::replication::ReadBuffer;
 use segue::storage::StoreOptions;
 use tokio::time::{sleep, timeout};
@@ -15,10 +15,10 @@ use super::fixtures::Entry::{Abort, Commit, Data, Plain};
 use super::fixtures::{Folder, ONE_EPOCH, batches, offsets, timestamp, written};
 use super::harness::{
     FORKED, LATENCY, committed, extent, history, open, paged, put, put_all, remove, spans, stack,
-    streamed, until_error, upload,
+    streamed, unloaded, until_error, upload,
 };
 use crate::support::segments::{
-    MANIFEST, delete_object, get_object, key, partition, put_object, segment_of,
+    MANIFEST, delete_object, get_object, key, listed, partition, put_object, segment_of,
 };
 use crate::support::store::{Fault, Operation, TestStore};
 use crate::support::{assert_fails, ms, secs, timed};
@@ -59,13 +59,14 @@ async fn a_committed_read_gives_what_ended_before_a_hole_and_fails_at_what_did_n
 async fn a_transaction_that_ended_in_a_hole_does_not_hold_back_what_follows() {
     let folder = written(&[&[Plain, Data(1)], &[Commit(1)], &[Plain]], ONE_EPOCH);
     let store = TestStore::default();
-    for span in [0..=1, 3..=3] {
-        let file = folder.file(*span.start(), "log");
-        Tiering::new(&open(&store).await)
+    let upload = async |span: std::ops::RangeInclusive<i64>| {
+        let (file, log) = (folder.file(*span.start(), "log"), open(&store).await);
+        Tiering::new(&log)
             .upload_segment(file, span, &history(ONE_EPOCH))
             .await
-            .unwrap();
-    }
+    };
+    upload(0..=1).await.unwrap();
+    assert_fails(upload(3..=3).await, ErrorKind::Missing, "offsets 2 to 2");
 
     let log = open(&store).await;
     assert_eq!(offsets(&committed(&log, 3).await), [3]);
@@ -161,9 +162,7 @@ async fn retention_on_a_stale_handle_cuts_no_hole() {
 async fn the_hot_log_is_read_while_the_bucket_does_not_answer() {
     let (store, folder) = (TestStore::default(), Folder::orders(&[200, 250], ONE_EPOCH));
     put(&store, 0..100, ONE_EPOCH).await;
-    let catalog = Arc::new(MemoryCatalog::from_bucket(store.bucket()));
-    let unloaded = RemoteLog::new(Arc::new(store.bucket()), catalog, partition());
-    let colds = [open(&store).await, unloaded];
+    let colds = [open(&store).await, unloaded(&store, &partition())];
     store.set_rule(|_| Fault::NeverAnswer);
     let before = store.requests().len();
 
@@ -250,7 +249,7 @@ async fn a_listing_that_is_moving_outlasts_the_deadline() {
                 .unwrap();
         }
         let bucket = store.bucket_with(&StoreOptions::default().deadline(secs(5)));
-        let (inventory, took) = timed(bucket.inventory(&partition())).await;
+        let (inventory, took) = timed(listed(&bucket, &partition())).await;
         assert_eq!(inventory.unwrap().segments.len(), 200);
         assert!(took >= secs(40), "{took:?}");
         assert_eq!(bucket.partitions(None).await.unwrap(), [partition()]);

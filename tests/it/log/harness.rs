@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use segue::format::{Batch, EpochHistory, Uuid};
-use segue::log::{LogSource, LogView, MemoryCatalog, RemoteLog, Tiering, UploadReport};
+use segue::log::{LogSource, LogView, RemoteLog, Tiering, UploadReport};
 use segue::prefetch::PrefetchOptions;
 use segue::storage::{IndexType, LogSegmentData, TopicIdPartition};
 use segue::{Error, RemoteStorageManager, Result, SegmentStream, Segue};
@@ -118,11 +118,15 @@ pub async fn open(store: &TestStore) -> RemoteLog {
     stack(store).log_by_id(partition()).await.unwrap()
 }
 
+/// As [`open_uncached`], before any request.
+pub fn unloaded(store: &TestStore, partition: &TopicIdPartition) -> RemoteLog {
+    let segue = stack(store);
+    segue.log_through(Arc::new(segue.bucket().clone()), partition.clone())
+}
+
 /// A log with no prefetcher, so that every read meets the store as it is then.
 pub async fn open_uncached(store: &TestStore, partition: &TopicIdPartition) -> RemoteLog {
-    let bucket = store.bucket();
-    let catalog = Arc::new(MemoryCatalog::from_bucket(bucket.clone()));
-    let log = RemoteLog::new(Arc::new(bucket), catalog, partition.clone());
+    let log = unloaded(store, partition);
     log.refresh().await.unwrap();
     log
 }
@@ -236,8 +240,7 @@ impl Spy {
 
     /// `orders-0` of `store`, read through this.
     pub async fn log(self: &Arc<Self>, store: &TestStore) -> RemoteLog {
-        let catalog = Arc::new(MemoryCatalog::from_bucket(store.bucket()));
-        let log = RemoteLog::new(self.clone(), catalog, partition());
+        let log = stack(store).log_through(self.clone(), partition());
         log.refresh().await.unwrap();
         log
     }

@@ -197,11 +197,11 @@ async fn what_is_rebuilt_from_batches_agrees_with_the_brokers_files() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_buckets_history_is_the_brokers_without_its_empty_epoch() {
+async fn the_buckets_history_is_the_brokers() {
     let (_, log) = tiered(&Folder::of_kafka("epochs-0")).await;
     assert_eq!(
         log.view().await.unwrap().history.entries(),
-        [(0, 0), (2, 15), (6, 30)]
+        [(0, 0), (2, 15), (6, 30), (8, 54)]
     );
 }
 

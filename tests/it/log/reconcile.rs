@@ -19,7 +19,7 @@ use super::harness::{
     until_error, upload, upload_all,
 };
 use crate::support::segments::{
-    INDEXES, LOG, MANIFEST, get_object, key, keys, partition, put_object, segment_keys,
+    INDEXES, LOG, MANIFEST, get_object, key, keys, listed, partition, put_object, segment_keys,
 };
 use crate::support::store::{Fault, Operation, TestStore};
 use crate::support::{assert_fails, ms, timed};
@@ -164,7 +164,7 @@ async fn records_whose_marker_or_tombstone_was_cleaned_before_it_was_tiered_do_n
                 r.operation == Operation::Delete
             });
             upload(&store, &folder).await.unwrap_err();
-            assert_eq!(extent(&open(&store).await).await, 0..3);
+            assert_eq!(offsets(&committed(&open(&store).await, 0).await), [0, 5]);
             store.heal();
         }
         let report = upload(&store, &folder).await.unwrap();
@@ -213,19 +213,18 @@ async fn a_missing_file_is_not_taken_for_compaction_at_the_cost_of_tiered_record
     folder.remove_segment(40);
     assert_fails(
         upload(&store, &folder).await,
-        ErrorKind::Conflict,
-        "a file may be missing",
-    );
-
-    fs::write(folder.file(20, "index"), []).unwrap();
-    assert_fails(
-        upload(&store, &folder).await,
         ErrorKind::Missing,
         "00020.log is missing",
     );
+
+    // Its index shows that it is missing, whatever the operator says.
+    fs::write(folder.file(20, "index"), []).unwrap();
+    let outcome = upload_with(&store, &folder, |t| t.compacted(true)).await;
+    assert_fails(outcome, ErrorKind::Missing, "00020.log is missing");
+    let (read, error) = until_error(&open(&store).await, 0).await;
     assert_eq!(
-        streamed(&open(&store).await, 0).await,
-        batches(0..40, ONE_EPOCH)
+        (read, error.offsets()),
+        (batches(0..40, ONE_EPOCH), Some(40..60))
     );
 }
 
@@ -314,26 +313,30 @@ async fn offsets_that_the_broker_gave_up_first_are_named_and_reads_after_them_wo
         .await
         .unwrap();
 
-    let report = upload(&store, &Folder::orders(&[30, 50, 50], &[(0, 30)]))
-        .await
-        .unwrap();
+    let outcome = upload(&store, &Folder::orders(&[30, 50, 50], &[(0, 30)])).await;
 
-    assert_warns(&report, "offsets 10 to 29");
-    assert_eq!(report.lost.first(), Some(&(10..30)));
+    assert_fails(outcome, ErrorKind::Missing, "offsets 10 to 29");
     let log = open(&store).await;
     assert_eq!(until_error(&log, 0).await.1.offsets(), Some(10..30));
     assert_eq!(committed(&log, 30).await, batches(30..50, ONE_EPOCH));
-    for offset in [5, 30, 42] {
-        assert_eq!(
-            log.offset_for_timestamp(timestamp(offset)).await.unwrap(),
-            Some(offset)
+    assert_eq!(
+        log.offset_for_timestamp(timestamp(5)).await.unwrap(),
+        Some(5)
+    );
+    for offset in [20, 30, 42] {
+        assert_fails(
+            log.offset_for_timestamp(timestamp(offset)).await,
+            ErrorKind::Missing,
+            "10 to 29",
         );
     }
-    assert_fails(
-        log.offset_for_timestamp(timestamp(20)).await,
-        ErrorKind::Missing,
-        "10 to 29",
-    );
+    log.accept_hole(10..30).await.unwrap();
+    for (offset, found) in [(20, 30), (30, 30), (42, 42)] {
+        assert_eq!(
+            log.offset_for_timestamp(timestamp(offset)).await.unwrap(),
+            Some(found)
+        );
+    }
 
     // Another replica still has them.
     upload(&store, &Folder::orders(&[0, 15, 45, 45], ONE_EPOCH))
@@ -439,8 +442,9 @@ async fn only_the_bytes_that_were_checked_get_a_manifest() {
         let outcome = upload(&store, &folder).await;
 
         assert_eq!(outcome.is_ok(), swapped);
-        let tiered = streamed(&open(&store).await, 0).await;
-        assert!(tiered == original[..if swapped { 2 } else { 0 }]);
+        let log = open(&store).await;
+        assert_eq!(log.segments().await.unwrap().len(), usize::from(swapped));
+        assert!(!swapped || streamed(&log, 0).await == original);
     }
 }
 
@@ -501,6 +505,8 @@ async fn overlapping_uploads_to_a_folder_store_do_not_harm_each_other() {
         slowest = upload(1000) => panic!("{slowest:?}"),
         () = staged => {}
     }
+    // Each has made a copy of its own, and the next upload removes one.
+    upload(0).await.unwrap();
     let found = Segue::open(store)
         .await
         .unwrap()
@@ -867,8 +873,7 @@ async fn uploads_retention_and_verification_can_be_spawned() {
             .upload_segment(file, 20..=39, &history(ONE_EPOCH))
             .await?;
         log.apply_retention(Retention::BelowOffset(20)).await?;
-        log.delete_segment(&log.segments().await?[0]).await?;
-        segue.bucket().inventory(&partition()).await?;
+        listed(segue.bucket(), &partition()).await?;
         segue.verify(&partition(), |_, _| {}).await
     };
     assert!(

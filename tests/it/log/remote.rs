@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use super::fixtures::{ONE_EPOCH, batch, batches, joined, timestamp};
 use super::harness::{
     FORKED, LATENCY, Spy, extent, from_offset, history, offset_index, open, open_uncached, paged,
-    put, put_all, put_batches, remove, stack, streamed, view_when,
+    put, put_all, put_batches, remove, stack, streamed, unloaded, view_when,
 };
 use crate::support::segments::{LOG, key, partition};
 use crate::support::store::{Fault, Operation, TestStore};
@@ -218,11 +218,10 @@ async fn a_read_in_the_middle_starts_where_the_index_says() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_catalog_that_has_not_loaded_is_not_ready() {
+async fn a_catalog_that_cannot_be_loaded_is_not_taken_for_empty() {
     let store = TestStore::default();
     put(&store, 0..100, ONE_EPOCH).await;
-    let catalog = Arc::new(MemoryCatalog::from_bucket(store.bucket()));
-    let log = RemoteLog::new(Arc::new(store.bucket()), catalog, partition());
+    let log = unloaded(&store, &partition());
 
     store.set_rule(|request| match request.operation {
         Operation::List => Fault::Denied,
@@ -238,8 +237,7 @@ async fn a_catalog_that_has_not_loaded_is_not_ready() {
         log.aborted_transactions(0..10).await.unwrap_err(),
     ];
     for error in errors {
-        assert_eq!(error.kind(), ErrorKind::NotReady, "{error}");
-        assert!(error.is_retryable());
+        assert_eq!(error.kind(), ErrorKind::PermissionDenied, "{error}");
     }
 
     store.heal();

@@ -5,7 +5,7 @@ use segue::format::BatchBuilder;
 
 use super::fixtures::{Folder, ONE_EPOCH, batches, offsets};
 use super::harness::{FORKED, committed, extent, open, remove, streamed, until_error, upload};
-use super::reconcile::{assert_sound, assert_warns, record, upload_with};
+use super::reconcile::{assert_sound, record, upload_with};
 use crate::support::assert_fails;
 use crate::support::segments::{INDEXES, LOG, delete_object, get_object, key, keys, put_object};
 use crate::support::store::TestStore;
@@ -17,7 +17,7 @@ async fn flip_last_bit(store: &TestStore, object: &str) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn damage_is_reported_where_a_listing_shows_it_and_repaired_on_request() {
+async fn damage_that_a_listing_shows_is_repaired_at_once_and_the_rest_on_request() {
     let folder = Folder::orders(&[0, 20, 40, 60, 60], FORKED);
     for (index, suffix, flipped) in [
         (0, LOG, false),
@@ -40,7 +40,7 @@ async fn damage_is_reported_where_a_listing_shows_it_and_repaired_on_request() {
         let report = upload(&store, &folder).await.unwrap();
         assert_eq!(
             (report.damaged.len(), report.uploaded.len()),
-            (usize::from(!flipped), 0)
+            (0, usize::from(!flipped))
         );
 
         // Another replica's folder will do, whatever its borders.
@@ -114,7 +114,15 @@ async fn a_folder_with_a_file_missing_does_not_replace_a_damaged_segment() {
 
     let outcome = upload_with(&store, &folder, |t| t.repair(true)).await;
 
-    assert_fails(outcome, ErrorKind::Conflict, "a file may be missing");
+    assert_fails(outcome, ErrorKind::Missing, "00020.log is missing");
+    assert!(
+        open(&store)
+            .await
+            .segments()
+            .await
+            .unwrap()
+            .contains(&tiered[0])
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -122,12 +130,10 @@ async fn a_file_that_was_missing_when_its_offsets_were_tiered_is_put_back() {
     let whole = || Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH);
     let (store, folder) = (TestStore::default(), whole());
     folder.remove_segment(20);
-    upload(&store, &folder).await.unwrap();
-    assert_warns(&upload(&store, &whole()).await.unwrap(), "repair it");
+    upload(&store, &folder).await.unwrap_err();
 
-    let report = upload_with(&store, &whole(), |t| t.repair(true)).await;
+    upload(&store, &whole()).await.unwrap();
 
-    assert!(report.unwrap().damaged.is_empty());
     assert_eq!(
         streamed(&open(&store).await, 0).await,
         batches(0..60, ONE_EPOCH)
@@ -154,10 +160,8 @@ async fn an_aborted_record_is_not_put_back_before_a_segment_that_has_lost_its_ma
         let tiered = upload(&store, &folder_of(true)).await.unwrap().uploaded;
         if hole {
             remove(&store, &tiered[0]).await;
-            assert_warns(
-                &upload(&store, &folder_of(false)).await.unwrap(),
-                "left out",
-            );
+            let outcome = upload(&store, &folder_of(false)).await;
+            assert_fails(outcome, ErrorKind::Conflict, "aborted or deleted records");
         } else {
             flip_last_bit(&store, &key(&tiered[0], LOG)).await;
             let outcome = upload_with(&store, &folder_of(false), |t| t.repair(true)).await;
@@ -176,16 +180,17 @@ async fn a_damaged_partition_record_is_written_again() {
     for borders in [&[500, 500][..], &[500, 520, 520]] {
         let (store, folder) = (TestStore::default(), Folder::orders(borders, &[(3, 500)]));
         upload(&store, &folder).await.unwrap();
-        let all = keys(&store.objects()).await;
-        let object = all.iter().find(|key| key.ends_with(".record")).unwrap();
-        let sound = get_object(&store.objects(), object).await;
-        put_object(&store.objects(), object, b"damaged".to_vec()).await;
-
-        upload_with(&store, &folder, |t| t.repair(true))
+        for object in keys(&store.objects())
             .await
-            .unwrap();
+            .iter()
+            .filter(|key| key.ends_with(".record"))
+        {
+            put_object(&store.objects(), object, b"damaged".to_vec()).await;
+        }
 
-        assert_eq!(get_object(&store.objects(), object).await, sound);
+        upload(&store, &folder).await.unwrap();
+
+        assert_sound(&store).await;
         assert_eq!(extent(&open(&store).await).await, 500..borders[1]);
     }
 }

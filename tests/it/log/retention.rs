@@ -5,16 +5,16 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use segue::ErrorKind;
 use segue::log::Retention::{self, BelowOffset, OlderThan};
+use tokio::time::timeout;
 
 use super::fixtures::{Epochs, ONE_EPOCH, batches, timestamp};
 use super::harness::{FORKED, extent, open, open_uncached, put, put_all, spans, streamed};
-use crate::support::assert_fails;
 use crate::support::segments::{MANIFEST, partition, segment_keys};
-use crate::support::store::{Fault, TestStore};
+use crate::support::store::{Fault, Operation, TestStore};
+use crate::support::{assert_fails, ms};
 
-/// Deletes the expired segments one by one, and returns the offsets of each. After every delete, the
-/// log that did it and a new reader of the bucket must both see the `live` branch, whole, from a
-/// start that has not fallen.
+/// Interrupts retention after each segment, and returns the offsets of those that expire. Each time, the log that
+/// did it and a new reader of the bucket must both see the `live` branch, whole, from a start that has not fallen.
 async fn expire(
     store: &TestStore,
     retention: Retention,
@@ -26,12 +26,33 @@ async fn expire(
         extent(&log).await,
         log.expired_segments(retention).await.unwrap(),
     );
-    for segment in &expired {
-        log.delete_segment(segment).await.unwrap();
+    for (index, segment) in expired.iter().enumerate() {
+        let later = Vec::from_iter(
+            expired[index + 1..]
+                .iter()
+                .map(|later| later.id().to_string()),
+        );
+        store.set_rule(move |request| {
+            if request.operation == Operation::Delete
+                && later.iter().any(|id| request.key.contains(id))
+            {
+                Fault::NeverAnswer
+            } else {
+                Fault::None
+            }
+        });
+        let outcome = timeout(ms(100), log.apply_retention(retention)).await;
+        assert_eq!(
+            outcome.is_ok(),
+            index + 1 == expired.len(),
+            "{what}: {outcome:?}"
+        );
+        store.heal();
         let (now, what) = (
             extent(&log).await,
             format!("{what}, {retention:?}, after {segment}"),
         );
+        assert!(!log.segments().await.unwrap().contains(segment), "{what}");
         assert!(
             now.start >= before.start && now.end == before.end,
             "{what}: {before:?} became {now:?}"

@@ -5,19 +5,17 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use segue::log::{
-    LocalLog, LogSource, LogView, MemoryCatalog, Page, RemoteLog, Retention, TieredLog,
-};
+use segue::log::{LocalLog, LogSource, LogView, Page, Retention, TieredLog};
 use segue::storage::TopicIdPartition;
 use segue::{ErrorKind, Result};
 
 use super::fixtures::{CHECKPOINT, Epochs, Folder, ONE_EPOCH, batches};
 use super::harness::{
-    FORKED, extent, history, open, open_uncached, paged, put, put_all, upload, view_when,
+    FORKED, extent, history, open, open_uncached, paged, put, put_all, unloaded, upload, view_when,
 };
-use crate::support::assert_fails;
 use crate::support::segments::{LOG, partition};
-use crate::support::store::TestStore;
+use crate::support::store::{Fault, TestStore};
+use crate::support::{assert_fails, ms, timed};
 
 async fn local(folder: &Folder) -> Arc<LocalLog> {
     Arc::new(LocalLog::open(folder.path()).await.unwrap())
@@ -194,7 +192,7 @@ async fn an_empty_folder_with_no_checkpoint_does_not_revive_a_dead_branch() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn while_the_catalog_loads_hot_reads_work_and_cold_ones_are_not_ready() {
+async fn while_the_catalog_loads_hot_reads_work_and_cold_ones_wait() {
     let (store, folder) = (TestStore::default(), Folder::orders(&[100, 150], ONE_EPOCH));
     put(&store, 0..100, ONE_EPOCH).await;
     let view = LogView::new(0..150, history(ONE_EPOCH)).with_local_start(100);
@@ -202,14 +200,12 @@ async fn while_the_catalog_loads_hot_reads_work_and_cold_ones_are_not_ready() {
         files: local(&folder).await,
         view,
     });
-    let catalog = Arc::new(MemoryCatalog::from_bucket(store.bucket()));
-    let cold = RemoteLog::new(Arc::new(store.bucket()), catalog, partition());
-    let log = TieredLog::new(host, cold.clone()).unwrap();
+    let cold = unloaded(&store, &partition());
+    let log = TieredLog::new(host, cold).unwrap();
+    store.set_rule(|_| Fault::Delay(ms(500)));
 
-    assert_eq!(paged(&log, 100, 500).await, batches(100..150, ONE_EPOCH));
-    assert_fails(log.read(0, 1).await, ErrorKind::NotReady, "orders-0");
-
-    cold.refresh().await.unwrap();
+    let (hot, took) = timed(paged(&log, 100, 500)).await;
+    assert_eq!((hot, took), (batches(100..150, ONE_EPOCH), ms(0)));
     assert_eq!(paged(&log, 0, 500).await, batches(0..150, ONE_EPOCH));
 }
 

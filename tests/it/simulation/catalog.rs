@@ -11,8 +11,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
 use segue::format::{Batch, BatchBuilder, EpochHistory};
-use segue::log::{MemoryCatalog, RemoteLog, Retention, SegmentCatalog, Tiering};
+use segue::log::{RemoteLog, Retention, SegmentCatalog, Tiering};
 use segue::storage::TopicIdPartition;
 use segue::{ErrorKind, Result, Segue};
 use tempfile::NamedTempFile;
@@ -110,33 +111,40 @@ struct World {
 }
 
 /// A host's own catalog, through which a writer leaves no record and no summary, as version 0.1 did.
-struct Older(MemoryCatalog);
+struct Older(Segue, Mutex<Vec<Segment>>);
 
 #[async_trait]
 impl SegmentCatalog for Older {
-    async fn add(&self, segment: Segment) -> Result<()> {
-        self.0.add(segment).await
+    async fn add(&self, _: Segment) -> Result<()> {
+        Ok(())
     }
 
     async fn update(&self, segment: Segment) -> Result<()> {
-        self.0.update(segment).await
+        self.refresh(segment.partition()).await
     }
 
-    async fn find(
-        &self,
-        partition: &TopicIdPartition,
-        epoch: i32,
-        offset: i64,
-    ) -> Result<Option<Segment>> {
-        self.0.find(partition, epoch, offset).await
+    async fn find(&self, _: &TopicIdPartition, epoch: i32, offset: i64) -> Result<Option<Segment>> {
+        let has = |s: &&Segment| {
+            (s.start_offset()..=s.end_offset()).contains(&offset)
+                && s.leader_epochs().epoch_at(offset) == Some(epoch)
+        };
+        Ok(self.1.lock().iter().find(has).cloned())
     }
 
-    async fn list(&self, partition: &TopicIdPartition) -> Result<Vec<Segment>> {
-        self.0.list(partition).await
+    async fn list(&self, _: &TopicIdPartition) -> Result<Vec<Segment>> {
+        Ok(self.1.lock().clone())
     }
 
     async fn refresh(&self, partition: &TopicIdPartition) -> Result<()> {
-        self.0.refresh(partition).await
+        let segments = self
+            .0
+            .snapshot(partition)
+            .await?
+            .segments()
+            .cloned()
+            .collect();
+        *self.1.lock() = segments;
+        Ok(())
     }
 }
 
@@ -230,12 +238,10 @@ impl World {
         });
         let tiering = Tiering::new(log);
         let span = offsets.start..=offsets.end - 1;
-        let upload = || Box::pin(tiering.upload_segment(&file, span.clone(), &live.history));
-        if let Err(error) = upload().await {
-            // With no record to read, a log that retention empties meanwhile has lost its last segment.
-            let emptied = error.kind() == ErrorKind::Missing && self.cut.get() >= offsets.start;
-            assert!(emptied && !reads_records, "{error}");
-            upload().await.unwrap();
+        if let Err(error) = Box::pin(tiering.upload_segment(&file, span, &live.history)).await {
+            // With no record to read, what retention is deleting meanwhile looks like a hole.
+            let expired = error.offsets().is_some_and(|lost| lost.end <= self.cut.get());
+            assert!(error.kind() == ErrorKind::Missing && expired && !reads_records, "{error}");
         }
         self.borders
             .borrow_mut()
@@ -264,7 +270,7 @@ impl World {
                 self.tier(&self.handle().await, true).await;
                 continue;
             }
-            let catalog = Arc::new(Older(MemoryCatalog::from_bucket(self.store.bucket())));
+            let catalog = Arc::new(Older(stack(&self.store), Mutex::default()));
             let log = RemoteLog::new(Arc::new(self.store.bucket()), catalog, partition());
             log.set_history(self.live().history);
             self.unrecorded_fork.set(self.unrecorded_fork.get() || fork);

@@ -28,7 +28,6 @@ const UNEXPLAINED: &str = "AN ERROR HAD NO CAUSE";
 
 pub const EVENTS: &[&str] = &[
     "caller dropped",
-    "not ready",
     "gave up: unavailable",
     "gave up: throttled",
     "reported missing",
@@ -155,7 +154,6 @@ impl Life<'_> {
         let start = self.world.broker.now().start;
         let is_gone = |offsets: Range<i64>| offsets.start < start || run.has_seen(VANISHED);
         let cause = match error.kind() {
-            ErrorKind::NotReady => "not ready",
             ErrorKind::Unavailable => "gave up: unavailable",
             ErrorKind::Throttled => "gave up: throttled",
             ErrorKind::NotFound if what == super::readers::BYTES && run.has_seen(VANISHED) => {

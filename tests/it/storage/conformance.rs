@@ -16,7 +16,7 @@ use tempfile::{NamedTempFile, TempDir};
 use crate::support::assert_fails;
 use crate::support::segments::{
     INDEXES, LOG, Layout, MANIFEST, Segment, TWO_PARTS, content, copy, delete_object, get_object,
-    index_content, key, keys, log_file, partition, put_object, read, read_all, read_index,
+    index_content, key, keys, listed, log_file, partition, put_object, read, read_all, read_index,
     segment_of,
 };
 #[cfg(feature = "s3")]
@@ -404,7 +404,7 @@ async fn a_key_prefix_gets_no_slash(store: Store) {
     read_all(&*storage, &segment).await.unwrap();
     assert_eq!(bucket.partitions(None).await.unwrap(), [partition()]);
     assert_eq!(
-        bucket.inventory(&partition()).await.unwrap().segments,
+        listed(&bucket, &partition()).await.unwrap().segments,
         [segment]
     );
 }
@@ -424,14 +424,14 @@ async fn the_inventory_tells_segments_from_orphans_and_damage(store: Store) {
     put_object(&objects, &key(&damaged, MANIFEST), "{").await;
     put_object(&objects, "not-a-topic/0/notes", "text").await;
 
-    let inventory = bucket.inventory(&partition()).await.unwrap();
+    let inventory = listed(&bucket, &partition()).await.unwrap();
     assert_eq!(inventory.segments, [first, second]);
     assert_eq!(inventory.orphans, [(key(&unfinished, LOG), 4)]);
     let [unreadable] = &inventory.unreadable[..] else {
         panic!("{:?}", inventory.unreadable);
     };
     assert_fails::<()>(Err(unreadable.clone()), Corrupt, &key(&damaged, MANIFEST));
-    assert_eq!(bucket.inventory(&one).await.unwrap().segments, [in_one]);
+    assert_eq!(listed(&bucket, &one).await.unwrap().segments, [in_one]);
     assert_eq!(
         bucket.partitions(None).await.unwrap(),
         [partition(), one, ten]

@@ -18,7 +18,9 @@ use wiremock::matchers::{any, header_regex};
 use wiremock::{Mock, MockServer, ResponseTemplate};
 
 use crate::support::metrics::Logs;
-use crate::support::segments::{Layout, Segment, assert_content, copy, partition, read, read_all};
+use crate::support::segments::{
+    Layout, Segment, assert_content, copy, listed, partition, read, read_all,
+};
 use crate::support::servers::{
     BUCKET, REGION, Rerun, Scratch, assert_confined, localstack, localstack_log, minio,
     open_bucket, ranges_of, until,
@@ -247,7 +249,7 @@ async fn every_kind_of_request_is_signed_correctly() {
     }
     assert_eq!(bucket.partitions(None).await.unwrap(), [partition()]);
     assert_eq!(
-        bucket.inventory(&partition()).await.unwrap().segments,
+        listed(&bucket, &partition()).await.unwrap().segments,
         log[..1]
     );
     for segment in &log {

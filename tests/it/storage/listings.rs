@@ -5,6 +5,7 @@ use segue::storage::StoreOptions;
 use wiremock::matchers::any;
 use wiremock::{Mock, MockServer, Request, ResponseTemplate};
 
+use crate::support::segments::listed;
 use crate::support::segments::partition;
 use crate::support::servers::open_bucket;
 use crate::support::{assert_fails, ms};
@@ -37,7 +38,7 @@ async fn orphans(answer: fn(Option<&str>) -> ResponseTemplate) -> segue::Result<
     };
     Mock::given(any()).respond_with(answer).mount(&server).await;
     let bucket = open_bucket(&server.uri(), StoreOptions::default().deadline(ms(300))).await;
-    let inventory = bucket.inventory(&partition()).await?;
+    let inventory = listed(&bucket, &partition()).await?;
     let names = inventory
         .orphans
         .iter()

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 use crate::support::segments::{
-    INDEXES, LOG, Layout, MANIFEST, Segment, content, delete_object, get_object, key, keys,
+    INDEXES, LOG, Layout, MANIFEST, Segment, content, delete_object, get_object, key, keys, listed,
     put_object, read_all, read_index,
 };
 use crate::support::store::TestStore;
@@ -153,7 +153,7 @@ async fn a_segment_in_the_form_that_aivens_plugin_writes_is_listed_and_read() {
             expected
         );
     }
-    let inventory = bucket.inventory(segment.partition()).await.unwrap();
+    let inventory = listed(&bucket, segment.partition()).await.unwrap();
     assert_eq!(inventory.segments, [segment]);
 }
 
@@ -193,7 +193,7 @@ async fn a_segment_whose_chunks_cannot_be_found_is_listed_but_never_served() {
             );
             assert_fails(storage.fetch_range(&segment, 0, None).await, kind, words);
         }
-        let inventory = bucket.inventory(segment.partition()).await.unwrap();
+        let inventory = listed(&bucket, segment.partition()).await.unwrap();
         assert_eq!(inventory.segments, [segment]);
     }
 }

@@ -10,8 +10,8 @@ use segue::prefetch::{PrefetchOptions, Prefetcher};
 use segue::storage::{Bucket, IndexType, LogSegmentData, RemoteStorageManager};
 
 use crate::support::segments::{
-    INDEXES, LOG, Layout, MANIFEST, Segment, TWO_PARTS, copy, key, keys, log_file, partition, read,
-    read_all, read_index,
+    INDEXES, LOG, Layout, MANIFEST, Segment, TWO_PARTS, copy, key, keys, listed, log_file,
+    partition, read, read_all, read_index,
 };
 use crate::support::servers::s3::{Faults, Model};
 use crate::support::servers::{ModelS3, until};
@@ -106,7 +106,7 @@ async fn a_log_is_written_listed_and_replayed_through_a_storm_of_503s_and_cuts()
     for segment in &log {
         copy(&bucket, segment).await.unwrap();
     }
-    assert_eq!(bucket.inventory(&partition()).await.unwrap().segments, log);
+    assert_eq!(listed(&bucket, &partition()).await.unwrap().segments, log);
 
     let before = server.stats().faults;
     server.set_faults(Faults {

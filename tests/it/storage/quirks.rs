@@ -14,7 +14,7 @@ use segue::storage::{Bucket, RemoteStorageManager, StoreOptions, TopicIdPartitio
 use wiremock::MockServer;
 
 use crate::support::relay::{Answer, Call, relay};
-use crate::support::segments::{Layout, copy, keys, partition, read_all, segment_of};
+use crate::support::segments::{Layout, copy, keys, listed, partition, read_all, segment_of};
 use crate::support::servers::s3::Model;
 use crate::support::servers::{BUCKET, ModelS3, Scratch, aimed, minio, open_bucket};
 use crate::support::{KIB, MIB, assert_fails, secs};
@@ -106,12 +106,12 @@ pub(super) async fn assert_segments_work(bucket: &Bucket, partition: &TopicIdPar
     for segment in &log {
         copy(bucket, segment).await.unwrap();
     }
-    assert_eq!(bucket.inventory(partition).await.unwrap().segments, log);
+    assert_eq!(listed(bucket, partition).await.unwrap().segments, log);
     for segment in &log {
         read_all(bucket, segment).await.unwrap();
         bucket.delete_log_segment_data(segment).await.unwrap();
     }
-    let left = bucket.inventory(partition).await.unwrap();
+    let left = listed(bucket, partition).await.unwrap();
     assert!(left.segments.is_empty() && left.orphans.is_empty());
 }
 

@@ -10,7 +10,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::support::metrics::{Logs, Metrics};
 use crate::support::segments::{
-    INDEXES, LOG, Layout, MANIFEST, assert_content, copy, keys, partition, read_all, read_index,
+    INDEXES, LOG, Layout, MANIFEST, assert_content, copy, keys, listed, partition, read_all,
+    read_index,
 };
 use crate::support::store::{Fault, INJECTED, Operation, TestStore};
 use crate::support::{KIB, assert_fails, ms, secs, timed};
@@ -126,7 +127,7 @@ async fn a_refusal_never_reads_as_no_data() {
         assert_fails(aborts, PermissionDenied, suffix);
     }
     assert_fails(
-        store.bucket().inventory(&partition()).await,
+        listed(&store.bucket(), &partition()).await,
         PermissionDenied,
         MANIFEST,
     );
@@ -232,7 +233,7 @@ async fn a_listing_that_breaks_gives_each_segment_once() {
     let log = store.add_log(Layout::Kafka, 4, KIB).await;
     for fault in [Fault::Error, Fault::NeverAnswer, Fault::CutBody(7)] {
         store.inject(fault, 2, |request| request.operation == Operation::List);
-        let inventory = store.bucket().inventory(&partition()).await.unwrap();
+        let inventory = listed(&store.bucket(), &partition()).await.unwrap();
         assert_eq!(inventory.segments, log, "{fault:?}");
     }
 }

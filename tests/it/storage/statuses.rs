@@ -11,7 +11,7 @@ use wiremock::matchers::any;
 use wiremock::{Mock, MockServer, Respond, ResponseTemplate};
 
 use crate::support::metrics::Logs;
-use crate::support::segments::{Layout, Segment, content, copy, partition, read_all};
+use crate::support::segments::{Layout, Segment, content, copy, listed, partition, read_all};
 use crate::support::servers::{BUCKET, ClosedPort, open_bucket, ranges_of};
 use crate::support::{assert_fails, secs};
 
@@ -92,7 +92,7 @@ async fn a_missing_bucket_is_never_a_missing_segment_or_an_empty_store() {
         copy(&bucket, &segment).await,
         bucket.delete_log_segment_data(&segment).await,
         bucket.partitions(None).await.map(drop),
-        bucket.inventory(&partition()).await.map(drop),
+        listed(&bucket, &partition()).await.map(drop),
     ] {
         assert_fails(
             outcome,
@@ -211,7 +211,7 @@ async fn a_secret_in_an_error_body_reaches_no_error_and_no_log() {
         copy(&bucket, &segment).await,
         bucket.delete_log_segment_data(&segment).await,
         bucket.partitions(None).await.map(drop),
-        bucket.inventory(&partition()).await.map(drop),
+        listed(&bucket, &partition()).await.map(drop),
     ] {
         let error = assert_fails(outcome, PermissionDenied, "SignatureDoesNotMatch");
         let shown = format!("{error} {error:?} {:?} {bucket:?}", error.source());

@@ -10,8 +10,8 @@ use tempfile::{NamedTempFile, TempDir};
 use tokio::time::{sleep, timeout};
 
 use crate::support::segments::{
-    INDEXES, LOG, Layout, MANIFEST, TWO_PARTS, content, copy, key, keys, log_file, partition,
-    read_all,
+    INDEXES, LOG, Layout, MANIFEST, TWO_PARTS, content, copy, key, keys, listed, log_file,
+    partition, read_all,
 };
 use crate::support::store::{Fault, INJECTED, Operation, TestStore};
 use crate::support::{KIB, MIB, assert_fails, ms, secs, timed};
@@ -38,8 +38,7 @@ async fn an_upload_that_fails_at_any_object_is_invisible_and_can_be_repeated() {
         assert_fails(copy(&bucket, &segment).await, PermissionDenied, suffix);
         assert_fails(read_all(&bucket, &segment).await, NotFound, MANIFEST);
         assert!(
-            bucket
-                .inventory(&partition())
+            listed(&bucket, &partition())
                 .await
                 .unwrap()
                 .segments

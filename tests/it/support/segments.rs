@@ -8,12 +8,13 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
-use segue::Result;
 use segue::format::{EpochHistory, Uuid};
+use segue::prefetch::PrefetchOptions;
 use segue::storage::{
     Bucket, IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager,
     StoreOptions, TopicIdPartition,
 };
+use segue::{Result, Segue};
 use tempfile::NamedTempFile;
 
 use super::MIB;
@@ -25,6 +26,7 @@ pub const LOG: &str = ".log";
 pub const INDEXES: &str = ".indexes";
 pub const MANIFEST: &str = ".rsm-manifest";
 pub const RECORD: &str = ".record";
+pub const MARK: &str = ".mark";
 
 /// In the key of each part of a summary.
 pub const SUMMARY: &str = "/0-summary";
@@ -210,7 +212,7 @@ pub async fn keys(store: &impl ObjectStore) -> Vec<String> {
 /// The keys of its segments' objects, without summaries and partition records.
 pub async fn segment_keys(store: &impl ObjectStore) -> Vec<String> {
     let mut keys = keys(store).await;
-    keys.retain(|key| !key.ends_with(RECORD) && !key.contains(SUMMARY));
+    keys.retain(|key| !key.ends_with(RECORD) && !key.ends_with(MARK) && !key.contains(SUMMARY));
     keys
 }
 
@@ -236,4 +238,23 @@ impl TestStore {
         }
         log
     }
+}
+
+/// What a snapshot has of a partition.
+#[derive(Debug)]
+pub struct Listed {
+    pub segments: Vec<Segment>,
+    pub orphans: Vec<(String, u64)>,
+    pub unreadable: Vec<segue::Error>,
+}
+
+pub async fn listed(bucket: &Bucket, partition: &TopicIdPartition) -> Result<Listed> {
+    let snapshot = Segue::new(bucket.clone(), &PrefetchOptions::default())?
+        .snapshot(partition)
+        .await?;
+    Ok(Listed {
+        segments: snapshot.segments().cloned().collect(),
+        orphans: snapshot.orphans(),
+        unreadable: snapshot.unreadable().cloned().collect(),
+    })
 }

@@ -11,7 +11,7 @@ use super::*;
 use crate::support::assert_fails;
 use crate::support::segments::{
     INDEXES, LOG, Layout, MANIFEST, Segment, assert_content, copy, get_object, index_content, key,
-    put_object, read_all,
+    listed, put_object, read_all,
 };
 use crate::support::store::TestStore;
 
@@ -172,9 +172,7 @@ async fn a_false_size_is_refused_before_memory_is_taken_for_it() {
                 .for_each(|(name, value)| manifest["chunkIndex"][name] = value)
         };
         edit(&store, &segment, change).await;
-        let listed = store
-            .bucket()
-            .inventory(segment.partition())
+        let listed = listed(&store.bucket(), segment.partition())
             .await
             .unwrap()
             .segments;

@@ -9,7 +9,7 @@ use segue::storage::{Bucket, IndexType, RemoteStorageManager};
 use super::*;
 use crate::support::assert_fails;
 use crate::support::metrics::Logs;
-use crate::support::segments::{Layout, copy, read_all};
+use crate::support::segments::{Layout, copy, listed, read_all};
 use crate::support::store::TestStore;
 
 fn public(id: &str, pair: usize) -> EncryptionKey {
@@ -44,11 +44,7 @@ async fn a_public_key_writes_and_a_key_that_cannot_read_is_named() {
         );
         let error = assert_fails(read_all(&bucket, &segment).await, PermissionDenied, words);
         assert_eq!(
-            bucket
-                .inventory(segment.partition())
-                .await
-                .unwrap()
-                .segments,
+            listed(&bucket, segment.partition()).await.unwrap().segments,
             std::slice::from_ref(&segment)
         );
         shown += &format!("{error:?} {options:?} {bucket:?} {}", logs.text());

@@ -149,7 +149,7 @@ async fn a_brokers_segments_become_deletable_on_the_leader_and_on_a_follower_wit
 }
 
 #[tokio::test]
-async fn a_writer_with_no_private_key_goes_on_past_a_lost_object() {
+async fn a_writer_with_no_private_key_puts_a_lost_object_back() {
     let (store, folder) = (
         TestStore::default(),
         Folder::orders(&[0, 20, 40], ONE_EPOCH),
@@ -165,7 +165,7 @@ async fn a_writer_with_no_private_key_goes_on_past_a_lost_object() {
 
     let report = upload(&store, &writer, &folder, false).await;
 
-    assert_eq!((report.uploaded.len(), report.damaged.len()), (1, 1));
+    assert_eq!((report.uploaded.len(), report.replaced.len()), (2, 1));
 }
 
 #[tokio::test]

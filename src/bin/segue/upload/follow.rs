@@ -1,7 +1,7 @@
 //! `segue upload --follow`: tiers segments as they close, and partitions as they appear.
 //!
 //! A partition with nothing new costs one folder listing and no request. One that fails is retried,
-//! and delays no other. A warning is not repeated while its cause persists.
+//! and delays no other. A warning is not repeated while its cause persists, but a loss is.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -11,27 +11,28 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use segue::Segue;
 use segue::log::{PartitionFolder, Tiering};
-use segue::storage::TopicIdPartition;
+use segue::storage::{TopicIdPartition, Turns};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, MissedTickBehavior, interval};
 
-use super::job::{JobFlags, upload};
+use super::job::{JobFlags, losses, upload};
 use super::{CONCURRENT, discover, warn_of_other_ids};
 use crate::console::Console;
-use crate::failure::{Failure, Outcome};
+use crate::failure::Outcome;
 
 /// How often the folders are listed. A broker writes its high watermarks every five seconds.
 const POLL: Duration = Duration::from_secs(1);
 
-/// A failure is tried again after a pause that doubles from [`POLL`] up to this.
+/// A failure is tried again after a pause that doubles from [`POLL`] up to this. A loss is looked
+/// at, and reported, again after this long.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Follower<'a> {
     segue: &'a Segue,
     flags: JobFlags,
     console: &'a Console,
-    /// Permits for uploads, and for folder polls, each of which takes a thread.
-    uploads: Semaphore,
+    turns: Turns,
+    /// Permits for folder polls, each of which takes a thread.
     polls: Semaphore,
 }
 
@@ -42,21 +43,24 @@ struct Followed {
     /// After a failure: the last pause, and when it ends.
     pause: Option<(Duration, Instant)>,
     warned: BTreeSet<String>,
+    /// If it has lost offsets: when to say so again.
+    reminder: Option<Instant>,
 }
 
 impl<'a> Follower<'a> {
-    pub fn new(segue: &'a Segue, flags: JobFlags, console: &'a Console) -> Self {
+    pub fn new(segue: &'a Segue, flags: JobFlags, turns: Turns, console: &'a Console) -> Self {
         Self {
             segue,
             flags,
             console,
-            uploads: Semaphore::new(CONCURRENT),
+            turns,
             polls: Semaphore::new(CONCURRENT),
         }
     }
 
-    /// Runs until it is dropped. `topics` have been checked for other ids.
-    pub async fn run(&self, dirs: &[PathBuf], mut topics: BTreeSet<String>) -> Outcome {
+    /// Runs until it is dropped.
+    pub async fn run(&self, dirs: &[PathBuf]) -> Outcome {
+        let mut topics = BTreeSet::new();
         // A partition's value is `None` while its job runs.
         let mut partitions = BTreeMap::<TopicIdPartition, Option<Followed>>::new();
         let (mut jobs, mut warned) = (FuturesUnordered::new(), BTreeSet::new());
@@ -102,7 +106,14 @@ impl<'a> Follower<'a> {
         }
         if new_topic {
             // If the store is down, the upload says so.
-            let _ = warn_of_other_ids(self.segue.bucket(), &[&partition], self.console).await;
+            let _ = self
+                .turns
+                .run(warn_of_other_ids(
+                    self.segue.bucket(),
+                    &[&partition],
+                    self.console,
+                ))
+                .await;
         }
         let mut messages = BTreeSet::new();
         let outcome = self
@@ -136,32 +147,36 @@ impl<'a> Follower<'a> {
         let tiering = match &mut followed.tiering {
             Some(tiering) => tiering,
             none => {
-                let _permit = self.uploads.acquire().await;
-                none.insert(self.flags.open(self.segue, partition, self.console).await?)
+                none.insert(Box::pin(self.turns.run(self.flags.open(self.segue, partition))).await?)
             }
         };
-        let mut any = false;
+        let is_due = followed.reminder.is_some_and(|due| Instant::now() >= due);
+        let mut lost = None;
         for folder in folders {
             let poll = self.polls.acquire().await;
-            if !tiering.has_news(folder).await? {
+            if !is_due && !tiering.has_news(folder).await? {
                 continue;
             }
             drop(poll);
-            let _permit = self.uploads.acquire().await;
-            let mut report = upload(tiering, folder, self.console).await?;
+            let mut report =
+                Box::pin(self.turns.run(upload(tiering, folder, self.console))).await?;
             // A live folder always has an active segment, and often one that is not committed yet.
             (report.active_left_out, report.uncommitted_from) = (false, None);
             messages.extend(report.warnings.iter().map(|w| format!("{partition}: {w}")));
-            if !(report.uploaded.is_empty()
-                && report.replaced.is_empty()
-                && report.damaged.is_empty())
-            {
-                let described = self.flags.describe(partition, &report, self.console);
-                messages.extend(described.err().as_ref().map(Failure::to_string));
+            if !(report.uploaded.is_empty() && report.replaced.is_empty()) {
+                self.flags.describe(partition, &report, self.console)?;
             }
-            any = true;
+            lost = Some(losses(partition, &report));
         }
-        Ok(any)
+        match &lost {
+            Some(lost) if lost.is_empty() => followed.reminder = None,
+            Some(lost) if is_due || followed.reminder.is_none() => {
+                lost.iter().for_each(|loss| self.console.error(loss));
+                followed.reminder = Some(Instant::now() + LONGEST_PAUSE);
+            }
+            _ => {}
+        }
+        Ok(lost.is_some())
     }
 }
 

@@ -1,13 +1,12 @@
 //! The tiering of one partition, and its report.
 
 use segue::Segue;
-use segue::log::{PartitionFolder, RemoteLog, Tiering, UploadReport};
+use segue::log::{PartitionFolder, Tiering, UploadReport};
 use segue::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
 
 use crate::console::Console;
-use crate::failure::{Failure, Outcome, REPAIR};
+use crate::failure::{ACCEPT, Failure, Outcome};
 use crate::output::print;
-use crate::store::objection_to_change;
 use crate::text::{count, size};
 
 #[derive(clap::Args, Clone, Copy)]
@@ -36,41 +35,23 @@ pub struct JobFlags {
 
     /// Add to a partition even if a broker tiered it
     #[arg(long)]
-    force: bool,
+    pub force: bool,
 }
 
 impl JobFlags {
-    /// Opens the log of `partition`, unless a broker tiered it.
-    pub async fn open(
-        self,
-        segue: &Segue,
-        partition: &TopicIdPartition,
-        console: &Console,
-    ) -> Outcome<Tiering> {
-        let log = segue.log_by_id(partition.clone()).await?;
-        if !self.force
-            && let Some(objection) = objection_to_change(&log).await?
-        {
-            match self.dry_run {
-                true => console.warn(objection),
-                false => return Err(Failure::Failed(objection)),
-            }
-        }
-        Ok(self.tiering(&log))
-    }
-
-    fn tiering(self, log: &RemoteLog) -> Tiering {
-        let tiering = Tiering::new(log)
+    pub async fn open(self, segue: &Segue, partition: &TopicIdPartition) -> Outcome<Tiering> {
+        let tiering = Tiering::new(&segue.log_by_id(partition.clone()).await?)
             .include_active(self.include_active)
             .dry_run(self.dry_run)
             .repair(self.repair)
             .compacted(self.compacted);
-        self.follow_deletes
+        Ok(self
+            .follow_deletes
             .into_iter()
-            .fold(tiering, Tiering::follow_deletes)
+            .fold(tiering, Tiering::follow_deletes))
     }
 
-    /// Says what an upload did, and fails if it found the bucket damaged.
+    /// Says what an upload did.
     pub fn describe(
         self,
         partition: &TopicIdPartition,
@@ -110,18 +91,23 @@ impl JobFlags {
             }
         }
         console.note(summary);
-        let damaged = count(report.damaged.len(), "tiered segment");
-        match (report.damaged.len(), self.repair) {
-            (0, _) => Ok(()),
-            (_, false) => Err(
-                Failure::Failed(format!("{partition}: {damaged} cannot be read")).advise(REPAIR),
-            ),
-            (_, true) => Err(Failure::Failed(format!(
-                "{partition}: {damaged} cannot be repaired from this folder; try another replica's, or \
-                 --include-active"
-            ))),
-        }
+        Ok(())
     }
+}
+
+/// A message for each loss or damage that an upload found. The last says what can be done.
+pub fn losses(partition: &TopicIdPartition, report: &UploadReport) -> Vec<String> {
+    let mut messages = Vec::from_iter(
+        report
+            .problems()
+            .map(|error| error.context(partition).to_string()),
+    );
+    if let Some(last) = messages.last_mut() {
+        *last += &format!(
+            "; upload another replica's folder, with --include-active if need be; {ACCEPT}"
+        );
+    }
+    messages
 }
 
 /// Uploads `folder` under a progress bar.
@@ -133,6 +119,6 @@ pub async fn upload(
     let tiering = tiering
         .clone()
         .on_progress(console.byte_progress(folder.partition()));
-    let report = tiering.upload(folder).await;
+    let report = tiering.upload_with_report(folder).await;
     Ok(report.map_err(|error| error.context(folder.partition()))?)
 }

@@ -12,11 +12,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt, stream};
 use segue::log::PartitionFolder;
 use segue::object_store::memory::InMemory;
 use segue::prefetch::PrefetchOptions;
-use segue::storage::{Bucket, TopicIdPartition};
+use segue::storage::{Bucket, TopicIdPartition, Turns};
 use segue::{Error, ErrorKind, Segue};
 use url::Url;
 
@@ -151,21 +152,24 @@ impl Upload {
         folders: &Folders,
         console: &Console,
     ) -> Outcome<usize> {
+        let segue = Segue::new(bucket.clone(), &PrefetchOptions::default())?.force(self.job.force);
+        let turns = Turns::new(bucket, CONCURRENT);
+        if self.follow {
+            return Follower::new(&segue, self.job, turns, console)
+                .run(dirs)
+                .await
+                .map(|()| 0);
+        }
         // Listing first also makes a store that is out of reach one error, not one a partition.
         let partitions = Vec::from_iter(folders.keys());
         let topics = partitions.chunk_by(|a, b| a.topic() == b.topic());
         let checks = stream::iter(topics).map(|topic| warn_of_other_ids(bucket, topic, console));
         checks.buffered(CONCURRENT).try_collect::<()>().await?;
 
-        let segue = Segue::new(bucket.clone(), &PrefetchOptions::default())?;
-        if self.follow {
-            let topics = partitions.iter().map(|p| p.topic().to_owned()).collect();
-            let follower = Follower::new(&segue, self.job, console);
-            return follower.run(dirs, topics).await.map(|()| 0);
-        }
-        let groups = stream::iter(folders.values());
-        let groups = groups.map(|group| self.upload_in_sequence(&segue, group, console));
-        let failed: Vec<usize> = groups.buffer_unordered(CONCURRENT).collect().await;
+        let groups = folders
+            .values()
+            .map(|group| turns.run(self.upload_in_sequence(&segue, group, console)));
+        let failed: Vec<usize> = FuturesUnordered::from_iter(groups).collect().await;
         Ok(failed.iter().sum())
     }
 
@@ -175,24 +179,36 @@ impl Upload {
         folders: &[PartitionFolder],
         console: &Console,
     ) -> usize {
-        let mut failed = 0;
+        // A later folder may have what an earlier one lacks, so only the last word on losses counts.
+        let (mut failed, mut losses) = (0, Vec::new());
         for folder in folders {
-            if let Err(failure) = self.upload(segue, folder, console).await {
-                failure.report(console);
-                failed += 1;
+            match Box::pin(self.upload(segue, folder, console)).await {
+                Ok(found) => losses = found,
+                Err(failure) => {
+                    failure.report(console);
+                    failed += 1;
+                }
             }
         }
-        failed
+        losses.iter().for_each(|loss| console.error(loss));
+        failed.max(usize::from(!losses.is_empty()))
     }
 
-    async fn upload(&self, segue: &Segue, folder: &PartitionFolder, console: &Console) -> Outcome {
+    /// Returns the losses.
+    async fn upload(
+        &self,
+        segue: &Segue,
+        folder: &PartitionFolder,
+        console: &Console,
+    ) -> Outcome<Vec<String>> {
         let partition = folder.partition();
-        let tiering = self.job.open(segue, partition, console).await?;
+        let tiering = self.job.open(segue, partition).await?;
         let report = job::upload(&tiering, folder, console).await?;
         for warning in &report.warnings {
             console.warn(format_args!("{partition}: {warning}"));
         }
-        self.job.describe(partition, &report, console)
+        self.job.describe(partition, &report, console)?;
+        Ok(job::losses(partition, &report))
     }
 }
 
@@ -241,7 +257,9 @@ async fn warn_of_other_ids(
         .iter()
         .filter(|new| stored.binary_search(new).is_err())
     {
-        if let Some(old) = stored.iter().find(|old| old.name() == new.name()) {
+        // Whether a log from before the topic had an id is this one, only the upload can tell.
+        let is_other = |old: &&TopicIdPartition| old.name() == new.name() && old.has_topic_id();
+        if let Some(old) = stored.iter().find(is_other) {
             console.warn(format_args!(
                 "{new}: the folder has topic id {}, and the store has {}; they are kept apart, \
                  and readers choose with --topic-id",

@@ -1,15 +1,13 @@
 //! Which partition a folder holds, and under which epochs.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::folder::{
-    EPOCH_CHECKPOINT, Listing, PARTITION_METADATA, SegmentFile, read_optional, segment_file,
-};
-use super::log_directory::{
-    CLUSTER_METADATA, Checkpoints, HIGH_WATERMARKS, LOG_STARTS, Row, may_have_followed,
-};
-use crate::format::{EpochHistory, Uuid, parse_partition_metadata};
+use super::directory::{CLEANED, CLUSTER_METADATA, HIGH_WATERMARKS, LOG_STARTS, LogDirectory, Row};
+use super::files::{EPOCH_CHECKPOINT, Listing, PARTITION_METADATA, read_optional, segment_file};
+use crate::format::{EpochHistory, ProducerState, Uuid, parse_partition_metadata};
+use crate::log::SegmentFile;
 use crate::storage::{TopicIdPartition, TopicPartition};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
@@ -22,7 +20,7 @@ const NOT_LIVE: [&str; 3] = ["-delete", "-future", "-stray"];
 pub struct PartitionFolder {
     path: PathBuf,
     partition: TopicIdPartition,
-    checkpoints: Arc<Checkpoints>,
+    directory: Arc<LogDirectory>,
 }
 
 impl PartitionFolder {
@@ -30,7 +28,7 @@ impl PartitionFolder {
     /// derived from the topic's name.
     pub async fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
-        blocking(move || Self::read(&path, Arc::default())).await
+        blocking(move || Self::read(&path, None)).await
     }
 
     /// The partition at `path` or, if that is a broker's log directory, the live partitions in it.
@@ -39,57 +37,90 @@ impl PartitionFolder {
         Self::discover_each(path).await?.into_iter().collect()
     }
 
-    /// As [`discover`](Self::discover), with an error in place of each partition that cannot be read.
+    /// As [`discover`](Self::discover), with an error in place of each partition that cannot be read,
+    /// or that the broker's checkpoint lists and is not there.
     pub async fn discover_each(path: impl AsRef<Path>) -> Result<Vec<Result<Self>>> {
         let path = path.as_ref().to_owned();
         blocking(move || {
-            let checkpoints = Arc::<Checkpoints>::default();
             if has_segments(&path)? {
-                return Ok(vec![Ok(Self::read(&path, checkpoints)?)]);
+                return Ok(vec![Ok(Self::read(&path, None)?)]);
             }
-            let failed = |error| Error::io("list", &path, error);
-            let mut found = Vec::new();
-            for entry in std::fs::read_dir(&path).map_err(failed)? {
-                let child = entry.map_err(failed)?.path();
-                let live = name_of(&child).is_ok_and(|name| name.topic() != CLUSTER_METADATA);
-                let read = |any: bool| any.then(|| Self::read(&child, checkpoints.clone()));
-                match (live && child.is_dir()).then(|| has_segments(&child).map(read)) {
-                    Some(Ok(Some(Ok(folder)))) => found.push(Ok(folder)),
-                    // The broker may have just deleted it.
-                    Some(Err(error) | Ok(Some(Err(error)))) if child.exists() => {
-                        found.push(Err(error))
-                    }
-                    _ => {}
-                }
-            }
-            if found.is_empty() {
-                let path = path.display();
-                return Err(Error::invalid(format!(
-                    "{path} has no segments and no live partitions: give a partition's folder, \
-                     such as orders-0, or a broker's log directory"
-                )));
-            }
-            found.sort_by_cached_key(|found| found.as_ref().ok().map(|f| f.partition.clone()));
-            Ok(found)
+            Self::read_all(&path)
         })
         .await
     }
 
-    fn read(path: &Path, checkpoints: Arc<Checkpoints>) -> Result<Self> {
-        let real = path
-            .canonicalize()
-            .map_err(|error| Error::io("open", path, error))?;
-        // The name as given counts if there is one, since the folder may be behind a link.
-        let name = name_of(if path.file_name().is_some() {
-            path
+    fn read_all(path: &Path) -> Result<Vec<Result<Self>>> {
+        let directory = Arc::new(LogDirectory::new(path));
+        // A damaged checkpoint fails each partition that needs it.
+        let mut expected = BTreeSet::from_iter(directory.partitions().unwrap_or_default());
+        let (failed, mut found) = (|error| Error::io("list", path, error), Vec::new());
+        for entry in std::fs::read_dir(path).map_err(failed)? {
+            let child = entry.map_err(failed)?.path();
+            let name = match name_of(&child) {
+                Ok(name) if name.topic() != CLUSTER_METADATA && child.is_dir() => name,
+                _ => {
+                    retired(&child).map(|name| expected.remove(&name));
+                    continue;
+                }
+            };
+            let read = |any: bool| {
+                any.then(|| Self::read(&child, Some(&directory)))
+                    .transpose()
+            };
+            match has_segments(&child).and_then(read).transpose() {
+                None => continue,
+                // The broker has just deleted it.
+                Some(Err(_)) if !child.exists() => {}
+                Some(folder) => found.push(folder),
+            }
+            expected.remove(&name);
+        }
+        let path = path.display();
+        found.extend(expected.iter().map(|name| {
+            let message =
+                format!("{path}: {HIGH_WATERMARKS} lists {name}, but it has no segments there");
+            Err(Error::new(ErrorKind::NotFound, message))
+        }));
+        if found.is_empty() && !directory.is_brokers() {
+            return Err(Error::invalid(format!(
+                "{path} has no segments and no live partitions: give a partition's folder, such as \
+                 orders-0, or a broker's log directory"
+            )));
+        }
+        found.sort_by_cached_key(|found| found.as_ref().ok().map(|f| f.partition.clone()));
+        Ok(found)
+    }
+
+    fn read(path: &Path, directory: Option<&Arc<LogDirectory>>) -> Result<Self> {
+        let failed = |error| Error::io("open", path, error);
+        let (given, real) = (
+            std::path::absolute(path).map_err(failed)?,
+            path.canonicalize().map_err(failed)?,
+        );
+        // The folder may be a link to another disk. Its name and its checkpoints are then the link's.
+        let given = if given.file_name().is_some() {
+            &given
         } else {
             &real
-        })?;
-        let id = read_topic_id(&real)?.unwrap_or_else(|| Uuid::from_name(name.topic().as_bytes()));
+        };
+        let name = name_of(given)?;
+        let beside = |path: &Path| Arc::new(LogDirectory::new(path.parent().unwrap_or(path)));
+        let mut directory = directory.cloned().unwrap_or_else(|| beside(given));
+        if given.is_symlink() && !directory.has_checkpoints() {
+            directory = beside(&real);
+        }
+        let id = read_topic_id(&real)?;
+        let partition = name.with_id(id.unwrap_or_default());
+        let partition = if id.is_some() {
+            partition
+        } else {
+            partition.with_derived_id()
+        };
         Ok(Self {
             path: real,
-            partition: name.with_id(id),
-            checkpoints,
+            partition,
+            directory,
         })
     }
 
@@ -126,18 +157,40 @@ impl PartitionFolder {
 
     /// The partition's entry in the broker's high watermark checkpoint.
     pub(super) fn high_watermark(&self) -> Result<Row> {
-        self.row(HIGH_WATERMARKS)
+        self.directory.row(HIGH_WATERMARKS, self.partition.name())
     }
 
     /// The broker's log start if that is above its first file's base, or else 0.
     pub(super) fn checkpointed_start(&self) -> Result<i64> {
-        Ok(self.row(LOG_STARTS)?.offset().unwrap_or(0))
+        Ok(self
+            .directory
+            .row(LOG_STARTS, self.partition.name())?
+            .offset()
+            .unwrap_or(0))
+    }
+
+    /// The offset below which the broker says that its cleaner has been. A damaged file says nothing.
+    pub(super) fn cleaned_below(&self) -> Option<i64> {
+        self.directory
+            .row(CLEANED, self.partition.name())
+            .ok()?
+            .offset()
+    }
+
+    pub(super) fn cluster_id(&self) -> Result<Option<String>> {
+        self.directory.cluster_id()
+    }
+
+    /// The broker's producer snapshot for `offset`, if it has a good one.
+    pub(in crate::log) fn producers_at(&self, offset: i64) -> Result<Option<ProducerState>> {
+        let bytes = read_optional(&segment_file(&self.path, offset, "snapshot"))?;
+        Ok(bytes.and_then(|bytes| ProducerState::parse(&bytes).ok()))
     }
 
     /// Whether `DeleteRecords` is known to be what moved the log start to `start`. On a follower, the
     /// leader's retention moves it too, but only to where one of the leader's segments begins.
     pub(super) fn was_deleted_on_request(&self, listing: &Listing, start: i64) -> Result<bool> {
-        if start == 0 || !self.path.parent().is_some_and(may_have_followed) {
+        if start == 0 || !self.directory.may_have_followed() {
             return Ok(true);
         }
         let Some(base) = listing.bases.iter().rfind(|base| **base < start) else {
@@ -150,11 +203,6 @@ impl PartitionFolder {
             }
         }
         Ok(false)
-    }
-
-    fn row(&self, checkpoint: &str) -> Result<Row> {
-        let file = self.path.with_file_name(checkpoint);
-        self.checkpoints.row(&file, self.partition.name())
     }
 
     /// `checkpoint`, preceded by the epochs of the batches below its start. It begins later than the
@@ -223,6 +271,15 @@ fn read_topic_id(dir: &Path) -> Result<Option<Uuid>> {
         .map(|bytes| parse_partition_metadata(&bytes))
         .transpose();
     id.map_err(|error| error.context(file.display()))
+}
+
+/// The partition that a folder had before the broker renamed it, as to `orders-0.<id>-delete`.
+fn retired(path: &Path) -> Option<TopicPartition> {
+    let name = path.file_name()?.to_str()?;
+    let name = NOT_LIVE
+        .iter()
+        .find_map(|ending| name.strip_suffix(ending))?;
+    name.rsplit_once('.')?.0.parse().ok()
 }
 
 fn name_of(path: &Path) -> Result<TopicPartition> {

@@ -12,11 +12,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-use super::bookmarks::{Bookmark, Bookmarks};
-use super::folder::{Listing, SegmentFile, read_optional, segment_file};
-use super::source::check_epoch;
-use super::{LogSource, LogView, Page, PartitionFolder};
+use super::PartitionFolder;
+use super::directory::Row;
+use super::files::{Listing, read_optional, segment_file};
 use crate::format::{Batch, EpochHistory, Position, offset_index_floor};
+use crate::log::bookmarks::{Bookmark, Bookmarks};
+use crate::log::source::check_epoch;
+use crate::log::{LogSource, LogView, Page, SegmentFile};
 use crate::storage::TopicIdPartition;
 use crate::task::{TaskLock, blocking};
 use crate::{Error, ErrorKind, Result};
@@ -30,7 +32,7 @@ const ATTEMPTS: usize = 3;
 /// A Kafka partition folder as a [`LogSource`]. It only reads, and a broker may be writing.
 ///
 /// Its high watermark is the one in the broker's `replication-offset-checkpoint`, which is a few
-/// seconds old; where that does not list the partition, it is the end of the last whole batch.
+/// seconds old. A folder that was copied out of its broker's log directory is read to its last whole batch.
 pub struct LocalLog {
     files: Arc<Files>,
     latest: TaskLock<Option<(Instant, Arc<FolderSnapshot>)>>,
@@ -115,7 +117,7 @@ impl LocalLog {
 impl Files {
     fn snapshot(&self, previous: Option<&FolderSnapshot>) -> Result<FolderSnapshot> {
         let folder = &self.folder;
-        let checkpointed = folder.high_watermark()?.offset();
+        let checkpointed = folder.high_watermark()?;
         let listing = Listing::read(folder.path())?;
         listing.check_start(folder.path())?;
         let end = self.end(&listing, previous.map(|snapshot| snapshot.end))?;
@@ -139,7 +141,11 @@ impl Files {
             _ if folder.was_deleted_on_request(&listing, moved_to)? => moved_to,
             _ => 0,
         };
-        let high_watermark = checkpointed.map_or(end, |offset| offset.clamp(start, end));
+        let high_watermark = match checkpointed {
+            Row::Offset(offset) => offset.clamp(start, end),
+            Row::Pending => start,
+            Row::NoFile | Row::Absent => end,
+        };
         let view = LogView::new(start..high_watermark, history).local_only();
         let view = view.with_deleted_below(deleted_below);
         Ok(FolderSnapshot { listing, end, view })
@@ -254,12 +260,8 @@ impl Files {
         {
             return Ok(file);
         }
-        let hints = match offset > base {
-            true => read_optional(&segment_file(dir, base, "index"))
-                .ok()
-                .flatten(),
-            false => None,
-        };
+        let index = (offset > base).then(|| read_optional(&segment_file(dir, base, "index")));
+        let hints = index.and_then(|index| index.ok().flatten());
         let indexed = offset_index_floor(&hints.unwrap_or_default(), base, offset);
         let nearest = indexed.max(bookmark.map(|mark| mark.position));
         nearest

@@ -1,0 +1,289 @@
+//! A partition folder as the [`Inventory`] of an upload. All of this blocks.
+//!
+//! Nothing in a folder changes atomically with anything else. So the inventory is based on one
+//! [`FolderState`], and is valid only if the files are unchanged afterwards.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::PartitionFolder;
+use super::directory::{HIGH_WATERMARKS, Row};
+use super::files::{Listing, segment_file};
+use crate::format::EpochHistory;
+use crate::log::tiering::{Inventory, Outline, Outlines, Stamp};
+use crate::{Error, ErrorKind, Result};
+
+/// Which parts of a folder to include.
+#[derive(Debug, Clone, Copy, Default)]
+pub(in crate::log) struct Scope {
+    pub(in crate::log) include_active: bool,
+    /// Whether a checkpointed log start counts as a request to delete, if the caller has said.
+    pub(in crate::log) follow_deletes: Option<bool>,
+    /// Whether the caller says that the log is compacted.
+    pub(in crate::log) compacted: bool,
+}
+
+/// A folder's listing and checkpoints.
+#[derive(Debug, Clone)]
+pub(in crate::log) struct FolderState {
+    folder: PartitionFolder,
+    scope: Scope,
+    high_watermark: Row,
+    version: Version,
+}
+
+/// Everything that determines what a folder has to tier.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Version {
+    listing: Listing,
+    checkpoint: Option<EpochHistory>,
+    start: i64,
+    cleaned_below: Option<i64>,
+    /// How many files are closed and wholly below the high watermark.
+    closed: usize,
+    /// If the active segment is wanted: its stamp, and the high watermark.
+    active: Option<(Option<Stamp>, Row)>,
+}
+
+impl FolderState {
+    pub(in crate::log) fn take(folder: PartitionFolder, scope: Scope) -> Result<Self> {
+        // Read before the listing, so that every offset below it is in a listed file.
+        let high_watermark = folder.high_watermark()?;
+        let listing = Listing::read(folder.path())?;
+        let limit = high_watermark.offset().unwrap_or(i64::MAX);
+        let stamp = |base: &i64| Stamp::of(&segment_file(folder.path(), *base, "log")).ok();
+        let active = listing.bases.last().filter(|_| scope.include_active);
+        let version = Version {
+            closed: listing
+                .bases
+                .partition_point(|base| *base <= limit)
+                .saturating_sub(1),
+            active: active.map(|base| (stamp(base), high_watermark)),
+            checkpoint: folder.checkpoint()?,
+            start: folder.checkpointed_start()?,
+            cleaned_below: folder.cleaned_below(),
+            listing,
+        };
+        Ok(Self {
+            folder,
+            scope,
+            high_watermark,
+            version,
+        })
+    }
+
+    /// Whether an upload is due, if `tiered` is the state at the last one. A partition that has no high
+    /// watermark yet waits for one.
+    pub(in crate::log) fn has_news(&self, tiered: Option<&Self>) -> bool {
+        let waits = match self.high_watermark {
+            Row::Absent => true,
+            Row::Pending => self.version.closed == 0,
+            Row::NoFile | Row::Offset(_) => false,
+        };
+        !waits && tiered.is_none_or(|tiered| tiered.version != self.version)
+    }
+
+    /// The first file's base.
+    pub(in crate::log) fn first(&self) -> i64 {
+        self.version.listing.bases.first().copied().unwrap_or(0)
+    }
+
+    fn log(&self, base: i64) -> PathBuf {
+        segment_file(self.folder.path(), base, "log")
+    }
+
+    /// The stamps of the closed files. A file that is gone has none.
+    pub(in crate::log) fn stamps(&self) -> Vec<Option<Stamp>> {
+        let closed = self.version.listing.bases[..self.version.closed].iter();
+        closed
+            .map(|base| Stamp::of(&self.log(*base)).ok())
+            .collect()
+    }
+
+    /// Reads the files that `known` lacks. `tiered` are the offsets of the bucket's log.
+    pub(in crate::log) fn inventory(
+        &self,
+        tiered: Range<i64>,
+        known: &mut Outlines,
+    ) -> Result<Inventory> {
+        let (folder, listing) = (&self.folder, &self.version.listing);
+        if self.high_watermark == Row::Pending {
+            let message = format!(
+                "the broker's {HIGH_WATERMARKS} has no high watermark for {}; try again in a few \
+                 seconds or, if no broker serves the folder, move it out of the log directory",
+                folder.path().display()
+            );
+            return Err(Error::new(ErrorKind::NotReady, message));
+        }
+        listing.check_start(folder.path())?;
+        let end = listing.bases.get(self.version.closed).copied().unwrap_or(0);
+        let mut inventory = Inventory {
+            offsets: self.first()..end,
+            cluster_id: folder.cluster_id()?,
+            folder: Some(folder.clone()),
+            ..Inventory::default()
+        };
+        self.take_start(&mut inventory, tiered.start)?;
+        known.forget_below(self.first());
+        for offsets in (0..self.version.closed).map(|index| listing.offsets(index)) {
+            let outline = known.of(&self.log(offsets.start), offsets.clone());
+            if let Some(outline) = inventory.note_unread(offsets.clone(), outline)? {
+                listing.check_gap(folder.path(), outline.end..offsets.end)?;
+                inventory.files.push(outline);
+            }
+        }
+        let open = self.take_open(&mut inventory, tiered.end);
+        inventory.note_unread(end..i64::MAX, open)?;
+        self.settle_history(&mut inventory)?;
+        self.cut_missing_files(&mut inventory);
+        let elections = self.take_before_election(&mut inventory);
+        inventory.note_unread(end..i64::MAX, elections)?;
+        folder.check_same_topic()?;
+        Ok(inventory)
+    }
+
+    /// A file that ends before the next begins was compacted, or a file between them is missing. It is a
+    /// loss unless the broker's own files show that the cleaner has been there.
+    fn cut_missing_files(&self, inventory: &mut Inventory) {
+        let cleaned_below = self.version.cleaned_below;
+        // The cleaner goes from the oldest file on, so gaps within one show it for all before.
+        let mut shown = self.scope.compacted;
+        for file in inventory.files.iter_mut().rev() {
+            let gap = file.end..file.offsets.end;
+            let was_cleaned =
+                shown || cleaned_below.map_or(file.has_gaps, |below| gap.end <= below);
+            shown |= file.has_gaps;
+            // Kafka deletes a segment's indexes with it, and the cleaner does too.
+            let has_index =
+                || file.size > 0 && self.log(gap.start).with_extension("index").exists();
+            if !gap.is_empty() && (!was_cleaned || has_index()) {
+                let message = format!(
+                    "{} is missing, and with it offsets {} to {}; restore it or, if compaction removed \
+                     those records, say that the topic is compacted",
+                    self.log(gap.start).display(),
+                    gap.start,
+                    gap.end - 1
+                );
+                inventory
+                    .unread
+                    .push(Error::new(ErrorKind::Missing, message).with_offsets(gap));
+                file.offsets.end = file.end;
+            }
+        }
+        inventory.files.retain(|file| !file.offsets.is_empty());
+    }
+
+    fn take_start(&self, inventory: &mut Inventory, tiered_start: i64) -> Result<()> {
+        let Version {
+            start, ref listing, ..
+        } = self.version;
+        if let Some(&active) = listing.bases.last().filter(|base| **base < start) {
+            let end = Outline::of_open(&self.log(active), active, i64::MAX)?.end;
+            if end < start {
+                inventory.warnings.push(format!(
+                    "the checkpointed log start {start} lies beyond the folder's end at {end}, and \
+                     is ignored"
+                ));
+                return Ok(());
+            }
+        }
+        match self.scope.follow_deletes {
+            Some(follows) => inventory.deleted_below = if follows { start } else { 0 },
+            None if start <= tiered_start => {}
+            None if self.folder.was_deleted_on_request(listing, start)? => inventory.deleted_below = start,
+            None => inventory.warnings.push(format!(
+                "the broker's log starts at offset {start}, which on a follower may be the work of the \
+                 leader's retention, so the bucket keeps what lies below; if those records were deleted \
+                 on request, say that deletes are to be followed"
+            )),
+        }
+        Ok(())
+    }
+
+    /// Deals with the first file that is active, or reaches past the high watermark.
+    fn take_open(&self, inventory: &mut Inventory, tiered_end: i64) -> Result<()> {
+        let (bases, include_active) = (&self.version.listing.bases, self.scope.include_active);
+        let (Some(&base), Some(&active)) = (bases.get(self.version.closed), bases.last()) else {
+            return Ok(());
+        };
+        let limit = self.high_watermark.offset().unwrap_or(i64::MAX);
+        let size = |base| Stamp::of(&self.log(base)).map_or(0, Stamp::size);
+        inventory.active_left_out = !include_active && size(active) > 0;
+        let mut is_uncommitted = base < active;
+        if include_active {
+            let outline = Outline::of_open(&self.log(base), base, limit)?;
+            let (name, torn, whole) = (outline.name(), outline.torn, outline.size);
+            if torn > 0 {
+                inventory.warnings.push(format!(
+                    "{name}: the {torn} bytes from position {whole} are not a whole batch, and are left out"
+                ));
+            }
+            is_uncommitted |= limit < i64::MAX && whole + torn < size(base);
+            inventory.offsets.end = outline.end;
+            inventory
+                .files
+                .extend(Some(outline).filter(|outline| outline.size > 0));
+        } else if base < tiered_end {
+            inventory.withheld = Some(Outline::of_open(&self.log(base), base, limit)?);
+        }
+        inventory.uncommitted_from = is_uncommitted.then_some(inventory.offsets.end);
+        Ok(())
+    }
+
+    /// Notes where the folder has batches, up to its latest epoch. A broker checkpoints a new epoch at once,
+    /// and its high watermark seconds later. The batches between the two tell where the log has forked.
+    fn take_before_election(&self, inventory: &mut Inventory) -> Result<()> {
+        let election = inventory
+            .history
+            .entries()
+            .last()
+            .map_or(0, |entry| entry.1);
+        let open = &self.version.listing.bases[self.version.closed..];
+        if self.high_watermark.offset().is_some_and(|at| at < election) {
+            for &base in open.iter().take_while(|base| **base < election) {
+                inventory
+                    .uncommitted
+                    .push(Outline::of_open(&self.log(base), base, election)?);
+            }
+        }
+        inventory.read_below = election;
+        Ok(())
+    }
+
+    /// Uses the checkpoint's history if the batches agree with it, and otherwise rebuilds it from them.
+    fn settle_history(&self, inventory: &mut Inventory) -> Result<()> {
+        let Version {
+            listing,
+            checkpoint,
+            start,
+            ..
+        } = &self.version;
+        let extend = |checkpoint: &EpochHistory| self.folder.extend_history(listing, checkpoint);
+        let problem = match checkpoint.as_ref().map(extend).transpose()? {
+            Some(history) if inventory.outlines().all(|file| file.agrees_with(&history)) => {
+                let begins = checkpoint.as_ref().and_then(EpochHistory::start);
+                if let Some(begins) = begins.filter(|at| *at > self.first().max(*start))
+                    && !inventory.files.is_empty()
+                {
+                    inventory.warnings.push(format!(
+                        "the leader epoch checkpoint begins at offset {begins}, later than the log; \
+                         the earlier epochs were taken from the batches"
+                    ));
+                }
+                inventory.history = history;
+                return Ok(());
+            }
+            Some(_) => "disagrees with the batches",
+            None if inventory.outlines().next().is_none() => return Ok(()),
+            None => "is missing or damaged",
+        };
+        inventory.history = self.folder.scan_history(listing, i64::MAX)?;
+        if inventory.history.is_empty() {
+            // Only files that compaction has emptied.
+            inventory.history = EpochHistory::new([(0, self.first())])?;
+        }
+        let warning = format!("the leader epoch checkpoint {problem}; its history was rebuilt");
+        inventory.warnings.push(warning);
+        Ok(())
+    }
+}

@@ -1,0 +1,347 @@
+//! A partition in the bucket at one moment, under one epoch history. It has no I/O.
+//!
+//! Reads, listings, verification, a restore and both plans all work from this value, so they agree on
+//! where the log starts and ends, which segment serves an offset, and what is a hole.
+
+mod contents;
+mod index;
+mod layout;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+
+pub(crate) use self::contents::{Contents, Damage, Key, Part, Record};
+pub(crate) use self::layout::Layout;
+use super::LogView;
+use super::source::hole;
+use crate::format::EpochHistory;
+use crate::storage::{
+    Bounds, Mark, RemoteLogSegmentMetadata as Segment, SegmentState, TopicIdPartition,
+};
+use crate::{Error, Result};
+
+/// Offsets of the log, and the segment that serves them.
+#[derive(Debug, Clone)]
+pub(crate) struct Span {
+    pub(crate) segment: Segment,
+    pub(crate) offsets: Range<i64>,
+}
+
+/// Offsets of the log that no segment serves, for one reason.
+#[derive(Debug, Clone)]
+pub(crate) struct Hole {
+    pub(crate) offsets: Range<i64>,
+    pub(crate) error: Error,
+    /// Whether a damaged segment is known to have had them.
+    pub(crate) is_damage: bool,
+}
+
+/// All that a bucket held of a partition at one moment. It is cheap to clone.
+#[derive(Clone)]
+pub struct Snapshot {
+    pub(crate) contents: Arc<Contents>,
+    pub(crate) layout: Arc<Layout>,
+}
+
+impl Snapshot {
+    /// The partition that it is of.
+    pub fn partition(&self) -> &TopicIdPartition {
+        &self.contents.partition
+    }
+
+    /// The offsets that are tiered, and their epochs.
+    ///
+    /// # Errors
+    ///
+    /// If the stored history cannot be read, so that there is no telling which branch is live.
+    pub fn view(&self) -> Result<&LogView> {
+        self.layout.doubt.clone().map_or(Ok(&self.layout.view), Err)
+    }
+
+    /// The segments by start offset, those of dead branches too.
+    pub fn segments(&self) -> impl DoubleEndedIterator<Item = &Segment> {
+        self.contents.starting(0..i64::MAX)
+    }
+
+    /// An error for each manifest that is damaged or of an unknown version.
+    pub fn unreadable(&self) -> impl Iterator<Item = &Error> {
+        let damage = self.contents.damage().values();
+        damage
+            .filter(|d| d.part == Part::Manifest)
+            .map(|d| &d.error)
+    }
+
+    /// The key and size of each object that belongs to no manifest: part of an upload or a delete that
+    /// is running or was interrupted, or another program's object.
+    pub fn orphans(&self) -> Vec<(String, u64)> {
+        let own = self.contents.orphans.iter();
+        let own = own.map(|orphan| (orphan.object.key.clone(), orphan.object.size));
+        own.chain(self.contents.foreign.clone()).collect()
+    }
+
+    pub(crate) fn history(&self) -> &EpochHistory {
+        &self.layout.view.history
+    }
+
+    /// From the log's start to its end.
+    pub(crate) fn offsets(&self) -> Range<i64> {
+        self.layout.view.start..self.layout.view.high_watermark
+    }
+
+    /// The same contents as a log with `history`.
+    pub(crate) fn under(&self, history: &EpochHistory) -> Self {
+        Self::new(self.contents.clone(), history)
+    }
+
+    /// What a partition record would say of it.
+    pub(crate) fn bounds(&self) -> Bounds {
+        Bounds {
+            start: self.layout.fixed_start.unwrap_or(-1),
+            deleted_below: self.layout.view.deleted_below,
+            epoch: self.history().latest_epoch().unwrap_or(-1),
+            next_offset: self.layout.reach,
+        }
+    }
+
+    /// What it would be with a record of `bounds`.
+    pub(crate) fn recorded(&self, bounds: Bounds) -> Self {
+        let history = Ok(self.history().clone());
+        self.changed(|contents| contents.add_record(Record { bounds, history }))
+    }
+
+    /// What it would be after `change`.
+    pub(crate) fn changed(&self, change: impl FnOnce(&mut Contents)) -> Self {
+        let mut contents = Contents::clone(&self.contents);
+        change(&mut contents);
+        Self::new(Arc::new(contents), self.history())
+    }
+
+    /// That of a partition of which nothing is stored.
+    pub(crate) fn empty(partition: TopicIdPartition) -> Self {
+        Self::new(Arc::new(Contents::new(partition)), &EpochHistory::default())
+    }
+
+    fn new(contents: Arc<Contents>, history: &EpochHistory) -> Self {
+        let layout = Arc::new(Layout::new(&contents, history.clone(), 0));
+        Self { contents, layout }
+    }
+
+    /// The offsets that `segment` has of the log. If there are none, it is dead or expired.
+    pub(crate) fn live(&self, segment: &Segment) -> Range<i64> {
+        let start = segment.start_offset().max(self.layout.view.start);
+        match segment.state() {
+            SegmentState::CopyFinished => start..live_end(segment, self.history(), start),
+            _ => start..start,
+        }
+    }
+
+    /// Whether all of `offsets` are in sound segments, or below a start that was recorded.
+    pub(crate) fn has(&self, offsets: Range<i64>) -> bool {
+        let offsets = offsets.start.max(self.layout.floor)..offsets.end;
+        let is_damaged = |span: Span| self.contents.damage().contains_key(&Key::of(&span.segment));
+        covers(&self.layout.live, &offsets) && !self.spans(offsets).any(is_damaged)
+    }
+
+    /// The segment that serves `offset`, and how far a reader can stay in it.
+    pub(crate) fn find(&self, offset: i64) -> Option<Span> {
+        let history = self.history();
+        let segment = self.contents.find(history.epoch_at(offset)?, offset)?;
+        let mut end = live_end(segment, history, offset);
+        for (epoch, run) in history.runs(offset..end).rev() {
+            let mut others = self.contents.index.serving(epoch, run);
+            let cleaner =
+                others.find(|(_, other)| other.is_compacted() && other.id() != segment.id());
+            end = cleaner.map_or(end, |(offsets, _)| offsets.start);
+        }
+        Some(Span {
+            segment: segment.clone(),
+            offsets: offset..end,
+        })
+    }
+
+    /// As [`find`](Self::find), with an error that names the hole.
+    pub(crate) fn require(&self, offset: i64) -> Result<Span> {
+        let mut span = self.find(offset).ok_or_else(|| self.absence(offset))?;
+        // Where only segments say which branch is live, an unreadable one that starts within another may
+        // be a new leader's.
+        let damage = self.contents.damage().iter();
+        for (key, damage) in damage.filter(|_| self.layout.is_inferred) {
+            if damage.part == Part::Manifest && self.layout.live.contains(&key.start) {
+                if key.start <= offset {
+                    return Err(self.explain(damage, offset..self.offsets().end));
+                }
+                span.offsets.end = span.offsets.end.min(key.start);
+            }
+        }
+        Ok(span)
+    }
+
+    /// The spans that a reader of `offsets` passes, without the holes.
+    pub(crate) fn spans(&self, offsets: Range<i64>) -> impl Iterator<Item = Span> {
+        let mut rest = offsets;
+        std::iter::from_fn(move || {
+            let stretch = self
+                .layout
+                .live
+                .overlapping(&rest)
+                .next()
+                .filter(|_| !rest.is_empty())?;
+            let mut span = self.find(stretch.start.max(rest.start))?;
+            span.offsets.end = span.offsets.end.min(rest.end);
+            rest.start = span.offsets.end;
+            Some(span)
+        })
+    }
+
+    /// The first of `offsets` that is in a hole, or in a segment that may index an abort.
+    pub(crate) fn skip_without_aborts(&self, offsets: Range<i64>) -> i64 {
+        let skip = |(epoch, run): (i32, Range<i64>)| {
+            let reached = self.contents.index.skip_without_aborts(epoch, run.start);
+            (reached < run.end).then_some(reached)
+        };
+        self.history()
+            .runs(offsets.clone())
+            .find_map(skip)
+            .unwrap_or(offsets.end)
+    }
+
+    /// If no segment serves `offset` and its loss was accepted: where to go on.
+    pub(crate) fn skip_accepted(&self, offset: i64) -> Option<i64> {
+        let accepted = self.layout.accepted.get(&offset)?;
+        let rest = offset..accepted.end.min(self.offsets().end);
+        let gap = self.layout.live.gaps(&rest).next()?;
+        (gap.start == offset).then_some(gap.end)
+    }
+
+    /// The offsets of the log that no segment serves.
+    pub(crate) fn gaps(&self) -> RangeSet<i64> {
+        self.layout.live.gaps(&self.offsets()).collect()
+    }
+
+    /// The gaps whose loss has not been accepted.
+    pub(crate) fn holes(&self) -> Vec<Hole> {
+        let mut holes = Vec::new();
+        for gap in self.gaps() {
+            for mut rest in self.layout.accepted.gaps(&gap) {
+                while !rest.is_empty() {
+                    let hole = self.hole_at(rest.start);
+                    rest.start = hole.offsets.end;
+                    holes.push(hole);
+                }
+            }
+        }
+        holes
+    }
+
+    /// The error for an `offset` of the log that no segment serves.
+    pub(crate) fn absence(&self, offset: i64) -> Error {
+        self.hole_at(offset).error
+    }
+
+    fn hole_at(&self, offset: i64) -> Hole {
+        let (layout, all) = (&self.layout, 0..self.offsets().end.max(offset + 1));
+        let gap = layout.live.gaps(&all).find(|gap| gap.contains(&offset));
+        let mut gap = gap.unwrap_or(offset..offset + 1);
+        let accepted = layout.accepted.iter().flat_map(|a| [a.start, a.end]);
+        let damaged = self.contents.damage().keys().map(|key| key.start);
+        gap.end = accepted
+            .chain(damaged)
+            .filter(|at| *at > offset)
+            .fold(gap.end, i64::min);
+        for (key, damage) in self
+            .contents
+            .damage()
+            .range(Key::within(0..offset + 1))
+            .rev()
+        {
+            let end = match self.contents.get(*key) {
+                Some(segment) => self.live(segment).end.min(gap.end),
+                None if key.start >= gap.start => gap.end,
+                None => continue,
+            };
+            if offset < end {
+                let error = self.explain(damage, offset..end);
+                return Hole {
+                    offsets: offset..end,
+                    error,
+                    is_damage: true,
+                };
+            }
+        }
+        let error = hole(offset..gap.end).context(self.partition());
+        Hole {
+            offsets: offset..gap.end,
+            error,
+            is_damage: false,
+        }
+    }
+
+    fn explain(&self, damage: &Damage, offsets: Range<i64>) -> Error {
+        let (first, last) = (offsets.start, offsets.end - 1);
+        let error = damage.error.clone().with_offsets(offsets);
+        error
+            .context(format_args!("offsets {first} to {last} cannot be read"))
+            .context(self.partition())
+    }
+
+    /// The offsets, in order, across which the indexes may have lost track of an open transaction.
+    pub(crate) fn breaks(&self) -> Vec<i64> {
+        let marked = self.contents.marks.iter().filter_map(|mark| match mark {
+            Mark::First(offset) | Mark::Break(offset) => Some(*offset),
+            _ => None,
+        });
+        let mut breaks = Vec::from_iter(marked.chain(self.gaps().iter().map(|gap| gap.start)));
+        breaks.retain(|at| *at > self.offsets().start && self.layout.live.contains(&(at - 1)));
+        breaks.sort_unstable();
+        breaks.dedup();
+        breaks
+    }
+
+    /// The segments that start in `starts`, and whose every offset another serves.
+    pub(crate) fn redundant(&self, starts: Range<i64>) -> impl Iterator<Item = &Segment> {
+        self.contents.index.redundant(starts)
+    }
+}
+
+impl fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Snapshot({}, offsets {:?})",
+            self.partition(),
+            self.offsets()
+        )
+    }
+}
+
+/// The first offset at or after `from` that `segment` does not have under `history`.
+pub(crate) fn live_end(segment: &Segment, history: &EpochHistory, from: i64) -> i64 {
+    let end = segment.offsets().end;
+    history
+        .first_difference(segment.leader_epochs(), from..end)
+        .unwrap_or(end)
+}
+
+/// Whether `set` has all of `offsets`.
+pub(crate) fn covers(set: &RangeSet<i64>, offsets: &Range<i64>) -> bool {
+    offsets.is_empty()
+        || set
+            .get(&offsets.start)
+            .is_some_and(|found| found.end >= offsets.end)
+}
+
+/// The offsets that are in both.
+pub(crate) fn overlap(one: &Range<i64>, other: &Range<i64>) -> Range<i64> {
+    one.start.max(other.start)..one.end.min(other.end)
+}
+
+/// The set of all offsets in `ranges`, of which some may be empty.
+pub(crate) fn offset_set(ranges: impl IntoIterator<Item = Range<i64>>) -> RangeSet<i64> {
+    ranges
+        .into_iter()
+        .filter(|range| !range.is_empty())
+        .collect()
+}

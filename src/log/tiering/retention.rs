@@ -1,0 +1,305 @@
+//! How much of a partition the bucket keeps, and the calls that give records up.
+
+use std::fmt;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+
+use super::branch::Branch;
+use super::expiry::{Expiry, plan_expiry};
+use super::runner::{Garbage, Runner};
+use super::{Inventory, now};
+use crate::format::EpochHistory;
+use crate::log::catalog::Depth;
+use crate::log::snapshot::overlap;
+use crate::log::{RemoteLog, Snapshot};
+use crate::storage::{Bounds, Mark, Orphan, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::{Error, ErrorKind, Result};
+
+/// Which part of a log to delete. Only whole segments are deleted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Retention {
+    /// The offsets below this one.
+    BelowOffset(i64),
+    /// The segments from the log start up to the first that has a record at or after this time, in
+    /// milliseconds since the Unix epoch. A segment with no timestamps, or with one that lay in the
+    /// future, counts from when it was tiered.
+    OlderThan(i64),
+}
+
+/// What the bucket keeps of a partition. The default keeps everything, and a [`Retention`] converts into one.
+///
+/// Only whole segments are deleted, oldest first, as soon as any limit allows it. Whatever the limits, it keeps
+/// what a cursor in the log's own store has yet to read.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct RetentionPolicy {
+    pub(super) rule: Option<Retention>,
+    age: Option<Duration>,
+    pub(super) bytes: Option<u64>,
+    cursors: Vec<Cursors>,
+    ignores_cursors: bool,
+}
+
+impl RetentionPolicy {
+    /// Deletes a segment once its newest record is this old.
+    pub fn max_age(mut self, age: Duration) -> Self {
+        self.age = Some(age);
+        self
+    }
+
+    /// Deletes a segment if the newer ones in the bucket have at least this many bytes.
+    pub fn max_bytes(mut self, bytes: u64) -> Self {
+        self.bytes = Some(bytes);
+        self
+    }
+
+    /// Also waits for the cursors of a [`State`](crate::replication::State) that is kept in another store.
+    pub fn wait_for_cursors(mut self, state: impl Into<Cursors>) -> Self {
+        self.cursors.push(state.into());
+        self
+    }
+
+    /// Whether to delete what cursors have yet to read. They then fail as
+    /// [`BelowStart`](ErrorKind::BelowStart).
+    pub fn ignore_cursors(mut self, ignore: bool) -> Self {
+        self.ignores_cursors = ignore;
+        self
+    }
+
+    pub(crate) fn keeps_all(&self) -> bool {
+        self.rule.is_none() && self.age.is_none() && self.bytes.is_none()
+    }
+
+    /// The time before which records have expired.
+    pub(super) fn older_than(&self, now: i64) -> Option<i64> {
+        let age = self
+            .age
+            .map(|age| i64::try_from(age.as_millis()).unwrap_or(i64::MAX));
+        let by_age = age.map(|age| now.saturating_sub(age).saturating_add(1));
+        match self.rule {
+            Some(Retention::OlderThan(time)) => by_age.max(Some(time)),
+            _ => by_age,
+        }
+    }
+}
+
+impl From<Retention> for RetentionPolicy {
+    fn from(rule: Retention) -> Self {
+        Self {
+            rule: Some(rule),
+            ..Self::default()
+        }
+    }
+}
+
+/// Readers that retention waits for. A [`State`](crate::replication::State) converts into it.
+#[derive(Clone)]
+pub struct Cursors(pub(crate) Arc<ListHolds>);
+
+type ListHolds = dyn Fn(TopicIdPartition) -> BoxFuture<'static, Result<Vec<Hold>>> + Send + Sync;
+
+impl fmt::Debug for Cursors {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Cursors")
+    }
+}
+
+/// How far a reader has come, and on which branch.
+#[derive(Debug, Clone)]
+pub(crate) struct Hold {
+    pub(crate) name: String,
+    pub(crate) offset: i64,
+    pub(crate) history: EpochHistory,
+}
+
+/// The segments that retention has deleted, or would. It derefs to them.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Expired {
+    /// Oldest first.
+    pub segments: Vec<RemoteLogSegmentMetadata>,
+    /// Names the cursor without which more would have gone, and the offset that it waits at.
+    pub held_by: Option<String>,
+    /// From a dry run: why nothing would be deleted after all.
+    pub refusal: Option<Error>,
+}
+
+impl Deref for Expired {
+    type Target = Vec<RemoteLogSegmentMetadata>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.segments
+    }
+}
+
+impl RemoteLog {
+    /// The segments that [`apply_retention`](Self::apply_retention) would delete. Nothing is changed.
+    pub async fn expired_segments(&self, policy: impl Into<RetentionPolicy>) -> Result<Expired> {
+        let (
+            branch,
+            Expiry {
+                garbage, held_by, ..
+            },
+        ) = self.fresh_expiry(&policy.into()).await?;
+        let refusal = Runner::new(self, &branch, None).err();
+        Ok(Expired {
+            segments: garbage.segments,
+            held_by,
+            refusal,
+        })
+    }
+
+    /// Raises the log start, and deletes the segments below it. If it is interrupted, the log is whole from
+    /// some later start, and a second call finishes the job.
+    ///
+    /// # Errors
+    ///
+    /// [`Diverged`](ErrorKind::Diverged) if the [host's history](Self::set_history) is older than the
+    /// bucket's, and [`Conflict`](ErrorKind::Conflict) if a broker tiered the partition.
+    pub async fn apply_retention(&self, policy: impl Into<RetentionPolicy>) -> Result<Expired> {
+        self.apply_retention_with(policy, |_, _| {}).await
+    }
+
+    /// As [`apply_retention`](Self::apply_retention). `progress` is given the segments that have been
+    /// deleted and the segments in all.
+    pub async fn apply_retention_with(
+        &self,
+        policy: impl Into<RetentionPolicy>,
+        progress: impl FnMut(u64, u64) + Send,
+    ) -> Result<Expired> {
+        let (branch, expiry) = self.fresh_expiry(&policy.into()).await?;
+        let runner = Runner::new(self, &branch, None)?;
+        if is_due(&branch, &expiry) {
+            let bounds = Bounds {
+                start: expiry.start,
+                ..branch.snapshot.bounds()
+            };
+            runner.expire(bounds, &expiry.garbage, progress).await?;
+        }
+        Ok(Expired {
+            segments: expiry.garbage.segments,
+            held_by: expiry.held_by,
+            refusal: None,
+        })
+    }
+
+    /// Records that the loss of `offsets` is accepted, and deletes nothing. Readers then skip whatever they
+    /// cannot read there, and uploads no longer fail for it. A writer that has those records still puts
+    /// them back.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for offsets outside the log, and
+    /// [`Unsupported`](ErrorKind::Unsupported) with a catalog of the host's, which has no place for it.
+    pub async fn accept_hole(&self, offsets: Range<i64>) -> Result<()> {
+        let branch = self.branch(self.fresh_snapshot(Depth::NEWEST).await?)?;
+        let (Range { start, end }, log) = (offsets, branch.snapshot.offsets());
+        if start >= end || start < log.start || end > log.end {
+            let message =
+                format!("cannot accept the loss of offsets {start}..{end}: the log has {log:?}");
+            return Err(Error::invalid(message).context(self.partition()));
+        }
+        if self.timeline.catalog.stored().is_none() {
+            let message = "a catalog of the host's cannot record that a hole is accepted";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let epoch = branch.snapshot.history().epoch_at(end - 1).unwrap_or(0);
+        Runner::unguarded(self, &branch)
+            .mark(Mark::Accepted { epoch, start, end })
+            .await
+    }
+
+    /// By what is known with no request: whether `policy` has anything to delete, and else when it may.
+    pub(crate) async fn retention_due(
+        &self,
+        policy: &RetentionPolicy,
+    ) -> Result<(bool, Option<Duration>)> {
+        let branch = self.branch(self.timeline.stored(i64::MAX).await?)?;
+        let expiry = plan_expiry(policy, &branch.snapshot, &[], now());
+        Ok((is_due(&branch, &expiry), expiry.next))
+    }
+
+    /// The bucket under the host's history, which must be current.
+    fn branch(&self, stored: Snapshot) -> Result<Branch> {
+        let history = self.host_history().unwrap_or_default();
+        let branch = Branch::of(&Inventory::of_history(&history), &stored)?;
+        branch.require_current().map(|()| branch)
+    }
+
+    /// If anything has expired, that is decided again from the cursors and a whole listing.
+    async fn fresh_expiry(&self, policy: &RetentionPolicy) -> Result<(Branch, Expiry)> {
+        let branch = self.branch(self.fresh_snapshot(Depth::NEWEST).await?)?;
+        let expiry = plan_expiry(policy, &branch.snapshot, &[], now());
+        if !is_due(&branch, &expiry) {
+            return Ok((branch, expiry));
+        }
+        let (mut holds, mut ids) = (
+            Vec::new(),
+            vec![self.partition(), branch.snapshot.partition()],
+        );
+        ids.dedup();
+        for cursors in policy.cursors.iter().chain(&self.guards.cursors) {
+            for id in ids.iter().filter(|_| !policy.ignores_cursors) {
+                holds.extend((cursors.0)((*id).clone()).await?);
+            }
+        }
+        let branch = self.branch(self.fresh_snapshot(Depth::WHOLE).await?)?;
+        let expiry = plan_expiry(policy, &branch.snapshot, &holds, now());
+        Ok((branch, expiry))
+    }
+}
+
+fn is_due(branch: &Branch, expiry: &Expiry) -> bool {
+    let Garbage {
+        segments,
+        unreadable,
+        orphans,
+        ..
+    } = &expiry.garbage;
+    expiry.start > branch.snapshot.offsets().start
+        || segments.len() + unreadable.len() + orphans.len() > 0
+}
+
+/// Deletes the objects with no manifest that are older than `age`, except in a hole.
+pub(crate) async fn delete_orphans(log: &RemoteLog, age: Duration) -> Result<Vec<(String, u64)>> {
+    let branch = log.branch(log.fresh_snapshot(Depth::WHOLE).await?)?;
+    let (runner, snapshot) = (Runner::new(log, &branch, None)?, &branch.snapshot);
+    let gaps = snapshot.gaps();
+    let is_harmless = |orphan: &&Orphan| {
+        // It may reach as far as the next segment.
+        let next = snapshot
+            .contents
+            .starting(orphan.start_offset.saturating_add(1)..i64::MAX)
+            .next();
+        let reach = orphan.start_offset..next.map_or(i64::MAX, |next| next.start_offset());
+        orphan
+            .object
+            .modified
+            .elapsed()
+            .is_ok_and(|found| found >= age)
+            && gaps.iter().all(|gap| overlap(gap, &reach).is_empty())
+    };
+    let orphans = Vec::from_iter(
+        snapshot
+            .contents
+            .orphans
+            .iter()
+            .filter(is_harmless)
+            .cloned(),
+    );
+    let deleted = orphans
+        .iter()
+        .map(|o| (o.object.key.clone(), o.object.size))
+        .collect();
+    runner
+        .clean_up(&Garbage {
+            orphans,
+            ..Garbage::default()
+        })
+        .await?;
+    Ok(deleted)
+}

@@ -1,0 +1,265 @@
+//! Makes every change that a plan calls for, other than the uploads themselves, and is the one fence.
+//!
+//! A writer whose history is older than the bucket's records nothing and deletes nothing. One that is deposed
+//! after it has listed the bucket cannot be stopped, but what it records counts only for its own branch, and
+//! what it deletes was decided before any later leader's objects existed: no key is ever written twice.
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::branch::Branch;
+use crate::log::snapshot::{Key, Record};
+use crate::log::{RemoteLog, StoredCatalog};
+use crate::storage::{
+    Bounds, Mark, Name, Orphan, RemoteLogSegmentMetadata as Segment, SegmentState,
+};
+use crate::{Error, ErrorKind, Result};
+
+/// Segments that are deleted at once. S3 allows a prefix 3,500 deletes a second, and this makes 1,500.
+const DELETES_AT_ONCE: usize = 16;
+
+/// Records that a newer one covers are deleted this many at a time. The newest of them always stays, because
+/// a listing is not a snapshot, and can miss both a key that is added and one that is deleted.
+const OBSOLETE_RECORDS: usize = 4;
+
+#[derive(Debug, Default)]
+pub(super) struct Garbage {
+    pub(super) segments: Vec<Segment>,
+    /// Segments whose manifests cannot be read.
+    pub(super) unreadable: Vec<Key>,
+    pub(super) orphans: Vec<Orphan>,
+    pub(super) marks: Vec<Mark>,
+    /// What must remain of those marks.
+    pub(super) new_marks: Vec<Mark>,
+}
+
+pub(super) struct Runner<'a> {
+    log: &'a RemoteLog,
+    branch: &'a Branch,
+    /// `None` if the catalog is the host's, which has only segments.
+    stored: Option<&'a StoredCatalog>,
+}
+
+impl<'a> Runner<'a> {
+    /// Refuses a partition that a broker tiered, unless that is the writer itself: `broker_id`. The broker lists
+    /// its segments in its own metadata, so it would miss added ones and fail on deleted ones.
+    pub(super) fn new(
+        log: &'a RemoteLog,
+        branch: &'a Branch,
+        broker_id: Option<i32>,
+    ) -> Result<Self> {
+        let runner = Self::unguarded(log, branch);
+        let is_guarded = runner.stored.is_some() && !log.guards.overrides_broker;
+        let is_brokers =
+            |s: &&Segment| s.broker_id() != -1 && (broker_id.is_none() || !s.id().is_digest());
+        match branch
+            .snapshot
+            .segments()
+            .take_while(|_| is_guarded)
+            .find(is_brokers)
+        {
+            None => Ok(runner),
+            Some(segment) => {
+                let message = format!(
+                    "{} was tiered by broker {}, which would not learn of the change; use --force only if \
+                     no broker uses these segments any more",
+                    log.partition(),
+                    segment.broker_id()
+                );
+                Err(Error::new(ErrorKind::Conflict, message))
+            }
+        }
+    }
+
+    pub(super) fn unguarded(log: &'a RemoteLog, branch: &'a Branch) -> Self {
+        let stored = log.timeline.catalog.stored().map(|stored| &**stored);
+        Self {
+            log,
+            branch,
+            stored,
+        }
+    }
+
+    /// The bucket's catalog, unless the writer is deposed.
+    fn as_leader(&self) -> Option<&'a StoredCatalog> {
+        self.stored.filter(|_| self.branch.dead_from.is_none())
+    }
+
+    /// Fails if another Kafka cluster owns the topic. With `claims`, one that has no owner goes to this one.
+    pub(super) async fn check_owner(&self, cluster_id: Option<&str>, claims: bool) -> Result<()> {
+        let Some((stored, cluster_id)) = self.stored.zip(cluster_id) else {
+            return Ok(());
+        };
+        stored
+            .bucket()
+            .check_owner(self.branch.snapshot.partition(), cluster_id, claims)
+            .await
+    }
+
+    pub(super) async fn mark(&self, mark: Mark) -> Result<()> {
+        let snapshot = &self.branch.snapshot;
+        if let Some(stored) = self
+            .stored
+            .filter(|_| !snapshot.contents.marks.contains(&mark))
+        {
+            stored.bucket().put_mark(snapshot.partition(), mark).await?;
+            stored.edit(move |contents| _ = contents.marks.insert(mark));
+        }
+        Ok(())
+    }
+
+    /// Stores a partition record, unless it would say nothing new.
+    pub(super) async fn record(&self, bounds: Bounds) -> Result<()> {
+        let (snapshot, partition) = (&self.branch.snapshot, self.branch.snapshot.partition());
+        let is_blank = bounds.epoch <= 0 && bounds.next_offset == 0 && bounds.deleted_below == 0;
+        let Some(stored) = self.as_leader().filter(|_| !is_blank) else {
+            return Ok(());
+        };
+        if self
+            .log
+            .timeline
+            .catalog
+            .contents(i64::MAX)
+            .await?
+            .covers(bounds)
+        {
+            return Ok(());
+        }
+        let history = snapshot.history().clone();
+        stored
+            .bucket()
+            .put_record(partition, bounds, &history)
+            .await?;
+        // All that the snapshot's records say of this branch is in the new one.
+        let mut obsolete = snapshot.contents.record_keys.clone();
+        obsolete.retain(|old| *old != bounds);
+        obsolete.sort_unstable_by_key(|old| (old.start, old.head()));
+        obsolete.pop();
+        if obsolete.len() < OBSOLETE_RECORDS {
+            obsolete.clear();
+        }
+        let keys = Vec::from_iter(obsolete.iter().map(|old| old.key(partition)));
+        stored.edit(move |contents| {
+            contents.add_record(Record {
+                bounds,
+                history: Ok(history.clone()),
+            });
+            contents
+                .record_keys
+                .retain(|old| *old != bounds && !obsolete.contains(old));
+            contents.record_keys.push(bounds);
+        });
+        // A writer may have no right to delete, and they do no harm.
+        if let Err(error) = stored.bucket().delete_keys(keys).await {
+            tracing::warn!(%partition, %error, "obsolete partition records were not deleted");
+        }
+        Ok(())
+    }
+
+    /// Deletes what the log no longer needs. Returns the segments among it.
+    pub(super) async fn clean_up(&self, garbage: &Garbage) -> Result<Vec<Segment>> {
+        if self.branch.dead_from.is_some() {
+            return Ok(Vec::new());
+        }
+        self.delete_all(garbage, false, |_, _| {}).await?;
+        Ok(garbage.segments.clone())
+    }
+
+    /// Raises the log start to that of `bounds`, and then deletes what lies below it.
+    pub(super) async fn expire(
+        &self,
+        bounds: Bounds,
+        garbage: &Garbage,
+        progress: impl FnMut(u64, u64) + Send,
+    ) -> Result<()> {
+        self.branch.require_current()?;
+        let mut expired = garbage.segments.iter();
+        while let Err(error) = self.record(bounds).await {
+            // A full store has no room for the record until something has gone. Until then, a reader there
+            // is told of missing data, and the manifest makes the next run expire it again.
+            let is_full = error.kind() == ErrorKind::Io;
+            self.delete_content(expired.next().filter(|_| is_full).ok_or(error)?)
+                .await?;
+        }
+        self.delete_all(garbage, true, progress).await
+    }
+
+    async fn delete_all(
+        &self,
+        garbage: &Garbage,
+        is_expired: bool,
+        mut progress: impl FnMut(u64, u64) + Send,
+    ) -> Result<()> {
+        let at_once = if self.stored.is_some() {
+            DELETES_AT_ONCE
+        } else {
+            1
+        };
+        let delete = |segment: Segment| async move {
+            // Nobody reads below the start, and a manifest that is left shows what there is to finish.
+            if is_expired {
+                self.delete_content(&segment).await?;
+            }
+            remove(self.log, &segment).await
+        };
+        let mut deletes = stream::iter(garbage.segments.clone())
+            .map(delete)
+            .buffer_unordered(at_once);
+        let (mut done, total) = (0, garbage.segments.len() as u64);
+        progress(done, total);
+        while deletes.try_next().await?.is_some() {
+            done += 1;
+            progress(done, total);
+        }
+        let Some(stored) = self.stored else {
+            return Ok(());
+        };
+        for mark in &garbage.new_marks {
+            self.mark(*mark).await?;
+        }
+        let partition = self.branch.snapshot.partition();
+        let names = || garbage.unreadable.iter().map(|key| key.name(partition));
+        let mut keys = Vec::from_iter(names().flat_map(|name| name.content_keys()));
+        keys.extend(
+            garbage
+                .orphans
+                .iter()
+                .map(|orphan| orphan.object.key.clone()),
+        );
+        keys.extend(garbage.marks.iter().map(|mark| mark.key(partition)));
+        keys.extend(names().map(|name| name.manifest_key()));
+        if !keys.is_empty() {
+            stored.bucket().delete_keys(keys.clone()).await?;
+            let (unreadable, marks) = (garbage.unreadable.clone(), garbage.marks.clone());
+            keys.sort_unstable();
+            stored.edit(move |contents| {
+                unreadable.iter().for_each(|key| contents.remove(*key));
+                contents
+                    .orphans
+                    .retain(|orphan| keys.binary_search(&orphan.object.key).is_err());
+                contents.marks.retain(|mark| !marks.contains(mark));
+            });
+        }
+        stored.summarise().await;
+        Ok(())
+    }
+
+    async fn delete_content(&self, segment: &Segment) -> Result<()> {
+        match self.stored {
+            Some(stored) => {
+                stored
+                    .bucket()
+                    .delete_keys(Name::of(segment).content_keys())
+                    .await
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Deletes a segment from the store, and takes it through the catalog's states.
+pub(super) async fn remove(log: &RemoteLog, segment: &Segment) -> Result<()> {
+    let catalog = &log.timeline.catalog;
+    catalog.enter(segment, SegmentState::DeleteStarted).await?;
+    log.storage().delete_log_segment_data(segment).await?;
+    catalog.enter(segment, SegmentState::DeleteFinished).await
+}
