@@ -97,12 +97,8 @@ impl Tiers {
             inner.workers.spawn_on(worker.run(), &inner.runtime);
             partition
         };
-        inner
-            .partitions
-            .lock()
-            .entry(id.clone())
-            .or_insert_with(add)
-            .clone()
+        let mut partitions = inner.partitions.lock();
+        partitions.entry(id.clone()).or_insert_with(add).clone()
     }
 
     /// The memory for all the broker's [read buffers](crate::replication::ReadBuffer::with_budget), and

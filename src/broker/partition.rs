@@ -147,23 +147,13 @@ impl TieredPartition {
         let fork = inputs.term.history.first_difference(&history, 0..i64::MAX);
         let fork = fork.unwrap_or(i64::MAX);
         inputs.forget(|offsets| offsets.end > fork);
-        let ended = self.0.stopped.child_token();
-        let old = std::mem::replace(
-            &mut inputs.term,
-            Term {
-                leads,
-                history,
-                ended,
-            },
-        );
-        old.ended.cancel();
+        let term = &mut inputs.term;
+        term.ended.cancel();
+        (term.leads, term.history, term.ended) = (leads, history, self.0.stopped.child_token());
         inputs.next_offset = inputs.next_offset.map(|next| next.min(fork));
         inputs.may_skip = true;
         inputs.errors = Default::default();
-        inputs
-            .closed
-            .iter_mut()
-            .for_each(|queued| queued.is_tiered = false);
+        inputs.closed.iter_mut().for_each(|q| q.is_tiered = false);
         self.publish(&mut inputs, |status| {
             status.deletable_below = status.deletable_below.min(fork);
             (status.error, status.held_by) = (None, None);
@@ -259,32 +249,21 @@ impl TieredPartition {
         let found =
             tiered.and_then(|n| closed.binary_search_by_key(&n, |queued| queued.number).ok());
         found.into_iter().for_each(|at| closed[at].is_tiered = true);
-        let is_settled = |gap: &Range<i64>| {
-            gap.is_empty()
-                || snapshot
-                    .layout
-                    .accepted
-                    .gaps(gap)
-                    .all(|rest| snapshot.has(rest))
-        };
+        let accepted = &snapshot.layout.accepted;
+        let is_settled =
+            |gap: &Range<i64>| gap.is_empty() || accepted.gaps(gap).all(|rest| snapshot.has(rest));
         let mut below = None;
         while let Some(done) =
             closed.pop_front_if(|next| next.is_tiered && is_settled(&next.skipped))
         {
-            below = Some(
-                closed
-                    .front()
-                    .map_or(i64::MAX, |next| next.offsets().start)
-                    .min(done.offsets().end),
-            );
+            let next = closed.front().map_or(i64::MAX, |next| next.offsets().start);
+            below = Some(next.min(done.offsets().end));
         }
         if closed.is_empty() {
             closed.shrink_to_fit();
         }
-        let gap = closed
-            .front()
-            .filter(|next| next.is_tiered)
-            .map(|next| next.skipped.clone());
+        let held = closed.front().filter(|next| next.is_tiered);
+        let gap = held.map(|next| next.skipped.clone());
         if found.is_some() || below.is_some() {
             self.publish(&mut inputs, |status| {
                 status.deletable_below = below.unwrap_or(status.deletable_below)
@@ -311,11 +290,7 @@ impl TieredPartition {
     }
 
     fn publish(&self, inputs: &mut Inputs, change: impl FnOnce(&mut TieringStatus)) {
-        let lag = inputs
-            .closed
-            .iter()
-            .filter(|queued| !queued.is_tiered)
-            .count();
+        let lag = inputs.closed.iter().filter(|q| !q.is_tiered).count();
         inputs.gauge.set(lag as u64);
         self.0.status.send_modify(|status| {
             status.lag_segments = lag;

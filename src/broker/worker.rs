@@ -11,9 +11,9 @@ use tokio::time::{Instant, sleep};
 
 use super::partition::Term;
 use super::{TieredPartition, TiersOptions};
-use crate::log::snapshot::Key;
+use crate::log::snapshot::overlaps;
 use crate::log::source::hole;
-use crate::log::{Depth, Tiering};
+use crate::log::{Depth, RemoteLog, Tiering};
 use crate::storage::{Bucket, Turns};
 use crate::task::catch_panic;
 use crate::{Error, ErrorKind, Result};
@@ -106,6 +106,10 @@ impl Worker {
         }
     }
 
+    fn log(&self) -> &RemoteLog {
+        &self.partition.0.log
+    }
+
     pub(super) async fn run(self) {
         let shared = &self.partition.0;
         let _working = shared.working.lock().await;
@@ -139,9 +143,9 @@ impl Worker {
             let outcome = Box::pin(catch_panic(self.pass(job, term, &mut pace))).await;
             let error = outcome.as_ref().err().or(pace.loss.as_ref());
             let error = error.map(|error| error.clone().context(shared.log.partition()));
-            error
-                .iter()
-                .for_each(|error| tracing::warn!(%error, "tiering is held up"));
+            if let Some(error) = &error {
+                tracing::warn!(%error, "tiering is held up");
+            }
             self.partition.set_error(term, job as usize, error);
             let due = match outcome {
                 Err(error) if error.kind() == ErrorKind::Diverged && job != Job::Watch => return,
@@ -167,10 +171,7 @@ impl Worker {
     async fn records_deleted(&self, recorded: Option<i64>) {
         loop {
             sleep(HOT_POLL).await;
-            if Box::pin(self.tiering.deleted_below())
-                .await
-                .is_ok_and(|below| Some(below) > recorded)
-            {
+            if Box::pin(self.log().deleted_below()).await.ok() > recorded {
                 return;
             }
         }
@@ -186,15 +187,14 @@ impl Worker {
     }
 
     async fn upload(&self, term: &Term, pace: &mut Pace) -> Result<()> {
-        let deleted_below = Some(self.tiering.deleted_below().await?);
+        let deleted_below = Some(self.log().deleted_below().await?);
         // The epoch is recorded first, so that an earlier leader finds out before it deletes anything.
         let mut is_due = deleted_below > pace.recorded || pace.loss.is_some();
         let (mut from, mut left_out) = (0, None);
         loop {
             let queued = self.partition.next_untiered(from).filter(|_| !is_due);
-            let lead = self
-                .tiering
-                .lead(queued.as_ref().map(|queued| &queued.segment), &term.history);
+            let segment = queued.as_ref().map(|queued| &queued.segment);
+            let lead = self.tiering.lead(segment, &term.history);
             let (report, snapshot) = match &queued {
                 Some(_) => self.limits.uploads.run(lead).await?,
                 None if is_due => {
@@ -204,21 +204,16 @@ impl Worker {
                 None => return Ok(()),
             };
             (is_due, pace.recorded) = (false, deleted_below);
-            from = queued.as_ref().map_or(from, |queued| queued.number + 1);
-            let is_tiered = |offsets| {
-                snapshot
-                    .as_ref()
-                    .is_some_and(|snapshot| snapshot.has(offsets))
-            };
-            let tiered = queued.as_ref().filter(|queued| is_tiered(queued.offsets()));
-            let problem = report.problems().next();
-            if let (Some(queued), None) = (&queued, tiered) {
-                left_out = left_out
-                    .or(problem.clone())
-                    .or_else(|| Some(hole(queued.offsets())));
+            let (problem, mut tiered) = (report.problems().next(), None);
+            if let Some(queued) = queued {
+                from = queued.number + 1;
+                if snapshot.as_ref().is_some_and(|s| s.has(queued.offsets())) {
+                    tiered = Some(queued.number);
+                } else {
+                    left_out.get_or_insert(problem.clone().unwrap_or(hole(queued.offsets())));
+                }
             }
-            let gap =
-                snapshot.and_then(|s| self.partition.release(term, tiered.map(|t| t.number), &s));
+            let gap = snapshot.and_then(|s| self.partition.release(term, tiered, &s));
             pace.loss = left_out.clone().or(problem).or(gap.map(hole));
             self.partition
                 .set_error(term, Job::Upload as usize, pace.loss.clone());
@@ -228,15 +223,13 @@ impl Worker {
     /// Makes no request unless the catalog says that a segment has expired.
     async fn retain(&self, term: &Term, pace: &mut Pace) -> Result<Option<Duration>> {
         let (log, interval) = (
-            self.partition.0.log.under(&term.history),
+            self.log().under(&term.history),
             self.limits.retention_interval,
         );
         let policy = self.partition.0.inputs.lock().retention.clone();
-        if let Some(at) = pace
-            .not_before
-            .filter(|at| *at > Instant::now() && pace.failures == 0)
-        {
-            return Ok(Some(at - Instant::now()));
+        let wait = pace.not_before.map(|at| at.duration_since(Instant::now()));
+        if wait.is_some_and(|wait| !wait.is_zero()) && pace.failures == 0 {
+            return Ok(wait);
         }
         let _permit = self.limits.listings.acquire().await;
         let (is_due, next) = if policy.keeps_all() {
@@ -267,32 +260,23 @@ impl Worker {
             return Ok(Some(pace.next_poll(FIRST_BACKOFF)));
         }
         let _permit = self.limits.listings.acquire().await;
-        let stored = self
-            .partition
-            .0
-            .log
-            .fresh_snapshot(Depth::from(start))
-            .await?;
+        let (partition, stored) = (
+            &self.partition,
+            self.log().fresh_snapshot(Depth::from(start)).await?,
+        );
         let snapshot = stored.under(&stored.history().continued_by(&term.history));
-        self.partition.release(term, None, &snapshot);
-        while let Some(queued) = self.partition.next_untiered(0) {
+        partition.release(term, None, &snapshot);
+        while let Some(queued) = partition.next_untiered(0) {
             if term.ended.is_cancelled() || !snapshot.has(queued.offsets()) {
-                let mut damage = snapshot
-                    .contents
-                    .damage()
-                    .range(Key::within(queued.offsets()));
-                damage
-                    .next()
-                    .map_or(Ok(()), |(_, damage)| Err(damage.error.clone()))?;
+                let mut holes = snapshot.without_damaged(&[]).holes().into_iter();
+                let cause = holes.find(|h| h.is_damage && overlaps(&h.offsets, &queued.offsets()));
+                cause.map_or(Ok(()), |hole| Err(hole.error))?;
                 break;
             }
-            self.tiering
-                .remember(&queued.segment, snapshot.offsets().start);
-            self.partition.release(term, Some(queued.number), &snapshot);
+            let (history, start) = (&term.history, snapshot.offsets().start);
+            self.tiering.remember(&queued.segment, history, start);
+            partition.release(term, Some(queued.number), &snapshot);
         }
-        Ok(self
-            .partition
-            .backlog()
-            .map(|_| pace.next_poll(FIRST_BACKOFF)))
+        Ok(partition.backlog().map(|_| pace.next_poll(FIRST_BACKOFF)))
     }
 }

@@ -185,6 +185,11 @@ impl EpochHistory {
         Self(entries.into())
     }
 
+    /// Where the latest epoch starts.
+    pub(crate) fn latest_start(&self) -> Option<i64> {
+        self.0.last().map(|entry| entry.1)
+    }
+
     /// The newest epoch that both have. An epoch has one leader, so their logs share all before it.
     pub(crate) fn last_shared_epoch(&self, other: &Self) -> Option<i32> {
         let mut epochs = self.0.iter().rev().map(|entry| entry.0);

@@ -1,6 +1,6 @@
 //! How transactions end: the markers in the log, and the index of those that abort.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -105,6 +105,11 @@ impl AbortedTransaction {
             last_offset: *offsets.end(),
             last_stable_offset,
         }
+    }
+
+    /// Whether a committed read of `offsets` must know of it.
+    pub(crate) fn overlaps(&self, offsets: &Range<i64>) -> bool {
+        self.last_offset >= offsets.start && self.first_offset < offsets.end
     }
 }
 

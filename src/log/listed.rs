@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::FutureExt;
+use futures::future::join_all;
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use tokio::time::Instant;
@@ -70,16 +71,10 @@ impl ListedSuccessors {
         let (bucket, listings, own_key) = (self.bucket.clone(), self.listings.clone(), key.clone());
         let load = async move {
             let names = bucket.names_from(&own_key.0, own_key.1).await?;
-            let listing = Arc::new(Listing {
-                names,
-                made: Instant::now(),
-            });
-            for start in listing
-                .names
-                .iter()
-                .map(|name| name.start_offset)
-                .chain([own_key.1])
-            {
+            let made = Instant::now();
+            let listing = Arc::new(Listing { names, made });
+            let starts = listing.names.iter().map(|name| name.start_offset);
+            for start in starts.chain([own_key.1]) {
                 listings.insert((own_key.0.clone(), start), listing.clone());
             }
             Ok(listing)
@@ -102,17 +97,11 @@ impl ListedSuccessors {
             // The first poll starts the load, which goes on by itself.
             self.bucket.describe(name).now_or_never();
         }
-        let overlapping = before
-            .iter()
-            .rev()
-            .take_while(|name| name.start_offset >= segment.start_offset());
-        let overlapping = overlapping
-            .filter(|name| name.id != segment.id())
-            .take(CANDIDATES);
+        let is_near = |name: &&Name| name.start_offset >= segment.start_offset();
+        let near = before.iter().rev().take_while(is_near);
+        let others = near.filter(|name| name.id != segment.id()).take(CANDIDATES);
         let mut candidates = Vec::new();
-        for found in
-            futures::future::join_all(overlapping.map(|name| self.bucket.describe(name))).await
-        {
+        for found in join_all(others.map(|name| self.bucket.describe(name))).await {
             match found {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 found => candidates.push(found?),
@@ -138,7 +127,7 @@ impl Successors for ListedSuccessors {
             let is_own = listing
                 .names
                 .first()
-                .is_none_or(|first| first.start_offset >= key.1);
+                .is_none_or(|n| n.start_offset >= key.1);
             if next.is_none() && is_own && listing.made.elapsed() < END_OF_LOG {
                 return Ok(None);
             }
@@ -150,15 +139,8 @@ impl Successors for ListedSuccessors {
             return Ok(None);
         };
         let offsets = segment.offsets().end..next.offsets().end;
-        wanted_bytes(
-            &self.bucket,
-            Span {
-                segment: next,
-                offsets,
-            },
-        )
-        .await
-        .map(Some)
+        let (bucket, segment) = (&self.bucket, next);
+        Ok(Some(wanted_bytes(bucket, Span { segment, offsets }).await?))
     }
 }
 

@@ -61,11 +61,8 @@ impl Scanner {
         }
         loop {
             let position = self.splitter.position();
-            match self
-                .splitter
-                .next(room)
-                .map_err(|error| error.context(&self.segment))?
-            {
+            let split = self.splitter.next(room);
+            match split.map_err(|error| error.context(&self.segment))? {
                 Split::NeedsMore => {
                     let piece = self.bytes.try_next().await?.ok_or_else(|| {
                         let message = format!("{}: its stream ended early", self.segment);

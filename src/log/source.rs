@@ -67,15 +67,10 @@ impl Page {
 
     /// Drops the batches that reach past `end`, and caps `next_offset` to match.
     pub(crate) fn cut_at(&mut self, end: i64) {
-        let kept = self
-            .batches
-            .partition_point(|batch| batch.next_offset() <= end);
-        let end = self
-            .batches
-            .get(kept)
-            .map_or(end, |cut| cut.base_offset().min(end));
+        let kept = self.batches.partition_point(|b| b.next_offset() <= end);
+        let cut = self.batches.get(kept).map_or(end, Batch::base_offset);
         self.batches.truncate(kept);
-        self.next_offset = self.next_offset.min(end);
+        self.next_offset = self.next_offset.min(end).min(cut);
     }
 }
 

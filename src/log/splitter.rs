@@ -78,23 +78,20 @@ impl Splitter {
         let Some(header) = self.header_at(0).transpose()? else {
             return Ok(Split::NeedsMore);
         };
-        let BatchHeader {
-            base_offset,
-            last_offset,
-            size,
-            ..
-        } = header;
+        let (base_offset, last_offset, size) =
+            (header.base_offset, header.last_offset, header.size);
         if size > left {
             return Err(Error::corrupt(format!(
                 "the batch is cut short at {left} of {size} bytes"
             )));
         }
-        let misplaced = || format!("the batch has offsets {base_offset} to {last_offset}");
+        let misplaced = |first: i64, problem: &str| {
+            let message =
+                format!("the batch has offsets {first} to {last_offset}, which {problem}");
+            Err(Error::corrupt(message))
+        };
         if base_offset < self.offsets.start || last_offset >= self.offsets.end {
-            return Err(Error::corrupt(format!(
-                "{}, which do not belong here",
-                misplaced()
-            )));
+            return misplaced(base_offset, "do not belong here");
         }
         if size > room {
             return Ok(Split::TooLarge);
@@ -106,10 +103,7 @@ impl Splitter {
             match self.header_at(size) {
                 None => return Ok(Split::NeedsMore),
                 Some(Ok(next)) if next.base_offset <= last_offset => {
-                    return Err(Error::corrupt(format!(
-                        "{}, which overlap the next",
-                        misplaced()
-                    )));
+                    return misplaced(base_offset, "overlap the next");
                 }
                 // A damaged header is reported when that batch is read.
                 Some(_) => {}
@@ -118,10 +112,7 @@ impl Splitter {
         let batch = Batch::parse(self.take(size as usize))?;
         // Only now is it known where an old, compressed message begins.
         if batch.base_offset() < self.offsets.start {
-            let base_offset = batch.base_offset();
-            return Err(Error::corrupt(format!(
-                "the batch has offsets {base_offset} to {last_offset}, which do not belong here"
-            )));
+            return misplaced(batch.base_offset(), "do not belong here");
         }
         self.bytes.start += size;
         self.offsets.start = batch.next_offset();

@@ -4,13 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use futures::TryStreamExt;
+use futures::future::try_join_all;
 
-use super::snapshot::{Key, Part, Snapshot, covers, overlap};
+use super::snapshot::{Key, Part, Snapshot, covers, offset_set, overlap};
 use super::tiering::Outliner;
 use super::{Guards, RemoteLog, Scanner, StoredCatalog};
 use crate::format::{EpochHistory, ProducerState, parse_transaction_index};
 use crate::storage::{
-    Bucket, IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, Successors, TopicIdPartition,
+    Bucket, IndexType, RemoteLogSegmentMetadata as Segment, RemoteStorageManager, Successors,
+    TopicIdPartition,
 };
 use crate::{Error, Result};
 
@@ -47,15 +49,12 @@ pub struct Verification {
 }
 
 /// Lists the partition and reads every manifest.
-pub(crate) async fn read_snapshot(
-    bucket: &Bucket,
-    partition: &TopicIdPartition,
-) -> Result<Snapshot> {
+pub(crate) async fn read_snapshot(bucket: &Bucket, id: &TopicIdPartition) -> Result<Snapshot> {
     let (storage, catalog) = (
         Arc::new(bucket.clone()),
-        StoredCatalog::read_all(bucket, partition).await?,
+        StoredCatalog::read_all(bucket, id),
     );
-    let log = RemoteLog::in_bucket(storage, catalog, partition.clone(), Guards::default());
+    let log = RemoteLog::in_bucket(storage, catalog.await?, id.clone(), Guards::default());
     log.timeline.stored(i64::MAX).await
 }
 
@@ -67,21 +66,14 @@ pub(crate) async fn verify(
     mut progress: impl FnMut(u64, u64) + Send,
 ) -> Result<Verification> {
     let mut snapshot = read_snapshot(bucket, partition).await?;
-    let segments = Vec::from_iter(
-        snapshot
-            .segments()
-            .filter(|s| is_kept(&snapshot, s))
-            .cloned(),
-    );
+    let mut segments = Vec::from_iter(snapshot.segments().cloned());
+    segments.retain(|segment| is_kept(&snapshot, segment));
     let (mut found, mut failed) = (Verification::default(), Vec::new());
-    let (mut done, total) = (0, segments.iter().map(RemoteLogSegmentMetadata::size).sum());
+    let (mut done, total) = (0, segments.iter().map(Segment::size).sum());
     for (index, segment) in segments.iter().enumerate() {
-        let ahead = Vec::from_iter(segments[index..].iter().take(AHEAD).cloned());
+        let ahead = Arc::new(segments[index..segments.len().min(index + AHEAD)].to_vec());
         let progress = |bytes| progress(done + bytes, total);
-        match found
-            .check(storage, segment, Arc::new(ahead), progress)
-            .await
-        {
+        match found.check(storage, segment, ahead, progress).await {
             Err(error) if error.is_damage() => failed.push((segment, error)),
             outcome => outcome?,
         }
@@ -89,8 +81,7 @@ pub(crate) async fn verify(
     }
 
     // A listing is no snapshot, and reading takes long. What is really wrong is still wrong now.
-    let texts =
-        |snapshot: &Snapshot| Vec::from_iter(listed_problems(snapshot).map(|e| e.to_string()));
+    let texts = |now: &Snapshot| Vec::from_iter(listed_problems(now).map(|e| e.to_string()));
     for _ in 1..LISTINGS {
         let before = texts(&snapshot);
         if failed.is_empty() && before.is_empty() {
@@ -101,18 +92,15 @@ pub(crate) async fn verify(
             break;
         }
     }
-    found.deleted_meanwhile = failed
-        .extract_if(.., |(s, _)| !is_kept(&snapshot, s))
-        .count();
+    let gone = failed.extract_if(.., |(segment, _)| !is_kept(&snapshot, segment));
+    found.deleted_meanwhile = gone.count();
     found.segments = segments.len() - found.deleted_meanwhile;
     found.problems.extend(listed_problems(&snapshot));
     found.orphans = snapshot.orphans();
     let accepted = &snapshot.layout.accepted;
     for (segment, error) in failed {
-        let lost = overlap(
-            &error.offsets().unwrap_or_default(),
-            &snapshot.live(segment),
-        );
+        let live = snapshot.live(segment);
+        let lost = overlap(&error.offsets().unwrap_or_default(), &live);
         match Some(lost).filter(|lost| !lost.is_empty() && error.is_loss()) {
             Some(lost) if covers(accepted, &lost) => found.accepted.push(lost),
             lost => {
@@ -123,51 +111,39 @@ pub(crate) async fn verify(
     }
     if snapshot.view().is_ok() {
         found.offsets = Some(snapshot.offsets());
-        found.holes.extend(
-            snapshot
-                .holes()
-                .into_iter()
-                .filter(|hole| hole.error.is_loss())
-                .map(|hole| hole.offsets),
-        );
+        let lost = snapshot.holes().into_iter().filter(|h| h.error.is_loss());
+        found.holes.extend(lost.map(|hole| hole.offsets));
         found.accepted.extend(&snapshot.gaps() & accepted);
     }
     Ok(found)
 }
 
 /// Whether a segment has data, and is not below the start, where it is as good as deleted.
-fn is_kept(snapshot: &Snapshot, segment: &RemoteLogSegmentMetadata) -> bool {
+fn is_kept(snapshot: &Snapshot, segment: &Segment) -> bool {
     let (contents, key) = (&snapshot.contents, Key::of(segment));
-    let has_data = contents
-        .damage()
-        .get(&key)
-        .is_none_or(|damage| damage.part != Part::Data);
+    let has_data = contents.damage().get(&key).map(|damage| damage.part) != Some(Part::Data);
     has_data && contents.get(key).is_some() && segment.end_offset() >= snapshot.layout.floor
 }
 
 /// What is wrong with a log, whatever its segments hold.
 fn listed_problems(snapshot: &Snapshot) -> impl Iterator<Item = Error> {
-    let records = snapshot
-        .contents
-        .records()
-        .iter()
-        .filter_map(|record| record.history.clone().err());
-    let mut problems = Vec::from_iter(records);
+    let records = snapshot.contents.records().iter();
+    let mut problems = Vec::from_iter(records.filter_map(|record| record.history.clone().err()));
     let mut holes = Vec::new();
     match snapshot.view() {
         Ok(_) => holes = snapshot.holes(),
         Err(error) => problems.extend(problems.is_empty().then_some(error)),
     }
     // An unreadable manifest that leaves no hole is still damage.
-    let unreadable = snapshot.contents.damage().iter().filter(|(key, damage)| {
-        damage.part == Part::Manifest
-            && !holes.iter().any(|hole| hole.offsets.contains(&key.start))
-            && !snapshot.layout.accepted.contains(&key.start)
-    });
-    problems.extend(unreadable.map(|(_, damage)| damage.error.clone()));
-    problems
-        .into_iter()
-        .chain(holes.into_iter().map(|hole| hole.error))
+    let told =
+        &offset_set(holes.iter().map(|hole| hole.offsets.clone())) | &snapshot.layout.accepted;
+    for (key, damage) in snapshot.contents.damage() {
+        if damage.part == Part::Manifest && !told.contains(&key.start) {
+            problems.push(damage.error.clone());
+        }
+    }
+    problems.extend(holes.into_iter().map(|hole| hole.error));
+    problems.into_iter()
 }
 
 impl Verification {
@@ -176,7 +152,7 @@ impl Verification {
     pub(super) async fn check(
         &mut self,
         storage: &dyn RemoteStorageManager,
-        segment: &RemoteLogSegmentMetadata,
+        segment: &Segment,
         successors: Arc<dyn Successors>,
         progress: impl FnMut(u64),
     ) -> Result<()> {
@@ -188,15 +164,14 @@ impl Verification {
     async fn read(
         &mut self,
         storage: &dyn RemoteStorageManager,
-        segment: &RemoteLogSegmentMetadata,
+        segment: &Segment,
         successors: Arc<dyn Successors>,
         mut progress: impl FnMut(u64),
     ) -> Result<()> {
         let mut from = segment.start_offset();
         let read = async {
-            let mut bytes = storage
-                .fetch_with_successors(segment, None, successors, 0, None)
-                .await?;
+            let fetch = storage.fetch_with_successors(segment, None, successors, 0, None);
+            let mut bytes = fetch.await?;
             if segment.is_opaque() {
                 // Its id is a digest of all its bytes.
                 let (mut outliner, mut size) = (Outliner::new("".as_ref(), segment.offsets()), 0);
@@ -206,10 +181,8 @@ impl Verification {
                     size += piece.len() as u64;
                     progress(size);
                 }
-                if !segment
-                    .id()
-                    .is_copy_of(outliner.finish().id(segment.leader_epochs()))
-                {
+                let digest = outliner.finish().id(segment.leader_epochs());
+                if !segment.id().is_copy_of(digest) {
                     return Err(Error::corrupt("its bytes are not those that were tiered"));
                 }
                 self.bytes += size;
@@ -225,43 +198,24 @@ impl Verification {
             }
             Ok(())
         };
-        let outcome: Result<()> = read.await;
-        outcome.map_err(|error| {
-            error
-                .context(segment)
-                .with_offsets(from..segment.offsets().end)
-        })
+        let (outcome, end): (Result<()>, _) = (read.await, segment.offsets().end);
+        outcome.map_err(|error| error.context(segment).with_offsets(from..end))
     }
 }
 
 /// Checks the indexes that a result can depend on. The others are only hints.
-async fn check_indexes(
-    storage: &dyn RemoteStorageManager,
-    segment: &RemoteLogSegmentMetadata,
-) -> Result<()> {
-    let check = |index, parse: fn(&[u8]) -> Result<()>| async move {
-        if index == IndexType::Transaction && segment.is_transaction_index_empty() {
-            return Ok(());
-        }
+async fn check_indexes(storage: &dyn RemoteStorageManager, segment: &Segment) -> Result<()> {
+    let check = |index| async move {
         let bytes = storage.fetch_index(segment, index).await?;
-        let parsed = if bytes.is_empty() {
-            Ok(())
-        } else {
-            parse(&bytes)
+        let parsed = match index {
+            _ if bytes.is_empty() => Ok(()),
+            IndexType::LeaderEpoch => EpochHistory::parse(&bytes).map(drop),
+            IndexType::ProducerSnapshot => ProducerState::parse(&bytes).map(drop),
+            _ => parse_transaction_index(&bytes).map(drop),
         };
         parsed.map_err(|error| error.context(format_args!("{segment}: {index}")))
     };
-    futures::try_join!(
-        check(IndexType::LeaderEpoch, |bytes| EpochHistory::parse(bytes)
-            .map(drop)),
-        check(IndexType::ProducerSnapshot, |bytes| ProducerState::parse(
-            bytes
-        )
-        .map(drop)),
-        check(IndexType::Transaction, |bytes| parse_transaction_index(
-            bytes
-        )
-        .map(drop)),
-    )
-    .map(drop)
+    let mut indexes = vec![IndexType::LeaderEpoch, IndexType::ProducerSnapshot];
+    indexes.extend((!segment.is_transaction_index_empty()).then_some(IndexType::Transaction));
+    try_join_all(indexes.into_iter().map(check)).await.map(drop)
 }

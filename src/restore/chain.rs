@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::format::{encode_transaction_index, parse_transaction_index};
-use crate::log::snapshot::{Damage, Part, Snapshot, Span, offset_set};
+use crate::log::snapshot::{Snapshot, Span, offset_set};
 use crate::log::{RemoteLog, Scanner};
 use crate::storage::{IndexType, Mark};
 use crate::{Error, Result};
@@ -38,22 +38,7 @@ pub(super) struct Chain {
 impl Chain {
     pub(super) fn of(stored: &Snapshot) -> Self {
         // Kafka reads no segment without its indexes.
-        let snapshot = stored.changed(|contents| {
-            for (key, damage) in stored
-                .contents
-                .damage()
-                .iter()
-                .filter(|(_, d)| d.part == Part::Indexes)
-            {
-                contents.set_damage(
-                    *key,
-                    Some(Damage {
-                        part: Part::Data,
-                        ..damage.clone()
-                    }),
-                );
-            }
-        });
+        let snapshot = stored.without_damaged(&[]);
         let (offsets, history) = (snapshot.offsets(), snapshot.history());
         let mut links = Vec::<Span>::new();
         for mut span in snapshot.spans(offsets.clone()) {

@@ -7,6 +7,8 @@ mod buffer;
 #[cfg(all(feature = "cli", unix))]
 mod cli;
 mod log;
+#[cfg(all(feature = "cli", feature = "zstd", feature = "encryption", unix))]
+mod one_path;
 mod paused;
 mod prefetch;
 mod released;

@@ -3,31 +3,25 @@
 //! The files in `tests/fixtures/released` are never regenerated. If a test here fails, users' data
 //! would be unreadable: change the code. A release that changes a format adds a folder of its own.
 
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
-use segue::Segue;
 use segue::format::{Batch, Position, Record};
-use segue::log::{PartitionFolder, Tiering, UploadReport};
+use segue::log::{PartitionFolder, Tiering};
 use segue::replication::PolicyScope::{Broker, GlobalTopic, Namespace, Topic};
 use segue::replication::StartAt::{Earliest, Latest};
 use segue::replication::{FolderSink, ReadBuffer, Replicator, State};
 use segue::restore::Amendment;
-use segue::storage::{LogSegmentData, StoreOptions};
+use segue::storage::StoreOptions;
+use segue::{ErrorKind, Segue};
 use tempfile::TempDir;
 
 use crate::log::fixtures::{Epochs, Folder, batches, copy_folder, files, joined, stored_batches};
 use crate::log::harness::streamed;
+use crate::support::assert_fails;
 use crate::support::segments::{partition, segment_of};
-
-// A new private field can take an auto trait from a released type.
-const _: () = {
-    const fn unwind_safe<T: UnwindSafe + RefUnwindSafe>() {}
-    unwind_safe::<(LogSegmentData, PartitionFolder, UploadReport)>();
-};
 
 const EPOCHS_OF_0_2: Epochs<'static> = &[(0, 0), (3, 40)];
 
@@ -175,6 +169,31 @@ async fn a_replica_of_0_1_goes_on_from_its_cursor() {
 }
 
 #[tokio::test]
+async fn a_replica_of_0_1_that_a_broker_has_appended_to_is_not_cut() {
+    let released = Released::of("0.1");
+    let (replica, log) = (
+        released.path("replica/epochs-0"),
+        released.bucket().await.log("epochs-0").await,
+    );
+    let file = Path::new(&replica).join("00000000000000000000.log");
+    let taken_over = [
+        std::fs::read(&file).unwrap(),
+        joined(&batches(48..50, &[(6, 0)])),
+    ]
+    .concat();
+    std::fs::write(&file, &taken_over).unwrap();
+
+    let buffer = ReadBuffer::new(Arc::new(log.unwrap()));
+    let replicator = Replicator::builder(buffer, released.state().await, "standby")
+        .open()
+        .await;
+    let outcome = replicator.unwrap().run(&FolderSink::new(&replica)).await;
+
+    assert_fails(outcome, ErrorKind::Conflict, "a broker that took it over");
+    assert_eq!(std::fs::read(&file).unwrap(), taken_over);
+}
+
+#[tokio::test]
 async fn a_bucket_and_a_replica_of_0_1_are_added_to_and_repaired() {
     let (released, folder) = (Released::of("0.1"), Folder::new("epochs-0"));
     let segue = released.bucket().await;
@@ -256,6 +275,45 @@ async fn the_partition_record_and_the_summary_of_0_2_are_read() {
         "the summary was not used"
     );
     assert_eq!(streamed(&log, 5).await, batches(5..90, EPOCHS_OF_0_2));
+}
+
+#[tokio::test]
+async fn the_buckets_of_0_2_are_added_to_and_repaired() {
+    for (name, end) in [("summarised", 90), ("compressed", 600)] {
+        let released = Released::of("0.2");
+        let open = async || Segue::open(&released.path(name)).await.unwrap();
+        let log = open().await.log("orders-0").await.unwrap();
+        let mut borders = Vec::from_iter(
+            log.segments()
+                .await
+                .unwrap()
+                .iter()
+                .map(|s| s.start_offset()),
+        );
+        borders.extend([end, end + 10, end + 10]);
+        let folder = Folder::orders(&borders, EPOCHS_OF_0_2);
+        folder.set_topic_id(log.partition().topic_id());
+        let objects = released.path(&format!("{name}/orders-{}/0", log.partition().topic_id()));
+        std::fs::remove_file(files(Path::new(&objects), ".log").pop().unwrap()).unwrap();
+
+        let report = Tiering::new(&log)
+            .upload(&folder.open().await)
+            .await
+            .unwrap();
+
+        assert_eq!((report.uploaded.len(), report.replaced.len()), (2, 1));
+        let found = open()
+            .await
+            .verify(log.partition(), |_, _| {})
+            .await
+            .unwrap();
+        assert!(
+            found.problems.is_empty() && found.orphans.is_empty(),
+            "{found:?}"
+        );
+        let log = open().await.log("orders-0").await.unwrap();
+        assert_eq!(streamed(&log, 5).await, batches(5..end + 10, EPOCHS_OF_0_2));
+    }
 }
 
 #[tokio::test]

@@ -1,7 +1,6 @@
 //! A catalog that the host keeps, in place of the bucket's listing.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,10 +8,11 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::ErrorKind::{InvalidInput, NotFound};
 use crate::log::snapshot::{Contents, Key};
 use crate::storage::SegmentState::{CopyFinished, CopyStarted, DeleteFinished, DeleteStarted};
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// The remote segments of each partition: Kafka's `RemoteLogMetadataManager`.
 ///
@@ -131,14 +131,14 @@ impl HostCatalog {
         self.forget();
         match outcome {
             // Another writer has deleted it already.
-            Err(error) if state == DeleteStarted && error.kind() == ErrorKind::NotFound => Ok(()),
+            Err(error) if state == DeleteStarted && error.kind() == NotFound => Ok(()),
             outcome => outcome,
         }
     }
 }
 
 /// A [`SegmentCatalog`] in memory, for the host to fill.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct MemoryCatalog(Mutex<HashMap<TopicIdPartition, Contents>>);
 
 impl MemoryCatalog {
@@ -154,22 +154,22 @@ impl MemoryCatalog {
     }
 
     /// Applies a change of state, if Kafka allows it.
-    fn transition(&self, segment: &RemoteLogSegmentMetadata, adding: bool) -> Result<()> {
-        self.with(segment.partition(), |contents| {
+    fn transition(&self, segment: RemoteLogSegmentMetadata, adding: bool) -> Result<()> {
+        self.with(&segment.partition().clone(), |contents| {
             let to = segment.state();
-            match contents.get(Key::of(segment)).map(|old| old.state()) {
-                Some(from) if !from.can_become(to) => Err(Error::invalid(format!(
-                    "{segment} cannot go from {from:?} to {to:?}"
-                ))),
-                None if adding && !matches!(to, CopyStarted | CopyFinished) => Err(Error::invalid(
-                    format!("{segment} cannot be added as {to:?}"),
-                )),
-                None if !adding && to != DeleteFinished => Err(Error::new(
-                    ErrorKind::NotFound,
-                    format!("{segment} is not in the catalog"),
-                )),
+            let refuse = |kind, problem| Err(Error::new(kind, format!("{segment} {problem}")));
+            match contents.get(Key::of(&segment)).map(|old| old.state()) {
+                Some(from) if !from.can_become(to) => {
+                    refuse(InvalidInput, format!("cannot go from {from:?} to {to:?}"))
+                }
+                None if adding && !matches!(to, CopyStarted | CopyFinished) => {
+                    refuse(InvalidInput, format!("cannot be added as {to:?}"))
+                }
+                None if !adding && to != DeleteFinished => {
+                    refuse(NotFound, "is not in the catalog".to_owned())
+                }
                 _ => {
-                    contents.insert(segment.clone());
+                    contents.insert(segment);
                     Ok(())
                 }
             }
@@ -180,11 +180,11 @@ impl MemoryCatalog {
 #[async_trait]
 impl SegmentCatalog for MemoryCatalog {
     async fn add(&self, segment: RemoteLogSegmentMetadata) -> Result<()> {
-        self.transition(&segment, true)
+        self.transition(segment, true)
     }
 
     async fn update(&self, segment: RemoteLogSegmentMetadata) -> Result<()> {
-        self.transition(&segment, false)
+        self.transition(segment, false)
     }
 
     async fn find(
@@ -204,11 +204,5 @@ impl SegmentCatalog for MemoryCatalog {
 
     async fn extent(&self, partition: &TopicIdPartition) -> Result<Extent> {
         Ok(self.with(partition, |contents| Extent(contents.stretches().collect())))
-    }
-}
-
-impl fmt::Debug for MemoryCatalog {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemoryCatalog").finish_non_exhaustive()
     }
 }

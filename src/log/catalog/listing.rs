@@ -1,7 +1,5 @@
 //! Compares a listing with the contents that are known, and reads what is new.
 
-use std::ops::Range;
-
 use futures::channel::mpsc;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -64,18 +62,13 @@ impl Difference {
             // A listing that an upload overtakes can show the manifest, and miss what was stored before it.
             if listed.data.and(listed.indexes).is_none() {
                 let starts = name.start_offset..name.start_offset.saturating_add(1);
-                let pages: Vec<_> = bucket
-                    .keys(&known.partition, starts)
-                    .pages()
-                    .try_collect()
-                    .await?;
+                let pages = bucket.keys(&known.partition, starts).pages();
+                let pages: Vec<_> = pages.try_collect().await?;
                 let mut again = pages.into_iter().flat_map(|page| page.segments);
                 listed = again.find(|again| again.id == name.id).unwrap_or(listed);
             }
-            Ok::<_, Error>((
-                listed,
-                bucket.describe_in_bulk(&name, number < CACHED).await?,
-            ))
+            let described = bucket.describe_in_bulk(&name, number < CACHED).await?;
+            Ok::<_, Error>((listed, described))
         };
         let described = queue.enumerate().map(describe).buffer_unordered(BULK_READS);
         let (mut difference, described) = futures::try_join!(list, described.try_collect())?;
@@ -100,9 +93,7 @@ impl Difference {
             };
             let damage = damage_of(segment, listed);
             // Only its manifest can say whether it is stored with another size.
-            let is_unclear = listed
-                .data
-                .is_some_and(|size| size != segment.stored_size());
+            let is_unclear = listed.data.is_some_and(|n| n != segment.stored_size());
             if !is_unclear && (was_damaged || damage.is_some()) {
                 self.damage.push((key, damage));
             }
@@ -120,9 +111,7 @@ impl Difference {
     async fn read_records(&mut self, bucket: &Bucket, known: &Contents) -> Result<()> {
         let listed = Vec::from_iter(self.record_keys());
         for &bounds in &listed {
-            let is_covered = listed
-                .iter()
-                .any(|other| *other != bounds && other.covers(bounds));
+            let is_covered = listed.iter().any(|b| *b != bounds && b.covers(bounds));
             if !is_covered && !known.covers(bounds) {
                 let history = match bucket.recorded_history(&known.partition, bounds).await {
                     Err(error) if !error.is_damage() => return Err(error),
@@ -139,10 +128,7 @@ impl Difference {
         let recorded = contents.newest_record().map(|record| record.bounds.head());
         self.apply_pages(contents);
         for record in self.records {
-            signs.overtaken |= record
-                .history
-                .as_ref()
-                .is_err_and(|e| e.kind() == ErrorKind::NotFound);
+            signs.overtaken |= matches!(&record.history, Err(e) if e.kind() == ErrorKind::NotFound);
             contents.add_record(record);
         }
         self.described
@@ -157,13 +143,7 @@ impl Difference {
                     contents.insert(segment);
                 }
                 Described::Unreadable(error) => {
-                    self.damage.push((
-                        key,
-                        Some(Damage {
-                            part: Part::Manifest,
-                            error,
-                        }),
-                    ));
+                    self.damage.push((key, Some(Part::Manifest.damaged(error))));
                 }
                 Described::Gone => signs.overtaken = true,
             }
@@ -184,44 +164,30 @@ impl Difference {
     }
 
     /// Takes over all that the keys themselves say.
-    fn apply_pages(&mut self, contents: &mut Contents) {
-        let starts = Vec::from_iter(self.pages.iter().map(|page| page.starts.clone()));
-        let was_listed = |start: i64| starts.iter().any(|r: &Range<i64>| r.contains(&start));
-        contents
-            .orphans
-            .retain(|orphan| !was_listed(orphan.start_offset));
+    fn apply_pages(&self, contents: &mut Contents) {
+        let pages = || self.pages.iter();
+        let was_listed = |start: i64| pages().any(|page| page.starts.contains(&start));
         if was_listed(i64::MAX - 1) {
             contents.record_keys = self.record_keys().collect();
-            contents.marks = self
-                .pages
-                .iter()
-                .flat_map(|page| page.marks.clone())
-                .collect();
+            contents.marks = pages().flat_map(|page| page.marks.clone()).collect();
         }
         if was_listed(0) {
-            let parts = self.pages.iter().flat_map(|page| &page.summaries);
+            let parts = pages().flat_map(|page| &page.summaries);
             let lacking = |part| (part, contents.summaries.get(&part).copied().unwrap_or(0));
             contents.summaries = parts.copied().map(lacking).collect();
-            let foreign = self.pages.iter().flat_map(|page| &page.foreign);
-            contents.foreign = foreign
-                .map(|object| (object.key.clone(), object.size))
-                .collect();
+            let foreign = pages().flat_map(|page| &page.foreign);
+            contents.foreign = foreign.map(|o| (o.key.clone(), o.size)).collect();
         }
-        contents.orphans.extend(
-            self.pages
-                .iter_mut()
-                .flat_map(|page| page.orphans.drain(..)),
-        );
+        let orphans = &mut contents.orphans;
+        orphans.retain(|orphan| !was_listed(orphan.start_offset));
+        orphans.extend(pages().flat_map(|page| page.orphans.clone()));
     }
 }
 
 /// The highest start in any record. Below it, segments are expected to vanish.
 pub(super) fn recorded_start(contents: &Contents) -> i64 {
-    let starts = contents
-        .records()
-        .iter()
-        .map(|record| record.bounds.start.max(record.bounds.deleted_below));
-    starts.fold(0, i64::max)
+    let bounds = contents.records().iter().map(|record| record.bounds);
+    bounds.fold(0, |start, b| start.max(b.start).max(b.deleted_below))
 }
 
 fn key_of(listed: &ListedSegment) -> Key {
@@ -230,22 +196,18 @@ fn key_of(listed: &ListedSegment) -> Key {
 
 /// The damage that a listing shows.
 fn damage_of(segment: &Segment, listed: &ListedSegment) -> Option<Damage> {
-    let expected = segment.stored_size();
-    let (part, error) = match (listed.data, listed.indexes) {
-        (None, _) => (
-            Part::Data,
-            Error::new(ErrorKind::Missing, format!("{segment}.log is gone")),
-        ),
+    let (gone, expected) = (
+        |name| format!("{segment}.{name} is gone"),
+        segment.stored_size(),
+    );
+    Some(match (listed.data, listed.indexes) {
+        (None, _) => Part::Data.damaged(Error::new(ErrorKind::Missing, gone("log"))),
         (Some(size), _) if size != expected => {
             let message =
                 format!("{segment}.log has {size} bytes, but its manifest says {expected}");
-            (Part::Data, Error::corrupt(message))
+            Part::Data.damaged(Error::corrupt(message))
         }
-        (_, None) => (
-            Part::Indexes,
-            Error::corrupt(format!("{segment}.indexes is gone")),
-        ),
+        (_, None) => Part::Indexes.damaged(Error::corrupt(gone("indexes"))),
         _ => return None,
-    };
-    Some(Damage { part, error })
+    })
 }

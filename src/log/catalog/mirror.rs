@@ -18,7 +18,9 @@ use tokio::time::Instant;
 use super::listing::{Difference, Signs, recorded_start};
 use crate::Result;
 use crate::log::snapshot::Contents;
-use crate::storage::{Bucket, Mark, SummaryPart, TopicIdPartition};
+use crate::storage::{
+    Bucket, Mark, RemoteLogSegmentMetadata as Segment, SummaryPart, TopicIdPartition,
+};
 
 /// Keys in a page of S3's. Another store's size is learned from its full pages.
 const PAGE: usize = 1000;
@@ -189,19 +191,13 @@ impl Mirror {
         let (contents, per_page) = (&state.contents, (state.page_size / 4).max(1));
         let pages = u32::try_from(contents.len() / per_page).unwrap_or(u32::MAX);
         let is_due = state.relisted.elapsed() >= RELIST_AT_LEAST.max(RELIST_PER_PAGE * pages);
-        let starts = |range| {
-            contents
-                .starting(range)
-                .map(|segment| segment.start_offset())
-        };
+        let starts = |range| contents.starting(range).map(|s| s.start_offset());
         // A dead branch can reach far beyond the live one, which goes on from its own last segment.
         let head = contents.head().map_or(0, |(_, head)| head.start_offset());
         let newest = starts(ALL).nth_back(per_page).unwrap_or(0).min(head);
-        let asked = starts(0..depth.from.saturating_add(1))
-            .next_back()
-            .unwrap_or(0);
+        let asked = starts(0..depth.from.saturating_add(1)).next_back();
         let oldest = starts(ALL).nth(per_page).unwrap_or(0);
-        let from = match newest.min(asked) {
+        let from = match newest.min(asked.unwrap_or(0)) {
             from if is_due || depth.from == 0 || (depth.oldest_page && oldest >= from) => 0,
             from => from,
         };
@@ -214,11 +210,9 @@ impl Mirror {
         }
         borders.dedup();
         borders.push(i64::MAX);
-        let first = (depth.oldest_page && from > 0).then_some(0..oldest);
-        first
-            .into_iter()
-            .chain(borders.windows(2).map(|pair| pair[0]..pair[1]))
-            .collect()
+        let mut ranges = Vec::from_iter((depth.oldest_page && from > 0).then_some(0..oldest));
+        ranges.extend(borders.windows(2).map(|pair| pair[0]..pair[1]));
+        ranges
     }
 
     async fn list(&self, ranges: Vec<Range<i64>>) -> Result<Signs> {
@@ -228,10 +222,8 @@ impl Mirror {
         // whatever deletion the others show, it then shows the reason.
         let (last, others): (Vec<_>, Vec<_>) = ranges.into_iter().partition(|r| r.end == i64::MAX);
         let pages = |ranges: Vec<Range<i64>>| {
-            let listings = ranges
-                .into_iter()
-                .map(|r| self.bucket.keys(&known.partition, r));
-            let listings = Vec::from_iter(listings.map(|listing| listing.pages().boxed()));
+            let pages = |range| self.bucket.keys(&known.partition, range).pages().boxed();
+            let listings = Vec::from_iter(ranges.into_iter().map(pages));
             stream::iter(listings).flatten_unordered(PAGES_AT_ONCE)
         };
         let pages = pages(others).chain(pages(last)).boxed();
@@ -257,20 +249,17 @@ impl Mirror {
         }
         let mut rest = listing.pages().fuse().boxed();
         let (seeded, second) = futures::join!(self.read_summary(partition, parts), rest.next());
-        let pages = stream::iter([Ok(first)].into_iter().chain(second))
-            .chain(rest)
-            .boxed();
+        let pages = stream::iter([Ok(first)].into_iter().chain(second));
+        let pages = pages.chain(rest).boxed();
         let difference = Difference::find(&self.bucket, &seeded, pages, true).await?;
         let is_partial = !seeded.summaries.is_empty();
         let mut signs = self.apply(difference, Some(seeded));
 
         let mut state = self.state.lock();
         // A read in a segment goes on to its end, so all that starts before that must be known.
-        let straddling = state
-            .contents
-            .starting(0..listed)
-            .find(|s| s.end_offset() >= listed);
-        let decided = straddling.map_or(listed, |segment| segment.start_offset());
+        let straddles = |segment: &&Segment| segment.end_offset() >= listed;
+        let straddling = state.contents.starting(0..listed).find(straddles);
+        let decided = straddling.map_or(listed, Segment::start_offset);
         state.relisted = began;
         state.checked = if skips {
             Checked::Below(decided)
@@ -317,11 +306,9 @@ impl Mirror {
                 *contents = seeded;
             }
             let signs = difference.apply(contents);
-            edits
-                .take()
-                .into_iter()
-                .flatten()
-                .for_each(|edit| edit(contents));
+            for edit in edits.take().unwrap_or_default() {
+                edit(contents);
+            }
             signs
         })
     }

@@ -47,7 +47,7 @@ impl Catalog {
     }
 
     /// Only a bucket keeps records, marks and a summary.
-    pub(super) fn stored(&self) -> Option<&Arc<StoredCatalog>> {
+    pub(super) fn stored(&self) -> Option<&StoredCatalog> {
         match self {
             Self::Stored(stored) => Some(stored),
             Self::Host(_) => None,

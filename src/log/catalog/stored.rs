@@ -42,11 +42,8 @@ impl StoredCatalog {
     }
 
     /// A catalog that has read every manifest, and so knows of any that is damaged.
-    pub(crate) async fn read_all(
-        bucket: &Bucket,
-        partition: &TopicIdPartition,
-    ) -> Result<Arc<Self>> {
-        let catalog = Self::new(bucket, partition);
+    pub(crate) async fn read_all(bucket: &Bucket, id: &TopicIdPartition) -> Result<Arc<Self>> {
+        let catalog = Self::new(bucket, id);
         catalog.mirror.read_all().await.map(|()| catalog.clone())
     }
 
@@ -103,7 +100,7 @@ impl StoredCatalog {
     }
 
     /// Waits until everything that a read at `offset` depends on has been compared with a listing.
-    pub(super) async fn contents(&self, offset: i64) -> Result<Arc<Contents>> {
+    pub(crate) async fn contents(&self, offset: i64) -> Result<Arc<Contents>> {
         if !self.is_loaded() {
             self.refresh(Depth::ENDS).await?;
         }
@@ -111,13 +108,9 @@ impl StoredCatalog {
             Checked::All => {}
             Checked::Below(end) if offset < end => {
                 // A reader that is past halfway will want the rest, and should not wait for it then.
-                let first = self
-                    .mirror
-                    .contents()
-                    .starting(0..end)
-                    .next()
-                    .map(|s| s.start_offset());
-                if offset > first.unwrap_or(0).midpoint(end) {
+                let contents = self.mirror.contents();
+                let first = contents.starting(0..end).next();
+                if offset > first.map_or(0, |s| s.start_offset()).midpoint(end) {
                     drop(self.check_rest());
                 }
             }
@@ -131,19 +124,17 @@ impl StoredCatalog {
         let mirror = self.mirror.clone();
         let written = self.summarising.with(|summarising| async move {
             let (_summarising, partition) = (summarising, mirror.contents().partition.clone());
+            let bucket = &mirror.bucket;
             let summary::Plan { write, delete } = summary::plan(&mirror.contents());
             for (part, segments) in write {
-                mirror
-                    .bucket
-                    .put_summary(&partition, part, &segments)
-                    .await?;
+                bucket.put_summary(&partition, part, &segments).await?;
                 mirror.edit(move |contents| _ = contents.summaries.insert(part, 0));
             }
             let keys = Vec::from_iter(delete.iter().map(|part| part.key(&partition)));
             if !keys.is_empty() {
                 mirror.edit(move |contents| contents.summaries.retain(|p, _| !delete.contains(p)));
             }
-            mirror.bucket.delete_keys(keys).await
+            bucket.delete_keys(keys).await
         });
         if let Err(error) = written.await {
             let partition = self.mirror.contents().partition.clone();

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::files::read_optional;
 use crate::Result;
@@ -91,10 +93,7 @@ impl LogDirectory {
             Err(error) if error.is_missing_file() => return Ok(None),
             stamp => stamp?,
         };
-        let mut known = self
-            .checkpoints
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.checkpoints.lock();
         if let Some((_, rows)) = known.get(checkpoint).filter(|(seen, _)| *seen == stamp) {
             return Ok(Some(rows.clone()));
         }
@@ -147,27 +146,19 @@ impl LogDirectory {
     /// It stops at the second.
     fn registered_brokers(&self) -> Result<HashSet<Vec<u8>>> {
         let mut ids = HashSet::new();
+        let id = |value: &[u8]| Some(value.strip_prefix(&REGISTER_BROKER)?.get(1..5)?.to_vec());
         for entry in std::fs::read_dir(self.path.join(format!("{CLUSTER_METADATA}-0")))? {
             let path = entry?.path();
-            if path
-                .extension()
-                .is_none_or(|suffix| suffix != "log" && suffix != "checkpoint")
-            {
+            let suffix = path.extension().unwrap_or_default();
+            if suffix != "log" && suffix != "checkpoint" {
                 continue;
             }
             let mut file = SegmentFile::open(&path, 0)?;
             while ids.len() < 2
                 && let Some(batch) = file.next_active_batch()?
             {
-                let records = if batch.is_control() {
-                    Vec::new()
-                } else {
-                    batch.records()?
-                };
-                let values = records.iter().filter_map(|record| record.value.as_deref());
-                let id =
-                    |value: &[u8]| Some(value.strip_prefix(&REGISTER_BROKER)?.get(1..5)?.to_vec());
-                ids.extend(values.filter_map(id));
+                let records = batch.records()?.into_iter().filter(|_| !batch.is_control());
+                ids.extend(records.filter_map(|record| id(&record.value?)));
             }
         }
         Ok(ids)

@@ -93,6 +93,11 @@ impl Listing {
         self.bases[index]..self.bases.get(index + 1).copied().unwrap_or(i64::MAX)
     }
 
+    /// The place of the segment that would have `offset`.
+    pub(super) fn index_of(&self, offset: i64) -> usize {
+        self.bases.partition_point(|base| *base <= offset).max(1) - 1
+    }
+
     /// As [`check_gap`](Self::check_gap), for the offsets below the first segment.
     pub(super) fn check_start(&self, dir: &Path) -> Result<()> {
         self.check_gap(dir, 0..self.bases.first().copied().unwrap_or(0))

@@ -1,6 +1,7 @@
 //! Which partition a folder holds, and under which epochs.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -64,11 +65,8 @@ impl PartitionFolder {
                     continue;
                 }
             };
-            let read = |any: bool| {
-                any.then(|| Self::read(&child, Some(&directory)))
-                    .transpose()
-            };
-            match has_segments(&child).and_then(read).transpose() {
+            let read = |any: bool| any.then(|| Self::read(&child, Some(&directory)));
+            match has_segments(&child).map_or_else(|error| Some(Err(error)), read) {
                 None => continue,
                 // The broker has just deleted it.
                 Some(Err(_)) if !child.exists() => {}
@@ -94,28 +92,19 @@ impl PartitionFolder {
 
     fn read(path: &Path, directory: Option<&Arc<LogDirectory>>) -> Result<Self> {
         let failed = |error| Error::io("open", path, error);
-        let (given, real) = (
-            std::path::absolute(path).map_err(failed)?,
-            path.canonicalize().map_err(failed)?,
-        );
+        let real = path.canonicalize().map_err(failed)?;
         // The folder may be a link to another disk. Its name and its checkpoints are then the link's.
-        let given = if given.file_name().is_some() {
-            &given
-        } else {
-            &real
-        };
-        let name = name_of(given)?;
+        let given = std::path::absolute(path).map_err(failed)?;
+        let given = given.file_name().map_or(&real, |_| &given);
         let beside = |path: &Path| Arc::new(LogDirectory::new(path.parent().unwrap_or(path)));
         let mut directory = directory.cloned().unwrap_or_else(|| beside(given));
         if given.is_symlink() && !directory.has_checkpoints() {
             directory = beside(&real);
         }
-        let id = read_topic_id(&real)?;
-        let partition = name.with_id(id.unwrap_or_default());
-        let partition = if id.is_some() {
-            partition
-        } else {
-            partition.with_derived_id()
+        let (name, id) = (name_of(given)?, read_topic_id(&real)?);
+        let partition = match id {
+            Some(id) => name.with_id(id),
+            None => name.with_id(Uuid::default()).with_derived_id(),
         };
         Ok(Self {
             path: real,
@@ -132,6 +121,15 @@ impl PartitionFolder {
     /// What it holds.
     pub fn partition(&self) -> &TopicIdPartition {
         &self.partition
+    }
+
+    /// The file of the segment at `base`.
+    pub(super) fn log(&self, base: i64) -> PathBuf {
+        segment_file(&self.path, base, "log")
+    }
+
+    fn row(&self, checkpoint: &'static str) -> Result<Row> {
+        self.directory.row(checkpoint, self.partition.name())
     }
 
     /// Fails if the topic was deleted and made again, which leaves a new log under the same path.
@@ -157,24 +155,50 @@ impl PartitionFolder {
 
     /// The partition's entry in the broker's high watermark checkpoint.
     pub(super) fn high_watermark(&self) -> Result<Row> {
-        self.directory.row(HIGH_WATERMARKS, self.partition.name())
+        self.row(HIGH_WATERMARKS)
     }
 
     /// The broker's log start if that is above its first file's base, or else 0.
     pub(super) fn checkpointed_start(&self) -> Result<i64> {
-        Ok(self
-            .directory
-            .row(LOG_STARTS, self.partition.name())?
-            .offset()
-            .unwrap_or(0))
+        Ok(self.row(LOG_STARTS)?.offset().unwrap_or(0))
     }
 
     /// The offset below which the broker says that its cleaner has been. A damaged file says nothing.
     pub(super) fn cleaned_below(&self) -> Option<i64> {
-        self.directory
-            .row(CLEANED, self.partition.name())
-            .ok()?
-            .offset()
+        self.row(CLEANED).ok()?.offset()
+    }
+
+    /// A closed file that ends at a `gap` before the next was compacted, or a file between them is missing. It is a
+    /// loss unless the broker's own files show that the cleaner has been there. `has_gaps` says whether the file with
+    /// some offsets lacks a record before its last.
+    pub(super) fn check_cleaned(
+        &self,
+        listing: &Listing,
+        gap: Range<i64>,
+        has_gaps: impl Fn(Range<i64>) -> bool,
+    ) -> Result<()> {
+        if gap.is_empty() {
+            return Ok(());
+        }
+        let (own, cleaned_below) = (listing.index_of(gap.start), self.cleaned_below());
+        // The cleaner goes from the oldest file on, so gaps within one show it for all before.
+        let mut witnesses = own + usize::from(cleaned_below.is_some())..listing.bases.len();
+        let was_cleaned =
+            cleaned_below >= Some(gap.end) || witnesses.any(|at| has_gaps(listing.offsets(at)));
+        // Kafka deletes a segment's indexes with it, and the cleaner does too.
+        let has_index =
+            listing.bases[own] < gap.start && segment_file(&self.path, gap.start, "index").exists();
+        if was_cleaned && !has_index {
+            return Ok(());
+        }
+        let message = format!(
+            "{} is missing, and with it offsets {} to {}; restore it or, if compaction removed those records, keep \
+             the folder beside its broker's {CLEANED}, or upload it with --compacted",
+            self.log(gap.start).display(),
+            gap.start,
+            gap.end - 1
+        );
+        Err(Error::new(ErrorKind::Missing, message).with_offsets(gap))
     }
 
     pub(super) fn cluster_id(&self) -> Result<Option<String>> {
@@ -182,7 +206,7 @@ impl PartitionFolder {
     }
 
     /// The broker's producer snapshot for `offset`, if it has a good one.
-    pub(in crate::log) fn producers_at(&self, offset: i64) -> Result<Option<ProducerState>> {
+    pub(crate) fn producers_at(&self, offset: i64) -> Result<Option<ProducerState>> {
         let bytes = read_optional(&segment_file(&self.path, offset, "snapshot"))?;
         Ok(bytes.and_then(|bytes| ProducerState::parse(&bytes).ok()))
     }
@@ -196,7 +220,7 @@ impl PartitionFolder {
         let Some(base) = listing.bases.iter().rfind(|base| **base < start) else {
             return Ok(false);
         };
-        let mut file = SegmentFile::open(&segment_file(&self.path, *base, "log"), *base)?;
+        let mut file = SegmentFile::open(&self.log(*base), *base)?;
         while let Some(batch) = file.next_active_batch()? {
             if batch.next_offset() > start {
                 return Ok(batch.base_offset() < start);
@@ -217,11 +241,7 @@ impl PartitionFolder {
             return Ok(checkpoint.clone());
         };
         let below = self.scan_history(listing, start)?;
-        let oldest = checkpoint
-            .entries()
-            .iter()
-            .take(1)
-            .map(|(epoch, _)| (*epoch, first));
+        let oldest = checkpoint.entries().first().map(|entry| (entry.0, first));
         Ok(EpochHistory::new(oldest)?.extended(&below.extended(checkpoint)))
     }
 
@@ -232,7 +252,7 @@ impl PartitionFolder {
         let mut end = listing.bases.first().copied().unwrap_or(0);
         for index in 0..listing.bases.partition_point(|base| *base < limit) {
             let (offsets, active) = (listing.offsets(index), index + 1 == listing.bases.len());
-            let path = segment_file(&self.path, offsets.start, "log");
+            let path = self.log(offsets.start);
             let mut file = SegmentFile::open_at(&path, 0, offsets.clone())?;
             loop {
                 let position = file.position();
@@ -267,27 +287,21 @@ fn has_segments(dir: &Path) -> Result<bool> {
 fn read_topic_id(dir: &Path) -> Result<Option<Uuid>> {
     let file = dir.join(PARTITION_METADATA);
     let bytes = read_optional(&file)?.filter(|bytes| !bytes.is_empty());
-    let id = bytes
-        .map(|bytes| parse_partition_metadata(&bytes))
-        .transpose();
+    let id = bytes.as_deref().map(parse_partition_metadata).transpose();
     id.map_err(|error| error.context(file.display()))
 }
 
 /// The partition that a folder had before the broker renamed it, as to `orders-0.<id>-delete`.
 fn retired(path: &Path) -> Option<TopicPartition> {
     let name = path.file_name()?.to_str()?;
-    let name = NOT_LIVE
-        .iter()
-        .find_map(|ending| name.strip_suffix(ending))?;
+    let name = NOT_LIVE.iter().find_map(|end| name.strip_suffix(end))?;
     name.rsplit_once('.')?.0.parse().ok()
 }
 
 fn name_of(path: &Path) -> Result<TopicPartition> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let name = match NOT_LIVE.iter().find(|ending| name.ends_with(*ending)) {
-        Some(ending) => Err(Error::invalid(format!(
-            "a folder ending in {ending} is not live"
-        ))),
+    let name = match NOT_LIVE.iter().find(|end| name.ends_with(*end)) {
+        Some(end) => Err(Error::invalid(format!("a {end} folder is not live"))),
         None => name.parse(),
     };
     name.map_err(|error| error.context(path.display()))

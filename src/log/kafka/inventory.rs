@@ -1,35 +1,38 @@
-//! A partition folder as the [`Inventory`] of an upload. All of this blocks.
+//! A partition folder as the [`Inventory`] of an upload.
 //!
 //! Nothing in a folder changes atomically with anything else. So the inventory is based on one
 //! [`FolderState`], and is valid only if the files are unchanged afterwards.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
-use std::path::PathBuf;
 
 use super::PartitionFolder;
 use super::directory::{HIGH_WATERMARKS, Row};
-use super::files::{Listing, segment_file};
+use super::files::Listing;
 use crate::format::EpochHistory;
 use crate::log::tiering::{Inventory, Outline, Outlines, Stamp};
+use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
 /// Which parts of a folder to include.
 #[derive(Debug, Clone, Copy, Default)]
-pub(in crate::log) struct Scope {
-    pub(in crate::log) include_active: bool,
+pub(crate) struct Scope {
+    pub(crate) include_active: bool,
     /// Whether a checkpointed log start counts as a request to delete, if the caller has said.
-    pub(in crate::log) follow_deletes: Option<bool>,
+    pub(crate) follow_deletes: Option<bool>,
     /// Whether the caller says that the log is compacted.
-    pub(in crate::log) compacted: bool,
+    pub(crate) compacted: bool,
 }
 
 /// A folder's listing and checkpoints.
 #[derive(Debug, Clone)]
-pub(in crate::log) struct FolderState {
+pub(crate) struct FolderState {
     folder: PartitionFolder,
     scope: Scope,
     high_watermark: Row,
     version: Version,
+    /// Those of the closed files, once it is [stamped](Self::stamped). A file that is gone has none.
+    stamps: Vec<Option<Stamp>>,
 }
 
 /// Everything that determines what a folder has to tier.
@@ -46,18 +49,19 @@ struct Version {
 }
 
 impl FolderState {
-    pub(in crate::log) fn take(folder: PartitionFolder, scope: Scope) -> Result<Self> {
+    pub(crate) async fn take(folder: &PartitionFolder, scope: Scope) -> Result<Self> {
+        let folder = folder.clone();
+        blocking(move || Self::read(folder, scope)).await
+    }
+
+    fn read(folder: PartitionFolder, scope: Scope) -> Result<Self> {
         // Read before the listing, so that every offset below it is in a listed file.
         let high_watermark = folder.high_watermark()?;
         let listing = Listing::read(folder.path())?;
-        let limit = high_watermark.offset().unwrap_or(i64::MAX);
-        let stamp = |base: &i64| Stamp::of(&segment_file(folder.path(), *base, "log")).ok();
+        let stamp = |base: &i64| Stamp::of(&folder.log(*base)).ok();
         let active = listing.bases.last().filter(|_| scope.include_active);
         let version = Version {
-            closed: listing
-                .bases
-                .partition_point(|base| *base <= limit)
-                .saturating_sub(1),
+            closed: listing.index_of(high_watermark.offset().unwrap_or(i64::MAX)),
             active: active.map(|base| (stamp(base), high_watermark)),
             checkpoint: folder.checkpoint()?,
             start: folder.checkpointed_start()?,
@@ -69,12 +73,13 @@ impl FolderState {
             scope,
             high_watermark,
             version,
+            stamps: Vec::new(),
         })
     }
 
     /// Whether an upload is due, if `tiered` is the state at the last one. A partition that has no high
     /// watermark yet waits for one.
-    pub(in crate::log) fn has_news(&self, tiered: Option<&Self>) -> bool {
+    pub(crate) fn has_news(&self, tiered: Option<&Self>) -> bool {
         let waits = match self.high_watermark {
             Row::Absent => true,
             Row::Pending => self.version.closed == 0,
@@ -84,28 +89,26 @@ impl FolderState {
     }
 
     /// The first file's base.
-    pub(in crate::log) fn first(&self) -> i64 {
+    pub(crate) fn first(&self) -> i64 {
         self.version.listing.bases.first().copied().unwrap_or(0)
     }
 
-    fn log(&self, base: i64) -> PathBuf {
-        segment_file(self.folder.path(), base, "log")
+    pub(crate) async fn stamped(mut self) -> Result<Self> {
+        let stamp = move || {
+            let closed = &self.version.listing.bases[..self.version.closed];
+            let stamp = |base: &i64| Stamp::of(&self.folder.log(*base)).ok();
+            self.stamps = closed.iter().map(stamp).collect();
+            Ok(self)
+        };
+        blocking(stamp).await
     }
 
-    /// The stamps of the closed files. A file that is gone has none.
-    pub(in crate::log) fn stamps(&self) -> Vec<Option<Stamp>> {
-        let closed = self.version.listing.bases[..self.version.closed].iter();
-        closed
-            .map(|base| Stamp::of(&self.log(*base)).ok())
-            .collect()
+    pub(crate) async fn has_changed(&self) -> Result<bool> {
+        Ok(self.clone().stamped().await?.stamps != self.stamps)
     }
 
-    /// Reads the files that `known` lacks. `tiered` are the offsets of the bucket's log.
-    pub(in crate::log) fn inventory(
-        &self,
-        tiered: Range<i64>,
-        known: &mut Outlines,
-    ) -> Result<Inventory> {
+    /// Reads the files that `known` lacks. `tiered` are the offsets of the bucket's log. It blocks.
+    pub(crate) fn inventory(&self, tiered: Range<i64>, known: &Outlines) -> Result<Inventory> {
         let (folder, listing) = (&self.folder, &self.version.listing);
         if self.high_watermark == Row::Pending {
             let message = format!(
@@ -126,7 +129,7 @@ impl FolderState {
         self.take_start(&mut inventory, tiered.start)?;
         known.forget_below(self.first());
         for offsets in (0..self.version.closed).map(|index| listing.offsets(index)) {
-            let outline = known.of(&self.log(offsets.start), offsets.clone());
+            let outline = known.of(&self.folder.log(offsets.start), offsets.clone());
             if let Some(outline) = inventory.note_unread(offsets.clone(), outline)? {
                 listing.check_gap(folder.path(), outline.end..offsets.end)?;
                 inventory.files.push(outline);
@@ -142,31 +145,15 @@ impl FolderState {
         Ok(inventory)
     }
 
-    /// A file that ends before the next begins was compacted, or a file between them is missing. It is a
-    /// loss unless the broker's own files show that the cleaner has been there.
+    /// A file that another is missing after covers only the offsets of its own batches.
     fn cut_missing_files(&self, inventory: &mut Inventory) {
-        let cleaned_below = self.version.cleaned_below;
-        // The cleaner goes from the oldest file on, so gaps within one show it for all before.
-        let mut shown = self.scope.compacted;
-        for file in inventory.files.iter_mut().rev() {
-            let gap = file.end..file.offsets.end;
-            let was_cleaned =
-                shown || cleaned_below.map_or(file.has_gaps, |below| gap.end <= below);
-            shown |= file.has_gaps;
-            // Kafka deletes a segment's indexes with it, and the cleaner does too.
-            let has_index =
-                || file.size > 0 && self.log(gap.start).with_extension("index").exists();
-            if !gap.is_empty() && (!was_cleaned || has_index()) {
-                let message = format!(
-                    "{} is missing, and with it offsets {} to {}; restore it or, if compaction removed \
-                     those records, say that the topic is compacted",
-                    self.log(gap.start).display(),
-                    gap.start,
-                    gap.end - 1
-                );
-                inventory
-                    .unread
-                    .push(Error::new(ErrorKind::Missing, message).with_offsets(gap));
+        let sparse = inventory.files.iter().filter(|file| file.has_gaps);
+        let sparse = BTreeSet::from_iter(sparse.map(|file| file.offsets.start));
+        let has_gaps = |file: Range<i64>| self.scope.compacted || sparse.contains(&file.start);
+        for file in &mut inventory.files {
+            let (listing, gap) = (&self.version.listing, file.end..file.offsets.end);
+            if let Err(error) = self.folder.check_cleaned(listing, gap, has_gaps) {
+                inventory.unread.push(error);
                 file.offsets.end = file.end;
             }
         }
@@ -174,11 +161,9 @@ impl FolderState {
     }
 
     fn take_start(&self, inventory: &mut Inventory, tiered_start: i64) -> Result<()> {
-        let Version {
-            start, ref listing, ..
-        } = self.version;
+        let (start, listing) = (self.version.start, &self.version.listing);
         if let Some(&active) = listing.bases.last().filter(|base| **base < start) {
-            let end = Outline::of_open(&self.log(active), active, i64::MAX)?.end;
+            let end = Outline::of_open(&self.folder.log(active), active, i64::MAX)?.end;
             if end < start {
                 inventory.warnings.push(format!(
                     "the checkpointed log start {start} lies beyond the folder's end at {end}, and \
@@ -207,11 +192,11 @@ impl FolderState {
             return Ok(());
         };
         let limit = self.high_watermark.offset().unwrap_or(i64::MAX);
-        let size = |base| Stamp::of(&self.log(base)).map_or(0, Stamp::size);
+        let size = |base| Stamp::of(&self.folder.log(base)).map_or(0, Stamp::size);
         inventory.active_left_out = !include_active && size(active) > 0;
         let mut is_uncommitted = base < active;
         if include_active {
-            let outline = Outline::of_open(&self.log(base), base, limit)?;
+            let outline = Outline::of_open(&self.folder.log(base), base, limit)?;
             let (name, torn, whole) = (outline.name(), outline.torn, outline.size);
             if torn > 0 {
                 inventory.warnings.push(format!(
@@ -220,11 +205,9 @@ impl FolderState {
             }
             is_uncommitted |= limit < i64::MAX && whole + torn < size(base);
             inventory.offsets.end = outline.end;
-            inventory
-                .files
-                .extend(Some(outline).filter(|outline| outline.size > 0));
+            inventory.files.extend((whole > 0).then_some(outline));
         } else if base < tiered_end {
-            inventory.withheld = Some(Outline::of_open(&self.log(base), base, limit)?);
+            inventory.withheld = Some(Outline::of_open(&self.folder.log(base), base, limit)?);
         }
         inventory.uncommitted_from = is_uncommitted.then_some(inventory.offsets.end);
         Ok(())
@@ -233,17 +216,12 @@ impl FolderState {
     /// Notes where the folder has batches, up to its latest epoch. A broker checkpoints a new epoch at once,
     /// and its high watermark seconds later. The batches between the two tell where the log has forked.
     fn take_before_election(&self, inventory: &mut Inventory) -> Result<()> {
-        let election = inventory
-            .history
-            .entries()
-            .last()
-            .map_or(0, |entry| entry.1);
+        let election = inventory.history.latest_start().unwrap_or(0);
         let open = &self.version.listing.bases[self.version.closed..];
         if self.high_watermark.offset().is_some_and(|at| at < election) {
             for &base in open.iter().take_while(|base| **base < election) {
-                inventory
-                    .uncommitted
-                    .push(Outline::of_open(&self.log(base), base, election)?);
+                let outline = Outline::of_open(&self.folder.log(base), base, election)?;
+                inventory.uncommitted.push(outline);
             }
         }
         inventory.read_below = election;
@@ -252,17 +230,12 @@ impl FolderState {
 
     /// Uses the checkpoint's history if the batches agree with it, and otherwise rebuilds it from them.
     fn settle_history(&self, inventory: &mut Inventory) -> Result<()> {
-        let Version {
-            listing,
-            checkpoint,
-            start,
-            ..
-        } = &self.version;
+        let (listing, checkpoint) = (&self.version.listing, &self.version.checkpoint);
         let extend = |checkpoint: &EpochHistory| self.folder.extend_history(listing, checkpoint);
         let problem = match checkpoint.as_ref().map(extend).transpose()? {
             Some(history) if inventory.outlines().all(|file| file.agrees_with(&history)) => {
                 let begins = checkpoint.as_ref().and_then(EpochHistory::start);
-                if let Some(begins) = begins.filter(|at| *at > self.first().max(*start))
+                if let Some(begins) = begins.filter(|at| *at > self.first().max(self.version.start))
                     && !inventory.files.is_empty()
                 {
                     inventory.warnings.push(format!(

@@ -18,6 +18,7 @@ use super::files::{Listing, read_optional, segment_file};
 use crate::format::{Batch, EpochHistory, Position, offset_index_floor};
 use crate::log::bookmarks::{Bookmark, Bookmarks};
 use crate::log::source::check_epoch;
+use crate::log::tiering::Outline;
 use crate::log::{LogSource, LogView, Page, SegmentFile};
 use crate::storage::TopicIdPartition;
 use crate::task::{TaskLock, blocking};
@@ -176,11 +177,7 @@ impl Files {
         let mut page = Page::new(Vec::new(), offset);
         while page.batches.is_empty() && page.next_offset < view.high_watermark {
             let from = page.next_offset;
-            let index = listing
-                .bases
-                .partition_point(|base| *base <= from)
-                .saturating_sub(1);
-            match self.fill(&mut page, snapshot, index, max_bytes) {
+            match self.fill(&mut page, snapshot, listing.index_of(from), max_bytes) {
                 // If there are batches to return, the next read reports the damage.
                 Err(error) if page.batches.is_empty() => return Err(error),
                 _ if page.next_offset == from => break,
@@ -198,10 +195,8 @@ impl Files {
         index: usize,
         max_bytes: usize,
     ) -> Result<()> {
-        let (offsets, limit) = (
-            snapshot.listing.offsets(index),
-            snapshot.view.high_watermark,
-        );
+        let (offsets, view) = (snapshot.listing.offsets(index), &snapshot.view);
+        let limit = view.high_watermark;
         let mut file = self.seek(&snapshot.listing, index, page.next_offset)?;
         let (mut bytes, mut last) = (0, None);
         while page.next_offset < limit {
@@ -211,11 +206,14 @@ impl Files {
                     let message = format!("{} is being truncated", self.folder.path().display());
                     return Err(Error::new(ErrorKind::NotReady, message));
                 }
-                snapshot
-                    .listing
-                    .check_gap(self.folder.path(), file.next_offset()..offsets.end)?;
+                let (listing, gap) = (&snapshot.listing, file.next_offset()..offsets.end);
+                listing.check_gap(self.folder.path(), gap.clone())?;
+                self.folder.check_cleaned(listing, gap, |offsets| {
+                    let path = self.folder.log(offsets.start);
+                    Outline::of_whole(&path, None, offsets).is_ok_and(|file| file.has_gaps)
+                })?;
                 // A truncation deletes the later segments before it cuts this one.
-                let next = segment_file(self.folder.path(), offsets.end, "log");
+                let next = self.folder.log(offsets.end);
                 std::fs::metadata(&next).map_err(|error| Error::io("read", &next, error))?;
                 page.next_offset = offsets.end.min(limit);
                 break;
@@ -228,8 +226,8 @@ impl Files {
                 page.next_offset = page.next_offset.max(batch.base_offset().min(limit));
                 break;
             }
-            check_epoch(&batch, &snapshot.view.history)
-                .map_err(|e| e.context(self.folder.path().display()))?;
+            let checked = check_epoch(&batch, &view.history);
+            checked.map_err(|error| error.context(self.folder.path().display()))?;
             (page.next_offset, last) = (batch.next_offset(), Some(position));
             page.batches.push(batch);
         }
@@ -254,10 +252,8 @@ impl Files {
             (file.next_batch().ok()??.last_offset() < offset).then_some(file)
         };
         let bookmark = self.bookmarks.floor(&base, offset);
-        if let Some(file) = bookmark
-            .filter(|mark| mark.offset == offset)
-            .and_then(|m| anchored(m.position))
-        {
+        let exact = bookmark.filter(|mark| mark.offset == offset);
+        if let Some(file) = exact.and_then(|mark| anchored(mark.position)) {
             return Ok(file);
         }
         let index = (offset > base).then(|| read_optional(&segment_file(dir, base, "index")));

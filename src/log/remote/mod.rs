@@ -8,7 +8,7 @@ mod walk;
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
@@ -27,7 +27,7 @@ use super::snapshot::{Part, Snapshot};
 use super::{Cursors, LogSource, LogView, Page, SegmentCatalog};
 use crate::format::{Batch, EpochHistory, Position};
 use crate::storage::{
-    IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, SegmentStream,
+    Bucket, IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, SegmentStream,
     Successor, Successors, TopicIdPartition,
 };
 use crate::{Error, ErrorKind, Result};
@@ -161,12 +161,8 @@ impl RemoteLog {
         let mut batches: Vec<Batch> = Vec::new();
         let mut bytes = 0;
         while batches.is_empty() || bytes < max_bytes {
-            let room = if batches.is_empty() {
-                u64::MAX
-            } else {
-                (max_bytes - bytes) as u64
-            };
-            match walk.step(room).await {
+            let room = batches.first().map_or(usize::MAX, |_| max_bytes - bytes);
+            match walk.step(room as u64).await {
                 Ok(Step::Batch(batch)) => {
                     bytes += batch.size();
                     batches.push(batch);
@@ -322,6 +318,28 @@ impl RemoteLog {
         self.timeline.stored(-1).await.map(drop)
     }
 
+    /// Its bucket, and the log there from before its topic had an id.
+    pub(super) fn with_derived_id(&self) -> Option<(Bucket, Self)> {
+        let bucket = self.timeline.catalog.stored()?.bucket().clone();
+        let (storage, derived) = (
+            self.timeline.storage.clone(),
+            self.partition().with_derived_id(),
+        );
+        let catalog = StoredCatalog::new(&bucket, &derived);
+        Some((
+            bucket,
+            Self::in_bucket(storage, catalog, derived, self.guards.clone()),
+        ))
+    }
+
+    /// The offset below which the hot log that it was joined to says that records were deleted on request.
+    pub(crate) async fn deleted_below(&self) -> Result<i64> {
+        let Some(hot) = self.timeline.hot.lock().as_ref().and_then(Weak::upgrade) else {
+            return Ok(0);
+        };
+        Ok(hot.view().await?.deleted_below)
+    }
+
     pub(crate) fn storage(&self) -> &dyn RemoteStorageManager {
         &*self.timeline.storage
     }
@@ -348,11 +366,8 @@ impl RemoteLog {
     async fn checked(&self, position: Position) -> Result<Snapshot> {
         let offset = position.offset;
         let mut snapshot = self.snapshot(offset).await?;
-        let depth = match snapshot
-            .view()?
-            .check(position)
-            .map_err(|error| error.kind())
-        {
+        let checked = snapshot.view()?.check(position);
+        let depth = match checked.map_err(|error| error.kind()) {
             Ok(()) => return Ok(snapshot),
             Err(ErrorKind::BeyondEnd) => Some(Depth::NEWEST),
             Err(ErrorKind::BelowStart) => Some(Depth::ENDS),

@@ -6,7 +6,7 @@
 
 use std::future::ready;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 
 use super::RemoteLog;
 use super::timeline::hints;
@@ -25,6 +25,8 @@ pub(crate) struct Transactions {
     pub(crate) producers: ProducerState,
     /// Those that were open at a break and did not commit. No index can be relied on to have them.
     pub(crate) aborted: Vec<AbortedTransaction>,
+    /// False if a transaction that began in or before a hole may be open too.
+    pub(crate) is_complete: bool,
 }
 
 /// The state at `offset`. Nothing is open after a hole, or it would hold back committed reads for good.
@@ -44,12 +46,9 @@ pub(crate) async fn transactions_at(
     offset: i64,
 ) -> Result<Transactions> {
     let log = &log.under(snapshot.history());
-    let mut found = Transactions {
-        producers: replay(log, snapshot, offset).await?,
-        aborted: Vec::new(),
-    };
+    let mut found = replay(log, snapshot, offset).await?;
     for at in snapshot.breaks().into_iter().take_while(|at| *at < offset) {
-        let mut open = replay(log, snapshot, at).await?.only_open();
+        let mut open = replay(log, snapshot, at).await?.producers.only_open();
         let stretch = snapshot.layout.live.get(&(at - 1));
         let end = stretch.map_or(at, |stretch| stretch.end.min(offset));
         let mut walk = None;
@@ -78,42 +77,35 @@ pub(crate) async fn transactions_at(
 }
 
 /// The state at `offset`, as far as the unbroken run of segments before it tells.
-async fn replay(log: &RemoteLog, snapshot: &Snapshot, offset: i64) -> Result<ProducerState> {
-    let run = snapshot.layout.live.get(&(offset - 1));
-    let mut start = run
-        .map_or(offset, |run| run.start)
-        .max(snapshot.offsets().start);
-    let (mut from, mut producers) = (offset, None);
+async fn replay(log: &RemoteLog, snapshot: &Snapshot, offset: i64) -> Result<Transactions> {
+    let (run, first) = (
+        snapshot.layout.live.get(&(offset - 1)),
+        snapshot.offsets().start,
+    );
+    let mut start = run.map_or(offset, |run| run.start).max(first);
+    let (mut from, mut found) = (offset, Transactions::default());
+    found.is_complete = start == first;
     for _ in 0..SNAPSHOTS_TRIED {
         let Some(span) = snapshot.find(from - 1).filter(|_| from > start) else {
             break;
         };
-        producers = stored_producers(log, snapshot, from).await?;
-        if producers.is_some() {
-            start = from;
+        if let Some(producers) = stored_producers(log, snapshot, from).await? {
+            (start, found.producers, found.is_complete) = (from, producers, true);
             break;
         }
         from = span.segment.start_offset();
     }
-    loop {
-        let mut state = producers.take().unwrap_or_default();
-        let batches =
-            log.batches_within(start..offset)
-                .take(if start < offset { usize::MAX } else { 0 });
-        let scanned = batches
-            .try_for_each(|batch| ready(state.apply(&batch).map(drop)))
-            .await;
-        match scanned {
-            // Retention has overtaken the scan.
-            Err(error)
-                if error.kind() == ErrorKind::BelowStart
-                    && let Some(gone) = error.offsets().filter(|gone| gone.end > start) =>
-            {
-                start = gone.end;
-            }
-            scanned => return scanned.map(|()| state),
-        }
+    while start < offset {
+        let apply = |batch| ready(found.producers.apply(&batch).map(drop));
+        let Err(error) = log.batches_within(start..offset).try_for_each(apply).await else {
+            break;
+        };
+        // Retention may have overtaken the scan.
+        let is_below = error.kind() == ErrorKind::BelowStart;
+        let gone = error.offsets().filter(|gone| is_below && gone.end > start);
+        (start, found.producers) = (gone.ok_or(error)?.end, ProducerState::default());
     }
+    Ok(found)
 }
 
 /// The producer snapshot of the segment that ends at `offset`, if there is one and it is good.

@@ -64,7 +64,7 @@ async fn skip_by_index(log: &RemoteLog, span: &Span, timestamp: i64) -> Result<O
 }
 
 /// The first record of `batch`, from offset `from` on, that has `timestamp` or a later one.
-pub(in crate::log) fn first_at(batch: &Batch, from: i64, timestamp: i64) -> Result<Option<i64>> {
+pub(crate) fn first_at(batch: &Batch, from: i64, timestamp: i64) -> Result<Option<i64>> {
     if batch.newest_timestamp() < timestamp {
         return Ok(None);
     }

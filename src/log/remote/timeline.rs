@@ -22,12 +22,12 @@ use crate::{Error, ErrorKind, Result};
 const HEADS_TRIED: usize = 3;
 
 /// What the clones of a [`RemoteLog`](super::RemoteLog) share.
-pub(in crate::log) struct Timeline {
-    pub(in crate::log) storage: Arc<dyn RemoteStorageManager>,
-    pub(in crate::log) catalog: Catalog,
+pub(crate) struct Timeline {
+    pub(crate) storage: Arc<dyn RemoteStorageManager>,
+    pub(crate) catalog: Catalog,
     pub(super) partition: TopicIdPartition,
     /// The hot log that it was joined to, which tells of deleted records.
-    pub(in crate::log) hot: Mutex<Option<Weak<dyn LogSource>>>,
+    pub(crate) hot: Mutex<Option<Weak<dyn LogSource>>>,
     known: Mutex<Known>,
     /// Cancelled when the last handle on the log is dropped. A prefetcher that is asking for a
     /// successor would otherwise keep itself alive through `storage`.
@@ -47,16 +47,9 @@ struct Known {
 
 impl Known {
     fn lay_out(&self, contents: &Contents, history: EpochHistory) -> Layout {
-        let last = self
-            .hosted
-            .iter()
-            .chain(&self.stored)
-            .max_by_key(|last| last.0);
-        Layout::new(
-            contents,
-            history,
-            last.map_or(0, |last| last.1.view.high_watermark),
-        )
+        let last = self.hosted.iter().chain(&self.stored).max_by_key(|l| l.0);
+        let ended = last.map_or(0, |(_, layout)| layout.view.high_watermark);
+        Layout::new(contents, history, ended)
     }
 }
 
@@ -87,10 +80,7 @@ impl Timeline {
     /// Whether `history` is still the one in force, as far as is known without I/O.
     pub(super) fn is_current(&self, history: &EpochHistory) -> bool {
         let known = self.known.lock();
-        let stored = known
-            .stored
-            .as_ref()
-            .map(|(_, layout)| &layout.view.history);
+        let stored = known.stored.as_ref().map(|last| &last.1.view.history);
         known.host.as_ref().or(stored) == Some(history)
     }
 
@@ -110,7 +100,7 @@ impl Timeline {
     }
 
     /// The log under the history that the bucket gives, or under a guess if that cannot be read.
-    pub(in crate::log) async fn stored(&self, through: i64) -> Result<Snapshot> {
+    pub(crate) async fn stored(&self, through: i64) -> Result<Snapshot> {
         let mut attempts = 1;
         let (contents, history) = loop {
             let contents = self.catalog.contents(through).await?;
@@ -128,19 +118,12 @@ impl Timeline {
             self.catalog.refresh(Depth::WHOLE).await?;
         };
         let mut known = self.known.lock();
-        let layout = Arc::new(Layout {
-            is_inferred: contents.records().is_empty(),
-            doubt: history.clone().err(),
-            ..known.lay_out(
-                &contents,
-                history.unwrap_or_else(|_| contents.guess_history().0),
-            )
-        });
-        if known
-            .stored
-            .as_ref()
-            .is_none_or(|last| last.0 < contents.version)
-        {
+        let doubt = history.clone().err();
+        let history = history.unwrap_or_else(|_| contents.guess_history().0);
+        let mut layout = known.lay_out(&contents, history);
+        (layout.is_inferred, layout.doubt) = (contents.records().is_empty(), doubt);
+        let layout = Arc::new(layout);
+        if known.stored.as_ref().map(|last| last.0) < Some(contents.version) {
             known.stored = Some((contents.version, layout.clone()));
         }
         Ok(Snapshot { contents, layout })
@@ -150,16 +133,13 @@ impl Timeline {
     async fn history_of(&self, contents: &Contents) -> Result<EpochHistory> {
         let head = contents.head();
         let epoch = head.map(|((epoch, _), _)| epoch);
-        if let Some(record) = contents
-            .newest_record()
-            .filter(|r| Some(r.bounds.epoch) >= epoch)
+        if let Some(record) = contents.newest_record()
+            && Some(record.bounds.epoch) >= epoch
             && (record.history.is_ok() || Some(record.bounds.epoch) > epoch)
         {
             // Older segments may have been added since it was written.
-            return Ok(contents
-                .guess_history()
-                .0
-                .extended(&record.history.clone()?));
+            let (older, _) = contents.guess_history();
+            return Ok(older.extended(&record.history.clone()?));
         }
         let known = self.known.lock().head.clone();
         let Some((at, segment)) = head.filter(|(at, _)| known.as_ref().is_none_or(|k| *at > k.0))
@@ -181,17 +161,14 @@ impl Timeline {
     }
 
     async fn indexed_history(&self, segment: &RemoteLogSegmentMetadata) -> Result<EpochHistory> {
-        let index = self
-            .storage
-            .fetch_index(segment, IndexType::LeaderEpoch)
-            .await?;
+        let storage = &self.storage;
+        let index = storage.fetch_index(segment, IndexType::LeaderEpoch).await?;
         let (own, last) = (segment.leader_epochs(), segment.end_offset());
         let history = EpochHistory::parse(&index).ok().filter(|history| {
             history.epoch_at(last) == own.epoch_at(last)
                 && history.first_difference(own, segment.offsets()).is_none()
         });
-        history
-            .ok_or_else(|| Error::corrupt(format!("{segment}: its leader epoch index is damaged")))
+        history.ok_or_else(|| Error::corrupt("its leader epoch index is damaged").context(segment))
     }
 
     async fn successor(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
@@ -211,11 +188,8 @@ impl Timeline {
 #[async_trait]
 impl Successors for Timeline {
     async fn after(&self, segment: &RemoteLogSegmentMetadata) -> Result<Option<Successor>> {
-        let found = self
-            .closed
-            .run_until_cancelled(self.successor(segment))
-            .await;
-        found.unwrap_or(Ok(None))
+        let found = self.closed.run_until_cancelled(self.successor(segment));
+        found.await.unwrap_or(Ok(None))
     }
 }
 
@@ -234,7 +208,7 @@ pub(super) async fn hints(
 }
 
 /// The bytes that a reader of `span` will want, by the segment's index if it does not want them all.
-pub(in crate::log) async fn wanted_bytes(
+pub(crate) async fn wanted_bytes(
     storage: &dyn RemoteStorageManager,
     span: Span,
 ) -> Result<Successor> {

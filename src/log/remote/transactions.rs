@@ -39,8 +39,8 @@ pub(super) struct Stable {
     pub(super) offset: i64,
     /// Where the readable part ends. If that is below the log's end, its newest segments are lost.
     end: Position,
-    /// What the answer depends on, beside that end: the breaks, and the accepted holes.
-    basis: (Vec<i64>, RangeSet<i64>),
+    /// What the answer depends on, beside that end: the breaks, the gaps, and which are accepted.
+    basis: (Vec<i64>, [RangeSet<i64>; 2]),
     /// The aborts that were found across a break.
     aborted: Arc<[AbortedTransaction]>,
 }
@@ -50,36 +50,30 @@ pub(super) type StableCache = TaskLock<Option<Stable>>;
 pub(super) async fn stable(log: &RemoteLog, snapshot: &mut Snapshot) -> Result<Stable> {
     // A record can be known before the segments that it tells of.
     if readable_end(snapshot) < snapshot.offsets().end {
-        *snapshot = refreshed(log, snapshot).await?;
+        log.timeline.catalog.refresh(Depth::WHOLE).await?;
+        *snapshot = log.under(snapshot.history()).snapshot(i64::MAX).await?;
     }
     let end = snapshot.history().position_at(readable_end(snapshot));
-    let basis = (snapshot.breaks(), snapshot.layout.accepted.clone());
-    let (own, snapshot, start) = (log.clone(), snapshot.clone(), snapshot.offsets().start);
-    let cached = {
-        let basis = basis.clone();
-        move |known: &Option<Stable>| known.clone().filter(|k| k.end == end && k.basis == basis)
-    };
-    let mut stable = match log.stable.peek(&cached) {
-        Some(stable) => stable,
-        None => {
-            let find = log.stable.with(move |mut known| async move {
-                if let Some(stable) = cached(&known) {
-                    return Ok(stable);
-                }
-                let found = transactions_at(&own, &snapshot, end.offset).await?;
-                let offset = found.producers.first_open_offset().unwrap_or(end.offset);
-                Ok(known
-                    .insert(Stable {
-                        offset,
-                        end,
-                        basis,
-                        aborted: found.aborted.into(),
-                    })
-                    .clone())
-            });
-            find.await?
+    let holes = [snapshot.gaps(), snapshot.layout.accepted.clone()];
+    let basis = (snapshot.breaks(), holes);
+    let (own, start, snapshot) = (log.clone(), snapshot.offsets().start, snapshot.clone());
+    let find = log.stable.with(move |mut known| async move {
+        if let Some(stable) = known.clone().filter(|k| k.end == end && k.basis == basis) {
+            return Ok(stable);
         }
-    };
+        let found = transactions_at(&own, &snapshot, end.offset).await?;
+        let offset = found.producers.first_open_offset().unwrap_or(end.offset);
+        let aborted = found.aborted.into();
+        Ok(known
+            .insert(Stable {
+                offset,
+                end,
+                basis,
+                aborted,
+            })
+            .clone())
+    });
+    let mut stable = find.await?;
     stable.offset = stable.offset.clamp(start, end.offset);
     Ok(stable)
 }
@@ -91,29 +85,52 @@ fn readable_end(snapshot: &Snapshot) -> i64 {
     holes.rev().fold(snapshot.offsets().end, join)
 }
 
-async fn refreshed(log: &RemoteLog, snapshot: &Snapshot) -> Result<Snapshot> {
+/// A fresh snapshot, if that may not give `error`: a segment can be replaced, repaired or expired, and the log can fork.
+/// What was concluded from the old one is then void.
+async fn look_again(log: &RemoteLog, old: &Snapshot, error: Error) -> Result<Snapshot> {
+    let Some(offsets) = error.offsets().filter(|_| is_gone(&error)) else {
+        return Err(error);
+    };
     log.timeline.catalog.refresh(Depth::WHOLE).await?;
-    log.under(snapshot.history()).snapshot(i64::MAX).await
+    let fresh = log.snapshot(i64::MAX).await?;
+    let facts = |of: &Snapshot| {
+        let segment = of.find(offsets.start).map(|span| span.segment.id());
+        (
+            segment,
+            of.offsets().start,
+            of.history().clone(),
+            of.skip_accepted(offsets.start),
+        )
+    };
+    (facts(&fresh) != facts(old)).then_some(fresh).ok_or(error)
 }
 
 pub(super) async fn aborted(log: &RemoteLog, offsets: Range<i64>) -> Result<Aborted> {
     let tiered = offsets.start.min(log.view().await?.high_watermark);
     let mut snapshot = log.checked(Position::at(tiered)).await?;
+    loop {
+        match aborted_in(log, snapshot.clone(), offsets.clone()).await {
+            Err(error) => snapshot = look_again(log, &snapshot, error).await?,
+            found => return found,
+        }
+    }
+}
+
+async fn aborted_in(
+    log: &RemoteLog,
+    mut snapshot: Snapshot,
+    offsets: Range<i64>,
+) -> Result<Aborted> {
     let mut transactions = Vec::new();
     let mut is_stable = None;
     if !snapshot.breaks().is_empty() {
         let stable = stable(log, &mut snapshot).await?;
-        transactions.extend(
-            stable
-                .aborted
-                .iter()
-                .filter(|a| a.last_offset >= offsets.start),
-        );
+        transactions.extend(stable.aborted.iter());
         is_stable = Some(stable.offset >= offsets.end);
     }
     let mut search = Search::new(log.clone(), snapshot);
     transactions.extend(search.extend(offsets.clone()).await?);
-    transactions.retain(|aborted| aborted.first_offset < offsets.end);
+    transactions.retain(|a: &AbortedTransaction| a.overlaps(&offsets));
     transactions.sort_by_key(|a| (a.last_offset, a.producer_id, a.first_offset));
     transactions.dedup_by_key(|aborted| (aborted.last_offset, aborted.producer_id));
     let complete = match is_stable {
@@ -151,28 +168,20 @@ impl Search {
     async fn extend(&mut self, offsets: Range<i64>) -> Result<Vec<AbortedTransaction>> {
         self.searched = self.searched.max(offsets.start);
         let (mut found, end) = (Vec::new(), self.snapshot.offsets().end);
-        let mut is_fresh = false;
+        self.snapshot
+            .view()?
+            .check(Position::at(self.searched.min(end)))?;
         while self.settled < offsets.end && self.searched < end {
             self.searched = self.snapshot.skip_without_aborts(self.searched..end);
             if let Some(after) = self.snapshot.skip_accepted(self.searched) {
                 (self.searched, self.settled) = (after, after);
             } else if self.searched < end {
                 match self.read_next().await {
-                    Ok(aborts) => {
-                        found.extend(aborts);
-                        is_fresh = false;
-                    }
-                    // The segment may have been replaced or taken by retention, and what had ended
-                    // before it does not depend on it.
-                    Err(error) if is_gone(&error) && !is_fresh => {
+                    Ok(aborts) => found.extend(aborts),
+                    // What had ended before a segment that is gone does not depend on it.
+                    Err(error) if is_gone(&error) => {
                         self.settle_by_snapshot().await?;
-                        if self.settled < offsets.end {
-                            self.snapshot = refreshed(&self.log, &self.snapshot).await?;
-                            let start =
-                                Position::at(self.searched.min(self.snapshot.offsets().end));
-                            self.snapshot.view()?.check(start)?;
-                        }
-                        is_fresh = true;
+                        (self.settled >= offsets.end).then_some(()).ok_or(error)?;
                     }
                     Err(error) => return Err(error),
                 }
@@ -190,11 +199,7 @@ impl Search {
         // A marker in a dead tail aborts nothing on this branch.
         aborts.retain(|aborted| span.offsets.contains(&aborted.last_offset));
         self.searched = span.offsets.end;
-        match aborts
-            .iter()
-            .map(|aborted| aborted.last_stable_offset)
-            .max()
-        {
+        match aborts.iter().map(|a| a.last_stable_offset).max() {
             Some(stable) if is_trusted => self.settled = self.settled.max(stable),
             Some(_) => self.settle_by_snapshot().await?,
             None => {}
@@ -205,9 +210,8 @@ impl Search {
     /// Learns what is open at `searched` from the snapshot of the segment that ends there, if any.
     async fn settle_by_snapshot(&mut self) -> Result<()> {
         if let Some(producers) = stored_producers(&self.log, &self.snapshot, self.searched).await? {
-            self.settled = self
-                .settled
-                .max(producers.first_open_offset().unwrap_or(self.searched));
+            let open = producers.first_open_offset();
+            self.settled = self.settled.max(open.unwrap_or(self.searched));
         }
         Ok(())
     }
@@ -228,6 +232,8 @@ impl Search {
                     prepared => prepared.map(|()| Vec::new()),
                 }
             }
+            // Retention deletes a segment's indexes before its manifest.
+            Err(error) if error.is_loss() => Err(error.with_offsets(span.offsets.clone())),
             Err(error) => Err(error),
         }
     }
@@ -249,24 +255,27 @@ impl Committed {
     pub(super) async fn new(log: RemoteLog, from: i64) -> Result<Self> {
         let walk = Walk::new(log.clone(), from).await?;
         let snapshot = log.snapshot(i64::MAX).await?;
-        let search = Search::new(log, snapshot);
         let mut committed = Self {
             walk,
             end: from,
             lost_end: None,
-            search,
+            search: Search::new(log, snapshot.clone()),
             aborted: HashMap::new(),
         };
-        committed.find_end().await?;
-        Ok(committed)
+        committed.start_over(snapshot).await.map(|()| committed)
     }
 
-    async fn find_end(&mut self) -> Result<()> {
-        let Search { log, snapshot, .. } = &mut self.search;
-        let stable = stable(log, snapshot).await?;
+    async fn start_over(&mut self, mut snapshot: Snapshot) -> Result<()> {
+        let log = self.search.log.clone();
+        let stable = loop {
+            match stable(&log, &mut snapshot).await {
+                Ok(stable) => break stable,
+                Err(error) => snapshot = look_again(&log, &snapshot, error).await?,
+            }
+        };
         let readable = stable.end.offset;
         self.lost_end = (readable < snapshot.offsets().end).then(|| snapshot.absence(readable));
-        self.end = stable.offset;
+        (self.end, self.search) = (stable.offset, Search::new(log, snapshot));
         self.aborted.clear();
         self.note(stable.aborted.to_vec());
         Ok(())
@@ -274,25 +283,39 @@ impl Committed {
 
     pub(super) async fn next(&mut self) -> Result<Option<Batch>> {
         while let Some(batch) = self.walk.next_batch_before(self.end).await? {
-            let history = &self.walk.view().history;
-            if history != self.search.snapshot.history() {
-                // The log has forked ahead, where the markers that were found may be.
-                let log = self.search.log.clone();
-                let snapshot = log.under(history).snapshot(i64::MAX).await?;
-                self.search = Search::new(log, snapshot);
-                Box::pin(self.find_end()).await?;
-                if batch.base_offset() >= self.end {
-                    break;
-                }
-            }
-            let aborted = self.is_aborted(&batch).await;
-            if !aborted.map_err(|error| undecided(batch.base_offset(), error))? {
-                return Ok(Some(batch));
+            match self.is_visible(&batch).await {
+                Ok(false) => {}
+                Ok(true) => return Ok(Some(batch)),
+                Err(error) => return Err(undecided(batch.base_offset(), error)),
             }
         }
-        self.lost_end
-            .take()
-            .map_or(Ok(None), |error| Err(undecided(self.end, error)))
+        let lost = self.lost_end.take();
+        lost.map_or(Ok(None), |error| Err(undecided(self.end, error)))
+    }
+
+    async fn is_visible(&mut self, batch: &Batch) -> Result<bool> {
+        while batch.base_offset() < self.end {
+            let (Search { log, snapshot, .. }, history) = (&self.search, &self.walk.view().history);
+            let fresh = if history.latest_epoch() > snapshot.history().latest_epoch() {
+                // The log has forked ahead, where the markers that were found may be.
+                log.under(history).snapshot(i64::MAX).await?
+            } else {
+                // If it has forked behind, the walk has yet to find out.
+                if history != snapshot.history() {
+                    snapshot
+                        .view()?
+                        .check(history.position_at(batch.next_offset()))?;
+                }
+                match self.is_aborted(batch).await {
+                    Ok(is_aborted) => return Ok(!is_aborted),
+                    Err(error) => {
+                        Box::pin(look_again(&self.search.log, &self.search.snapshot, error)).await?
+                    }
+                }
+            };
+            Box::pin(self.start_over(fresh)).await?;
+        }
+        Ok(false)
     }
 
     fn note(&mut self, aborts: Vec<AbortedTransaction>) {
@@ -324,13 +347,13 @@ impl Committed {
 
 /// An error about later offsets, as it bears on a committed read that has come to `offset`.
 fn undecided(offset: i64, error: Error) -> Error {
-    match error
-        .offsets()
-        .filter(|later| is_gone(&error) && later.start > offset)
-    {
-        Some(later) => error.with_offsets(offset..later.end).context(format_args!(
-            "there is no telling how the transaction that is open at offset {offset} ended"
-        )),
-        None => error,
+    match error.offsets() {
+        Some(later) if is_gone(&error) && later.start > offset => {
+            let doubt = format!(
+                "there is no telling how the transaction that is open at offset {offset} ended"
+            );
+            error.with_offsets(offset..later.end).context(doubt)
+        }
+        _ => error,
     }
 }

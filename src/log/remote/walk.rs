@@ -69,16 +69,9 @@ impl Walk {
 
     /// Saves the walk's position, for the read that will continue it.
     pub(super) fn leave_bookmark(&self) {
-        if let Some(Visit {
-            span,
-            scanner,
-            trust: Trust::Proven,
-            ..
-        }) = self.visit.as_deref()
-        {
-            self.log
-                .bookmarks
-                .add(span.segment.key(), scanner.bookmark());
+        if let Some(visit) = self.visit.as_deref().filter(|v| v.trust == Trust::Proven) {
+            let (segment, mark) = (visit.span.segment.key(), visit.scanner.bookmark());
+            self.log.bookmarks.add(segment, mark);
         }
     }
 
@@ -120,15 +113,11 @@ impl Walk {
             Err(error) if error.is_loss() => error,
             outcome => return outcome,
         };
-        let snapshot = self
-            .log
-            .under(&self.view.history)
-            .snapshot(self.offset)
-            .await?;
+        let log = self.log.under(&self.view.history);
+        let snapshot = log.snapshot(self.offset).await?;
         let end = error.offsets().map(|offsets| offsets.end).or(end);
-        let (end, accepted) = end
-            .zip(snapshot.layout.accepted.get(&self.offset))
-            .ok_or(error)?;
+        let accepted = snapshot.layout.accepted.get(&self.offset);
+        let (end, accepted) = end.zip(accepted).ok_or(error)?;
         self.offset = end.min(accepted.end);
         Ok(Step::Border)
     }
@@ -171,11 +160,8 @@ impl Walk {
     /// On an error from a segment, `failed` says which. This future is made for every batch, so its
     /// large and rare parts are boxed.
     async fn try_step(&mut self, room: u64, failed: &mut Option<Span>) -> Result<Step> {
-        let current = self
-            .visit
-            .take()
-            .filter(|_| self.log.still_uses(&self.view.history));
-        let mut visit = match current {
+        let is_current = self.log.still_uses(&self.view.history);
+        let mut visit = match self.visit.take().filter(|_| is_current) {
             Some(visit) => visit,
             None => match Box::pin(self.look_up(failed)).await? {
                 Some(visit) => visit,

@@ -63,6 +63,12 @@ pub(crate) enum Part {
     Indexes,
 }
 
+impl Part {
+    pub(crate) fn damaged(self, error: Error) -> Damage {
+        Damage { part: self, error }
+    }
+}
+
 /// A partition record. Its history is an error if its body is damaged.
 #[derive(Debug, Clone)]
 pub(crate) struct Record {
@@ -70,7 +76,7 @@ pub(crate) struct Record {
     pub(crate) history: Result<EpochHistory>,
 }
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub(crate) struct Contents {
     /// The partition in the segments' keys.
     pub(crate) partition: TopicIdPartition,

@@ -20,14 +20,14 @@ fn rank(segment: &Segment) -> impl Ord {
     (compacted_at, segment.end_offset(), start, segment.id())
 }
 
-#[derive(Clone, Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Index {
     epochs: BTreeMap<i32, Epoch>,
     /// The segments that another has outranked somewhere. They step in if that one is removed.
     outranked: BTreeMap<Key, Segment>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Debug, Clone, Default)]
 struct Epoch {
     served_by: RangeMap<i64, Segment>,
     stored: RangeSet<i64>,

@@ -5,7 +5,7 @@
 
 use rangemap::RangeSet;
 
-use super::{Contents, Part, Record, live_end, offset_set};
+use super::{Contents, Record, live_end, offset_set};
 use crate::Error;
 use crate::format::EpochHistory;
 use crate::log::LogView;
@@ -42,15 +42,10 @@ impl Layout {
             runs.map(|(_, run)| run)
         }));
         // A damaged segment is part of the log, so a reader gets its error and not an early end.
-        let damaged = contents
-            .damage()
-            .iter()
-            .map(|(key, damage)| match contents.get(*key) {
-                Some(segment) if damage.part != Part::Manifest => {
-                    key.start..live_end(segment, &history, key.start)
-                }
-                _ => key.start..key.start.saturating_add(1),
-            });
+        let damaged = contents.damage().keys().map(|key| {
+            let end = contents.get(*key).map(|s| live_end(s, &history, key.start));
+            key.start..end.unwrap_or(key.start.saturating_add(1))
+        });
         let held = offset_set(live.iter().cloned().chain(damaged));
 
         let (mut fixed_start, mut deleted_below) = (None, 0);
@@ -75,18 +70,13 @@ impl Layout {
             }
         }
         // With no record, retention has left no trace, so it may have taken what lies below.
-        if contents.records().is_empty()
-            && !contents.marks.iter().any(|m| matches!(m, Mark::First(_)))
-        {
+        let has_record = !contents.records().is_empty();
+        if !has_record && !contents.marks.iter().any(|m| matches!(m, Mark::First(_))) {
             fixed_start = first;
         }
         let start = match fixed_start {
             Some(start) => start.max(history.start().unwrap_or(0)),
-            None => first.unwrap_or(if contents.records().is_empty() {
-                ended
-            } else {
-                reach
-            }),
+            None => first.unwrap_or(if has_record { reach } else { ended }),
         };
         let start = start.max(deleted_below);
         let end = reach.max(start);
@@ -109,9 +99,7 @@ impl Layout {
 fn end_of_branch(record: &Record, live: &EpochHistory) -> i64 {
     let end = match &record.history {
         Ok(own) => own.leaves(live),
-        Err(_) => live
-            .end_of_epoch(record.bounds.epoch, i64::MAX)
-            .map(|(_, end)| end),
+        Err(_) => live.end_of_epoch(record.bounds.epoch, i64::MAX).unzip().1,
     };
     end.unwrap_or(i64::MAX)
 }

@@ -69,9 +69,7 @@ impl Snapshot {
     /// An error for each manifest that is damaged or of an unknown version.
     pub fn unreadable(&self) -> impl Iterator<Item = &Error> {
         let damage = self.contents.damage().values();
-        damage
-            .filter(|d| d.part == Part::Manifest)
-            .map(|d| &d.error)
+        damage.filter_map(|d| (d.part == Part::Manifest).then_some(&d.error))
     }
 
     /// The key and size of each object that belongs to no manifest: part of an upload or a delete that
@@ -117,6 +115,22 @@ impl Snapshot {
         let mut contents = Contents::clone(&self.contents);
         change(&mut contents);
         Self::new(Arc::new(contents), self.history())
+    }
+
+    /// The same, where a segment with any damage serves nothing. `found` is damage that no listing shows.
+    pub(crate) fn without_damaged(&self, found: &[(Key, Error)]) -> Self {
+        let listed = self.contents.damage().iter();
+        let listed = listed.filter(|(_, damage)| damage.part == Part::Indexes);
+        let mut all = found.to_vec();
+        all.extend(listed.map(|(key, damage)| (*key, damage.error.clone())));
+        if all.is_empty() {
+            return self.clone();
+        }
+        self.changed(|contents| {
+            for (key, error) in all {
+                contents.set_damage(key, Some(Part::Data.damaged(error)));
+            }
+        })
     }
 
     /// That of a partition of which nothing is stored.
@@ -180,16 +194,10 @@ impl Snapshot {
     }
 
     /// The spans that a reader of `offsets` passes, without the holes.
-    pub(crate) fn spans(&self, offsets: Range<i64>) -> impl Iterator<Item = Span> {
-        let mut rest = offsets;
+    pub(crate) fn spans(&self, mut rest: Range<i64>) -> impl Iterator<Item = Span> {
         std::iter::from_fn(move || {
-            let stretch = self
-                .layout
-                .live
-                .overlapping(&rest)
-                .next()
-                .filter(|_| !rest.is_empty())?;
-            let mut span = self.find(stretch.start.max(rest.start))?;
+            let stretch = overlap(self.layout.live.overlapping(&rest).next()?, &rest);
+            let mut span = self.find(stretch.start).filter(|_| !rest.is_empty())?;
             span.offsets.end = span.offsets.end.min(rest.end);
             rest.start = span.offsets.end;
             Some(span)
@@ -202,10 +210,8 @@ impl Snapshot {
             let reached = self.contents.index.skip_without_aborts(epoch, run.start);
             (reached < run.end).then_some(reached)
         };
-        self.history()
-            .runs(offsets.clone())
-            .find_map(skip)
-            .unwrap_or(offsets.end)
+        let stop = self.history().runs(offsets.clone()).find_map(skip);
+        stop.unwrap_or(offsets.end)
     }
 
     /// If no segment serves `offset` and its loss was accepted: where to go on.
@@ -242,49 +248,35 @@ impl Snapshot {
     }
 
     fn hole_at(&self, offset: i64) -> Hole {
-        let (layout, all) = (&self.layout, 0..self.offsets().end.max(offset + 1));
+        let (layout, damage) = (&self.layout, self.contents.damage());
+        let all = 0..self.offsets().end.max(offset + 1);
         let gap = layout.live.gaps(&all).find(|gap| gap.contains(&offset));
-        let mut gap = gap.unwrap_or(offset..offset + 1);
+        let gap = gap.unwrap_or(offset..offset + 1);
         let accepted = layout.accepted.iter().flat_map(|a| [a.start, a.end]);
-        let damaged = self.contents.damage().keys().map(|key| key.start);
-        gap.end = accepted
-            .chain(damaged)
-            .filter(|at| *at > offset)
-            .fold(gap.end, i64::min);
-        for (key, damage) in self
-            .contents
-            .damage()
-            .range(Key::within(0..offset + 1))
-            .rev()
-        {
+        let borders = accepted.chain(damage.keys().map(|key| key.start));
+        let end = borders.filter(|at| *at > offset).fold(gap.end, i64::min);
+        let mut earlier = damage.range(Key::within(0..offset + 1)).rev();
+        let cause = earlier.find_map(|(key, damage)| {
             let end = match self.contents.get(*key) {
-                Some(segment) => self.live(segment).end.min(gap.end),
-                None if key.start >= gap.start => gap.end,
-                None => continue,
+                Some(segment) => self.live(segment).end.min(end),
+                None => Some(end).filter(|_| key.start >= gap.start)?,
             };
-            if offset < end {
-                let error = self.explain(damage, offset..end);
-                return Hole {
-                    offsets: offset..end,
-                    error,
-                    is_damage: true,
-                };
-            }
-        }
-        let error = hole(offset..gap.end).context(self.partition());
+            (offset < end).then(|| self.explain(damage, offset..end))
+        });
+        let is_damage = cause.is_some();
+        let error = cause.unwrap_or_else(|| hole(offset..end).context(self.partition()));
         Hole {
-            offsets: offset..gap.end,
+            offsets: error.offsets().unwrap_or(offset..end),
             error,
-            is_damage: false,
+            is_damage,
         }
     }
 
     fn explain(&self, damage: &Damage, offsets: Range<i64>) -> Error {
         let (first, last) = (offsets.start, offsets.end - 1);
         let error = damage.error.clone().with_offsets(offsets);
-        error
-            .context(format_args!("offsets {first} to {last} cannot be read"))
-            .context(self.partition())
+        let error = error.context(format_args!("offsets {first} to {last} cannot be read"));
+        error.context(self.partition())
     }
 
     /// The offsets, in order, across which the indexes may have lost track of an open transaction.
@@ -308,29 +300,20 @@ impl Snapshot {
 
 impl fmt::Debug for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Snapshot({}, offsets {:?})",
-            self.partition(),
-            self.offsets()
-        )
+        write!(f, "Snapshot({}, {:?})", self.partition(), self.offsets())
     }
 }
 
 /// The first offset at or after `from` that `segment` does not have under `history`.
 pub(crate) fn live_end(segment: &Segment, history: &EpochHistory, from: i64) -> i64 {
     let end = segment.offsets().end;
-    history
-        .first_difference(segment.leader_epochs(), from..end)
-        .unwrap_or(end)
+    let fork = history.first_difference(segment.leader_epochs(), from..end);
+    fork.unwrap_or(end)
 }
 
 /// Whether `set` has all of `offsets`.
 pub(crate) fn covers(set: &RangeSet<i64>, offsets: &Range<i64>) -> bool {
-    offsets.is_empty()
-        || set
-            .get(&offsets.start)
-            .is_some_and(|found| found.end >= offsets.end)
+    offsets.is_empty() || set.gaps(offsets).next().is_none()
 }
 
 /// The offsets that are in both.
@@ -338,10 +321,11 @@ pub(crate) fn overlap(one: &Range<i64>, other: &Range<i64>) -> Range<i64> {
     one.start.max(other.start)..one.end.min(other.end)
 }
 
+pub(crate) fn overlaps(one: &Range<i64>, other: &Range<i64>) -> bool {
+    !overlap(one, other).is_empty()
+}
+
 /// The set of all offsets in `ranges`, of which some may be empty.
 pub(crate) fn offset_set(ranges: impl IntoIterator<Item = Range<i64>>) -> RangeSet<i64> {
-    ranges
-        .into_iter()
-        .filter(|range| !range.is_empty())
-        .collect()
+    ranges.into_iter().filter(|r| !r.is_empty()).collect()
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 
 use self::transactions::Untiered;
@@ -96,11 +97,8 @@ impl TieredLog {
             let cold = self.cold.under(&hot.history);
             // The host's log start is trusted unless the offsets below its local start are known to
             // be deleted. If they are merely absent, they are reported as missing.
-            if cold
-                .timeline
-                .catalog
-                .stored()
-                .is_none_or(|stored| stored.is_loaded())
+            let stored = cold.timeline.catalog.stored();
+            if stored.is_none_or(|stored| stored.is_loaded())
                 && let Some(Ok(cold)) = cold.view_at(-1).now_or_never()
             {
                 hot.deleted_below = hot.deleted_below.max(cold.deleted_below);
@@ -135,7 +133,10 @@ impl TieredLog {
 
     /// The view of both tiers, for a hot log that knows only its own files.
     async fn join(&self, hot: &LogView) -> Result<LogView> {
-        let cold_view = || async { self.cold.under(&self.join_history(hot).await?).view().await };
+        let cold_view = || async {
+            let history = self.join_history(hot).await?;
+            self.cold.under(&history).view().await
+        };
         let mut cold = cold_view().await?;
         // The catalog must include the segments that have left the hot log, or they would seem
         // lost.
@@ -179,11 +180,8 @@ impl TieredLog {
         if page.next_offset > offset {
             return Ok(page);
         }
-        let message = format!(
-            "{}: the log has nothing at offset {offset} yet",
-            self.partition()
-        );
-        Err(Error::new(ErrorKind::NotReady, message))
+        let message = format!("the log has nothing at offset {offset} yet");
+        Err(Error::new(ErrorKind::NotReady, message).context(self.partition()))
     }
 
     async fn read_cold(&self, view: &LogView, offset: i64, max_bytes: usize) -> Result<Page> {
@@ -225,11 +223,8 @@ impl LogSource for TieredLog {
 
     async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {
         let mut view = self.checked_view(offset).await?;
-        let hot = match offset >= view.local_start {
-            true => Some(self.hot.read(offset, max_bytes).await),
-            false => None,
-        };
-        let mut page = match hot {
+        let hot = (offset >= view.local_start).then(|| self.hot.read(offset, max_bytes));
+        let mut page = match OptionFuture::from(hot).await {
             None => self.read_cold(&view, offset, max_bytes).await?,
             // A file went away before the local start moved.
             Some(Err(error))
@@ -240,6 +235,11 @@ impl LogSource for TieredLog {
                 view = self.checked_view(offset).await?;
                 self.read_cold(&view, offset, max_bytes).await?
             }
+            // A file is lost, and the bucket may have it.
+            Some(Err(error)) if error.kind() == ErrorKind::Missing => self
+                .read_cold(&view, offset, max_bytes)
+                .await
+                .or(Err(error))?,
             Some(page) => page?,
         };
         page.cut_at(view.high_watermark);

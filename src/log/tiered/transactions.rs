@@ -53,12 +53,10 @@ impl TieredLog {
             page.cut_at(stable);
             page.next_offset = page.next_offset.max(offset);
             if page.batches.iter().any(Batch::is_transactional) {
-                let aborted = self
-                    .search(&view, offset..page.next_offset)
-                    .await?
-                    .transactions;
-                page.batches
-                    .retain(|batch| !aborted.iter().any(|a| is_part_of(batch, a)));
+                let aborted = self.search(&view, offset..page.next_offset).await?;
+                let is_aborted =
+                    |batch: &Batch| aborted.transactions.iter().any(|a| is_part_of(batch, a));
+                page.batches.retain(|batch| !is_aborted(batch));
             }
             Ok(page)
         })
@@ -74,10 +72,9 @@ impl TieredLog {
             let view = self.view().await?;
             let outcome = work(view.clone()).await;
             let now = self.view().await?;
-            let fork = view
-                .history
-                .first_difference(&now.history, 0..view.high_watermark);
-            if fork.is_none() && now.high_watermark >= view.high_watermark {
+            let (history, end) = (&view.history, view.high_watermark);
+            let fork = history.first_difference(&now.history, 0..end);
+            if fork.is_none() && now.high_watermark >= end {
                 return outcome;
             }
         }
@@ -90,10 +87,8 @@ impl TieredLog {
         let mut transactions = Vec::new();
         if offsets.start < from {
             let cold = self.cold.under(&view.history);
-            transactions = cold
-                .aborted_transactions(offsets.clone())
-                .await?
-                .transactions;
+            let tiered = cold.aborted_transactions(offsets.clone()).await?;
+            transactions = tiered.transactions;
             transactions.retain(|aborted| aborted.last_offset < from);
         }
         transactions.extend(recent);
@@ -128,16 +123,11 @@ impl TieredLog {
         // While the hot log has offsets that retention took from the cold tier, their aborts must
         // come from the hot log.
         let in_cold = tiered.start <= view.start || view.local_start > view.start;
-        let from = match in_cold {
-            true => tiered
-                .high_watermark
-                .clamp(view.start, view.high_watermark.max(view.start)),
-            false => view.start,
-        };
+        let reached = tiered.high_watermark.min(view.high_watermark);
+        let from = view.start.max(if in_cold { reached } else { 0 });
         let usable = |old: &Untiered| {
-            let reads_on = view
-                .check(old.end)
-                .map_or_else(|e| e.kind() == ErrorKind::BeyondEnd, |()| true);
+            let refusal = view.check(old.end).err();
+            let reads_on = refusal.is_none_or(|error| error.kind() == ErrorKind::BeyondEnd);
             reads_on && (old.from..=old.end.offset).contains(&from)
         };
         let untiered = match known.take().filter(usable) {
@@ -152,9 +142,7 @@ impl TieredLog {
         let untiered = known.insert(untiered);
         if untiered.from < from {
             untiered.from = from;
-            untiered
-                .aborted
-                .retain(|aborted| aborted.last_offset >= from);
+            untiered.aborted.retain(|a| a.last_offset >= from);
         }
         while untiered.end.offset < view.high_watermark {
             let page = self.scan(untiered.end.offset).await?;
@@ -162,26 +150,17 @@ impl TieredLog {
         }
         let end = untiered.end.offset;
         let stable = untiered.producers.first_open_offset().unwrap_or(end);
-        let overlaps = |a: &&AbortedTransaction| {
-            a.last_offset >= offsets.start && a.first_offset < offsets.end
-        };
-        let aborted = untiered.aborted.iter().filter(overlaps).copied().collect();
-        Ok((
-            stable.min(view.high_watermark).max(view.start),
-            from,
-            aborted,
-        ))
+        let stable = stable.min(view.high_watermark).max(view.start);
+        let aborted = untiered.aborted.iter().filter(|a| a.overlaps(&offsets));
+        Ok((stable, from, aborted.copied().collect()))
     }
 }
 
 impl Untiered {
     /// Applies the next page, as far as it is below the high watermark of `view`.
     fn apply(&mut self, page: &Page, view: &LogView) -> Result<()> {
-        for batch in page
-            .batches
-            .iter()
-            .take_while(|b| b.base_offset() < view.high_watermark)
-        {
+        let limit = view.high_watermark;
+        for batch in page.batches.iter().take_while(|b| b.base_offset() < limit) {
             // A batch of another branch must not be remembered as this one's.
             crate::log::source::check_epoch(batch, &view.history)?;
             if batch.is_transactional() {
@@ -192,10 +171,7 @@ impl Untiered {
             }
             self.end = view.history.position_at(batch.next_offset());
         }
-        let end = page
-            .next_offset
-            .min(view.high_watermark)
-            .max(self.end.offset);
+        let end = page.next_offset.min(limit).max(self.end.offset);
         self.end = view.history.position_at(end);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Decides which is live: a writer's epoch history or the bucket's. It has no I/O.
 
-use super::Inventory;
+use super::{Inventory, Outline};
 use crate::format::EpochHistory;
 use crate::log::snapshot::{Snapshot, covers};
 use crate::{Error, ErrorKind, Result};
@@ -12,6 +12,8 @@ pub(super) struct Branch {
     /// If the bucket has a later leader's log: the offset at which the writer's leaves it.
     pub(super) dead_from: Option<i64>,
     pub(super) warnings: Vec<String>,
+    /// The bucket's own.
+    stored: EpochHistory,
 }
 
 impl Branch {
@@ -32,11 +34,9 @@ impl Branch {
             None => stored.under(&theirs.extended(ours)),
         };
         // Batches that are not tiered yet know better than the bucket where a shared epoch starts.
-        let mut new = local
-            .files
-            .iter()
-            .filter(|file| !covers(&snapshot.layout.live, &file.offsets));
-        if !new.all(|file| file.agrees_with(snapshot.history())) {
+        let is_tiered = |file: &Outline| covers(&snapshot.layout.live, &file.offsets);
+        let fits = |file: &Outline| is_tiered(file) || file.agrees_with(snapshot.history());
+        if !local.files.iter().all(fits) {
             snapshot = stored.under(&theirs.extended(ours));
         }
 
@@ -45,11 +45,7 @@ impl Branch {
         let fork = theirs.first_difference(history, 0..tiered.end);
         let begins = ours.start().unwrap_or(0);
         if let Some(fork) = dead_from {
-            if local
-                .files
-                .iter()
-                .any(|file| file.end > fork.max(tiered.start))
-            {
+            if local.files.last().map(|file| file.end) > Some(fork.max(tiered.start)) {
                 warnings.push(format!(
                     "the bucket has a newer leader's log from offset {fork}; the local one is left out"
                 ));
@@ -71,7 +67,16 @@ impl Branch {
             snapshot,
             dead_from,
             warnings,
+            stored: theirs.clone(),
         })
+    }
+
+    /// The bucket as its readers see it.
+    pub(super) fn live_snapshot(&self) -> Snapshot {
+        match self.dead_from {
+            Some(_) => self.snapshot.under(&self.stored),
+            None => self.snapshot.clone(),
+        }
     }
 
     /// Fails as [`Diverged`](ErrorKind::Diverged) if the bucket has a later leader.
@@ -94,11 +99,7 @@ fn last_common(local: &Inventory, theirs: &EpochHistory, shared: i32) -> Result<
         return Ok(shared);
     };
     let mut common = shared;
-    for &(epoch, start) in theirs
-        .after(shared)
-        .iter()
-        .take_while(|entry| entry.0 < next)
-    {
+    for &(epoch, start) in theirs.after(shared).iter().take_while(|e| e.0 < next) {
         let is_empty = local.is_empty_at(start..parts);
         if !is_empty.map_err(|error| error.context("cannot tell where the log has forked"))? {
             break;
@@ -108,20 +109,15 @@ fn last_common(local: &Inventory, theirs: &EpochHistory, shared: i32) -> Result<
     Ok(common)
 }
 
-/// Logs that share no epoch have forked at their first offset, if a topic id says that they are one log.
-/// In a folder with no id, the topic may as well have been made again.
+/// Logs that share no epoch have forked at their first offset, unless the topic may have been made again.
 fn check_unrelated(local: &Inventory, stored: &Snapshot, is_deposed: bool) -> Result<()> {
     let (partition, tiered) = (stored.partition(), stored.offsets());
     let collides = if is_deposed {
         local.outlines().any(|file| file.end > tiered.start)
     } else {
-        !tiered.is_empty()
-            && local
-                .history
-                .start()
-                .is_some_and(|start| start <= tiered.start)
+        !tiered.is_empty() && local.history.start().unwrap_or(i64::MAX) <= tiered.start
     };
-    if !collides || partition.has_topic_id() || local.folder.is_none() {
+    if !collides || !local.may_be_other_than(partition) {
         return Ok(());
     }
     let [ours, theirs] = [&local.history, stored.history()].map(|h| h.latest_epoch().unwrap_or(-1));

@@ -9,7 +9,7 @@ use rangemap::RangeSet;
 
 use super::{Inventory, Outline, Outlines};
 use crate::format::EpochHistory;
-use crate::log::snapshot::overlap;
+use crate::log::snapshot::overlaps;
 use crate::log::source::check_epoch;
 use crate::{Error, Result};
 
@@ -53,8 +53,8 @@ impl ClosedSegment {
     /// Says that it is compacted, so that its batches may end before its offsets do.
     ///
     /// A compacted segment is tiered together with the compacted form of all before it. Files are read again for
-    /// that. Segments that were given as bytes must be given again, marked as compacted, whenever the cleaner has
-    /// been over them.
+    /// that. Give a file again if the cleaner has merged others into it, and a segment in memory whenever the cleaner
+    /// has been over it.
     pub fn compacted(mut self) -> Self {
         self.compacted = true;
         self
@@ -115,6 +115,7 @@ pub(super) struct Given {
     segments: BTreeMap<i64, ClosedSegment>,
     /// Where compacted bytes were given that are what the bucket has.
     vouched: RangeSet<i64>,
+    history: EpochHistory,
 }
 
 impl Given {
@@ -122,7 +123,7 @@ impl Given {
     pub(super) fn add(&mut self, segment: &ClosedSegment, is_tiered_as_it_is: bool) {
         let offsets = segment.offsets();
         let earlier = self.segments.range(..offsets.end).rev();
-        let stale = earlier.take_while(|(_, old)| !overlap(&old.offsets, &offsets).is_empty());
+        let stale = earlier.take_while(|(_, old)| overlaps(&old.offsets, &offsets));
         for start in Vec::from_iter(stale.map(|(start, _)| *start)) {
             self.segments.remove(&start);
         }
@@ -134,41 +135,43 @@ impl Given {
         }
     }
 
-    pub(super) fn forget_below(&mut self, offset: i64) {
-        while self
-            .segments
+    /// Forgets those that have expired, or that `history` puts on a dead branch: their files may be in use again.
+    pub(super) fn prune(&mut self, history: &EpochHistory, log_start: i64) {
+        let fork = self.history.first_difference(history, 0..i64::MAX);
+        let (fork, all) = (fork.unwrap_or(i64::MAX), &mut self.segments);
+        while all
             .first_key_value()
-            .is_some_and(|(_, first)| first.offsets.end <= offset)
+            .is_some_and(|(_, first)| first.offsets.end <= log_start)
         {
-            self.segments.pop_first();
+            all.pop_first();
         }
+        while all
+            .last_key_value()
+            .is_some_and(|(_, last)| last.offsets.end > fork)
+        {
+            all.pop_last();
+        }
+        self.vouched.remove(fork.min(i64::MAX - 1)..i64::MAX);
+        self.history = history.clone();
     }
 
-    /// Adds those that are still there to an `inventory` of one file. It blocks.
-    pub(super) fn complete(self, inventory: &mut Inventory, known: &mut Outlines) {
-        let (own, is_cleaned) = (
-            inventory.offsets.clone(),
-            inventory.files.iter().any(Outline::is_sparse),
-        );
-        for segment in self
-            .segments
-            .into_values()
-            .filter(|s| overlap(&s.offsets, &own).is_empty())
-        {
+    /// Adds those that are still there to an inventory of one file. It blocks.
+    pub(super) fn complete(self, mut local: Inventory, known: &Outlines) -> Inventory {
+        let is_cleaned = local.files.iter().any(Outline::is_sparse);
+        let others = self.segments.into_values();
+        for segment in others.filter(|s| !overlaps(&s.offsets, &local.offsets)) {
             let outline = match segment.memory {
                 Some(_) => Outline::of_whole(&segment.path, segment.memory, segment.offsets),
                 None => known.of(&segment.path, segment.offsets),
             };
-            inventory.files.extend(outline.ok().filter(|outline| {
+            local.files.extend(outline.ok().filter(|outline| {
                 let is_whole =
                     is_cleaned || segment.compacted || outline.end == outline.offsets.end;
-                is_whole && outline.agrees_with(&inventory.history)
+                is_whole && outline.agrees_with(&local.history)
             }));
         }
-        inventory
-            .files
-            .sort_unstable_by_key(|file| file.offsets.start);
-        inventory.offsets.start = inventory.files[0].offsets.start;
-        inventory.vouched = self.vouched;
+        local.files.sort_unstable_by_key(|file| file.offsets.start);
+        (local.offsets.start, local.vouched) = (local.files[0].offsets.start, self.vouched);
+        local
     }
 }

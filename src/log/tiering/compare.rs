@@ -18,7 +18,7 @@ use super::outline::{Outline, Outliner};
 use super::scan::changed;
 use crate::format::{Batch, Record, Uuid};
 use crate::log::RemoteLog;
-use crate::log::snapshot::{Damage, Key, Part, Span, covers, overlap};
+use crate::log::snapshot::{Key, Snapshot, Span, covers, live_end, overlap};
 use crate::log::verify::Verification;
 use crate::storage::RemoteLogSegmentMetadata as Segment;
 use crate::task::blocking;
@@ -36,7 +36,7 @@ pub(super) struct Findings {
     /// Where the writer has records that the bucket's copy lacks.
     pub(super) only_local: RangeSet<i64>,
     /// Damage that no listing shows.
-    pub(super) damage: Vec<(Key, Damage)>,
+    pub(super) damage: Vec<(Key, Error)>,
 }
 
 /// How some offsets of one segment compare.
@@ -62,101 +62,69 @@ pub(super) async fn compare(
     let (snapshot, files) = (&branch.snapshot, Vec::from_iter(local.outlines()));
     let (log, earlier) = (log.under(snapshot.history()), std::mem::take(cache));
     let shared = snapshot.offsets().start..branch.dead_from.unwrap_or(i64::MAX);
-    let mut findings = Findings::default();
-    let mut spans = Vec::new();
-    for covered in local.covered() {
-        spans.extend(snapshot.spans(overlap(&covered, &shared)));
-        // What is left of a damaged segment still shows whether this is the same log.
-        for segment in snapshot
-            .contents
-            .damaged()
-            .filter(|s| covers(&[covered.clone()].into(), &s.offsets()))
-        {
-            let span = Span {
-                segment: segment.clone(),
-                offsets: snapshot.live(segment),
-            };
-            if span.offsets.end == segment.offsets().end && span.offsets.end <= shared.end {
-                Pair::new(span, &files).by_digest().await?.or_blind()?;
-            }
+    let (covered, mut findings) = (local.covered(), Findings::default());
+    // What is left of a damaged segment still shows whether this is the same log.
+    for segment in snapshot.contents.damaged().cloned() {
+        let offsets = snapshot.live(&segment);
+        if covers(&covered, &segment.offsets()) && offsets.end <= shared.end {
+            let pair = Pair::new(Span { segment, offsets }, snapshot, &files);
+            pair.by_digest().await?.transpose()?;
         }
     }
-    for span in spans {
-        let pair = Pair::new(span, &files);
+    let spans = covered
+        .iter()
+        .map(|own| snapshot.spans(overlap(own, &shared)));
+    for span in Vec::from_iter(spans.flatten()) {
+        let pair = Pair::new(span, snapshot, &files);
         let Span { segment, offsets } = &pair.span;
         // Only this leader wrote its epoch, so other borders there mean that its disk went back in time.
-        let is_own = local
-            .history
-            .entries()
-            .last()
-            .is_some_and(|(_, start)| *start < offsets.end);
-        if segment.is_opaque()
-            && is_own
-            && pair.files.iter().any(|f| f.offsets != segment.offsets())
-        {
-            return Err(conflict(format_args!(
-                "{segment} has these offsets with other borders"
-            )));
+        let is_own = local.history.latest_start().unwrap_or(0) < offsets.end;
+        let has_other_borders = pair.files.iter().any(|f| f.offsets != segment.offsets());
+        if segment.is_opaque() && is_own && has_other_borders {
+            return Err(conflict(format_args!("{segment} has other borders")));
         }
-        let key = (
-            segment.id(),
-            offsets.clone(),
-            pair.files.iter().map(Outline::content).collect(),
-        );
+        let content = pair.files.iter().map(Outline::content).collect();
+        let key = (segment.id(), offsets.clone(), content);
         let (likeness, mut error) = match earlier.get(&key) {
             Some(likeness) => (*likeness, None),
             None => pair.compare(&log).await?,
         };
-        if error.is_none() {
-            cache.insert(key, likeness);
-        }
         if repair && error.is_none() {
-            error = check(&log, segment).await?;
             // An earlier release took a file that was missing from its folder for compaction.
-            if likeness.only_local
-                && segment.notes().is_none()
-                && !files.iter().any(|f| f.is_sparse())
-            {
-                let message = format!("{segment} lacks records that the folder has");
-                error = error.or(Some(Error::new(ErrorKind::Missing, message)));
-            }
+            let is_dense = segment.notes().is_none() && !files.iter().any(|f| f.is_sparse());
+            let message = format!("{segment} lacks records that the folder has");
+            let lacks = Error::new(ErrorKind::Missing, message);
+            error = check(&log, segment).await?;
+            error = error.or((likeness.only_local && is_dense).then_some(lacks));
         }
         if let Some(error) = error {
-            findings.damage.push((
-                Key::of(segment),
-                Damage {
-                    part: Part::Data,
-                    error,
-                },
-            ));
+            findings.damage.push((Key::of(segment), error));
             continue;
         }
+        cache.insert(key, likeness);
         findings.share_records |= likeness.in_both;
-        findings
-            .only_local
-            .extend(likeness.only_local.then(|| offsets.clone()));
-        findings
-            .only_tiered
-            .extend(likeness.only_tiered.then(|| offsets.clone()));
+        let mark = |is_so: bool| is_so.then(|| offsets.clone());
+        findings.only_local.extend(mark(likeness.only_local));
+        findings.only_tiered.extend(mark(likeness.only_tiered));
     }
+    // Two cleaners may leave no record in common, but so does a topic that was made again.
+    let is_disjoint = !findings.share_records && !findings.only_tiered.is_empty();
     match findings.only_local.first() {
-        Some(first) if !findings.only_tiered.is_empty() && !findings.share_records => {
-            Err(conflict(format_args!(
-                "the bucket has other records at offset {}",
-                first.start
-            )))
+        Some(first) if is_disjoint && local.may_be_other_than(snapshot.partition()) => {
+            Err(other_records(first.start))
         }
         _ => Ok(findings),
     }
 }
 
+fn other_records(offset: i64) -> Error {
+    conflict(format!("the bucket has other records at offset {offset}"))
+}
+
 async fn check(log: &RemoteLog, segment: &Segment) -> Result<Option<Error>> {
     log.storage().forget(segment);
-    let mut found = Verification::default();
-    match found
-        .check(log.storage(), segment, Arc::new(log.clone()), |_| {})
-        .await
-    {
+    let (mut found, next) = (Verification::default(), Arc::new(log.clone()));
+    match found.check(log.storage(), segment, next, |_| {}).await {
         Err(error) if !error.is_damage() => Err(error),
         checked => Ok(checked.err().filter(Error::is_loss)),
     }
@@ -166,29 +134,11 @@ async fn check(log: &RemoteLog, segment: &Segment) -> Result<Option<Error>> {
 struct Pair {
     span: Span,
     files: Arc<[Outline]>,
-}
-
-/// What the digests and the notes say, with nothing downloaded.
-enum Verdict {
-    Same,
-    /// The likeness that is safe to assume, or the conflict if nothing explains the difference.
-    Unless(Result<Likeness>),
-}
-
-impl Verdict {
-    fn or_blind(self) -> Result<Likeness> {
-        match self {
-            Self::Same => Ok(Likeness {
-                in_both: true,
-                ..Likeness::default()
-            }),
-            Self::Unless(assumed) => assumed,
-        }
-    }
+    has_dead_tail: bool,
 }
 
 impl Pair {
-    fn new(span: Span, files: &[&Outline]) -> Self {
+    fn new(span: Span, snapshot: &Snapshot, files: &[&Outline]) -> Self {
         let own = span.segment.offsets();
         let from = files.partition_point(|file| file.offsets.end <= own.start);
         let files = files[from..]
@@ -196,85 +146,71 @@ impl Pair {
             .take_while(|file| file.offsets.start < own.end);
         Self {
             files: files.map(|file| (*file).clone()).collect(),
+            has_dead_tail: live_end(&span.segment, snapshot.history(), own.start) < own.end,
             span,
         }
     }
 
     /// Also returns the damage that it met.
     async fn compare(&self, log: &RemoteLog) -> Result<(Likeness, Option<Error>)> {
-        let verdict = self.by_digest().await?;
-        if matches!(verdict, Verdict::Same) || self.span.segment.is_opaque() {
-            return Ok((verdict.or_blind()?, None));
-        }
+        let assumed = match self.by_digest().await? {
+            None => return Ok((Likeness::assumed(false, false), None)),
+            Some(assumed) if self.span.segment.is_opaque() => return Ok((assumed?, None)),
+            Some(assumed) => assumed,
+        };
         match self.by_reading(log).await {
             Ok(likeness) => Ok((likeness, None)),
             // Retention has taken it meanwhile.
             Err(error) if error.kind() == ErrorKind::BelowStart => Ok((Likeness::default(), None)),
             Err(error) if error.is_damage() || error.is_missing_key() => {
-                Ok((verdict.or_blind()?, Some(error).filter(Error::is_loss)))
+                Ok((assumed?, Some(error).filter(Error::is_loss)))
             }
             Err(error) => Err(error),
         }
     }
 
-    async fn by_digest(&self) -> Result<Verdict> {
-        let (segment, files) = (self.span.segment.clone(), self.files.clone());
+    /// What the digests and the notes say, with nothing downloaded. `None` if they are the same. Otherwise it is the
+    /// likeness that is safe to assume, or the conflict if nothing explains the difference.
+    async fn by_digest(&self) -> Result<Option<Result<Likeness>>> {
+        let (segment, files) = (&self.span.segment, self.files.clone());
         let (offsets, epochs) = (segment.offsets(), segment.leader_epochs().clone());
         let differs = conflict(format_args!("{segment} has other records at its offsets"));
-        if files
-            .iter()
-            .any(|file| file.opaque_index.is_some() != segment.is_opaque())
-        {
+        let is_opaque = segment.is_opaque();
+        if files.iter().any(|f| f.opaque_index.is_some() != is_opaque) {
             return Err(differs);
         }
         let covered = RangeSet::from_iter(files.iter().map(|file| file.offsets.clone()));
-        let whole = match &files[..] {
-            [only] if only.offsets == offsets => Some(only.clone()),
-            _ if segment.is_opaque() || !covers(&covered, &offsets) => None,
-            _ => {
-                let mut outliner = Outliner::new(&files[0].path, offsets.clone());
-                let mut batches = local_batches(&files, offsets);
-                while let Some(batch) = batches.try_next().await? {
-                    outliner.append(&batch);
-                }
-                Some(outliner.finish())
-            }
-        };
-        let Some(whole) = whole else {
+        let is_twin = files[0].offsets == offsets;
+        if self.has_dead_tail || !covers(&covered, &offsets) || (is_opaque && !is_twin) {
             let only_tiered = files.iter().any(Outline::is_sparse);
-            let assumed = Likeness {
-                in_both: true,
-                only_local: segment.is_compacted(),
+            return Ok(Some(Ok(Likeness::assumed(
+                segment.is_compacted(),
                 only_tiered,
-            };
-            return Ok(Verdict::Unless(Ok(assumed)));
-        };
-        if segment.id().is_copy_of(whole.id(&epochs)) {
-            return Ok(Verdict::Same);
+            ))));
         }
-        if segment.notes().is_none()
-            && files.len() == 1
-            && files[0].size == segment.size()
-            && !segment.is_opaque()
-        {
+        let mut whole = files[0].clone();
+        if !is_twin {
+            let mut outliner = Outliner::new(&whole.path, offsets.clone());
+            let mut batches = local_batches(&files, offsets);
+            while let Some(batch) = batches.try_next().await? {
+                outliner.append(&batch);
+            }
+            whole = outliner.finish();
+        }
+        if segment.id().is_copy_of(whole.id(&epochs)) {
+            return Ok(None);
+        }
+        let notes = segment.notes();
+        if notes.is_none() && files.len() == 1 && files[0].size == segment.size() && !is_opaque {
             let old = blocking(move || files[0].id_by_last_batch(&epochs)).await;
             if old.is_ok_and(|id| id == segment.id()) {
-                return Ok(Verdict::Same);
+                return Ok(None);
             }
         }
-        let only_local = segment
-            .notes()
-            .map_or(segment.size() < whole.size, |notes| notes.compacted);
-        let only_tiered = whole.is_sparse();
-        let has_digest = segment.notes().is_some() || segment.is_opaque();
-        if segment.is_opaque() || (has_digest && !only_local && !only_tiered) {
-            return Ok(Verdict::Unless(Err(differs)));
-        }
-        Ok(Verdict::Unless(Ok(Likeness {
-            in_both: true,
-            only_local,
-            only_tiered,
-        })))
+        let only_local = notes.map_or(segment.size() < whole.size, |notes| notes.compacted);
+        let is_explained = !is_opaque && (notes.is_none() || only_local || whole.is_sparse());
+        let assumed = Likeness::assumed(only_local, whole.is_sparse());
+        Ok(Some(is_explained.then_some(assumed).ok_or(differs)))
     }
 
     async fn by_reading(&self, log: &RemoteLog) -> Result<Likeness> {
@@ -292,10 +228,7 @@ impl Pair {
                 (None, None) => return Ok(seen),
                 (Some(a), Some(b)) if a.base_offset() < their_end && b.base_offset() < our_end => {
                     if !seen.pair(a, b)? {
-                        let offset = a.base_offset().max(b.base_offset());
-                        return Err(conflict(format_args!(
-                            "the bucket has other records at offset {offset}"
-                        )));
+                        return Err(other_records(a.base_offset().max(b.base_offset())));
                     }
                 }
                 (Some(a), _) if our_end < their_end => seen.only_local |= a.record_count() > 0,
@@ -312,6 +245,14 @@ impl Pair {
 }
 
 impl Likeness {
+    fn assumed(only_local: bool, only_tiered: bool) -> Self {
+        Self {
+            in_both: true,
+            only_local,
+            only_tiered,
+        }
+    }
+
     /// Whether two batches that share an offset can be copies of one.
     fn pair(&mut self, ours: &Batch, theirs: &Batch) -> Result<bool> {
         if ours.bytes() == theirs.bytes() {
@@ -320,13 +261,7 @@ impl Likeness {
         }
         // The cleaner keeps a batch's span and producer. A legacy message spans only the records
         // that remain.
-        let kept = |batch: &Batch| {
-            (
-                batch.base_offset(),
-                batch.last_offset(),
-                batch.producer_id(),
-            )
-        };
+        let kept = |b: &Batch| (b.base_offset(), b.last_offset(), b.producer_id());
         if kept(ours) != kept(theirs) && !ours.is_legacy() && !theirs.is_legacy() {
             return Ok(false);
         }

@@ -7,33 +7,34 @@ use rangemap::RangeSet;
 use super::Outline;
 use crate::format::EpochHistory;
 use crate::log::PartitionFolder;
-use crate::log::snapshot::{offset_set, overlap};
+use crate::log::snapshot::{offset_set, overlaps};
+use crate::storage::TopicIdPartition;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug, Default)]
-pub(in crate::log) struct Inventory {
+pub(crate) struct Inventory {
     /// The offsets that are committed and should be in the bucket, whether or not a file has them.
-    pub(in crate::log) offsets: Range<i64>,
-    pub(in crate::log) history: EpochHistory,
-    pub(in crate::log) deleted_below: i64,
+    pub(crate) offsets: Range<i64>,
+    pub(crate) history: EpochHistory,
+    pub(crate) deleted_below: i64,
     /// The files to tier, in order.
-    pub(in crate::log) files: Vec<Outline>,
+    pub(crate) files: Vec<Outline>,
     /// The file after them, if it is only to be compared with the bucket.
-    pub(in crate::log) withheld: Option<Outline>,
+    pub(crate) withheld: Option<Outline>,
     /// Files that reach past the high watermark, which only show where batches lie.
-    pub(in crate::log) uncommitted: Vec<Outline>,
+    pub(crate) uncommitted: Vec<Outline>,
     /// From its first offset up to this one, it has no batches but those of its outlines.
-    pub(in crate::log) read_below: i64,
+    pub(crate) read_below: i64,
     /// An error, with its offsets, for each file that is missing or cannot be read.
-    pub(in crate::log) unread: Vec<Error>,
+    pub(crate) unread: Vec<Error>,
     /// Offsets of which it has no file any more, and whose latest compacted form is the tiered one.
-    pub(in crate::log) vouched: RangeSet<i64>,
-    pub(in crate::log) cluster_id: Option<String>,
+    pub(crate) vouched: RangeSet<i64>,
+    pub(crate) cluster_id: Option<String>,
     /// Where the broker's own producer snapshots are.
-    pub(in crate::log) folder: Option<PartitionFolder>,
-    pub(in crate::log) active_left_out: bool,
-    pub(in crate::log) uncommitted_from: Option<i64>,
-    pub(in crate::log) warnings: Vec<String>,
+    pub(crate) folder: Option<PartitionFolder>,
+    pub(crate) active_left_out: bool,
+    pub(crate) uncommitted_from: Option<i64>,
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Inventory {
@@ -47,7 +48,7 @@ impl Inventory {
 
     /// Notes that `offsets` could not be read, so that the other files are still tiered. A file that is
     /// changing is an error, for the caller to try again.
-    pub(in crate::log) fn note_unread<T>(
+    pub(crate) fn note_unread<T>(
         &mut self,
         offsets: Range<i64>,
         read: Result<T>,
@@ -61,8 +62,13 @@ impl Inventory {
         }
     }
 
+    /// Whether the log that is stored as `partition` may be another topic's: a folder with no topic id cannot tell.
+    pub(super) fn may_be_other_than(&self, partition: &TopicIdPartition) -> bool {
+        self.folder.is_some() && !partition.has_topic_id()
+    }
+
     /// Every file that was read, up to the high watermark.
-    pub(in crate::log) fn outlines(&self) -> impl Iterator<Item = &Outline> {
+    pub(crate) fn outlines(&self) -> impl Iterator<Item = &Outline> {
         self.files.iter().chain(&self.withheld)
     }
 
@@ -72,17 +78,16 @@ impl Inventory {
 
     /// Whether it is known to have no batch among `offsets`. It fails if only a damaged file could tell.
     pub(super) fn is_empty_at(&self, offsets: Range<i64>) -> Result<bool> {
-        let overlaps = |other: &Range<i64>| !overlap(other, &offsets).is_empty();
         let mut runs = self
             .outlines()
             .chain(&self.uncommitted)
             .flat_map(|file| &file.runs);
         let is_read = self.offsets.start <= offsets.start && offsets.end <= self.read_below;
-        if !is_read || runs.any(|(_, run)| overlaps(run)) {
+        if !is_read || runs.any(|(_, run)| overlaps(run, &offsets)) {
             return Ok(false);
         }
         let mut unread = self.unread.iter();
-        let doubt = unread.find(|error| error.offsets().is_some_and(|o| overlaps(&o)));
+        let doubt = unread.find(|error| error.offsets().is_some_and(|o| overlaps(&o, &offsets)));
         doubt.map_or(Ok(true), |error| Err(error.clone()))
     }
 }

@@ -15,13 +15,17 @@ mod branch;
 mod closed;
 mod compare;
 mod expiry;
+mod folder;
 mod inventory;
 mod outline;
 mod plan;
+mod report;
 mod retention;
 mod round;
 mod runner;
 mod scan;
+#[cfg(test)]
+mod tests;
 mod upload;
 
 use std::collections::HashMap;
@@ -38,19 +42,16 @@ pub use self::closed::ClosedSegment;
 use self::closed::Given;
 pub(super) use self::inventory::Inventory;
 pub(super) use self::outline::{Outline, Outliner, Outlines, Stamp};
+pub use self::report::UploadReport;
 pub use self::retention::{Cursors, Expired, Retention, RetentionPolicy};
 pub(crate) use self::retention::{Hold, delete_orphans};
-pub use self::round::UploadReport;
 use self::round::{Cache, Round, Settings};
 use super::kafka::{FolderState, Scope};
-use super::{Depth, PartitionFolder, RemoteLog, Snapshot, StoredCatalog};
+use super::{Depth, PartitionFolder, RemoteLog, Snapshot};
 use crate::format::EpochHistory;
-use crate::storage::{Mark, RemoteLogSegmentMetadata};
+use crate::storage::RemoteLogSegmentMetadata;
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
-
-/// An upload fails if the folder's closed files change during this many rounds in a row.
-const ROUNDS: usize = 4;
 
 /// Uploads what a partition folder or a host has, and a [`RemoteLog`] lacks. It never writes to a folder,
 /// which a broker may be using.
@@ -146,10 +147,10 @@ impl Tiering {
     /// [`NotReady`](ErrorKind::NotReady) until the folder's broker has checkpointed a high watermark for it.
     pub async fn upload(&self, folder: &PartitionFolder) -> Result<UploadReport> {
         let report = self.upload_with_report(folder).await?;
-        if report.problems().next().is_some() {
-            log_warnings(folder, &report);
-        }
-        report.check()
+        report
+            .clone()
+            .check()
+            .inspect_err(|_| self.log_warnings(&report))
     }
 
     /// As [`upload`](Self::upload), but losses and damage are only in the report.
@@ -157,38 +158,17 @@ impl Tiering {
     pub async fn upload_with_report(&self, folder: &PartitionFolder) -> Result<UploadReport> {
         let (path, log) = (folder.path().to_owned(), self.log.partition());
         if folder.partition() != log {
-            let (path, id) = (path.display(), log.topic_id());
-            return Err(Error::invalid(format!(
-                "{path} is not a folder of {log} with topic id {id}"
-            )));
+            let message = format!("it is no folder of {log} with topic id {}", log.topic_id());
+            return Err(Error::invalid(message).context(path.display()));
         }
         self.memory.lock().tiered.remove(&path);
-        let mut cache = self
-            .memory
-            .lock()
-            .caches
-            .remove(&Some(path.clone()))
-            .unwrap_or_default();
-        let (mut report, mut rounds) = (UploadReport::default(), 0);
-        let outcome = loop {
-            let state = self.state(folder).await?;
-            let stamps = stamps_of(&state).await?;
-            rounds += 1;
-            match Box::pin(self.upload_folder(&state, &stamps, &mut cache, &mut report)).await {
-                // Retention or the cleaner changed the files during the round.
-                Err(error)
-                    if rounds < ROUNDS
-                        && (error.is_missing_file() || stamps_of(&state).await? != stamps) => {}
-                outcome => break outcome.map(|()| state),
-            }
-        };
+        let mut round = self.round(&Some(path.clone()));
+        let outcome = round.upload(folder, self.scope).await;
         let mut memory = self.memory.lock();
-        memory.caches.insert(Some(path.clone()), cache);
-        memory.tiered.insert(
-            path,
-            outcome.inspect_err(|_| log_warnings(folder, &report))?,
-        );
-        Ok(report)
+        memory.caches.insert(Some(path.clone()), round.cache);
+        let state = outcome.inspect_err(|_| self.log_warnings(&round.report))?;
+        memory.tiered.insert(path, state);
+        Ok(round.report)
     }
 
     /// Whether `folder` has more to tier than at the last [`upload`](Self::upload) that did all it could. It
@@ -197,7 +177,7 @@ impl Tiering {
     /// A partition that its broker has not given a high watermark yet has none until a segment closes.
     /// The upload then says what it is waiting for.
     pub async fn has_news(&self, folder: &PartitionFolder) -> Result<bool> {
-        let state = self.state(folder).await?;
+        let state = FolderState::take(folder, self.scope).await?;
         Ok(state.has_news(self.memory.lock().tiered.get(folder.path())))
     }
 
@@ -217,30 +197,19 @@ impl Tiering {
         history: &EpochHistory,
     ) -> Result<RemoteLogSegmentMetadata> {
         let segment = ClosedSegment::file(file.as_ref(), offsets);
-        let (offsets, mut report) = (segment.offsets(), UploadReport::default());
-        let outline = self.outline(&segment, history).await?;
-        let branch = self
-            .upload_closed(Some((&segment, outline)), history, &mut report)
-            .await?;
+        let (offsets, outline) = (segment.offsets(), self.outline(&segment, history).await?);
+        let closed = Some((&segment, outline));
+        let (report, branch) = self.upload_closed(closed, history).await?;
         if branch.dead_from.is_some_and(|fork| fork < offsets.end) {
             branch.require_current()?;
         }
-        let uploaded = report
-            .check()?
-            .uploaded
-            .pop()
-            .filter(|last| last.offsets() == offsets);
+        report.check()?;
         let start = branch.snapshot.offsets().start;
-        let tiered = branch
-            .snapshot
-            .find(offsets.start.max(start))
-            .filter(|_| start < offsets.end);
-        uploaded.or(tiered.map(|span| span.segment)).ok_or_else(|| {
-            let message = format!(
-                "{}: the log starts at offset {start}",
-                file.as_ref().display()
-            );
-            Error::new(ErrorKind::BelowStart, message).with_offsets(offsets)
+        let tiered = branch.snapshot.spans(offsets.start.max(start)..offsets.end);
+        tiered.last().map(|span| span.segment).ok_or_else(|| {
+            let message = format!("the log starts at offset {start}");
+            let error = Error::new(ErrorKind::BelowStart, message);
+            error.with_offsets(offsets).context(file.as_ref().display())
         })
     }
 
@@ -251,230 +220,84 @@ impl Tiering {
         segment: Option<&ClosedSegment>,
         history: &EpochHistory,
     ) -> Result<(UploadReport, Option<Snapshot>)> {
-        let (mut report, mut outlined) = (UploadReport::default(), None);
+        let mut closed = None;
         if let Some(segment) = segment {
             match self.outline(segment, history).await {
-                Ok(outline) => outlined = Some((segment, outline)),
-                Err(error) if error.kind() == ErrorKind::Io && !error.is_missing_file() => {
-                    return Err(error);
+                Ok(outline) => closed = Some((segment, outline)),
+                Err(error) if error.kind() != ErrorKind::Io || error.is_missing_file() => {
+                    let mut report = UploadReport::default();
+                    report.damaged.push(error);
+                    return Ok((report, None));
                 }
-                Err(error) => {
-                    return Ok((
-                        UploadReport {
-                            damaged: vec![error],
-                            ..report
-                        },
-                        None,
-                    ));
-                }
+                Err(error) => return Err(error),
             }
         }
-        let branch = self.upload_closed(outlined, history, &mut report).await?;
+        let (report, branch) = self.upload_closed(closed, history).await?;
         branch.require_current()?;
         Ok((report, Some(branch.snapshot)))
     }
 
     /// Notes a segment that another replica has tiered.
-    pub(crate) fn remember(&self, segment: &ClosedSegment, log_start: i64) {
+    pub(crate) fn remember(&self, segment: &ClosedSegment, history: &EpochHistory, start: i64) {
         let given = &mut self.memory.lock().given;
+        given.prune(history, start);
         given.add(segment, false);
-        given.forget_below(log_start);
     }
 
-    /// The offset below which the hot log says that records were deleted on request.
-    pub(crate) async fn deleted_below(&self) -> Result<i64> {
-        let hot = self
-            .log
-            .timeline
-            .hot
-            .lock()
-            .as_ref()
-            .and_then(|hot| hot.upgrade());
-        match hot {
-            Some(hot) => Ok(hot.view().await?.deleted_below),
-            None => Ok(0),
-        }
-    }
-
-    async fn state(&self, folder: &PartitionFolder) -> Result<FolderState> {
-        let (folder, scope) = (folder.clone(), self.scope);
-        blocking(move || FolderState::take(folder, scope)).await
-    }
-
-    async fn upload_folder(
-        &self,
-        state: &FolderState,
-        stamps: &[Option<Stamp>],
-        cache: &mut Cache,
-        report: &mut UploadReport,
-    ) -> Result<()> {
-        let (mut log, settings) = (self.log.clone(), &self.settings);
-        let mut stored = log.fresh_snapshot(Depth::from(state.first())).await?;
-        if let Some(earlier) = self
-            .log_before_topic_id(state, &stored, cache, report)
-            .await?
-        {
-            (log, stored) = earlier;
-        }
-        let local = &inventory_of(state, &stored, cache).await?;
-        if stamps_of(state).await? != stamps {
-            let message = format!(
-                "the folder of {} keeps changing while it is read",
-                log.partition()
-            );
-            return Err(Error::new(ErrorKind::NotReady, message));
-        }
+    fn round(&self, folder: &Option<PathBuf>) -> Round {
         Round {
-            log: &log,
-            settings,
-            local,
-        }
-        .run(stored, cache, report)
-        .await
-        .map(drop)
-    }
-
-    /// An upgrade of Kafka gives a topic an id. If the folder was tiered before that, and goes on with the same
-    /// records, it stays one log under the id that was derived from its name.
-    async fn log_before_topic_id(
-        &self,
-        state: &FolderState,
-        stored: &Snapshot,
-        cache: &mut Cache,
-        report: &mut UploadReport,
-    ) -> Result<Option<(RemoteLog, Snapshot)>> {
-        let (own, derived) = (stored.partition(), stored.partition().with_derived_id());
-        let catalog = self.log.timeline.catalog.stored();
-        let Some(bucket) = catalog
-            .filter(|_| own.has_topic_id() && stored.offsets().end == 0)
-            .map(|c| c.bucket())
-        else {
-            return Ok(None);
-        };
-        let (storage, catalog) = (
-            self.log.timeline.storage.clone(),
-            StoredCatalog::new(bucket, &derived),
-        );
-        let log = RemoteLog::in_bucket(storage, catalog, derived.clone(), self.log.guards.clone());
-        let earlier = log.fresh_snapshot(Depth::WHOLE).await?;
-        if earlier.offsets().end == 0 {
-            return Ok(None);
-        }
-        let local = inventory_of(state, &earlier, cache).await?;
-        let same_log = async {
-            if let Some(cluster_id) = &local.cluster_id {
-                bucket.check_owner(&derived, cluster_id, false).await?;
-            }
-            let branch = Branch::of(&local, &earlier)?;
-            let findings =
-                compare::compare(&log, &local, &branch, false, &mut cache.compared).await?;
-            Ok::<_, Error>(findings.share_records || local.offsets.start == earlier.offsets().end)
-        };
-        match same_log.await {
-            Ok(true) if self.settings.dry_run => Ok(Some((log, earlier))),
-            Ok(true) => {
-                bucket.put_mark(own, Mark::Derived).await?;
-                Ok(Some((
-                    self.log.clone(),
-                    self.log.fresh_snapshot(Depth::WHOLE).await?,
-                )))
-            }
-            Err(error) if error.kind() != ErrorKind::Conflict => Err(error),
-            _ => {
-                report.warn([format!(
-                    "the store has another log of this name under topic id {}; they are kept apart, and readers \
-                     choose by id",
-                    derived.topic_id()
-                )]);
-                Ok(None)
-            }
+            log: self.log.clone(),
+            settings: self.settings.clone(),
+            cache: self.memory.lock().caches.remove(folder).unwrap_or_default(),
+            report: UploadReport::default(),
         }
     }
 
     async fn outline(&self, segment: &ClosedSegment, history: &EpochHistory) -> Result<Outline> {
-        let (segment, history, compacted) =
-            (segment.clone(), history.clone(), self.scope.compacted);
-        blocking(move || segment.outline(&history, compacted)).await
+        let (segment, history, scope) = (segment.clone(), history.clone(), self.scope);
+        blocking(move || segment.outline(&history, scope.compacted)).await
     }
 
     async fn upload_closed(
         &self,
-        segment: Option<(&ClosedSegment, Outline)>,
+        closed: Option<(&ClosedSegment, Outline)>,
         history: &EpochHistory,
-        report: &mut UploadReport,
-    ) -> Result<Branch> {
-        let mut local = Inventory {
-            deleted_below: self.deleted_below().await?,
-            ..Inventory::of_history(history)
-        };
-        let from = segment
-            .as_ref()
-            .map_or(i64::MAX, |(_, file)| file.offsets.start);
+    ) -> Result<(UploadReport, Branch)> {
+        let mut local = Inventory::of_history(history);
+        local.deleted_below = self.log.deleted_below().await?;
+        let from = closed.as_ref().map_or(i64::MAX, |(_, f)| f.offsets.start);
         let stored = self.log.fresh_snapshot(Depth::from(from)).await?;
-        let mut cache = self.memory.lock().caches.remove(&None).unwrap_or_default();
-        if let Some((segment, file)) = &segment {
-            self.remember(segment, stored.offsets().start);
+        let own = stored.under(history);
+        let mut round = self.round(&None);
+        if let Some((segment, file)) = &closed {
+            self.remember(segment, history, own.offsets().start);
             (local.offsets, local.read_below) = (file.offsets.clone(), file.offsets.end);
             local.files.push(file.clone());
             // Only then can the rules for compaction depend on the other segments.
-            let is_fill = file.offsets.end < stored.offsets().end;
-            if (file.is_sparse() || is_fill) && !stored.has(file.offsets.clone()) {
-                let (given, mut known) = (
-                    self.memory.lock().given.clone(),
-                    std::mem::take(&mut cache.outlines),
-                );
-                known.forget_below(stored.offsets().start);
-                let complete = move || {
-                    given.complete(&mut local, &mut known);
-                    Ok((local, known))
-                };
-                (local, cache.outlines) = blocking(complete).await?;
+            let is_fill = file.offsets.end < own.offsets().end;
+            if (file.is_sparse() || is_fill) && !own.has(file.offsets.clone()) {
+                let given = self.memory.lock().given.clone();
+                let known = round.cache.outlines.clone();
+                known.forget_below(own.offsets().start);
+                local = blocking(move || Ok(given.complete(local, &known))).await?;
             }
         }
-        let round = Round {
-            log: &self.log,
-            settings: &self.settings,
-            local: &local,
-        };
-        let branch = Box::pin(round.run(stored, &mut cache, report)).await;
+        let branch = Box::pin(round.run(&local, &stored)).await;
         let mut memory = self.memory.lock();
-        memory.caches.insert(None, cache);
-        if let (Ok(branch), Some((segment, file))) = (&branch, segment) {
+        memory.caches.insert(None, round.cache);
+        if let (Ok(branch), Some((segment, file))) = (&branch, closed) {
             let tiered = branch.snapshot.find(file.offsets.start);
-            memory.given.add(
-                segment,
-                tiered.is_some_and(|t| t.segment.id().is_copy_of(file.id(history))),
-            );
+            let is_same = tiered.is_some_and(|t| t.segment.id().is_copy_of(file.id(history)));
+            memory.given.add(segment, is_same);
         }
-        branch
+        Ok((round.report, branch?))
     }
-}
 
-async fn stamps_of(state: &FolderState) -> Result<Vec<Option<Stamp>>> {
-    let state = state.clone();
-    blocking(move || Ok(state.stamps())).await
-}
-
-async fn inventory_of(
-    state: &FolderState,
-    stored: &Snapshot,
-    cache: &mut Cache,
-) -> Result<Inventory> {
-    let (state, tiered, mut known) = (
-        state.clone(),
-        stored.offsets(),
-        std::mem::take(&mut cache.outlines),
-    );
-    let inventory;
-    (inventory, cache.outlines) =
-        blocking(move || Ok((state.inventory(tiered, &mut known), known))).await?;
-    inventory
-}
-
-/// The warnings of an upload that fails are in no report that the caller gets.
-fn log_warnings(folder: &PartitionFolder, report: &UploadReport) {
-    for warning in &report.warnings {
-        tracing::warn!(partition = %folder.partition(), "{warning}");
+    /// The warnings of an upload that fails are in no report that the caller gets.
+    fn log_warnings(&self, report: &UploadReport) {
+        for warning in &report.warnings {
+            tracing::warn!(partition = %self.log.partition(), "{warning}");
+        }
     }
 }
 
@@ -486,8 +309,6 @@ fn now() -> i64 {
 
 impl fmt::Debug for Tiering {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tiering")
-            .field("log", &self.log)
-            .finish_non_exhaustive()
+        write!(f, "Tiering({})", self.log.partition())
     }
 }

@@ -6,10 +6,12 @@ use std::fs::{File, Metadata};
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
+use parking_lot::Mutex;
 
 use crate::format::{Batch, EpochHistory, Uuid};
 use crate::log::SegmentFile;
@@ -23,10 +25,10 @@ const TICK: Duration = Duration::from_millis(50);
 
 /// Changes whenever a file is written or replaced.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::log) struct Stamp(u64, Option<SystemTime>, Option<SystemTime>);
+pub(crate) struct Stamp(u64, Option<SystemTime>, Option<SystemTime>);
 
 impl Stamp {
-    pub(in crate::log) fn of(path: &Path) -> Result<Self> {
+    pub(crate) fn of(path: &Path) -> Result<Self> {
         let stamp =
             |found: Metadata| Self(found.len(), found.modified().ok(), found.created().ok());
         std::fs::metadata(path)
@@ -34,91 +36,83 @@ impl Stamp {
             .map_err(|error| Error::io("read", path, error))
     }
 
-    pub(in crate::log) fn size(self) -> u64 {
+    pub(crate) fn size(self) -> u64 {
         self.0
     }
 
     /// Whether any later write is sure to change it.
-    pub(in crate::log) fn is_settled(self) -> bool {
+    pub(crate) fn is_settled(self) -> bool {
         self.1
             .is_some_and(|at| !at.elapsed().is_ok_and(|age| age < TICK))
     }
 }
 
 /// The outlines of closed files, so that each is read once.
-#[derive(Default)]
-pub(in crate::log) struct Outlines(HashMap<PathBuf, (Stamp, Outline)>);
+#[derive(Clone, Default)]
+pub(crate) struct Outlines(Arc<Mutex<HashMap<PathBuf, (Stamp, Outline)>>>);
 
 impl Outlines {
-    pub(in crate::log) fn of(&mut self, path: &Path, offsets: Range<i64>) -> Result<Outline> {
+    pub(crate) fn of(&self, path: &Path, offsets: Range<i64>) -> Result<Outline> {
+        let mut known = self.0.lock();
         let stamp = Stamp::of(path)?;
-        if let Some((seen, outline)) = self.0.get(path)
+        if let Some((seen, outline)) = known.get(path)
             && (*seen, &outline.offsets) == (stamp, &offsets)
         {
             return Ok(outline.clone());
         }
         let outline = Outline::of_whole(path, None, offsets)?;
-        self.0.insert(path.to_owned(), (stamp, outline.clone()));
+        known.insert(path.to_owned(), (stamp, outline.clone()));
         Ok(outline)
     }
 
-    pub(in crate::log) fn forget_below(&mut self, offset: i64) {
-        self.0
-            .retain(|_, (_, outline)| outline.offsets.start >= offset);
+    pub(crate) fn forget_below(&self, offset: i64) {
+        let mut known = self.0.lock();
+        known.retain(|_, (_, outline)| outline.offsets.start >= offset);
     }
 }
 
-#[derive(Debug, Clone)]
-pub(in crate::log) struct Outline {
-    pub(in crate::log) path: PathBuf,
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Outline {
+    pub(crate) path: PathBuf,
     /// The segment itself, if it is in no file. The path is then only a name.
-    pub(in crate::log) memory: Option<Bytes>,
+    pub(crate) memory: Option<Bytes>,
     /// The offsets that it covers.
-    pub(in crate::log) offsets: Range<i64>,
+    pub(crate) offsets: Range<i64>,
     /// The bytes of its batches in those offsets.
-    pub(in crate::log) size: u64,
+    pub(crate) size: u64,
     /// A digest of every batch's offset, epoch and CRC.
     digest: u64,
     /// The offset after the last batch.
-    pub(in crate::log) end: i64,
+    pub(crate) end: i64,
     last_position: u64,
     /// Some batches' base offsets and positions, in order.
     seeks: Vec<(i64, u64)>,
     /// The broker's own index, if it is in a format of the broker's.
     pub(super) opaque_index: Option<Bytes>,
-    pub(in crate::log) max_timestamp: i64,
+    pub(crate) max_timestamp: i64,
     /// Each epoch of its batches, from the first of them to the end of the last. -1 is for none.
-    pub(in crate::log) runs: Vec<(i32, Range<i64>)>,
+    pub(crate) runs: Vec<(i32, Range<i64>)>,
     /// Whether a record is missing before the end of the last batch.
-    pub(in crate::log) has_gaps: bool,
+    pub(crate) has_gaps: bool,
     /// Bytes after the last batch that do not form a whole batch.
-    pub(in crate::log) torn: u64,
+    pub(crate) torn: u64,
 }
 
 /// Makes an [`Outline`] from a file's batches.
-pub(in crate::log) struct Outliner(Outline, Digest);
+pub(crate) struct Outliner(Outline, Digest);
 
 impl Outliner {
-    pub(in crate::log) fn new(path: &Path, offsets: Range<i64>) -> Self {
+    pub(crate) fn new(path: &Path, offsets: Range<i64>) -> Self {
         let outline = Outline {
             path: path.to_owned(),
-            memory: None,
             end: offsets.start,
             offsets,
-            size: 0,
-            digest: 0,
-            last_position: 0,
-            seeks: Vec::new(),
-            opaque_index: None,
-            max_timestamp: -1,
-            runs: Vec::new(),
-            has_gaps: false,
-            torn: 0,
+            ..Outline::default()
         };
         Self(outline, Digest::new(CrcAlgorithm::Crc64Nvme))
     }
 
-    pub(in crate::log) fn append(&mut self, batch: &Batch) {
+    pub(crate) fn append(&mut self, batch: &Batch) {
         let (outline, end) = (&mut self.0, batch.next_offset());
         self.1.update(batch.fingerprint());
         outline.has_gaps |= i64::from(batch.record_count()) < end - outline.end;
@@ -134,24 +128,22 @@ impl Outliner {
         outline.size += batch.size() as u64;
     }
 
-    pub(in crate::log) fn append_opaque(&mut self, piece: &[u8]) {
+    pub(crate) fn append_opaque(&mut self, piece: &[u8]) {
         self.1.update(piece);
         self.0.size += piece.len() as u64;
         self.0.end = self.0.offsets.end;
         self.0.opaque_index = Some(Bytes::new());
     }
 
-    pub(in crate::log) fn finish(self) -> Outline {
-        Outline {
-            digest: self.1.finalize(),
-            ..self.0
-        }
+    pub(crate) fn finish(mut self) -> Outline {
+        self.0.digest = self.1.finalize();
+        self.0
     }
 }
 
 impl Outline {
     /// Reads and validates a whole closed segment.
-    pub(in crate::log) fn of_whole(
+    pub(crate) fn of_whole(
         path: &Path,
         memory: Option<Bytes>,
         offsets: Range<i64>,
@@ -191,21 +183,14 @@ impl Outline {
             Ok(Some(file.into_inner()))
         };
         let file = read().map_err(|error| Error::io("read", path, error))?;
-        Ok((
-            Self {
-                memory,
-                ..outliner.finish()
-            },
-            file,
-        ))
+        outliner.0.memory = memory;
+        Ok((outliner.finish(), file))
     }
 
     /// Reads a file that may still grow or be cut, as far as it has whole batches below `limit`.
-    pub(in crate::log) fn of_open(path: &Path, base: i64, limit: i64) -> Result<Self> {
-        let (mut file, mut outliner) = (
-            SegmentFile::open(path, base)?,
-            Outliner::new(path, base..base),
-        );
+    pub(crate) fn of_open(path: &Path, base: i64, limit: i64) -> Result<Self> {
+        let mut file = SegmentFile::open(path, base)?;
+        let mut outliner = Outliner::new(path, base..base);
         let torn = loop {
             match file.next_active_batch()? {
                 Some(batch) if batch.next_offset() <= limit => outliner.append(&batch),
@@ -219,7 +204,7 @@ impl Outline {
     }
 
     /// Reads it from `position`, where its batches must lie within `offsets`.
-    pub(in crate::log) fn open(&self, position: u64, offsets: Range<i64>) -> Result<SegmentFile> {
+    pub(crate) fn open(&self, position: u64, offsets: Range<i64>) -> Result<SegmentFile> {
         match &self.memory {
             Some(bytes) => Ok(SegmentFile::in_memory(&self.path, bytes, position, offsets)),
             None => SegmentFile::open_at(&self.path, position, offsets),
@@ -249,34 +234,29 @@ impl Outline {
             .take_while(move |batch| !batch.as_ref().is_ok_and(|b| b.base_offset() >= end))
     }
 
-    pub(in crate::log) fn name(&self) -> std::path::Display<'_> {
+    pub(crate) fn name(&self) -> std::path::Display<'_> {
         self.path.display()
     }
 
     /// Identifies its content.
-    pub(in crate::log) fn content(&self) -> (u64, u64) {
+    pub(crate) fn content(&self) -> (u64, u64) {
         (self.size, self.digest)
     }
 
     /// The digest that the ids of its copies are made from, so that a listing shows that it is tiered.
-    pub(in crate::log) fn id(&self, history: &EpochHistory) -> Uuid {
-        let format = if self.opaque_index.is_some() {
-            "opaque "
-        } else {
-            ""
-        };
+    pub(crate) fn id(&self, history: &EpochHistory) -> Uuid {
+        let format = self.opaque_index.as_ref().map_or("", |_| "opaque ");
         let name = format!("{format}{} {:016x}", self.describe(history), self.digest);
         Uuid::from_name(name.as_bytes())
     }
 
     /// The id that version 0.1 gave the segment: a digest of its last batch.
-    pub(in crate::log) fn id_by_last_batch(&self, history: &EpochHistory) -> Result<Uuid> {
+    pub(crate) fn id_by_last_batch(&self, history: &EpochHistory) -> Result<Uuid> {
         let mut file = self.open(self.last_position, self.offsets.clone())?;
         let last = file.next_batch()?.filter(|_| self.size > 0);
         let last = last.as_ref().map_or(&[][..], |batch| batch.bytes());
-        Ok(Uuid::from_name(
-            &[self.describe(history).as_bytes(), last].concat(),
-        ))
+        let name = [self.describe(history).as_bytes(), last].concat();
+        Ok(Uuid::from_name(&name))
     }
 
     fn describe(&self, history: &EpochHistory) -> String {
@@ -285,7 +265,7 @@ impl Outline {
     }
 
     /// Whether `history` gives each of its batches the epoch that it has.
-    pub(in crate::log) fn agrees_with(&self, history: &EpochHistory) -> bool {
+    pub(crate) fn agrees_with(&self, history: &EpochHistory) -> bool {
         let owns = |epoch, offset| epoch == -1 || history.epoch_at(offset) == Some(epoch);
         let mut runs = self.runs.iter();
         history.epoch_at(self.offsets.start).is_some()
@@ -293,7 +273,7 @@ impl Outline {
     }
 
     /// Whether some offset that it covers has no record.
-    pub(in crate::log) fn is_sparse(&self) -> bool {
+    pub(crate) fn is_sparse(&self) -> bool {
         self.has_gaps || self.end < self.offsets.end
     }
 }

@@ -10,10 +10,11 @@ use std::ops::Range;
 
 use super::branch::Branch;
 use super::compare::Findings;
+use super::round::Settings;
 use super::runner::Garbage;
 use super::{Inventory, Outline};
-use crate::log::snapshot::{Key, Part, Snapshot, covers, offset_set, overlap};
-use crate::storage::{Bounds, Mark, RemoteLogSegmentMetadata as Segment};
+use crate::log::snapshot::{Key, Part, Snapshot, Span, covers, offset_set, overlap, overlaps};
+use crate::storage::{Bounds, Mark, Orphan, RemoteLogSegmentMetadata as Segment};
 use crate::{Error, ErrorKind};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,34 +38,39 @@ pub(super) struct Plan {
     pub(super) warnings: Vec<String>,
 }
 
+impl Plan {
+    pub(super) fn uploads(&self) -> impl Iterator<Item = Upload> {
+        self.runs.iter().flatten().copied()
+    }
+
+    /// The record to store once the log is tiered up to `end`.
+    pub(super) fn reaching(&self, end: i64) -> Bounds {
+        let mut bounds = self.bounds;
+        bounds.next_offset = bounds.next_offset.max(end);
+        bounds
+    }
+}
+
 /// Damaged segments must serve nothing in the snapshot of `branch`.
 pub(super) fn plan_upload(local: &Inventory, branch: &Branch, findings: &Findings) -> Plan {
     let (snapshot, layout) = (&branch.snapshot, &*branch.snapshot.layout);
-    let mut plan = Plan {
-        bounds: snapshot.bounds(),
-        ..Plan::default()
-    };
-    if branch.dead_from.is_none() && local.deleted_below > plan.bounds.deleted_below {
-        plan.bounds.deleted_below = local.deleted_below;
-        if local.deleted_below > layout.view.start {
-            plan.warnings.push(format!(
-                "the broker has deleted the records below offset {}, so the log now starts there",
-                local.deleted_below
-            ));
-        }
+    let (mut plan, is_current) = (Plan::default(), branch.dead_from.is_none());
+    plan.bounds = snapshot.bounds();
+    if is_current && local.deleted_below > plan.bounds.deleted_below {
+        let start = local.deleted_below;
+        plan.bounds.deleted_below = start;
+        plan.warnings.extend((start > layout.view.start).then(|| {
+            format!("the broker has deleted the records below offset {start}, so the log now starts there")
+        }));
     }
-    let belongs = layout.floor.max(plan.bounds.deleted_below)..branch.dead_from.unwrap_or(i64::MAX);
+    let floor = layout.floor.max(plan.bounds.deleted_below);
+    let belongs = floor..branch.dead_from.unwrap_or(i64::MAX);
     let sides = Sides::new(local, snapshot, findings, belongs);
 
-    let is_safe = |file: &&Outline| sides.objection(file).is_none() && !sides.restores(file);
-    let cleaned = local
-        .files
-        .iter()
-        .filter(|f| f.is_sparse() && sides.first_gap(f).is_some());
     // A deposed leader's cleaner may have removed records for the sake of its dead branch.
-    let cleaned = cleaned
-        .filter(|_| branch.dead_from.is_none())
-        .rfind(is_safe);
+    let is_new = |f: &&Outline| is_current && f.is_sparse() && sides.first_gap(f).is_some();
+    let is_safe = |file: &&Outline| sides.objection(file).is_none() && !sides.restores(file);
+    let cleaned = local.files.iter().filter(is_new).rfind(is_safe);
     let cleaned_below = cleaned.map_or(0, |file| file.offsets.end);
     let mut in_order = Vec::new();
     for (index, file) in local.files.iter().enumerate() {
@@ -72,14 +78,10 @@ pub(super) fn plan_upload(local: &Inventory, branch: &Branch, findings: &Finding
         if wanted.is_empty() {
             continue;
         }
-        let (lacks, is_cleaned) = (
-            sides.first_gap(file).is_some(),
-            file.offsets.start < cleaned_below,
-        );
-        let (only_tiered, only_local) = (
-            findings.only_tiered.overlaps(&wanted),
-            findings.only_local.overlaps(&wanted),
-        );
+        let (lacks, restores) = (sides.first_gap(file).is_some(), sides.restores(file));
+        let is_cleaned = file.offsets.start < cleaned_below;
+        let only_tiered = findings.only_tiered.overlaps(&wanted);
+        let only_local = findings.only_local.overlaps(&wanted);
         let replaces = is_cleaned && (only_tiered || only_local);
         let upload = Upload {
             file: index,
@@ -97,13 +99,11 @@ pub(super) fn plan_upload(local: &Inventory, branch: &Branch, findings: &Finding
                 "{name} has records that the bucket's copy lacks, which is kept: it was compacted; or, \
                  if it was tiered while this file was missing, repair it"
             )));
-        } else if let Some(objection) = sides.objection(file).filter(|_| !sides.restores(file)) {
-            let error = Error::new(
-                ErrorKind::Conflict,
-                format!("{name} is left out: {objection}"),
-            );
+        } else if let Some(objection) = sides.objection(file).filter(|_| !restores) {
+            let message = format!("{name} is left out: {objection}");
+            let error = Error::new(ErrorKind::Conflict, message);
             plan.refused.push(error.with_offsets(wanted));
-        } else if file.is_sparse() && !sides.restores(file) {
+        } else if file.is_sparse() && !restores {
             // It waits for a writer that is not deposed.
         } else if wanted.end <= layout.reach {
             plan.runs.push(vec![upload]);
@@ -114,18 +114,10 @@ pub(super) fn plan_upload(local: &Inventory, branch: &Branch, findings: &Finding
     plan.runs.extend((!in_order.is_empty()).then_some(in_order));
 
     // Where the log begins is recorded too, or the loss of its first segment would only shorten it.
-    let uploads = plan
-        .runs
-        .iter()
-        .flatten()
-        .map(|upload| local.files[upload.file].offsets.start);
-    let offered = (layout.first.is_none() && local.offsets.end > 0).then_some(local.offsets.start);
-    match uploads
-        .chain(offered)
-        .chain(layout.first)
-        .min()
-        .filter(|_| layout.fixed_start.is_none())
-    {
+    let starts = plan.uploads().map(|u| local.files[u.file].offsets.start);
+    let offered = (local.offsets.end > 0).then_some(local.offsets.start);
+    let first = starts.chain(layout.first.or(offered)).min();
+    match first.filter(|_| layout.fixed_start.is_none()) {
         Some(0) => plan.bounds.start = 0,
         first => plan.mark = first.map(Mark::First),
     }
@@ -151,19 +143,19 @@ impl<'a> Sides<'a> {
     ) -> Self {
         let seen = &local.covered() | &local.vouched;
         let tiered = belongs.start..snapshot.offsets().end.max(belongs.start);
-        let unseen = || seen.gaps(&tiered).flat_map(|gap| snapshot.spans(gap));
-        let later = seen
-            .gaps(&tiered)
-            .filter(|gap| gap.start > local.offsets.start);
-        let later = later
-            .flat_map(|gap| snapshot.spans(gap))
-            .filter(|span| span.segment.is_compacted());
-        let cleaner = later
-            .map(|span| span.offsets)
-            .chain(findings.only_local.iter().cloned());
+        let unseen = Vec::from_iter(seen.gaps(&tiered).flat_map(|gap| snapshot.spans(gap)));
+        let is_later = |span: &&Span| span.offsets.start > local.offsets.start;
+        let cleaned = unseen
+            .iter()
+            .filter(is_later)
+            .rfind(|s| s.segment.is_compacted());
+        let ends = cleaned
+            .map(|span| &span.offsets)
+            .into_iter()
+            .chain(findings.only_local.last());
         Self {
-            unseen_from: unseen().next().map_or(i64::MAX, |span| span.offsets.start),
-            cleaner_until: cleaner.map(|offsets| offsets.end).max().unwrap_or(0),
+            unseen_from: unseen.first().map_or(i64::MAX, |span| span.offsets.start),
+            cleaner_until: ends.map(|offsets| offsets.end).max().unwrap_or(0),
             snapshot,
             belongs,
         }
@@ -171,13 +163,8 @@ impl<'a> Sides<'a> {
 
     /// The first offsets of `file` that the bucket should have, and lacks.
     fn first_gap(&self, file: &Outline) -> Option<Range<i64>> {
-        let wanted = overlap(&file.offsets, &self.belongs);
-        self.snapshot
-            .layout
-            .live
-            .gaps(&wanted)
-            .next()
-            .filter(|_| !wanted.is_empty())
+        let wanted = Some(overlap(&file.offsets, &self.belongs)).filter(|w| !w.is_empty())?;
+        self.snapshot.layout.live.gaps(&wanted).next()
     }
 
     /// Whether `file` is exactly what a damaged segment had, so that putting it back changes nothing.
@@ -190,12 +177,13 @@ impl<'a> Sides<'a> {
     /// Why tiering `file` could bring a record back.
     fn objection(&self, file: &Outline) -> Option<String> {
         let gap = self.first_gap(file)?;
-        let overrules_until = if file.is_sparse() {
+        // A compacted file overrules what is tiered at its own offsets.
+        let until = if file.is_sparse() {
             file.offsets.end
         } else {
             gap.start
         };
-        if self.cleaner_until > overrules_until {
+        if self.cleaner_until > until {
             return Some(
                 "it may hold aborted or deleted records whose markers were compacted away in the bucket; \
                  tier a copy that is compacted at least as far, with the segments after it"
@@ -215,68 +203,49 @@ impl<'a> Sides<'a> {
     }
 }
 
-/// What is needless at `offsets`, in a `snapshot` that has the `uploaded` segments and no damaged ones.
+/// What is needless at the writer's offsets, in a `snapshot` that has the `uploaded` segments and no damaged ones.
 pub(super) fn plan_cleanup(
+    local: &Inventory,
     snapshot: &Snapshot,
-    offsets: Range<i64>,
     uploaded: &[Segment],
-    broker_id: i32,
-    repair: bool,
+    settings: &Settings,
 ) -> Garbage {
-    let (contents, live) = (&snapshot.contents, &snapshot.layout.live);
-    let is_near = |segment: &&Segment| !overlap(&segment.offsets(), &offsets).is_empty();
-    let redundant = snapshot
-        .redundant(0..offsets.end)
-        .filter(|s| s.broker_id() == broker_id);
-    let is_restored =
-        |s: &&Segment| !snapshot.live(s).is_empty() && covers(live, &snapshot.live(s));
-    let segments = redundant
-        .chain(contents.damaged().filter(is_restored))
-        .filter(is_near);
-    let mut garbage = Garbage {
-        segments: segments.cloned().collect(),
-        ..Garbage::default()
-    };
+    let (contents, live, offsets) = (&snapshot.contents, &snapshot.layout.live, &local.offsets);
+    let is_own = |s: &&Segment| s.broker_id() == settings.broker_id.unwrap_or(-1);
+    let redundant = snapshot.redundant(0..offsets.end).filter(is_own);
+    let is_served = |offsets: Range<i64>| !offsets.is_empty() && covers(live, &offsets);
+    let replaced = contents.damaged().filter(|s| is_served(snapshot.live(s)));
+    let mut garbage = Garbage::default();
+    garbage.segments.extend(redundant.chain(replaced).cloned());
+    garbage.segments.retain(|s| overlaps(&s.offsets(), offsets));
 
     let restored = offset_set(uploaded.iter().map(Segment::offsets));
     for (key, damage) in contents.damage() {
         // Where it ended is not known, so nothing may be missing after it.
         if (damage.part, damage.error.kind()) == (Part::Manifest, ErrorKind::Corrupt)
-            && (restored.contains(&key.start) || (repair && offsets.contains(&key.start)))
+            && (restored.contains(&key.start) || (settings.repair && offsets.contains(&key.start)))
             && covers(live, &(key.start..snapshot.offsets().end))
         {
             garbage.unreadable.push(*key);
         }
     }
     // An attempt whose id sorts before a finished copy's can never outrank it, even if it is still running.
-    garbage.orphans.extend(
-        contents
-            .orphans
-            .iter()
-            .filter(|orphan| {
-                let mut twins =
-                    contents.starting(orphan.start_offset..orphan.start_offset.saturating_add(1));
-                twins.any(|twin| {
-                    let is_sound =
-                        !twin.is_compacted() && !contents.damage().contains_key(&Key::of(twin));
-                    is_sound && orphan.id.is_copy_of(twin.id()) && orphan.id < twin.id()
-                })
-            })
-            .cloned(),
-    );
+    let is_outranked = |orphan: &&Orphan| {
+        let start = orphan.start_offset;
+        let is_sound =
+            |s: &Segment| !s.is_compacted() && !contents.damage().contains_key(&Key::of(s));
+        let mut twins = contents.starting(start..start.saturating_add(1));
+        twins.any(|twin| is_sound(twin) && orphan.id.is_copy_of(twin.id()) && orphan.id < twin.id())
+    };
+    garbage.orphans = Vec::from_iter(contents.orphans.iter().filter(is_outranked).cloned());
     // What has been put back must be missed if it is lost again.
     for &mark in &contents.marks {
         if let Mark::Accepted { epoch, start, end } = mark
             && restored.overlaps(&(start..end))
         {
-            let rest = Vec::from_iter(restored.gaps(&(start..end)));
-            garbage
-                .new_marks
-                .extend(rest.iter().map(|r| Mark::Accepted {
-                    epoch,
-                    start: r.start,
-                    end: r.end,
-                }));
+            for Range { start, end } in restored.gaps(&(start..end)) {
+                garbage.new_marks.push(Mark::Accepted { epoch, start, end });
+            }
             garbage.marks.push(mark);
         }
     }

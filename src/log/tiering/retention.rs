@@ -13,9 +13,8 @@ use super::runner::{Garbage, Runner};
 use super::{Inventory, now};
 use crate::format::EpochHistory;
 use crate::log::catalog::Depth;
-use crate::log::snapshot::overlap;
 use crate::log::{RemoteLog, Snapshot};
-use crate::storage::{Bounds, Mark, Orphan, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{Mark, RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::{Error, ErrorKind, Result};
 
 /// Which part of a log to delete. Only whole segments are deleted.
@@ -128,6 +127,16 @@ pub struct Expired {
     pub refusal: Option<Error>,
 }
 
+impl Expired {
+    fn of(expiry: Expiry) -> Self {
+        Self {
+            segments: expiry.garbage.segments,
+            held_by: expiry.held_by,
+            refusal: None,
+        }
+    }
+}
+
 impl Deref for Expired {
     type Target = Vec<RemoteLogSegmentMetadata>;
 
@@ -139,18 +148,10 @@ impl Deref for Expired {
 impl RemoteLog {
     /// The segments that [`apply_retention`](Self::apply_retention) would delete. Nothing is changed.
     pub async fn expired_segments(&self, policy: impl Into<RetentionPolicy>) -> Result<Expired> {
-        let (
-            branch,
-            Expiry {
-                garbage, held_by, ..
-            },
-        ) = self.fresh_expiry(&policy.into()).await?;
-        let refusal = Runner::new(self, &branch, None).err();
-        Ok(Expired {
-            segments: garbage.segments,
-            held_by,
-            refusal,
-        })
+        let (branch, expiry) = self.fresh_expiry(&policy.into()).await?;
+        let mut expired = Expired::of(expiry);
+        expired.refusal = Runner::new(self, &branch).check_broker(None).err();
+        Ok(expired)
     }
 
     /// Raises the log start, and deletes the segments below it. If it is interrupted, the log is whole from
@@ -172,19 +173,14 @@ impl RemoteLog {
         progress: impl FnMut(u64, u64) + Send,
     ) -> Result<Expired> {
         let (branch, expiry) = self.fresh_expiry(&policy.into()).await?;
-        let runner = Runner::new(self, &branch, None)?;
+        let runner = Runner::new(self, &branch);
+        runner.check_broker(None)?;
         if is_due(&branch, &expiry) {
-            let bounds = Bounds {
-                start: expiry.start,
-                ..branch.snapshot.bounds()
-            };
+            let mut bounds = branch.snapshot.bounds();
+            bounds.start = expiry.start;
             runner.expire(bounds, &expiry.garbage, progress).await?;
         }
-        Ok(Expired {
-            segments: expiry.garbage.segments,
-            held_by: expiry.held_by,
-            refusal: None,
-        })
+        Ok(Expired::of(expiry))
     }
 
     /// Records that the loss of `offsets` is accepted, and deletes nothing. Readers then skip whatever they
@@ -208,9 +204,8 @@ impl RemoteLog {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let epoch = branch.snapshot.history().epoch_at(end - 1).unwrap_or(0);
-        Runner::unguarded(self, &branch)
-            .mark(Mark::Accepted { epoch, start, end })
-            .await
+        let mark = Mark::Accepted { epoch, start, end };
+        Runner::new(self, &branch).mark(mark).await
     }
 
     /// By what is known with no request: whether `policy` has anything to delete, and else when it may.
@@ -254,52 +249,26 @@ impl RemoteLog {
 }
 
 fn is_due(branch: &Branch, expiry: &Expiry) -> bool {
-    let Garbage {
-        segments,
-        unreadable,
-        orphans,
-        ..
-    } = &expiry.garbage;
-    expiry.start > branch.snapshot.offsets().start
-        || segments.len() + unreadable.len() + orphans.len() > 0
+    expiry.start > branch.snapshot.offsets().start || !expiry.garbage.is_empty()
 }
 
 /// Deletes the objects with no manifest that are older than `age`, except in a hole.
 pub(crate) async fn delete_orphans(log: &RemoteLog, age: Duration) -> Result<Vec<(String, u64)>> {
     let branch = log.branch(log.fresh_snapshot(Depth::WHOLE).await?)?;
-    let (runner, snapshot) = (Runner::new(log, &branch, None)?, &branch.snapshot);
-    let gaps = snapshot.gaps();
-    let is_harmless = |orphan: &&Orphan| {
+    let (runner, contents) = (Runner::new(log, &branch), &branch.snapshot.contents);
+    runner.check_broker(None)?;
+    let (gaps, mut garbage) = (branch.snapshot.gaps(), Garbage::default());
+    for orphan in &contents.orphans {
         // It may reach as far as the next segment.
-        let next = snapshot
-            .contents
-            .starting(orphan.start_offset.saturating_add(1)..i64::MAX)
-            .next();
-        let reach = orphan.start_offset..next.map_or(i64::MAX, |next| next.start_offset());
-        orphan
-            .object
-            .modified
-            .elapsed()
-            .is_ok_and(|found| found >= age)
-            && gaps.iter().all(|gap| overlap(gap, &reach).is_empty())
-    };
-    let orphans = Vec::from_iter(
-        snapshot
-            .contents
+        let start = orphan.start_offset;
+        let next = contents.starting(start.saturating_add(1)..i64::MAX).next();
+        let reach = start..next.map_or(i64::MAX, |next| next.start_offset());
+        let is_old = orphan.object.modified.elapsed().unwrap_or_default() >= age;
+        garbage
             .orphans
-            .iter()
-            .filter(is_harmless)
-            .cloned(),
-    );
-    let deleted = orphans
-        .iter()
-        .map(|o| (o.object.key.clone(), o.object.size))
-        .collect();
-    runner
-        .clean_up(&Garbage {
-            orphans,
-            ..Garbage::default()
-        })
-        .await?;
-    Ok(deleted)
+            .extend((is_old && !gaps.overlaps(&reach)).then(|| orphan.clone()));
+    }
+    runner.clean_up(&garbage).await?;
+    let objects = garbage.orphans.into_iter().map(|orphan| orphan.object);
+    Ok(objects.map(|object| (object.key, object.size)).collect())
 }

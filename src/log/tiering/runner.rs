@@ -6,6 +6,7 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::Inventory;
 use super::branch::Branch;
 use crate::log::snapshot::{Key, Record};
 use crate::log::{RemoteLog, StoredCatalog};
@@ -32,67 +33,53 @@ pub(super) struct Garbage {
     pub(super) new_marks: Vec<Mark>,
 }
 
+impl Garbage {
+    /// Marks alone are not worth a request.
+    pub(super) fn is_empty(&self) -> bool {
+        self.segments.is_empty() && self.unreadable.is_empty() && self.orphans.is_empty()
+    }
+}
+
 pub(super) struct Runner<'a> {
-    log: &'a RemoteLog,
-    branch: &'a Branch,
+    pub(super) log: &'a RemoteLog,
+    pub(super) branch: &'a Branch,
     /// `None` if the catalog is the host's, which has only segments.
     stored: Option<&'a StoredCatalog>,
 }
 
 impl<'a> Runner<'a> {
-    /// Refuses a partition that a broker tiered, unless that is the writer itself: `broker_id`. The broker lists
-    /// its segments in its own metadata, so it would miss added ones and fail on deleted ones.
-    pub(super) fn new(
-        log: &'a RemoteLog,
-        branch: &'a Branch,
-        broker_id: Option<i32>,
-    ) -> Result<Self> {
-        let runner = Self::unguarded(log, branch);
-        let is_guarded = runner.stored.is_some() && !log.guards.overrides_broker;
-        let is_brokers =
-            |s: &&Segment| s.broker_id() != -1 && (broker_id.is_none() || !s.id().is_digest());
-        match branch
-            .snapshot
-            .segments()
-            .take_while(|_| is_guarded)
-            .find(is_brokers)
-        {
-            None => Ok(runner),
-            Some(segment) => {
-                let message = format!(
-                    "{} was tiered by broker {}, which would not learn of the change; use --force only if \
-                     no broker uses these segments any more",
-                    log.partition(),
-                    segment.broker_id()
-                );
-                Err(Error::new(ErrorKind::Conflict, message))
-            }
-        }
-    }
-
-    pub(super) fn unguarded(log: &'a RemoteLog, branch: &'a Branch) -> Self {
-        let stored = log.timeline.catalog.stored().map(|stored| &**stored);
+    pub(super) fn new(log: &'a RemoteLog, branch: &'a Branch) -> Self {
         Self {
             log,
             branch,
-            stored,
+            stored: log.timeline.catalog.stored(),
         }
     }
 
-    /// The bucket's catalog, unless the writer is deposed.
-    fn as_leader(&self) -> Option<&'a StoredCatalog> {
-        self.stored.filter(|_| self.branch.dead_from.is_none())
-    }
-
-    /// Fails if another Kafka cluster owns the topic. With `claims`, one that has no owner goes to this one.
-    pub(super) async fn check_owner(&self, cluster_id: Option<&str>, claims: bool) -> Result<()> {
-        let Some((stored, cluster_id)) = self.stored.zip(cluster_id) else {
+    /// Refuses a partition that a broker tiered, unless that is the writer itself: `own_id`. The broker lists
+    /// its segments in its own metadata, so it would miss added ones and fail on deleted ones.
+    pub(super) fn check_broker(&self, own_id: Option<i32>) -> Result<()> {
+        let is_guarded = self.stored.is_some() && !self.log.guards.overrides_broker;
+        let is_own = |s: &Segment| s.broker_id() == -1 || (own_id.is_some() && s.id().is_digest());
+        let mut segments = self.branch.snapshot.segments().take_while(|_| is_guarded);
+        let Some(broker) = segments.find(|s| !is_own(s)).map(Segment::broker_id) else {
             return Ok(());
         };
-        stored
-            .bucket()
-            .check_owner(self.branch.snapshot.partition(), cluster_id, claims)
-            .await
+        let message = format!(
+            "{} was tiered by broker {broker}, which would not learn of the change; use --force \
+             only if no broker uses these segments any more",
+            self.log.partition()
+        );
+        Err(Error::new(ErrorKind::Conflict, message))
+    }
+
+    /// Fails if another Kafka cluster owns the topic. With `claims`, one that has no owner goes to the writer's.
+    pub(super) async fn check_owner(&self, local: &Inventory, claims: bool) -> Result<()> {
+        let Some((stored, cluster_id)) = self.stored.zip(local.cluster_id.as_ref()) else {
+            return Ok(());
+        };
+        let (bucket, partition) = (stored.bucket(), self.branch.snapshot.partition());
+        bucket.check_owner(partition, cluster_id, claims).await
     }
 
     pub(super) async fn mark(&self, mark: Mark) -> Result<()> {
@@ -109,26 +96,17 @@ impl<'a> Runner<'a> {
 
     /// Stores a partition record, unless it would say nothing new.
     pub(super) async fn record(&self, bounds: Bounds) -> Result<()> {
-        let (snapshot, partition) = (&self.branch.snapshot, self.branch.snapshot.partition());
+        let (snapshot, is_deposed) = (&self.branch.snapshot, self.branch.dead_from.is_some());
         let is_blank = bounds.epoch <= 0 && bounds.next_offset == 0 && bounds.deleted_below == 0;
-        let Some(stored) = self.as_leader().filter(|_| !is_blank) else {
+        let Some(stored) = self.stored.filter(|_| !is_blank && !is_deposed) else {
             return Ok(());
         };
-        if self
-            .log
-            .timeline
-            .catalog
-            .contents(i64::MAX)
-            .await?
-            .covers(bounds)
-        {
+        if stored.contents(i64::MAX).await?.covers(bounds) {
             return Ok(());
         }
+        let (bucket, partition) = (stored.bucket(), snapshot.partition());
         let history = snapshot.history().clone();
-        stored
-            .bucket()
-            .put_record(partition, bounds, &history)
-            .await?;
+        bucket.put_record(partition, bounds, &history).await?;
         // All that the snapshot's records say of this branch is in the new one.
         let mut obsolete = snapshot.contents.record_keys.clone();
         obsolete.retain(|old| *old != bounds);
@@ -139,29 +117,22 @@ impl<'a> Runner<'a> {
         }
         let keys = Vec::from_iter(obsolete.iter().map(|old| old.key(partition)));
         stored.edit(move |contents| {
-            contents.add_record(Record {
-                bounds,
-                history: Ok(history.clone()),
-            });
-            contents
-                .record_keys
-                .retain(|old| *old != bounds && !obsolete.contains(old));
-            contents.record_keys.push(bounds);
+            let history = Ok(history.clone());
+            contents.add_record(Record { bounds, history });
+            let keys = &mut contents.record_keys;
+            keys.retain(|old| *old != bounds && !obsolete.contains(old));
+            keys.push(bounds);
         });
         // A writer may have no right to delete, and they do no harm.
-        if let Err(error) = stored.bucket().delete_keys(keys).await {
+        if let Err(error) = bucket.delete_keys(keys).await {
             tracing::warn!(%partition, %error, "obsolete partition records were not deleted");
         }
         Ok(())
     }
 
-    /// Deletes what the log no longer needs. Returns the segments among it.
-    pub(super) async fn clean_up(&self, garbage: &Garbage) -> Result<Vec<Segment>> {
-        if self.branch.dead_from.is_some() {
-            return Ok(Vec::new());
-        }
-        self.delete_all(garbage, false, |_, _| {}).await?;
-        Ok(garbage.segments.clone())
+    /// Deletes what the log no longer needs.
+    pub(super) async fn clean_up(&self, garbage: &Garbage) -> Result<()> {
+        self.delete_all(garbage, false, |_, _| {}).await
     }
 
     /// Raises the log start to that of `bounds`, and then deletes what lies below it.
@@ -177,8 +148,8 @@ impl<'a> Runner<'a> {
             // A full store has no room for the record until something has gone. Until then, a reader there
             // is told of missing data, and the manifest makes the next run expire it again.
             let is_full = error.kind() == ErrorKind::Io;
-            self.delete_content(expired.next().filter(|_| is_full).ok_or(error)?)
-                .await?;
+            let oldest = expired.next().filter(|_| is_full).ok_or(error)?;
+            self.delete_content(oldest).await?;
         }
         self.delete_all(garbage, true, progress).await
     }
@@ -189,11 +160,8 @@ impl<'a> Runner<'a> {
         is_expired: bool,
         mut progress: impl FnMut(u64, u64) + Send,
     ) -> Result<()> {
-        let at_once = if self.stored.is_some() {
-            DELETES_AT_ONCE
-        } else {
-            1
-        };
+        self.branch.require_current()?;
+        let at_once = self.stored.map_or(1, |_| DELETES_AT_ONCE);
         let delete = |segment: Segment| async move {
             // Nobody reads below the start, and a manifest that is left shows what there is to finish.
             if is_expired {
@@ -201,9 +169,8 @@ impl<'a> Runner<'a> {
             }
             remove(self.log, &segment).await
         };
-        let mut deletes = stream::iter(garbage.segments.clone())
-            .map(delete)
-            .buffer_unordered(at_once);
+        let deletes = stream::iter(garbage.segments.clone()).map(delete);
+        let mut deletes = deletes.buffer_unordered(at_once);
         let (mut done, total) = (0, garbage.segments.len() as u64);
         progress(done, total);
         while deletes.try_next().await?.is_some() {
@@ -219,12 +186,7 @@ impl<'a> Runner<'a> {
         let partition = self.branch.snapshot.partition();
         let names = || garbage.unreadable.iter().map(|key| key.name(partition));
         let mut keys = Vec::from_iter(names().flat_map(|name| name.content_keys()));
-        keys.extend(
-            garbage
-                .orphans
-                .iter()
-                .map(|orphan| orphan.object.key.clone()),
-        );
+        keys.extend(garbage.orphans.iter().map(|o| o.object.key.clone()));
         keys.extend(garbage.marks.iter().map(|mark| mark.key(partition)));
         keys.extend(names().map(|name| name.manifest_key()));
         if !keys.is_empty() {
@@ -233,9 +195,8 @@ impl<'a> Runner<'a> {
             keys.sort_unstable();
             stored.edit(move |contents| {
                 unreadable.iter().for_each(|key| contents.remove(*key));
-                contents
-                    .orphans
-                    .retain(|orphan| keys.binary_search(&orphan.object.key).is_err());
+                let is_left = |orphan: &Orphan| keys.binary_search(&orphan.object.key).is_err();
+                contents.orphans.retain(is_left);
                 contents.marks.retain(|mark| !marks.contains(mark));
             });
         }
@@ -244,13 +205,9 @@ impl<'a> Runner<'a> {
     }
 
     async fn delete_content(&self, segment: &Segment) -> Result<()> {
+        let keys = Name::of(segment).content_keys();
         match self.stored {
-            Some(stored) => {
-                stored
-                    .bucket()
-                    .delete_keys(Name::of(segment).content_keys())
-                    .await
-            }
+            Some(stored) => stored.bucket().delete_keys(keys).await,
             None => Ok(()),
         }
     }

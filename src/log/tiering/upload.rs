@@ -1,18 +1,21 @@
 //! Carries out a plan's uploads. Files are scanned in order and sent concurrently, and each becomes visible
 //! only after the one before it, so that a reader of the bucket never sees a hole.
 
+use std::ops::Range;
+
 use futures::channel::oneshot;
 use futures::future::OptionFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 
-use super::plan::Upload;
+use super::plan::{Plan, Upload};
+use super::round::Settings;
 use super::runner::{Runner, remove};
 use super::scan::{Scanned, changed};
 use super::{Inventory, Outline, now};
 use crate::Result;
 use crate::format::{Position, ProducerState};
-use crate::log::snapshot::{Snapshot, covers};
-use crate::log::{RemoteLog, transactions_before};
+use crate::log::snapshot::covers;
+use crate::log::transactions_before;
 use crate::storage::{
     Gate, Mark, MetadataBuilder, Notes, RemoteLogSegmentMetadata as Segment, SegmentState,
 };
@@ -28,37 +31,79 @@ const BYTES_AT_ONCE: u64 = 256 << 20;
 /// The producers' state, and the place that it holds for.
 pub(super) type Carried = Option<(Position, ProducerState)>;
 
+type Described = (MetadataBuilder, Scanned);
+
 pub(super) struct Uploader<'a> {
-    /// Under the writer's history.
-    pub(super) log: RemoteLog,
-    pub(super) runner: &'a Runner<'a>,
-    pub(super) snapshot: &'a Snapshot,
-    pub(super) local: &'a Inventory,
-    pub(super) broker_id: i32,
+    /// Its log is under the writer's history.
+    runner: &'a Runner<'a>,
+    local: &'a Inventory,
+    settings: &'a Settings,
 }
 
-impl Uploader<'_> {
-    /// `done` is given each segment once it is visible.
+impl<'a> Uploader<'a> {
+    pub(super) fn new(
+        runner: &'a Runner<'a>,
+        local: &'a Inventory,
+        settings: &'a Settings,
+    ) -> Self {
+        Self {
+            runner,
+            local,
+            settings,
+        }
+    }
+
+    /// Each segment is added to `new` once it is visible.
     pub(super) async fn run(
+        &self,
+        plan: &Plan,
+        carried: &mut Carried,
+        new: &mut Vec<Segment>,
+    ) -> Result<()> {
+        let (runner, local) = (self.runner, self.local);
+        if !plan.runs.is_empty() {
+            runner.check_owner(local, true).await?;
+        }
+        if let Some(mark) = plan.mark {
+            runner.mark(mark).await?;
+        }
+        runner.record(plan.bounds).await?;
+        let total = plan.uploads().map(|u| local.files[u.file].size).sum();
+        let progress = |sent| self.settings.progress.iter().for_each(|p| p(sent, total));
+        let (mut sent, mut outcome) = (0, Ok(()));
+        progress(sent);
+        for run in &plan.runs {
+            let done = |segment: Segment| {
+                sent += segment.size();
+                progress(sent);
+                new.push(segment);
+            };
+            match self.upload_in_order(run, carried, done).await {
+                Err(error) if error.is_retryable() => return Err(error),
+                ran => outcome = outcome.and(ran),
+            }
+        }
+        // Offsets that no file has count too, so that they are a hole and not the log's end.
+        let end = match outcome {
+            Ok(()) => local.offsets.end,
+            Err(_) => new.last().map_or(local.offsets.start, |s| s.offsets().end),
+        };
+        outcome.and(runner.record(plan.reaching(end)).await)
+    }
+
+    async fn upload_in_order(
         &self,
         uploads: &[Upload],
         carried: &mut Carried,
         mut done: impl FnMut(Segment) + Send,
     ) -> Result<()> {
-        let largest = uploads
-            .iter()
-            .map(|upload| self.local.files[upload.file].size)
-            .fold(1, u64::max);
-        let at_once = (BYTES_AT_ONCE / largest).clamp(2, SEGMENTS_AT_ONCE);
+        let sizes = uploads.iter().map(|u| self.local.files[u.file].size);
+        let at_once = (BYTES_AT_ONCE / sizes.fold(1, u64::max)).clamp(2, SEGMENTS_AT_ONCE);
         let carried = &tokio::sync::Mutex::new(carried);
         let begin = |(index, gate): (usize, Option<Gate>)| async move {
             let upload = *uploads.get(index)?;
             let scanned = self.scan(upload, *carried.lock().await).await;
-            let next = if scanned.is_ok() {
-                index + 1
-            } else {
-                uploads.len()
-            };
+            let next = scanned.as_ref().map_or(uploads.len(), |_| index + 1);
             let (open, opened) = oneshot::channel();
             let rest = async move {
                 let segment = self.copy(upload, scanned?, gate).await?;
@@ -66,14 +111,11 @@ impl Uploader<'_> {
                 let _ = open.send(());
                 Ok::<_, crate::Error>(segment)
             };
-            Some((
-                rest,
-                (next, Some(opened.map_err(|_| stopped()).boxed().shared())),
-            ))
+            let gate = opened.map_err(|_| stopped()).boxed().shared();
+            Some((rest, (next, Some(gate))))
         };
-        let mut finished = stream::unfold((0, None), begin)
-            .buffered(at_once as usize)
-            .boxed();
+        let begun = stream::unfold((0, None), begin);
+        let mut finished = begun.buffered(at_once as usize).boxed();
         while let Some(segment) = finished.try_next().await? {
             done(segment);
         }
@@ -82,49 +124,31 @@ impl Uploader<'_> {
 
     /// A new copy of a file. Its id and its time are later than those of all that it overlaps.
     pub(super) fn describe(&self, upload: Upload, stable_offset: i64) -> MetadataBuilder {
-        let (file, contents) = (&self.local.files[upload.file], &self.snapshot.contents);
-        let (offsets, history) = (file.offsets.clone(), self.snapshot.history());
-        let twins = contents
-            .starting(offsets.start..offsets.start + 1)
-            .map(Segment::id);
+        let (file, snapshot) = (&self.local.files[upload.file], &self.runner.branch.snapshot);
+        let (Range { start, end }, contents) = (file.offsets.clone(), &snapshot.contents);
+        let twins = contents.starting(start..start + 1).map(Segment::id);
         let earlier = twins.chain(contents.orphans.iter().map(|orphan| orphan.id));
-        let id = file
-            .id(history)
-            .salted(earlier.chain(contents.damage().keys().map(|key| key.id())));
-        let overlapped = self.snapshot.spans(offsets.clone());
-        let time = overlapped
-            .map(|span| span.segment.event_timestamp().saturating_add(1))
-            .fold(now(), i64::max);
-        let (partition, epochs) = (
-            self.snapshot.partition().clone(),
-            history.slice(offsets.clone()),
-        );
-        Segment::builder(
-            partition,
-            id,
-            offsets.start..=offsets.end - 1,
-            file.size,
-            epochs,
-        )
-        .max_timestamp(file.max_timestamp)
-        .broker_id(self.broker_id)
-        .event_timestamp(time)
-        .opaque(file.opaque_index.is_some())
-        .notes(Some(Notes {
-            compacted: upload.compacted,
-            stable_offset,
-        }))
+        let earlier = earlier.chain(contents.damage().keys().map(|key| key.id()));
+        let id = file.id(snapshot.history()).salted(earlier);
+        let overlapped = snapshot.spans(start..end);
+        let times = overlapped.map(|span| span.segment.event_timestamp().saturating_add(1));
+        let epochs = snapshot.history().slice(start..end);
+        let partition = snapshot.partition().clone();
+        Segment::builder(partition, id, start..=end - 1, file.size, epochs)
+            .max_timestamp(file.max_timestamp)
+            .broker_id(self.settings.broker_id.unwrap_or(-1))
+            .event_timestamp(times.fold(now(), i64::max))
+            .opaque(file.opaque_index.is_some())
+            .notes(Some(Notes {
+                compacted: upload.compacted,
+                stable_offset,
+            }))
     }
 
-    async fn scan(
-        &self,
-        upload: Upload,
-        carried: &mut Carried,
-    ) -> Result<(MetadataBuilder, Scanned)> {
-        let (file, history) = (
-            self.local.files[upload.file].clone(),
-            self.snapshot.history(),
-        );
+    async fn scan(&self, upload: Upload, carried: &mut Carried) -> Result<Described> {
+        let file = self.local.files[upload.file].clone();
+        let snapshot = &self.runner.branch.snapshot;
+        let mut history = snapshot.history().clone();
         let [start, end] = [file.offsets.start, file.offsets.end].map(|at| history.position_at(at));
         let mut producers = match carried.take() {
             Some((at, producers)) if at == start => producers,
@@ -132,25 +156,17 @@ impl Uploader<'_> {
             _ => self.producers_before(upload).await?,
         };
         // With no record, a history that begins late is the only way to say where the log starts.
-        let mut history = history.clone();
-        if self.log.timeline.catalog.stored().is_none() {
-            let deleted_below = self
-                .local
-                .deleted_below
-                .max(self.snapshot.layout.view.deleted_below);
-            history = history.slice(deleted_below..i64::MAX);
+        if self.runner.log.timeline.catalog.stored().is_none() {
+            let deleted_below = snapshot.layout.view.deleted_below;
+            history = history.slice(deleted_below.max(self.local.deleted_below)..i64::MAX);
         }
         let folder = self.local.folder.clone();
-        let (scanned, producers) = blocking(move || {
-            let brokers = folder
-                .map(|folder| folder.producers_at(end.offset))
-                .transpose()?;
-            Ok((
-                Scanned::read(&file, &mut producers, brokers.flatten(), &history)?,
-                producers,
-            ))
-        })
-        .await?;
+        let scan = move || {
+            let brokers = folder.map_or(Ok(None), |folder| folder.producers_at(end.offset))?;
+            let scanned = Scanned::read(&file, &mut producers, brokers, &history)?;
+            Ok((scanned, producers))
+        };
+        let (scanned, producers) = blocking(scan).await?;
         let segment = self.describe(upload, producers.first_open_offset().unwrap_or(end.offset));
         *carried = Some((end, producers));
         let segment = segment.max_timestamp(scanned.max_timestamp);
@@ -163,57 +179,40 @@ impl Uploader<'_> {
     /// The producers' state at the start of a file. It comes from the tiered log below, or else from the earlier
     /// files. If neither is sure to know every open transaction, a mark tells readers so.
     async fn producers_before(&self, upload: Upload) -> Result<ProducerState> {
-        let (files, base) = (
-            &self.local.files[..upload.file],
-            self.local.files[upload.file].offsets.start,
-        );
-        let (covered, floor) = (self.local.covered(), self.snapshot.layout.floor);
-        let tiered = self.log.snapshot(i64::MAX).await?;
-        let start = tiered.offsets().start.max(floor);
-        let mut from = start;
+        let (log, covered) = (self.runner.log, self.local.covered());
+        let base = self.local.files[upload.file].offsets.start;
+        let tiered = log.snapshot(i64::MAX).await?;
+        let mut from = tiered.offsets().start.max(tiered.layout.floor);
         // A tiered snapshot may have a transaction whose marker the cleaner has since removed.
-        if base > start && !(upload.compacted && covers(&covered, &(start..base))) {
-            let below = tiered.find(base - 1).map(|span| span.segment);
-            if below.is_some() {
-                match transactions_before(&self.log, base).await {
-                    Err(error) if error.is_missing_key() || error.is_damage() => {}
-                    found => return Ok(found?.producers),
-                }
+        let is_replaced = upload.compacted && covers(&covered, &(from..base));
+        if let Some(below) = tiered
+            .find(base - 1)
+            .filter(|_| base > from && !is_replaced)
+        {
+            match transactions_before(log, base).await {
+                Ok(found) if found.is_complete => return Ok(found.producers),
+                Err(error) if !error.is_missing_key() && !error.is_damage() => return Err(error),
+                _ => {}
             }
             // What is open at `base` began after the last stable offset of a segment that ends by then.
-            let earlier = |segment: Segment| {
-                let is_done = segment.offsets().end == base;
-                if is_done {
-                    Some(segment)
-                } else {
-                    Some(tiered.find(segment.start_offset() - 1)?.segment)
-                }
-            };
-            let earlier = below
-                .and_then(earlier)
-                .filter(|segment| segment.offsets().end <= base);
-            from = earlier
-                .and_then(|segment| segment.notes())
-                .map_or(start, |n| n.stable_offset.max(start));
+            let before = tiered.find(below.segment.start_offset() - 1);
+            let mut earlier = [below].into_iter().chain(before).map(|span| span.segment);
+            let notes = earlier
+                .find(|s| s.offsets().end <= base)
+                .and_then(|s| s.notes());
+            from = notes.map_or(from, |notes| notes.stable_offset.max(from));
         }
         if !covers(&covered, &(from..base)) {
             self.runner.mark(Mark::Break(base)).await?;
             from = base;
         }
-        let since = Vec::from_iter(
-            files
-                .iter()
-                .filter(|file| file.offsets.end > from && from < base)
-                .cloned(),
-        );
-        let folder = self
-            .local
-            .folder
-            .clone()
-            .filter(|_| since.is_empty() && !upload.compacted);
+        let mut since = self.local.files[..upload.file].to_vec();
+        since.retain(|file| file.offsets.end > from && from < base);
+        let trusts_broker = since.is_empty() && !upload.compacted;
+        let folder = self.local.folder.clone().filter(|_| trusts_broker);
         blocking(move || {
-            let brokers = folder.map(|folder| folder.producers_at(base)).transpose()?;
-            let mut producers = brokers.flatten().unwrap_or_default();
+            let brokers = folder.map_or(Ok(None), |folder| folder.producers_at(base))?;
+            let mut producers = brokers.unwrap_or_default();
             for file in &since {
                 for batch in file.batches(file.offsets.clone()) {
                     producers.apply(&batch?)?;
@@ -226,42 +225,27 @@ impl Uploader<'_> {
     }
 
     /// Uploads a file, and makes it visible once `gate` opens.
-    async fn copy(
-        &self,
-        upload: Upload,
-        scanned: (MetadataBuilder, Scanned),
-        gate: Option<Gate>,
-    ) -> Result<Segment> {
-        let (segment, Scanned { file, data, .. }) = scanned;
-        let (catalog, data) = (
-            &self.log.timeline.catalog,
-            data.checked(file.clone(), gate.clone()),
-        );
+    async fn copy(&self, upload: Upload, scan: Described, gate: Option<Gate>) -> Result<Segment> {
+        let (log, (segment, Scanned { file, data, .. })) = (self.runner.log, scan);
+        let (storage, catalog) = (log.storage(), &log.timeline.catalog);
+        let data = data.checked(file.clone(), gate.clone());
         let started = segment.clone().state(SegmentState::CopyStarted).build()?;
         catalog.enter(&started, SegmentState::CopyStarted).await?;
-        let custom = self
-            .log
-            .storage()
-            .copy_log_segment_data(&started, &data)
-            .await?;
+        let custom = storage.copy_log_segment_data(&started, &data).await?;
         // A host's own storage has read the file by its name, which may have meant another file by then.
-        let outline = self.local.files[upload.file].clone();
+        let outline = &self.local.files[upload.file];
         if file.is_some_and(|file| !file.was_read()) && outline.opaque_index.is_none() {
             let Outline { path, offsets, .. } = outline.clone();
             let now = blocking(move || Outline::of_open(&path, offsets.start, offsets.end)).await;
-            if !now.map_or_else(
-                |e| e.is_missing_file(),
-                |now| now.content() == outline.content(),
-            ) {
-                remove(&self.log, &started).await?;
-                return Err(changed(&outline));
+            let is_same = |now: Outline| now.content() == outline.content();
+            if !now.map_or_else(|error| error.is_missing_file(), is_same) {
+                remove(log, &started).await?;
+                return Err(changed(outline));
             }
         }
         OptionFuture::from(gate).await.transpose()?;
-        let finished = segment
-            .custom_metadata(custom)
-            .stored_size(data.stored_size.get().copied())
-            .build()?;
+        let segment = segment.stored_size(data.stored_size.get().copied());
+        let finished = segment.custom_metadata(custom).build()?;
         catalog.enter(&finished, SegmentState::CopyFinished).await?;
         Ok(finished)
     }

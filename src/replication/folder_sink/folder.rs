@@ -60,7 +60,7 @@ impl Folder {
             log_start::set(&dir, &name, None)?;
         }
         let mut mark = mark.unwrap_or_else(|| Mark::new(cursor));
-        takeover::check(&dir, &mark)?;
+        takeover::check(&dir, &mark, Some(cursor))?;
 
         let contents = cut(&dir, cursor, &mut mark)?;
         let metadata = encode_partition_metadata(cursor.partition.topic_id());

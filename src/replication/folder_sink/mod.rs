@@ -102,7 +102,7 @@ impl FolderSink {
             if guard.is_none() {
                 Lock::probe(&dir)?;
             }
-            mark.map_or(Ok(()), |mark| takeover::check(&dir, &mark))
+            mark.map_or(Ok(()), |mark| takeover::check(&dir, &mark, cursor.as_ref()))
         })
         .await
     }

@@ -14,17 +14,20 @@ use super::mark::{Closed, Mark};
 use crate::format::Batch;
 use crate::log::SegmentFile;
 use crate::log::kafka::{segment_bases, segment_file};
+use crate::replication::SavedCursor;
 use crate::{Error, ErrorKind, Result};
 
 /// Refuses a folder with a whole batch that the sink cannot have written. It only reads.
-pub(super) fn check(dir: &Path, mark: &Mark) -> Result<()> {
+pub(super) fn check(dir: &Path, mark: &Mark, cursor: Option<&SavedCursor>) -> Result<()> {
     let bases = segment_bases(dir)?;
     let Some((base, last)) = last_batch(dir, &bases)? else {
         return Ok(());
     };
     let (end, epoch) = (last.next_offset(), last.epoch());
-    let indexed_by_other = mark.unindexed_from.is_some_and(|from| base >= from)
-        && segment_file(dir, base, "index").exists();
+    // A killed run of version 0.1 does not say which indexes are its own, so any above the cursor is in doubt.
+    let is_in_doubt = mark.ended.is_none() && cursor.is_some_and(|at| end > at.position.offset);
+    let is_unindexed = mark.unindexed_from.map_or(is_in_doubt, |from| base >= from);
+    let indexed_by_other = is_unindexed && segment_file(dir, base, "index").exists();
     let Closed { below, bytes } = mark.closed;
     let evidence = match (mark.ended, mark.epoch) {
         (Some(ended), _) if end > ended => {

@@ -117,6 +117,10 @@ impl KeyListing {
                 keys.foreign.push(object);
             }
         }
+        // A page that runs past its range may show a record without the segments that it counts.
+        if self.starts.end < i64::MAX {
+            keys.records.clear();
+        }
         let last = objects.last().map(|((start, ..), _)| *start);
         let end = match more {
             true => last.unwrap_or(self.starts.start).min(self.starts.end),

@@ -223,13 +223,9 @@ impl Client {
 
     /// Writes a small object, replacing any that exists.
     pub(crate) async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
-        self.put_with(path, bytes, Attributes::new()).await
-    }
-
-    async fn put_with(&self, path: &Path, bytes: Bytes, attributes: Attributes) -> Result<()> {
         let Some(folder) = self.0.backend.folder.clone() else {
             return self
-                .send_put(path, bytes, attributes.into())
+                .send_put(path, bytes, PutOptions::default())
                 .await
                 .map(drop);
         };

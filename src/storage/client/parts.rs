@@ -30,6 +30,8 @@ type Spares = Mutex<Vec<BytesMut>>;
 #[derive(Debug)]
 pub(super) struct PartMemory {
     permits: Arc<Semaphore>,
+    /// For logs that are being encoded in parts. Each holds up to two chunks between its parts.
+    pub(super) passes: Semaphore,
     /// They are kept only while some upload runs.
     spares: Mutex<Weak<Spares>>,
 }
@@ -38,6 +40,7 @@ impl Default for PartMemory {
     fn default() -> Self {
         Self {
             permits: Arc::new(Semaphore::new(PARTS_IN_FLIGHT)),
+            passes: Semaphore::new(PARTS_IN_FLIGHT),
             spares: Mutex::default(),
         }
     }
@@ -75,6 +78,8 @@ pub(super) struct Source {
 
 pub(super) struct Part {
     pub(super) bytes: Bytes,
+    /// The bytes of the log that it was made from, if it can be made again.
+    range: Option<Range<u64>>,
     spares: Arc<Spares>,
     _permit: OwnedSemaphorePermit,
 }
@@ -114,12 +119,29 @@ impl Source {
 
     /// All of it as one part.
     pub(super) async fn whole(&self) -> Result<Part> {
-        match &self.encoded {
-            Some(encoded) => {
-                self.encode(&mut Some(encoded.begin(&self.log, self.size)), u64::MAX)
-                    .await
-            }
-            None => self.read(0..self.size).await,
+        let Some(encoded) = &self.encoded else {
+            return self.read(0..self.size).await;
+        };
+        let mut pass = Some(encoded.begin(&self.log, self.size));
+        let mut part = self.encode(&mut pass, u64::MAX).await?;
+        part.range = Some(0..self.size);
+        Ok(part)
+    }
+
+    /// Lets other uploads have the memory of `part` during `pause`, if it can be made again afterwards.
+    pub(super) async fn lend(
+        &self,
+        part: Part,
+        pause: impl Future<Output = Result<()>>,
+    ) -> Result<Part> {
+        let Some(range) = part.range.clone() else {
+            return pause.await.map(|()| part);
+        };
+        drop(part);
+        pause.await?;
+        match self.encoded {
+            Some(_) => self.whole().await,
+            None => self.read(range).await,
         }
     }
 
@@ -151,6 +173,7 @@ impl Source {
 
     async fn read(&self, range: Range<u64>) -> Result<Part> {
         let mut part = self.admit().await?;
+        part.range = Some(range.clone());
         if let Some(bytes) = self.log.memory() {
             part.bytes = bytes.slice(range.start as usize..range.end as usize);
             return Ok(part);
@@ -185,6 +208,7 @@ impl Source {
             .map_or_else(|| self.spares.clone(), |_| Arc::default());
         Ok(Part {
             bytes: Bytes::new(),
+            range: None,
             spares,
             _permit: permit,
         })

@@ -215,6 +215,11 @@ impl Attempts<'_> {
         outcome
     }
 
+    /// Says that `time` was spent waiting for something other than the store.
+    pub(super) fn excuse(&mut self, time: Duration) {
+        self.last_progress += time;
+    }
+
     /// Waits for an answer, such as the next page of a listing.
     pub(super) async fn receive<T>(
         &mut self,

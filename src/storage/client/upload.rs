@@ -7,9 +7,11 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures::future::OptionFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use object_store::path::Path;
-use object_store::{MultipartId, MultipartUpload, ObjectStoreExt};
+use object_store::{MultipartId, MultipartUpload, ObjectStoreExt, PutOptions};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
@@ -17,7 +19,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::encoded::Encoded;
 use super::log::Log;
-use super::parts::{PARTS_IN_FLIGHT, PartMemory, Source};
+use super::parts::{PARTS_IN_FLIGHT, Part, PartMemory, Source};
 use super::progress::Allowance;
 use super::retry::Operation;
 use super::{Client, Folder, PartStore};
@@ -149,13 +151,23 @@ impl Client {
     }
 
     async fn upload_source(&self, path: &Path, source: &Source) -> Result<()> {
-        if source.size <= self.part_size() {
-            let part = source.whole().await?;
-            let attributes = self.0.backend.data_attributes.clone();
-            return self.put_with(path, part.bytes.clone(), attributes).await;
-        }
+        let (is_whole, passes) = (
+            source.size <= self.part_size(),
+            &self.0.uploads.memory.passes,
+        );
+        let _pass =
+            OptionFuture::from((source.encoded.is_some() && !is_whole).then(|| passes.acquire()))
+                .await;
         if let Some(folder) = &self.0.backend.folder {
             return self.copy_to_folder(folder.clone(), path, source).await;
+        }
+        if is_whole {
+            let options = PutOptions::from(self.0.backend.data_attributes.clone());
+            let send = |bytes: Bytes| self.store().put_opts(path, bytes.into(), options.clone());
+            return self
+                .send_part(path, source, source.whole().await?, send)
+                .await
+                .map(drop);
         }
         if let Some(store) = &self.0.backend.parts {
             return self.upload_retrying_parts(store, path, source).await;
@@ -169,6 +181,40 @@ impl Client {
             attempts.back_off(self.add_context(path, error)).await?;
         }
         Ok(())
+    }
+
+    /// Sends a part, with retries. Between them it holds no memory, so that uploads which the store throttles do not
+    /// keep the others waiting.
+    async fn send_part<T, F>(
+        &self,
+        path: &Path,
+        source: &Source,
+        mut part: Part,
+        send: impl Fn(Bytes) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let size = part.bytes.len() as u64;
+        let mut attempts = self.0.retry.begin(self.0.uploads.admit(size).await);
+        loop {
+            let error = match attempts
+                .send(Operation::Put, send(part.bytes.clone()))
+                .await
+            {
+                Ok(stored) => {
+                    self.0.retry.count_uploaded(size);
+                    return Ok(stored);
+                }
+                Err(error) => self.add_context(path, error),
+            };
+            let mut resumed = Instant::now();
+            let pause = attempts
+                .back_off(error)
+                .inspect(|_| resumed = Instant::now());
+            part = source.lend(part, pause).await?;
+            attempts.excuse(resumed.elapsed());
+        }
     }
 
     /// Waits until every upload that failed or was dropped has been aborted.
@@ -227,12 +273,8 @@ impl Client {
         let (id, mut guard) = created.await.map_err(|_| stopped())??;
         let id = &id;
         let parts = source.parts().enumerate().map(|(number, part)| async move {
-            let part = part.await?;
-            let size = part.bytes.len() as u64;
-            let allowance = self.0.uploads.admit(size).await;
-            let send = || store.put_part(path, id, number, part.bytes.clone().into());
-            let stored = self.request(Operation::Put, path, allowance, send).await?;
-            self.0.retry.count_uploaded(size);
+            let send = |bytes: Bytes| store.put_part(path, id, number, bytes.into());
+            let stored = self.send_part(path, source, part.await?, send).await?;
             Ok::<_, Error>((number, stored))
         });
         let mut parts: Vec<_> = parts

@@ -25,6 +25,10 @@ use crate::{Error, Result, limits};
 /// Small enough for a seek to be quick, and large enough to compress well.
 const DEFAULT_CHUNK: u64 = 1 << 20;
 
+/// No larger chunk is written, whatever the setting. It would compress no better, and each upload and each read
+/// holds several. Aiven recommends this size for its plugin.
+const LARGEST_CHUNK: u64 = 4 << 20;
+
 /// An encrypted chunk or index has a nonce and a tag beside its bytes.
 const SEAL_BYTES: u64 = 12 + 16;
 
@@ -76,7 +80,7 @@ impl Transforms {
         });
         let transforms = Self {
             compression: options.compression,
-            chunk_size,
+            chunk_size: chunk_size.min(LARGEST_CHUNK),
             encrypt_with: encrypt_with.transpose()?,
             keyring,
             cores: Cores::new(),

@@ -324,3 +324,26 @@ async fn a_segment_that_ends_early_is_tiered_only_if_it_is_said_to_be_compacted(
     compacted.segment_closed(short().compacted()).unwrap();
     until_deletable(&compacted, 20).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn throttled_partitions_do_not_hold_up_a_healthy_one() {
+    let store = TestStore::default().with_first_byte(LATENCY);
+    store.set_rule(|request| match request.operation {
+        Operation::Put if request.key.starts_with("busy") => Fault::Throttle,
+        _ => Fault::None,
+    });
+    let tiers = Tiers::new(&stack(&store), &TiersOptions::default()).unwrap();
+    let begin = |topic, number| {
+        let partition =
+            tiers.partition(&TopicIdPartition::new(Uuid::from_u128(1), topic, number).unwrap());
+        partition.lead(history(ONE_EPOCH));
+        close(&partition, &[0, 10], ONE_EPOCH);
+        partition
+    };
+    let _busy = Vec::from_iter((0..16).map(|number| begin("busy", number)));
+    tokio::time::sleep(secs(1)).await;
+
+    let ((), took) = crate::support::timed(until_deletable(&begin("orders", 0), 10)).await;
+
+    assert!(took < secs(1), "{took:?}");
+}

@@ -52,11 +52,17 @@ impl Run {
     }
 
     pub fn note(&self, what: &'static str, number: i64) {
-        let at = self.began.elapsed();
+        self.say(format_args!("{what}: {number}"));
+        self.events
+            .lock()
+            .push((self.began.elapsed(), what, number));
+    }
+
+    /// Prints a line if this seed is being replayed.
+    pub fn say(&self, line: std::fmt::Arguments<'_>) {
         if self.verbose {
-            println!("{at:>10.3?} {what}: {number}");
+            println!("{:>10.3?} {line}", self.began.elapsed());
         }
-        self.events.lock().push((at, what, number));
     }
 
     pub fn has_seen(&self, what: &str) -> bool {

@@ -8,8 +8,8 @@ use rustix::process::Signal;
 use super::shell::{Shell, contents, log_bytes, log_size};
 use crate::log::fixtures::Isolation::Committed;
 use crate::log::fixtures::{
-    CHECKPOINT, Epochs, Folder, ONE_EPOCH, PARTITIONS, batches, checkpoint, expected, files,
-    joined, kafka_logs,
+    CHECKPOINT, Epochs, Folder, ONE_EPOCH, PARTITIONS, batch, batches, checkpoint, expected, files,
+    joined, kafka_logs, stored_batches,
 };
 
 const REPLICATE: &str = "replicate store orders-0 --to replica";
@@ -175,5 +175,38 @@ fn a_fork_exits_3_and_changes_nothing_until_it_is_told_to_rewind() {
         assert_replica(&shell, 0..end, FORKED);
         let epochs = fs::read_to_string(shell.path("replica").join(CHECKPOINT));
         assert_eq!(epochs.unwrap(), checkpoint(FORKED));
+    }
+}
+
+#[test]
+fn replicas_that_disagree_on_where_a_compacted_epoch_starts_are_one_timeline() {
+    // The cleaner has taken offsets 20 to 29, so a follower that was rebuilt since starts epoch 1 at 30.
+    let replica = |election| {
+        let folder = Folder::orders(&[], &[(0, 0), (1, election)]);
+        folder.append(0, &[batch(0..20, 0)]);
+        folder.append(20, &[batch(30..40, 1)]);
+        folder.append(40, &[batch(40..45, 1)]);
+        folder
+    };
+    for has_first_files in [true, false] {
+        let (shell, leader) = (Shell::new(), replica(20));
+        shell.run_on("upload {} store", replica(30).path()).ok();
+        if has_first_files {
+            shell
+                .run("cursor reset orders-0 --state state --store store --to 30")
+                .ok();
+        } else {
+            leader.remove_segment(0);
+            leader.remove_segment(20);
+        }
+
+        let line = "replicate store orders-0 --local {} --to out --state state --start-at earliest";
+        shell.run_on(line, leader.path()).ok();
+
+        let all = [batch(0..20, 0), batch(30..40, 1), batch(40..45, 1)];
+        assert_eq!(
+            stored_batches(&shell.path("out")),
+            all[usize::from(has_first_files)..]
+        );
     }
 }

@@ -460,3 +460,24 @@ fn two_topics_of_one_id_are_refused() {
     fs::write(shell.path("topics"), format!("{DESCRIBED}{twin}")).unwrap();
     refused(&shell, "--log-dir node --topics topics").says("both have the id");
 }
+
+#[test]
+fn a_transaction_whose_marker_is_lost_is_restored_as_aborted() {
+    let shell = Shell::new();
+    shell.upload(written(&[&[Plain, Data(7)], &[Abort(7)], &[Plain]], ONE_EPOCH).path());
+    fs::remove_file(shell.object(2, MANIFEST)).unwrap();
+    format(&shell, "node", 1);
+
+    shell
+        .run("restore store --log-dir node --accept-holes")
+        .ok();
+
+    // An index entry's version, producer, first offset, last offset and last stable offset.
+    let entry = [&[0, 0][..], &[7, 1, 2, 1].map(i64::to_be_bytes).concat()].concat();
+    let files = contents(&shell.path("node"));
+    assert!(
+        files
+            .values()
+            .any(|bytes| bytes.windows(entry.len()).any(|found| found == entry))
+    );
+}

@@ -84,3 +84,22 @@ fn what_a_broker_tiered_is_changed_only_by_force() {
     }
     assert_eq!(starts(&shell), [20, 40, 60]);
 }
+
+#[test]
+fn only_force_deletes_what_a_cursor_has_yet_to_read() {
+    let shell = Shell::with_orders();
+    shell
+        .run("cursor reset orders-0 --state store --store store --to 20")
+        .ok();
+
+    for dry_run in ["--dry-run", ""] {
+        let run = shell.run(&format!("retain store orders-0 --below 60 {dry_run}"));
+        run.ok()
+            .says("the cursor default has yet to read offset 20")
+            .says("1 segment");
+    }
+    shell
+        .run("retain store orders-0 --below 60 --force")
+        .ok()
+        .says("it is now empty");
+}

@@ -6,7 +6,7 @@ use wiremock::{Mock, MockServer, ResponseTemplate};
 
 use super::shell::{Shell, contents, folder_of_mib, log_bytes};
 use crate::log::fixtures::{Folder, ONE_EPOCH, PARTITIONS, kafka_logs};
-use crate::support::servers::s3::Model;
+use crate::support::servers::s3::{Faults, Model};
 use crate::support::servers::{BUCKET, ClosedPort, ModelS3, Scratch, localstack};
 
 fn assert_round_trip(endpoint: &str) {
@@ -177,4 +177,29 @@ fn kafkas_partitions_and_a_cursor_work_on_the_google_model() {
         .run(&format!("start-at get --state {store} {aim}"))
         .ok()
         .prints("earliest");
+}
+
+#[test]
+fn following_waits_for_a_store_that_is_down_at_the_start() {
+    let (server, source) = (ModelS3::start(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+    let shell = Shell::on_s3(&server.endpoint());
+    server.set_faults(Faults {
+        error: 1.0,
+        ..Faults::default()
+    });
+    let mut running = shell.start(
+        &format!("upload {{}} s3://{BUCKET} --follow --deadline 300ms"),
+        source.path(),
+    );
+    running.until(|| server.stats().faults > 20);
+
+    server.set_faults(Faults::default());
+
+    running.until(|| {
+        shell
+            .run(&format!("ls s3://{BUCKET}"))
+            .text()
+            .contains("orders-0")
+    });
+    running.stop(Signal::INT).says("it will be tried again");
 }

@@ -279,3 +279,57 @@ fn deleted_records_and_empty_partitions_go_from_folder_to_bucket_to_replica() {
         batches(500..520, &[(3, 500)])
     );
 }
+
+#[test]
+fn a_formatted_disk_may_be_empty_but_not_lack_a_partition_that_it_lists() {
+    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+    fs::create_dir(shell.path("disk2")).unwrap();
+    fs::write(shell.path("disk2/meta.properties"), "cluster.id=east\n").unwrap();
+    shell.run_on("upload {} disk2 store", source.path()).ok();
+    shell.run("upload disk2 store").ok();
+
+    fs::write(
+        shell.path("disk2/replication-offset-checkpoint"),
+        "0\n1\npayments 3 9\n",
+    )
+    .unwrap();
+    shell
+        .run_on("upload {} disk2 store", source.path())
+        .exits(1)
+        .says("payments-3");
+}
+
+#[test]
+fn following_reports_a_loss_and_goes_on() {
+    let (shell, source) = (
+        Shell::with_orders(),
+        Folder::orders(&[80, 100, 110], ONE_EPOCH),
+    );
+    let end = || shell.run("ls store --json").column("next_offset");
+    let mut running = shell.start("upload {} store --follow", source.path());
+    running.until(|| end() == [100]);
+
+    source.append(110, &[]);
+    running.until(|| end() == [110]);
+
+    running
+        .stop(Signal::INT)
+        .says("error: orders-0: offsets 60 to 79");
+}
+
+#[test]
+fn a_forgotten_key_prefix_is_named() {
+    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+    shell
+        .run_on("upload {} store --key-prefix prod-", source.path())
+        .ok();
+    for line in [
+        "verify store",
+        "cat store orders-0",
+        "cat store prod-orders-0",
+        "ls store",
+    ] {
+        let run = shell.run(line).exits(1).says("prod-").says("prefix");
+        assert!(!run.stderr.contains("--accept-holes"), "{}", run.stderr);
+    }
+}

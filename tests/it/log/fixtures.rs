@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use segue::format::{Batch, BatchBuilder};
+use segue::format::{Batch, BatchBuilder, Uuid};
 use segue::log::PartitionFolder;
 use serde::Deserialize;
 use tempfile::TempDir;
@@ -269,6 +269,19 @@ impl Folder {
     /// Writes the log directory's `log-start-offset-checkpoint`, as `DeleteRecords` does.
     pub fn delete_records(&self, offset: i64) {
         self.set_row("log-start-offset-checkpoint", offset);
+    }
+
+    /// Writes the log directory's `cleaner-offset-checkpoint`.
+    pub fn set_cleaned_below(&self, offset: i64) {
+        self.set_row("cleaner-offset-checkpoint", offset);
+    }
+
+    pub fn set_topic_id(&self, id: Uuid) {
+        fs::write(
+            self.path.join("partition.metadata"),
+            format!("version: 0\ntopic_id: {id}"),
+        )
+        .unwrap();
     }
 
     fn set_row(&self, checkpoint: &str, offset: i64) {

@@ -240,8 +240,13 @@ impl World {
         let span = offsets.start..=offsets.end - 1;
         if let Err(error) = Box::pin(tiering.upload_segment(&file, span, &live.history)).await {
             // With no record to read, what retention is deleting meanwhile looks like a hole.
-            let expired = error.offsets().is_some_and(|lost| lost.end <= self.cut.get());
-            assert!(error.kind() == ErrorKind::Missing && expired && !reads_records, "{error}");
+            let expired = error
+                .offsets()
+                .is_some_and(|lost| lost.end <= self.cut.get());
+            assert!(
+                error.kind() == ErrorKind::Missing && expired && !reads_records,
+                "{error}"
+            );
         }
         self.borders
             .borrow_mut()

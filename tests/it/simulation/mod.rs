@@ -13,6 +13,7 @@ mod leaders;
 mod readers;
 mod replica;
 mod world;
+mod writers;
 
 use std::sync::Arc;
 

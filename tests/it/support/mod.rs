@@ -9,6 +9,7 @@ pub mod segments;
 #[cfg(feature = "s3")]
 pub mod servers;
 pub mod store;
+pub mod writer;
 
 use std::fmt::Debug;
 use std::time::Duration;

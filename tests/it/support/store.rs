@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use chrono::{DateTime, TimeDelta, Utc};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use object_store::list::{PaginatedListOptions, PaginatedListResult, PaginatedListStore};
@@ -61,6 +62,8 @@ pub enum Fault {
     Error,
     Throttle,
     Denied,
+    /// A disk has no space left.
+    Full,
     /// The object is reported missing, and stays where it is.
     NotFound,
     /// The answer takes this much longer.
@@ -101,6 +104,8 @@ struct State {
     in_flight: usize,
     most_in_flight: usize,
     open_uploads: usize,
+    /// Objects from before this are listed as two days older than they are.
+    aged: Option<DateTime<Utc>>,
 }
 
 impl TestStore {
@@ -175,6 +180,18 @@ impl TestStore {
                 Fault::None
             }
         });
+    }
+
+    /// Makes every object that it has now two days old.
+    pub fn age_objects(&self) {
+        self.state.lock().aged = Some(std::time::SystemTime::now().into());
+    }
+
+    fn with_age(&self, mut object: ObjectMeta) -> ObjectMeta {
+        if Some(object.last_modified) <= self.state.lock().aged {
+            object.last_modified -= TimeDelta::days(2);
+        }
+        object
     }
 
     /// Removes the rule.
@@ -263,6 +280,7 @@ impl TestStore {
         let path = request.key;
         match call.fault {
             Fault::Error => return Err(failure(ErrorKind::Unavailable)),
+            Fault::Full => return Err(failure(ErrorKind::Io)),
             Fault::Throttle => return Err(failure(ErrorKind::Throttled)),
             Fault::Denied => {
                 return Err(Error::PermissionDenied {
@@ -433,7 +451,12 @@ impl ObjectStore for TestStore {
         let (store, prefix) = (self.clone(), prefix.cloned().unwrap_or_default());
         let listing = async move {
             let call = store.call(Operation::List, &prefix, None).await?;
-            let mut entries: Vec<_> = store.objects.list(Some(&prefix)).collect().await;
+            let mut entries: Vec<_> = store
+                .objects
+                .list(Some(&prefix))
+                .map_ok(|object| store.with_age(object))
+                .collect()
+                .await;
             if let Fault::CutBody(at) = call.fault
                 && at < entries.len() as u64
             {
@@ -493,7 +516,12 @@ impl PaginatedListStore for TestStore {
         let mut result = self.objects.list_with_delimiter(Some(&parent)).await?;
         result.common_prefixes.retain(wanted);
         if options.delimiter.is_none() {
-            result.objects = self.objects.list(Some(&parent)).try_collect().await?;
+            result.objects = self
+                .objects
+                .list(Some(&parent))
+                .map_ok(|object| self.with_age(object))
+                .try_collect()
+                .await?;
             result.common_prefixes.clear();
         }
         result

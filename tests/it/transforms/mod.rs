@@ -18,7 +18,7 @@ use crate::support::KIB;
 const CHUNK: u64 = 16 * KIB;
 
 /// Two pairs, each a private and a public key in PEM form.
-static PAIRS: LazyLock<[(String, String); 2]> = LazyLock::new(|| {
+pub static PAIRS: LazyLock<[(String, String); 2]> = LazyLock::new(|| {
     [(); 2].map(|()| {
         let pair = KeyPair::generate_for(&PKCS_RSA_SHA256).unwrap();
         (pair.serialize_pem(), pair.public_key_pem())

@@ -1,0 +1,309 @@
+use std::fs;
+
+use segue::format::{Batch, BatchBuilder, Uuid};
+use segue::log::{Retention, Tiering};
+use tokio::time::{sleep, timeout};
+
+use super::site::{Site, assert_says};
+use crate::log::fixtures::Entry::{Abort, Commit, Data, Plain};
+use crate::log::fixtures::{Folder, ONE_EPOCH, batches, joined, written};
+use crate::log::harness::FORKED;
+use crate::support::secs;
+use crate::support::segments::{INDEXES, LOG, MANIFEST, keys, partition, put_object};
+use crate::support::store::{Fault, Operation};
+
+pub async fn a_lost_object_is_put_back_and_later_segments_follow(site: Site) {
+    for suffix in [LOG, INDEXES, MANIFEST] {
+        let mut site = site.again();
+        site.tier(&Folder::orders(&[0, 20, 40, 40], ONE_EPOCH))
+            .await
+            .unwrap();
+        site.lose(20, suffix).await;
+
+        site.restart();
+        site.tier(&Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH))
+            .await
+            .unwrap();
+
+        assert_eq!(site.read().await.unwrap(), batches(0..60, ONE_EPOCH));
+        site.assert_sound().await;
+    }
+}
+
+pub async fn a_segment_that_cannot_be_repaired_does_not_stop_the_others(mut site: Site) {
+    let disk = Folder::orders(&[0, 20, 40, 60, 80, 80], ONE_EPOCH);
+    site.tier(&disk).await.unwrap();
+    for base in [0, 20, 60] {
+        site.lose(base, LOG).await;
+    }
+    disk.remove_segment(0);
+    disk.rewrite(20, &[7; 100]);
+
+    site.restart();
+    site.tier(&disk).await.unwrap_err();
+
+    let found = site.segue().verify(&partition(), |_, _| {}).await.unwrap();
+    assert_eq!((found.holes, found.records), (vec![0..20, 20..40], 40));
+}
+
+fn keyed(offset: i64, key: &str, value: Option<&str>) -> Batch {
+    let batch =
+        BatchBuilder::new(offset, 0).record(0, Some(key.as_bytes()), value.map(str::as_bytes));
+    batch.build().unwrap()
+}
+
+/// A disk whose first segment is closed, and what closes and cleans the second.
+fn before_the_cleaner() -> (Folder, impl Fn(&Folder)) {
+    let disk = Folder::orders(&[], ONE_EPOCH);
+    disk.append(
+        0,
+        &[keyed(0, "kept", Some("v")), keyed(1, "deleted", Some("v"))],
+    );
+    disk.append(
+        2,
+        &[keyed(2, "deleted", None), keyed(3, "other", Some("v"))],
+    );
+    (disk, |disk: &Folder| {
+        disk.append(4, &[]);
+        disk.rewrite(0, &joined(&[keyed(0, "kept", Some("v"))]));
+        disk.rewrite(2, &joined(&[keyed(3, "other", Some("v"))]));
+        disk.set_cleaned_below(4);
+    })
+}
+
+pub async fn a_key_whose_tombstone_was_cleaned_before_it_was_tiered_is_gone(site: Site) {
+    for restarts in [false, true] {
+        let (mut site, (disk, clean)) = (site.again(), before_the_cleaner());
+        site.is_compacted = true;
+        site.tier(&disk).await.unwrap();
+        assert_eq!(site.committed().await.unwrap(), [0, 1]);
+
+        clean(&disk);
+        if restarts {
+            site.restart();
+        }
+        site.tier(&disk).await.unwrap();
+
+        assert_eq!(site.committed().await.unwrap(), [0, 3]);
+    }
+}
+
+pub async fn deleted_records_are_not_served(mut site: Site) {
+    let disk = Folder::orders(&[0, 100, 200, 250], ONE_EPOCH);
+    site.tier(&disk).await.unwrap();
+
+    disk.delete_records(150);
+    site.tier(&disk).await.unwrap();
+
+    assert_eq!(site.extent().await, 150..200);
+}
+
+pub async fn a_transaction_is_followed_across_a_change_of_replica(site: Site) {
+    for has_snapshots in [false, true] {
+        let log = || {
+            let (first, second) = ([Plain, Data(1), Data(2)], [Data(1), Plain]);
+            written(
+                &[
+                    &first,
+                    &second,
+                    &[Abort(1), Commit(2)],
+                    &[Data(1), Commit(1)],
+                ],
+                ONE_EPOCH,
+            )
+        };
+        let (mut site, a, b) = (site.again(), log(), log());
+        for base in [5, 7, 9] {
+            a.remove_segment(base);
+        }
+        site.tier(&a).await.unwrap();
+
+        // It began to follow within the transactions, so it knows nothing of their start.
+        b.remove_segment(0);
+        for base in [3, 5, 7, 9].into_iter().filter(|_| has_snapshots) {
+            fs::write(b.file(base, "snapshot"), b"\0\x01\x48\x67\x4b\xc7\0\0\0\0").unwrap();
+        }
+        site.restart();
+        site.tier(&b).await.unwrap();
+
+        assert_eq!(site.committed().await.unwrap(), [0, 2, 4, 7]);
+    }
+}
+
+pub async fn a_transaction_whose_marker_is_lost_is_not_committed(site: Site) {
+    for was_tiered in [false, true] {
+        let mut site = site.again();
+        let disk = written(
+            &[&[Plain, Data(1)], &[Abort(1)], &[Data(1), Commit(1), Plain]],
+            ONE_EPOCH,
+        );
+        if was_tiered {
+            site.tier(&disk).await.unwrap();
+            site.lose(2, LOG).await;
+            site.lose(2, INDEXES).await;
+            site.lose(2, MANIFEST).await;
+        } else {
+            disk.remove_segment(2);
+            site.tier(&disk).await.unwrap_err();
+        }
+        assert_says(site.committed().await, "offsets 2 to 2");
+
+        site.accept_holes().await;
+
+        assert_eq!(site.committed().await.unwrap(), [0, 3, 5]);
+    }
+}
+
+pub async fn offsets_that_were_never_tiered_fail_it_until_they_are_accepted(mut site: Site) {
+    site.tier(&Folder::orders(&[0, 20, 20], ONE_EPOCH))
+        .await
+        .unwrap();
+    let disk = Folder::orders(&[40, 60, 80, 80], ONE_EPOCH);
+
+    for _ in 0..2 {
+        assert_says(site.tier(&disk).await, "offsets 20 to 39");
+    }
+    assert_eq!(site.extent().await, 0..80);
+    assert_says(site.read().await, "offsets 20 to 39");
+
+    let before = keys(&site.objects()).await;
+    site.accept_holes().await;
+    site.tier(&disk).await.unwrap();
+
+    let (after, rest) = (
+        keys(&site.objects()).await,
+        [batches(0..20, ONE_EPOCH), batches(40..80, ONE_EPOCH)],
+    );
+    assert!(before.iter().all(|key| after.contains(key)));
+    assert_eq!(site.read().await.unwrap(), rest.concat());
+    site.assert_sound().await;
+}
+
+pub async fn a_missing_file_is_a_hole_until_it_is_repaired(site: Site) {
+    for is_accepted in [false, true] {
+        let (mut site, disk) = (
+            site.again(),
+            Folder::orders(&[0, 20, 40, 60, 80, 80], ONE_EPOCH),
+        );
+        disk.remove_segment(40);
+        assert_says(site.tier(&disk).await, "offsets 40 to 59");
+        assert_says(site.read().await, "offsets 40 to 59");
+        if is_accepted {
+            site.accept_holes().await;
+        }
+
+        disk.append(40, &batches(40..60, ONE_EPOCH));
+        site.restart();
+        site.tier(&disk).await.unwrap();
+
+        assert_eq!(site.read().await.unwrap(), batches(0..80, ONE_EPOCH));
+        // What was put back is missed if it is lost again.
+        site.lose(40, MANIFEST).await;
+        assert_says(site.read().await, "offsets 40 to 59");
+    }
+}
+
+pub async fn a_public_key_is_enough_after_compaction_a_fork_and_growth(mut site: Site) {
+    let (disk, clean) = before_the_cleaner();
+    (site.is_encrypted, site.is_compacted) = (true, true);
+    site.tier(&disk).await.unwrap();
+    clean(&disk);
+    site.restart();
+    site.tier(&disk).await.unwrap();
+    assert_eq!(site.committed().await.unwrap(), [0, 3]);
+
+    let mut site = site.again();
+    site.is_encrypted = true;
+    for (borders, epochs) in [
+        (&[0, 100, 200, 200][..], ONE_EPOCH),
+        (&[0, 100, 180, 180], FORKED),
+        (&[0, 100, 220, 220], FORKED),
+        (&[0, 70, 240, 260, 260], FORKED),
+    ] {
+        site.restart();
+        site.tier(&Folder::orders(borders, epochs)).await.unwrap();
+        assert_eq!(
+            site.read().await.unwrap(),
+            batches(0..borders[borders.len() - 1], epochs)
+        );
+    }
+}
+
+pub async fn a_fork_at_offset_0_is_like_any_other(mut site: Site) {
+    let (old, new) = (
+        Folder::orders(&[0, 20, 40, 40], ONE_EPOCH),
+        Folder::orders(&[0, 10, 10], &[(1, 0)]),
+    );
+    for disk in [&old, &new] {
+        disk.set_topic_id(Uuid::from_u128(7));
+        site.restart();
+        site.tier(disk).await.unwrap();
+    }
+    assert_eq!(site.read().await.unwrap(), batches(0..10, &[(1, 0)]));
+
+    // Whether the deposed leader is told or only warned, it changes nothing.
+    site.restart();
+    site.tier(&old)
+        .await
+        .err()
+        .iter()
+        .for_each(|error| assert!(error.contains("deposed"), "{error}"));
+    assert_eq!(site.read().await.unwrap(), batches(0..10, &[(1, 0)]));
+}
+
+pub async fn a_partition_that_a_broker_tiered_is_refused(mut site: Site) {
+    let (disk, log) = (
+        Folder::orders(&[0, 20, 40], ONE_EPOCH),
+        site.segue().log_by_id(partition()).await,
+    );
+    Tiering::new(&log.unwrap())
+        .broker_id(1)
+        .upload(&disk.open().await)
+        .await
+        .unwrap();
+    let before = keys(&site.objects()).await;
+    disk.append(40, &[]);
+
+    assert_says(site.tier(&disk).await, "tiered by broker 1");
+    assert_says(
+        site.retain(&disk, Retention::BelowOffset(20)).await,
+        "tiered by broker 1",
+    );
+
+    assert_eq!(keys(&site.objects()).await, before);
+    let stray = format!(
+        "orders-{}/0/{:020}-{}.log",
+        partition().topic_id(),
+        20,
+        Uuid::random()
+    );
+    put_object(&site.objects(), &stray, "").await;
+    assert_says(
+        site.segue().delete_orphans(&partition(), secs(0)).await,
+        "tiered by broker 1",
+    );
+}
+
+pub async fn a_slow_sweep_cannot_hit_a_new_upload(mut site: Site) {
+    let disk = Folder::orders(&[0, 20, 20], ONE_EPOCH);
+    site.store
+        .inject(Fault::NeverAnswer, usize::MAX, |request| {
+            request.key.ends_with(MANIFEST)
+        });
+    timeout(secs(1), site.tier(&disk)).await.unwrap_err();
+    site.restart();
+    site.store.age_objects();
+    site.store.inject(Fault::Delay(secs(5)), 1, |request| {
+        request.operation == Operation::Delete
+    });
+
+    let (sweeper, orders) = (site.segue(), partition());
+    let (swept, tiered) = tokio::join!(sweeper.delete_orphans(&orders, secs(24 * 3600)), async {
+        sleep(secs(1)).await;
+        site.tier(&disk).await
+    });
+
+    assert_eq!((swept.unwrap().len(), tiered), (2, Ok(())));
+    assert_eq!(site.read().await.unwrap(), batches(0..20, ONE_EPOCH));
+    site.assert_sound().await;
+}
