@@ -3,7 +3,6 @@
 use std::fmt;
 use std::io;
 use std::ops::Range;
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -62,10 +61,6 @@ pub enum ErrorKind {
 /// that of the [source](std::error::Error::source), so printing it alone loses nothing.
 #[derive(Clone)]
 pub struct Error(Arc<Inner>);
-
-// Its source is only ever read.
-impl UnwindSafe for Error {}
-impl RefUnwindSafe for Error {}
 
 #[derive(Clone)]
 struct Inner {

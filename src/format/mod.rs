@@ -35,6 +35,7 @@ mod legacy;
 mod position;
 mod producer;
 mod record;
+mod splitter;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -55,6 +56,7 @@ pub(crate) use self::index::{offset_index_ceiling, offset_index_floor, time_inde
 pub(crate) use self::indexer::SegmentIndexer;
 pub(crate) use self::layout::BatchHeader;
 pub(crate) use self::producer::ProducerState;
+pub(crate) use self::splitter::{Split, Splitter};
 pub(crate) use self::text::{
     Offsets, encode_offsets, encode_partition_metadata, parse_offsets, parse_partition_metadata,
 };

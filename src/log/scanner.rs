@@ -4,8 +4,7 @@ use futures::TryStreamExt;
 
 use super::bookmarks::Bookmark;
 use super::source::check_epoch;
-use super::splitter::{Split, Splitter};
-use crate::format::Batch;
+use crate::format::{Batch, Split, Splitter};
 use crate::storage::{RemoteLogSegmentMetadata, SegmentStream};
 use crate::{Error, ErrorKind, Result};
 

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use super::splitter::{Split, Splitter};
-use crate::format::{Batch, BatchHeader};
+use crate::format::{Batch, BatchHeader, Split, Splitter};
 use crate::{Error, ErrorKind, Result};
 
 /// Large enough that system calls do not count, and small enough for a read of one batch.

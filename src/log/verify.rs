@@ -158,7 +158,7 @@ impl Verification {
     ) -> Result<()> {
         let data = self.read(storage, segment, successors, progress);
         let (indexes, data) = futures::join!(check_indexes(storage, segment), data);
-        data.and(indexes)
+        data.and(indexes.map_err(|error| error.with_offsets(segment.offsets())))
     }
 
     async fn read(

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -70,10 +69,6 @@ pub struct LogSegmentData {
     /// Set by a [`Bucket`](super::Bucket) that has transformed the log.
     pub(crate) stored_size: Arc<OnceLock<u64>>,
 }
-
-// Only segue's own uploads have a file or a gate, and none is used again after a panic.
-impl UnwindSafe for LogSegmentData {}
-impl RefUnwindSafe for LogSegmentData {}
 
 #[derive(Debug, Clone)]
 enum Source {

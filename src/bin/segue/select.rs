@@ -138,14 +138,14 @@ impl PartitionArgs {
             )));
         }
         let ids = ids_of(segue.bucket(), name).await?;
-        if !ids.is_empty() && !ids.contains(&id) {
+        let cold = segue.log_by_id(partition).await?;
+        if !ids.is_empty() && !ids.contains(&id) && cold.segments().await?.is_empty() {
             console.warn(format_args!(
                 "{} has {name} only under the topic ids {ids:?}, and the folder's is {id}; only \
                  the folder is read",
                 segue.bucket()
             ));
         }
-        let cold = segue.log_by_id(partition).await?;
         let whole = TieredLog::new(Arc::new(hot), cold.clone())?;
         Ok((Arc::new(whole), cold))
     }

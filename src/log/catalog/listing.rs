@@ -46,15 +46,18 @@ impl Difference {
     ) -> Result<Self> {
         let (unknown, queue) = mpsc::unbounded();
         let list = async move {
-            let mut difference = Self::default();
+            let (mut difference, mut has_news) = (Self::default(), false);
             while let Some(page) = pages.try_next().await? {
                 for segment in difference.compare(known, page, retry) {
+                    has_news = true;
                     // The receiver lives as long as this does.
                     let _ = unknown.unbounded_send(segment);
                 }
             }
             drop(unknown);
-            difference.read_records(bucket, known).await?;
+            // A writer that fills a hole may have refined the history.
+            let again = retry && has_news;
+            difference.read_records(bucket, known, again).await?;
             Ok(difference)
         };
         let describe = |(number, mut listed): (usize, ListedSegment)| async move {
@@ -108,11 +111,11 @@ impl Difference {
     }
 
     /// Reads the records that say something new, which is seldom more than one.
-    async fn read_records(&mut self, bucket: &Bucket, known: &Contents) -> Result<()> {
+    async fn read_records(&mut self, bucket: &Bucket, known: &Contents, again: bool) -> Result<()> {
         let listed = Vec::from_iter(self.record_keys());
         for &bounds in &listed {
             let is_covered = listed.iter().any(|b| *b != bounds && b.covers(bounds));
-            if !is_covered && !known.covers(bounds) {
+            if !is_covered && (again || !known.covers(bounds)) {
                 let history = match bucket.recorded_history(&known.partition, bounds).await {
                     Err(error) if !error.is_damage() => return Err(error),
                     history => history,

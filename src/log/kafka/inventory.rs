@@ -204,6 +204,16 @@ impl FolderState {
                 ));
             }
             is_uncommitted |= limit < i64::MAX && whole + torn < size(base);
+            if !is_uncommitted && (outline.end + 1..i64::MAX).contains(&limit) {
+                let message = format!(
+                    "{name} ends at offset {}, below the high watermark {limit}",
+                    outline.end
+                );
+                let error = Error::new(ErrorKind::Missing, message);
+                inventory
+                    .unread
+                    .push(error.with_offsets(outline.end..limit));
+            }
             inventory.offsets.end = outline.end;
             inventory.files.extend((whole > 0).then_some(outline));
         } else if base < tiered_end {

@@ -15,7 +15,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio_util::sync::DropGuard;
 
-pub(crate) use self::producers::{transactions_at, transactions_before};
+pub(crate) use self::producers::{stored_producers, transactions_at, transactions_before};
 pub(super) use self::time::first_at;
 pub(super) use self::timeline::{Timeline, wanted_bytes};
 pub use self::transactions::Aborted;
@@ -147,7 +147,8 @@ impl RemoteLog {
     /// broker's fetch handler does. Reads that follow one another are recognised and prefetched.
     ///
     /// The page has at least one batch, even one over `max_bytes`, unless the log has no more. It
-    /// may stop short of `max_bytes` at the end of a segment, or before a batch that is damaged.
+    /// may stop short of `max_bytes` at the end of a segment, or before a batch that is damaged. In an
+    /// [accepted](Self::accept_hole) hole, it has an abort marker for each transaction that was open there.
     ///
     /// # Errors
     ///
@@ -158,6 +159,7 @@ impl RemoteLog {
     #[tracing::instrument(level = "debug", skip(self), fields(partition = %self.partition()))]
     pub async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {
         let mut walk = Walk::new(self.clone(), offset).await?;
+        walk.ends_transactions = true;
         let mut batches: Vec<Batch> = Vec::new();
         let mut bytes = 0;
         while batches.is_empty() || bytes < max_bytes {
@@ -188,7 +190,8 @@ impl RemoteLog {
     /// The batches that have any of `offsets`.
     pub(super) fn batches_within(&self, offsets: Range<i64>) -> BoxStream<'static, Result<Batch>> {
         let end = offsets.end;
-        let batches = move |walk| {
+        let batches = move |mut walk: Walk| {
+            walk.ends_transactions = end == i64::MAX;
             stream::try_unfold(Box::new(walk), move |mut walk: Box<Walk>| async move {
                 Ok(walk
                     .next_batch_before(end)

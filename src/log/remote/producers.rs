@@ -7,6 +7,7 @@
 use std::future::ready;
 
 use futures::TryStreamExt;
+use futures::future::BoxFuture;
 
 use super::RemoteLog;
 use super::timeline::hints;
@@ -30,14 +31,19 @@ pub(crate) struct Transactions {
 }
 
 /// The state at `offset`. Nothing is open after a hole, or it would hold back committed reads for good.
-pub(crate) async fn transactions_before(log: &RemoteLog, offset: i64) -> Result<Transactions> {
-    let mut snapshot = log.snapshot(i64::MAX).await?;
-    if offset > snapshot.offsets().start && snapshot.find(offset - 1).is_none() {
-        // A partition record can be listed before the segments that it counts.
-        log.timeline.catalog.refresh(Depth::WHOLE).await?;
-        snapshot = log.snapshot(i64::MAX).await?;
-    }
-    transactions_at(log, &snapshot, offset).await
+pub(crate) fn transactions_before(
+    log: &RemoteLog,
+    offset: i64,
+) -> BoxFuture<'_, Result<Transactions>> {
+    Box::pin(async move {
+        let mut snapshot = log.snapshot(i64::MAX).await?;
+        if offset > snapshot.offsets().start && snapshot.find(offset - 1).is_none() {
+            // A partition record can be listed before the segments that it counts.
+            log.timeline.catalog.refresh(Depth::WHOLE).await?;
+            snapshot = log.snapshot(i64::MAX).await?;
+        }
+        transactions_at(log, &snapshot, offset).await
+    })
 }
 
 pub(crate) async fn transactions_at(
@@ -109,7 +115,7 @@ async fn replay(log: &RemoteLog, snapshot: &Snapshot, offset: i64) -> Result<Tra
 }
 
 /// The producer snapshot of the segment that ends at `offset`, if there is one and it is good.
-pub(super) async fn stored_producers(
+pub(crate) async fn stored_producers(
     log: &RemoteLog,
     snapshot: &Snapshot,
     offset: i64,

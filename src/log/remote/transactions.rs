@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use futures::TryStreamExt;
 use rangemap::RangeSet;
 
 use super::RemoteLog;
@@ -221,8 +222,8 @@ impl Search {
         if segment.is_transaction_index_empty() {
             return Ok(Vec::new());
         }
-        match storage.fetch_index(segment, IndexType::Transaction).await {
-            Ok(index) => parse_transaction_index(&index).map_err(|error| error.context(segment)),
+        let index = storage.fetch_index(segment, IndexType::Transaction).await;
+        match index.and_then(|index| parse_transaction_index(&index)) {
             // "No such index" means no aborts, but "no such segment" must not.
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 match storage.prepare(segment).await {
@@ -232,10 +233,20 @@ impl Search {
                     prepared => prepared.map(|()| Vec::new()),
                 }
             }
-            // Retention deletes a segment's indexes before its manifest.
-            Err(error) if error.is_loss() => Err(error.with_offsets(span.offsets.clone())),
-            Err(error) => Err(error),
+            Err(error) if error.is_loss() => Box::pin(self.scan(span.offsets.clone())).await,
+            aborts => aborts,
         }
+    }
+
+    /// Finds the aborts in the batches, for want of an index.
+    async fn scan(&self, offsets: Range<i64>) -> Result<Vec<AbortedTransaction>> {
+        let (log, mut aborts) = (self.log.under(self.snapshot.history()), Vec::new());
+        let mut open = transactions_at(&log, &self.snapshot, offsets.start).await?;
+        let mut batches = log.batches_within(offsets);
+        while let Some(batch) = batches.try_next().await? {
+            aborts.extend(open.producers.apply(&batch)?);
+        }
+        Ok(aborts)
     }
 }
 

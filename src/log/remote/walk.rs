@@ -1,14 +1,13 @@
 //! Goes through the remote log batch by batch, from segment to segment.
 
-use super::RemoteLog;
 use super::timeline::hints;
-use crate::format::{Batch, Position, offset_index_floor};
+use super::{RemoteLog, transactions_before};
+use crate::format::{Batch, Position, Split, offset_index_floor};
 use crate::log::LogView;
 use crate::log::bookmarks::Bookmark;
 use crate::log::catalog::Depth;
 use crate::log::scanner::Scanner;
 use crate::log::snapshot::Span;
-use crate::log::splitter::Split;
 use crate::storage::{IndexType, RemoteLogSegmentMetadata};
 use crate::{Error, ErrorKind, Result};
 
@@ -27,6 +26,9 @@ pub(super) struct Walk {
     /// Every batch below it has been returned.
     offset: i64,
     visit: Option<Box<Visit>>,
+    /// Whether it puts an abort marker in an accepted hole for each transaction that is open there. A copy of the log
+    /// would otherwise commit those records with their producer's next marker.
+    pub(super) ends_transactions: bool,
 }
 
 /// The state of reading one segment.
@@ -55,6 +57,7 @@ impl Walk {
             view,
             offset,
             visit: None,
+            ends_transactions: false,
         })
     }
 
@@ -117,8 +120,23 @@ impl Walk {
         let snapshot = log.snapshot(self.offset).await?;
         let end = error.offsets().map(|offsets| offsets.end).or(end);
         let accepted = snapshot.layout.accepted.get(&self.offset);
-        let (end, accepted) = end.zip(accepted).ok_or(error)?;
-        self.offset = end.min(accepted.end);
+        let (end, accepted) = end.zip(accepted).ok_or(error.clone())?;
+        let gap_start = snapshot.gaps().get(&self.offset).map_or(0, |gap| gap.start);
+        let (start, end) = (gap_start.max(accepted.start), end.min(accepted.end));
+        if self.ends_transactions {
+            let open = transactions_before(&log, start).await?.producers;
+            let markers = open.abort_markers(start, 0, 0)?;
+            if markers.len() as i64 > end - start {
+                return Err(error.context("more transactions are open than the hole has offsets"));
+            }
+            if let Some(marker) = markers.get((self.offset - start) as usize) {
+                let epoch = self.view.history.epoch_at(self.offset).unwrap_or(0);
+                let marker = marker.assigned(self.offset, epoch)?;
+                self.offset += 1;
+                return Ok(Step::Batch(marker));
+            }
+        }
+        self.offset = end;
         Ok(Step::Border)
     }
 

@@ -13,7 +13,7 @@ pub(super) struct Branch {
     pub(super) dead_from: Option<i64>,
     pub(super) warnings: Vec<String>,
     /// The bucket's own.
-    stored: EpochHistory,
+    pub(super) stored: EpochHistory,
 }
 
 impl Branch {

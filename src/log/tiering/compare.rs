@@ -90,12 +90,13 @@ pub(super) async fn compare(
             None => pair.compare(&log).await?,
         };
         if repair && error.is_none() {
-            // An earlier release took a file that was missing from its folder for compaction.
-            let is_dense = segment.notes().is_none() && !files.iter().any(|f| f.is_sparse());
-            let message = format!("{segment} lacks records that the folder has");
-            let lacks = Error::new(ErrorKind::Missing, message);
             error = check(&log, segment).await?;
-            error = error.or((likeness.only_local && is_dense).then_some(lacks));
+            // An earlier release took a file that was missing from its folder for compaction.
+            if error.is_none() && likeness.only_local && segment.notes().is_none() {
+                let message = format!("{segment} lacks records that the folder has");
+                let is_cut = !outline_of(&log, &pair.span).await?.has_gaps;
+                error = is_cut.then(|| Error::new(ErrorKind::Missing, message));
+            }
         }
         if let Some(error) = error {
             findings.damage.push((Key::of(segment), error));
@@ -107,6 +108,19 @@ pub(super) async fn compare(
         findings.only_local.extend(mark(likeness.only_local));
         findings.only_tiered.extend(mark(likeness.only_tiered));
     }
+    // Before a gap is filled: only their records can tell whether later segments with no notes are compacted.
+    let gaps = &snapshot.without_damaged(&findings.damage).gaps() & &covered;
+    let later = gaps.first().map_or(shared.end, |gap| gap.start)..shared.end;
+    let mut unseen = Vec::from_iter(covered.gaps(&later).flat_map(|gap| snapshot.spans(gap)));
+    unseen.retain(|span| span.segment.notes().is_none() && !span.segment.is_opaque());
+    for span in unseen {
+        match outline_of(&log, &span).await {
+            Ok(tiered) if !tiered.is_sparse() => {}
+            Err(error) if error.is_damage() => {}
+            Err(error) if !error.is_missing_key() => return Err(error),
+            _ => findings.only_local.insert(span.offsets),
+        }
+    }
     // Two cleaners may leave no record in common, but so does a topic that was made again.
     let is_disjoint = !findings.share_records && !findings.only_tiered.is_empty();
     match findings.only_local.first() {
@@ -115,6 +129,22 @@ pub(super) async fn compare(
         }
         _ => Ok(findings),
     }
+}
+
+async fn outline_of(log: &RemoteLog, span: &Span) -> Result<Outline> {
+    let offsets = span.offsets.clone();
+    outline(log.batches_within(offsets.clone()), offsets).await
+}
+
+async fn outline(
+    mut batches: BoxStream<'_, Result<Batch>>,
+    offsets: Range<i64>,
+) -> Result<Outline> {
+    let mut outliner = Outliner::new("".as_ref(), offsets);
+    while let Some(batch) = batches.try_next().await? {
+        outliner.append(&batch);
+    }
+    Ok(outliner.finish())
 }
 
 fn other_records(offset: i64) -> Error {
@@ -190,12 +220,7 @@ impl Pair {
         }
         let mut whole = files[0].clone();
         if !is_twin {
-            let mut outliner = Outliner::new(&whole.path, offsets.clone());
-            let mut batches = local_batches(&files, offsets);
-            while let Some(batch) = batches.try_next().await? {
-                outliner.append(&batch);
-            }
-            whole = outliner.finish();
+            whole = outline(local_batches(&files, offsets.clone()), offsets).await?;
         }
         if segment.id().is_copy_of(whole.id(&epochs)) {
             return Ok(None);

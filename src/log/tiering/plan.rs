@@ -28,7 +28,7 @@ pub(super) struct Upload {
 #[derive(Debug, Default)]
 pub(super) struct Plan {
     /// To be stored first, with `bounds`: they tell readers of a fork, a new start or deleted records.
-    pub(super) mark: Option<Mark>,
+    pub(super) marks: Vec<Mark>,
     pub(super) bounds: Bounds,
     /// Those of one run become visible in order. The failure of one run does not stop the others.
     pub(super) runs: Vec<Vec<Upload>>,
@@ -119,8 +119,18 @@ pub(super) fn plan_upload(local: &Inventory, branch: &Branch, findings: &Finding
     let first = starts.chain(layout.first.or(offered)).min();
     match first.filter(|_| layout.fixed_start.is_none()) {
         Some(0) => plan.bounds.start = 0,
-        first => plan.mark = first.map(Mark::First),
+        first => plan.marks.extend(first.map(Mark::First)),
     }
+    // A segment with no notes may have been tiered after a hole, by a writer that left no mark.
+    let filled = offset_set(plan.uploads().map(|u| local.files[u.file].offsets.clone()));
+    let ends = (&snapshot.gaps() & &filled).into_iter().map(|gap| gap.end);
+    let has_no_notes = |at: &i64| {
+        snapshot
+            .find(*at)
+            .is_some_and(|s| s.segment.notes().is_none())
+    };
+    plan.marks
+        .extend(ends.filter(has_no_notes).map(Mark::Break));
     plan
 }
 

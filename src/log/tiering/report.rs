@@ -63,8 +63,8 @@ impl UploadReport {
         let holes = after.holes();
         for error in local.unread.iter().chain(&plan.refused) {
             let offsets = error.offsets().unwrap_or_default();
-            let is_active = offsets.end == i64::MAX;
-            if is_active || holes.iter().any(|hole| overlaps(&hole.offsets, &offsets)) {
+            let is_past_end = offsets.end > after.offsets().end;
+            if is_past_end || holes.iter().any(|hole| overlaps(&hole.offsets, &offsets)) {
                 self.damaged.push(error.clone());
             } else if after.has(offsets) {
                 self.warn([format!("{error}; the bucket has those offsets")]);

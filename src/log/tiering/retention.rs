@@ -232,15 +232,12 @@ impl RemoteLog {
         if !is_due(&branch, &expiry) {
             return Ok((branch, expiry));
         }
-        let (mut holds, mut ids) = (
+        let (mut holds, all) = (
             Vec::new(),
-            vec![self.partition(), branch.snapshot.partition()],
+            policy.cursors.iter().chain(&self.guards.cursors),
         );
-        ids.dedup();
-        for cursors in policy.cursors.iter().chain(&self.guards.cursors) {
-            for id in ids.iter().filter(|_| !policy.ignores_cursors) {
-                holds.extend((cursors.0)((*id).clone()).await?);
-            }
+        for cursors in all.filter(|_| !policy.ignores_cursors) {
+            holds.extend((cursors.0)(branch.snapshot.partition().clone()).await?);
         }
         let branch = self.branch(self.fresh_snapshot(Depth::WHOLE).await?)?;
         let expiry = plan_expiry(policy, &branch.snapshot, &holds, now());

@@ -101,9 +101,16 @@ impl<'a> Runner<'a> {
         let Some(stored) = self.stored.filter(|_| !is_blank && !is_deposed) else {
             return Ok(());
         };
-        if stored.contents(i64::MAX).await?.covers(bounds) {
+        // The segments that fill a hole can tell of epochs that the record lacks.
+        let contents = stored.contents(i64::MAX).await?;
+        let recorded = contents
+            .newest_record()
+            .and_then(|r| r.history.as_ref().ok());
+        let is_known = [recorded, Some(&self.branch.stored)].contains(&Some(snapshot.history()));
+        if contents.covers(bounds) && is_known {
             return Ok(());
         }
+        drop(contents);
         let (bucket, partition) = (stored.bucket(), snapshot.partition());
         let history = snapshot.history().clone();
         bucket.put_record(partition, bounds, &history).await?;

@@ -15,7 +15,7 @@ use super::{Inventory, Outline, now};
 use crate::Result;
 use crate::format::{Position, ProducerState};
 use crate::log::snapshot::covers;
-use crate::log::transactions_before;
+use crate::log::{stored_producers, transactions_before};
 use crate::storage::{
     Gate, Mark, MetadataBuilder, Notes, RemoteLogSegmentMetadata as Segment, SegmentState,
 };
@@ -61,11 +61,11 @@ impl<'a> Uploader<'a> {
         new: &mut Vec<Segment>,
     ) -> Result<()> {
         let (runner, local) = (self.runner, self.local);
-        if !plan.runs.is_empty() {
+        if plan.already_tiered > 0 || !plan.runs.is_empty() {
             runner.check_owner(local, true).await?;
         }
-        if let Some(mark) = plan.mark {
-            runner.mark(mark).await?;
+        for mark in &plan.marks {
+            runner.mark(*mark).await?;
         }
         runner.record(plan.bounds).await?;
         let total = plan.uploads().map(|u| local.files[u.file].size).sum();
@@ -185,14 +185,17 @@ impl<'a> Uploader<'a> {
         let mut from = tiered.offsets().start.max(tiered.layout.floor);
         // A tiered snapshot may have a transaction whose marker the cleaner has since removed.
         let is_replaced = upload.compacted && covers(&covered, &(from..base));
+        let mut partly = None;
         if let Some(below) = tiered
             .find(base - 1)
             .filter(|_| base > from && !is_replaced)
         {
             match transactions_before(log, base).await {
                 Ok(found) if found.is_complete => return Ok(found.producers),
-                Err(error) if !error.is_missing_key() && !error.is_damage() => return Err(error),
-                _ => {}
+                Ok(found) => partly = Some(found.producers),
+                Err(error) if error.is_missing_key() => {}
+                Err(error) if !error.is_damage() => return Err(error),
+                Err(_) => partly = stored_producers(log, &tiered, base).await?,
             }
             // What is open at `base` began after the last stable offset of a segment that ends by then.
             let before = tiered.find(below.segment.start_offset() - 1);
@@ -212,7 +215,8 @@ impl<'a> Uploader<'a> {
         let folder = self.local.folder.clone().filter(|_| trusts_broker);
         blocking(move || {
             let brokers = folder.map_or(Ok(None), |folder| folder.producers_at(base))?;
-            let mut producers = brokers.unwrap_or_default();
+            let partly = partly.filter(|_| since.is_empty());
+            let mut producers = brokers.or(partly).unwrap_or_default();
             for file in &since {
                 for batch in file.batches(file.offsets.clone()) {
                     producers.apply(&batch?)?;

@@ -163,7 +163,8 @@ impl State {
                 }
             }
         }
-        cursors.retain(|cursor| cursor.partition == *partition);
+        // A log that began before its topic had an id is read under that id too.
+        cursors.retain(|cursor| cursor.partition == *partition || !partition.has_topic_id());
         Ok(cursors)
     }
 

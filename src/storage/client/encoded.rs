@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::BytesMut;
 use parking_lot::Mutex;
 
 use super::log::Log;
@@ -60,32 +60,35 @@ impl Pass {
         self.unread.is_empty() && self.out.is_empty()
     }
 
-    /// The next `most` bytes, or all that are left: some stores want parts of one size. It blocks.
-    pub(super) fn next(&mut self, most: u64) -> Result<Bytes> {
+    /// Fills `part` up to `most` bytes, or with all that are left: some stores want parts of one size. It blocks.
+    pub(super) fn fill(&mut self, part: &mut BytesMut, most: u64) -> Result<()> {
         let chunk = self.encoder.chunk_size as usize;
-        while (self.out.len() as u64) < most && !self.unread.is_empty() {
-            let (held, length) = (
-                self.raw.len(),
-                BLOCK.min(self.unread.end - self.unread.start),
-            );
-            self.raw.resize(held + length as usize, 0);
-            self.log.read(self.unread.start, &mut self.raw[held..])?;
-            self.unread.start += length;
-            let whole = match self.unread.is_empty() {
-                true => self.raw.len(),
-                false => self.raw.len() / chunk * chunk,
-            };
-            for chunk in self.raw[..whole].chunks(chunk) {
-                let stored = self.encoder.chunk(chunk, &mut self.out)?;
-                self.sizes.lock().push(stored);
+        while (part.len() as u64) < most && !self.is_done() {
+            if self.out.is_empty() {
+                while self.raw.len() < chunk && !self.unread.is_empty() {
+                    let (held, length) = (
+                        self.raw.len(),
+                        BLOCK.min(self.unread.end - self.unread.start),
+                    );
+                    self.raw.resize(held + length as usize, 0);
+                    self.log.read(self.unread.start, &mut self.raw[held..])?;
+                    self.unread.start += length;
+                }
+                let whole = if self.unread.is_empty() {
+                    self.raw.len()
+                } else {
+                    self.raw.len() / chunk * chunk
+                };
+                for chunk in self.raw[..whole].chunks(chunk) {
+                    let stored = self.encoder.chunk(chunk, &mut self.out)?;
+                    self.sizes.lock().push(stored);
+                }
+                self.raw.drain(..whole);
             }
-            self.raw.drain(..whole);
+            let taken = (self.out.len() as u64).min(most - part.len() as u64) as usize;
+            part.extend_from_slice(&self.out[..taken]);
+            self.out.drain(..taken);
         }
-        let rest = self
-            .out
-            .split_off((self.out.len() as u64).min(most) as usize);
-        let mut part = std::mem::replace(&mut self.out, rest);
-        part.shrink_to_fit();
-        Ok(part.into())
+        Ok(())
     }
 }

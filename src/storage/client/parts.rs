@@ -162,8 +162,17 @@ impl Source {
     /// The next `most` bytes of `pass`, which is left `None` after a failure.
     async fn encode(&self, pass: &mut Option<Pass>, most: u64) -> Result<Part> {
         let (mut part, mut own) = (self.admit().await?, pass.take().ok_or_else(stopped)?);
+        let room = self.part.min(self.size) as usize;
+        let spare = self
+            .spares
+            .lock()
+            .pop()
+            .filter(|spare| spare.capacity() >= room);
+        let mut bytes = spare.unwrap_or_else(|| BytesMut::with_capacity(room));
+        bytes.clear();
         let (part, own) = blocking(move || {
-            part.bytes = own.next(most)?;
+            own.fill(&mut bytes, most)?;
+            part.bytes = bytes.freeze();
             Ok((part, own))
         })
         .await?;
@@ -201,15 +210,10 @@ impl Source {
             .acquire_owned()
             .await
             .map_err(|_| stopped())?;
-        // The buffers of encoded parts are not reused.
-        let spares = self
-            .encoded
-            .as_ref()
-            .map_or_else(|| self.spares.clone(), |_| Arc::default());
         Ok(Part {
             bytes: Bytes::new(),
             range: None,
-            spares,
+            spares: self.spares.clone(),
             _permit: permit,
         })
     }

@@ -333,3 +333,13 @@ fn a_forgotten_key_prefix_is_named() {
         assert!(!run.stderr.contains("--accept-holes"), "{}", run.stderr);
     }
 }
+
+#[test]
+fn a_folder_that_ends_below_its_high_watermark_has_lost_a_file() {
+    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 40], ONE_EPOCH));
+    source.set_high_watermark(60);
+    let run = shell.run_on("upload {} store --include-active", source.path());
+    run.exits(1)
+        .says("uploaded 2 segments")
+        .says("below the high watermark 60");
+}

@@ -192,13 +192,11 @@ async fn a_lost_transaction_index_is_not_taken_for_no_aborts() {
     let holder = log.segments().await.unwrap().remove(1);
 
     delete_object(&store.objects(), &key(&holder, INDEXES)).await;
-    assert_fails(
-        log.aborted_transactions(0..1).await,
-        ErrorKind::Corrupt,
-        "transaction index",
-    );
+    let aborted = log.aborted_transactions(0..1).await.unwrap();
+    assert_eq!(listed(&aborted), [(1, 0, 1)]);
 
     remove(&store, &holder).await;
+    let log = open_uncached(&store, &partition()).await;
     let error = assert_fails(
         log.aborted_transactions(0..1).await,
         ErrorKind::Missing,

@@ -1,10 +1,12 @@
 use std::fs;
 
-use segue::format::Uuid;
-use segue::log::{LocalLog, LogSource};
+use segue::format::{Position, Uuid};
+use segue::log::{LocalLog, LogSource, Retention};
 
 use super::site::{Site, assert_says};
 use crate::log::fixtures::{Folder, ONE_EPOCH, batches};
+use crate::log::harness::history;
+use crate::support::segments::partition;
 
 pub async fn a_second_cluster_is_refused(mut site: Site) {
     let disk_of = |cluster: &str, borders: &[i64]| {
@@ -17,6 +19,10 @@ pub async fn a_second_cluster_is_refused(mut site: Site) {
         .unwrap();
         disk
     };
+    // As an earlier release left it, with no owner.
+    site.tier(&Folder::orders(&[0, 20, 20], ONE_EPOCH))
+        .await
+        .unwrap();
     site.tier(&disk_of("east", &[0, 20, 20])).await.unwrap();
 
     assert_says(
@@ -48,6 +54,24 @@ pub async fn a_topic_that_gains_an_id_stays_one_log(mut site: Site) {
         assert_eq!(by_id.view().await.unwrap().high_watermark, end);
         assert_eq!(segue.bucket().partitions(None).await.unwrap().len(), 1);
     }
+
+    let (with_id, at) = (
+        partition().name().clone().with_id(Uuid::from_u128(7)),
+        Position::at(20),
+    );
+    let state = site.state().await;
+    drop(
+        state
+            .create_cursor(&with_id, "standby", at, &history(ONE_EPOCH))
+            .await
+            .unwrap(),
+    );
+    let expired = site
+        .log()
+        .await
+        .expired_segments(Retention::BelowOffset(100))
+        .await;
+    assert_eq!(expired.unwrap().len(), 1);
 }
 
 pub async fn a_linked_folder_has_the_checkpoints_beside_the_link(mut site: Site) {

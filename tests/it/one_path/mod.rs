@@ -26,6 +26,9 @@ table! {
     tiering::a_transaction_whose_marker_is_lost_is_not_committed: folder segment tiers command;
     tiering::offsets_that_were_never_tiered_fail_it_until_they_are_accepted: folder segment tiers command;
     tiering::a_missing_file_is_a_hole_until_it_is_repaired: folder segment tiers command;
+    tiering::a_hole_is_filled_even_if_an_epoch_began_in_it: folder segment tiers command;
+    tiering::lost_indexes_block_no_read_and_can_be_accepted: folder segment tiers command;
+    tiering::filling_an_earlier_releases_hole_brings_no_record_back: folder segment tiers command;
     tiering::a_public_key_is_enough_after_compaction_a_fork_and_growth: folder segment tiers command;
     tiering::a_fork_at_offset_0_is_like_any_other: folder segment tiers command;
     tiering::a_partition_that_a_broker_tiered_is_refused: folder segment tiers command;

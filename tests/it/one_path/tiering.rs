@@ -1,13 +1,16 @@
 use std::fs;
+use std::ops::Range;
 
+use segue::RemoteStorageManager;
 use segue::format::{Batch, BatchBuilder, Uuid};
 use segue::log::{Retention, Tiering};
+use segue::storage::LogSegmentData;
 use tokio::time::{sleep, timeout};
 
 use super::site::{Site, assert_says};
 use crate::log::fixtures::Entry::{Abort, Commit, Data, Plain};
-use crate::log::fixtures::{Folder, ONE_EPOCH, batches, joined, written};
-use crate::log::harness::FORKED;
+use crate::log::fixtures::{Folder, ONE_EPOCH, batches, joined, stored_batches, written};
+use crate::log::harness::{FORKED, describe, streamed};
 use crate::support::secs;
 use crate::support::segments::{INDEXES, LOG, MANIFEST, keys, partition, put_object};
 use crate::support::store::{Fault, Operation};
@@ -151,6 +154,9 @@ pub async fn a_transaction_whose_marker_is_lost_is_not_committed(site: Site) {
         site.accept_holes().await;
 
         assert_eq!(site.committed().await.unwrap(), [0, 3, 5]);
+        // A replica gets a marker in its place, or the commit at 4 would count for offset 1.
+        let filler = &site.read().await.unwrap()[2];
+        assert!(filler.base_offset() == 2 && filler.is_abort_marker().unwrap());
     }
 }
 
@@ -306,4 +312,66 @@ pub async fn a_slow_sweep_cannot_hit_a_new_upload(mut site: Site) {
     assert_eq!((swept.unwrap().len(), tiered), (2, Ok(())));
     assert_eq!(site.read().await.unwrap(), batches(0..20, ONE_EPOCH));
     site.assert_sound().await;
+}
+
+pub async fn a_hole_is_filled_even_if_an_epoch_began_in_it(mut site: Site) {
+    let epochs = &[(0, 0), (1, 25), (2, 32)];
+    site.tier(&Folder::orders(&[0, 20, 20], ONE_EPOCH))
+        .await
+        .unwrap();
+    site.restart();
+    site.tier(&Folder::orders(&[40, 60, 60], &[(2, 40)]))
+        .await
+        .unwrap_err();
+    let reader = site.log().await;
+
+    site.restart();
+    site.tier(&Folder::orders(&[0, 20, 40, 60, 60], epochs))
+        .await
+        .unwrap();
+
+    assert_eq!(site.read().await.unwrap(), batches(0..60, epochs));
+    assert_eq!(streamed(&reader, 0).await, batches(0..60, epochs));
+}
+
+pub async fn lost_indexes_block_no_read_and_can_be_accepted(mut site: Site) {
+    let disk = written(&[&[Data(1)], &[Abort(1), Plain], &[Plain]], ONE_EPOCH);
+    site.tier(&disk).await.unwrap();
+    site.lose(1, INDEXES).await;
+    disk.remove_segment(0);
+    disk.remove_segment(1);
+    assert_eq!(site.committed().await.unwrap(), [2, 3]);
+
+    site.restart();
+    assert_says(site.tier(&disk).await, ".indexes is gone");
+    site.accept_holes().await;
+
+    site.tier(&disk).await.unwrap();
+    assert_eq!(site.committed().await.unwrap(), [2, 3]);
+}
+
+/// Stores a segment with no notes and no transaction index, as 0.2.0 did where it knew of no open transaction.
+async fn put_without_notes(site: &Site, offsets: Range<i64>, batches: &[Batch]) {
+    let bytes = joined(batches);
+    let segment = describe(offsets, ONE_EPOCH, bytes.len() as u64);
+    let data = LogSegmentData::from_bytes(bytes);
+    site.segue()
+        .copy_log_segment_data(&segment, &data)
+        .await
+        .unwrap();
+}
+
+pub async fn filling_an_earlier_releases_hole_brings_no_record_back(mut site: Site) {
+    let disk = written(&[&[Plain], &[Data(1)], &[Abort(1), Plain]], ONE_EPOCH);
+    let all = stored_batches(disk.path());
+    put_without_notes(&site, 0..1, &all[..1]).await;
+    put_without_notes(&site, 2..4, &all[2..]).await;
+    site.tier(&disk).await.unwrap();
+    assert_eq!(site.committed().await.unwrap(), [0, 3]);
+
+    let (mut site, (disk, _)) = (site.again(), before_the_cleaner());
+    put_without_notes(&site, 0..2, &[keyed(0, "kept", Some("v"))]).await;
+    put_without_notes(&site, 2..4, &[keyed(3, "other", Some("v"))]).await;
+    site.lose(0, LOG).await;
+    assert_says(site.tier(&disk).await, "markers were compacted away");
 }

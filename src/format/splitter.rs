@@ -9,12 +9,12 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
-use crate::format::{Batch, BatchHeader};
+use super::{Batch, BatchHeader};
 use crate::{Error, Result};
 
 const HEADER: u64 = BatchHeader::SIZE as u64;
 
-pub(super) enum Split {
+pub(crate) enum Split {
     Batch(Batch),
     /// Push more bytes and ask again.
     NeedsMore,
@@ -23,7 +23,7 @@ pub(super) enum Split {
     End,
 }
 
-pub(super) struct Splitter {
+pub(crate) struct Splitter {
     pieces: VecDeque<Bytes>,
     buffered: u64,
     /// From the next batch to the end of the segment.
@@ -33,7 +33,7 @@ pub(super) struct Splitter {
 }
 
 impl Splitter {
-    pub(super) fn new(bytes: Range<u64>, offsets: Range<i64>) -> Self {
+    pub(crate) fn new(bytes: Range<u64>, offsets: Range<i64>) -> Self {
         Self {
             pieces: VecDeque::new(),
             buffered: 0,
@@ -43,27 +43,27 @@ impl Splitter {
     }
 
     /// Where the next batch starts.
-    pub(super) fn position(&self) -> u64 {
+    pub(crate) fn position(&self) -> u64 {
         self.bytes.start
     }
 
     /// The offset after the last batch.
-    pub(super) fn next_offset(&self) -> i64 {
+    pub(crate) fn next_offset(&self) -> i64 {
         self.offsets.start
     }
 
     /// Bytes of the segment that have not been pushed yet.
-    pub(super) fn unread(&self) -> u64 {
+    pub(crate) fn unread(&self) -> u64 {
         (self.bytes.end - self.bytes.start).saturating_sub(self.buffered)
     }
 
-    pub(super) fn push(&mut self, piece: Bytes) {
+    pub(crate) fn push(&mut self, piece: Bytes) {
         self.buffered += piece.len() as u64;
         self.pieces.push_back(piece);
     }
 
     /// The next batch, if it has at most `room` bytes. An error names its position and offset.
-    pub(super) fn next(&mut self, room: u64) -> Result<Split> {
+    pub(crate) fn next(&mut self, room: u64) -> Result<Split> {
         self.try_next(room).map_err(|error| {
             let (position, offset) = (self.position(), self.next_offset());
             error.context(format_args!("position {position}, offset {offset}"))
