@@ -5,6 +5,7 @@
 //! batches themselves. If that is lost, the transaction never counts as committed.
 
 use std::future::ready;
+use std::ops::Range;
 
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
@@ -54,32 +55,46 @@ pub(crate) async fn transactions_at(
     let log = &log.under(snapshot.history());
     let mut found = replay(log, snapshot, offset).await?;
     for at in snapshot.breaks().into_iter().take_while(|at| *at < offset) {
-        let mut open = replay(log, snapshot, at).await?.producers.only_open();
-        let stretch = snapshot.layout.live.get(&(at - 1));
-        let end = stretch.map_or(at, |stretch| stretch.end.min(offset));
-        let mut walk = None;
-        while at < end && open.first_open_offset().is_some() {
-            let walk = match &mut walk {
-                Some(walk) => walk,
-                none => none.insert(Walk::new(log.clone(), at).await?),
-            };
-            let Some(batch) = walk.next_batch_before(end).await? else {
-                break;
-            };
+        match follow(log, snapshot, at..offset, &mut found).await {
+            // Retention has taken the break meanwhile.
+            Err(error) if error.kind() == ErrorKind::BelowStart => {}
+            followed => followed?,
+        }
+    }
+    Ok(found)
+}
+
+/// Adds to `found` what became, within `offsets`, of the transactions that were open at their start.
+async fn follow(
+    log: &RemoteLog,
+    snapshot: &Snapshot,
+    offsets: Range<i64>,
+    found: &mut Transactions,
+) -> Result<()> {
+    let at = offsets.start;
+    let mut open = replay(log, snapshot, at).await?.producers.only_open();
+    let stretch = snapshot.layout.live.get(&(at - 1));
+    let end = stretch.map_or(at, |stretch| stretch.end.min(offsets.end));
+    let is_pending = |open: &ProducerState| at < end && open.first_open_offset().is_some();
+    if is_pending(&open) {
+        let mut walk = Walk::new(log.clone(), at).await?;
+        while is_pending(&open)
+            && let Some(batch) = walk.next_batch_before(end).await?
+        {
             if batch.is_control() {
                 found.aborted.extend(open.apply(&batch)?);
             }
         }
-        if end == offset {
-            found.producers.add_open(&open);
-        } else if snapshot.skip_accepted(end).is_some() {
-            let lost = |(first, producer)| AbortedTransaction::new(producer, first..=end, first);
-            found.aborted.extend(open.open_transactions().map(lost));
-        } else if at < end && open.first_open_offset().is_some() {
-            return Err(snapshot.absence(end));
-        }
     }
-    Ok(found)
+    if end == offsets.end {
+        found.producers.add_open(&open);
+    } else if snapshot.skip_accepted(end).is_some() {
+        let lost = |(first, producer)| AbortedTransaction::new(producer, first..=end, first);
+        found.aborted.extend(open.open_transactions().map(lost));
+    } else if is_pending(&open) {
+        return Err(snapshot.absence(end));
+    }
+    Ok(())
 }
 
 /// The state at `offset`, as far as the unbroken run of segments before it tells.

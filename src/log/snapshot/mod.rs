@@ -292,6 +292,13 @@ impl Snapshot {
         breaks
     }
 
+    /// Whether `segment` outranks all others at any of `offsets`.
+    pub(crate) fn serves(&self, segment: &Segment, offsets: Range<i64>) -> bool {
+        let runs = self.history().runs(offsets);
+        let mut all = runs.flat_map(|(epoch, run)| self.contents.index.serving(epoch, run));
+        all.any(|(_, other)| other.id() == segment.id())
+    }
+
     /// The segments that start in `starts`, and whose every offset another serves.
     pub(crate) fn redundant(&self, starts: Range<i64>) -> impl Iterator<Item = &Segment> {
         self.contents.index.redundant(starts)

@@ -58,9 +58,9 @@ pub(super) fn plan_expiry(
     let is_expired = |segment| match (Segment::state(segment), snapshot.live(segment)) {
         (SegmentState::CopyStarted, _) => segment.end_offset() < start,
         (SegmentState::DeleteStarted, _) => true,
-        // One that ends by the cut has nothing that the first kept one lacks, except its cleaning.
+        // Of two copies, only the one that serves nothing may go: an upload may be deleting that one.
         (_, live) if !live.is_empty() => {
-            live.end <= start || (live.end <= cut && !segment.is_compacted())
+            live.end <= start || (live.end <= cut && !snapshot.serves(segment, start..live.end))
         }
         // A dead branch goes when the live one beside it does or, if there is none, by its own age.
         _ if segment.start_offset() < start.max(cut.min(log.end)) => true,

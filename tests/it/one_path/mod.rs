@@ -35,6 +35,7 @@ table! {
     retention::an_old_history_hides_no_young_record: segment tiers command;
     retention::a_cursor_holds_it_and_is_named: segment tiers command;
     retention::a_cursor_on_a_dead_branch_holds_it_at_the_fork: segment tiers command;
+    retention::it_keeps_the_copy_that_an_upload_would_keep: segment tiers command;
     // Only the library's store can be given faults.
     tiering::a_slow_sweep_cannot_hit_a_new_upload: folder segment tiers;
     retention::it_frees_space_on_a_full_store: folder segment tiers;

@@ -81,6 +81,23 @@ pub async fn a_cursor_on_a_dead_branch_holds_it_at_the_fork(mut site: Site) {
     assert_eq!(site.read().await.unwrap(), batches(150..250, FORKED));
 }
 
+pub async fn it_keeps_the_copy_that_an_upload_would_keep(mut site: Site) {
+    // The dead branch's segment reaches further, so it serves offsets 100 to 149 of the live one too.
+    site.tier(&Folder::orders(&[0, 100, 300, 300], ONE_EPOCH))
+        .await
+        .unwrap();
+    let disk = Folder::orders(&[0, 100, 250, 250], FORKED);
+    site.tier(&disk).await.unwrap();
+    let served = keys(&site.objects()).await;
+
+    site.retain(&disk, BelowOffset(150)).await.unwrap();
+
+    let left = keys(&site.objects()).await;
+    let copies = |keys: &[String]| keys.iter().filter(|key| key.contains("00100-")).count();
+    assert_eq!((copies(&served), copies(&left)), (6, 6));
+    assert_eq!(site.read().await.unwrap(), batches(100..250, FORKED));
+}
+
 pub async fn it_frees_space_on_a_full_store(mut site: Site) {
     let disk = Folder::orders(&[0, 20, 40, 60], ONE_EPOCH);
     site.tier(&disk).await.unwrap();

@@ -63,6 +63,7 @@ pub enum Fault {
     Throttle,
     Denied,
     /// A disk has no space left.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     Full,
     /// The object is reported missing, and stays where it is.
     NotFound,
