@@ -139,11 +139,17 @@ impl BlockingStorage {
         start: u64,
         end: Option<u64>,
     ) -> Result<SegmentReader> {
-        Ok(SegmentReader {
-            stream: Ok(self.block_on(self.segue().fetch_log_segment(meta, next_meta, start, end))?),
+        let fetch = self.segue().fetch_log_segment(meta, next_meta, start, end);
+        Ok(self.reader(self.block_on(fetch)?))
+    }
+
+    /// Reads a stream that one of this crate's futures returned.
+    pub fn reader(&self, stream: SegmentStream) -> SegmentReader {
+        SegmentReader {
+            stream: Ok(stream),
             piece: Bytes::new(),
             storage: self.clone(),
-        })
+        }
     }
 
     /// As [`RemoteStorageManager::fetch_index`].

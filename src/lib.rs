@@ -58,6 +58,7 @@
 //! | Serve many replicas from one read of the log | [`replication::ReadBuffer`] |
 //! | Feed another cluster from a durable cursor | [`replication::Replicator`] |
 //! | Bring a lost Kafka cluster back from its bucket | [`restore::Restore`] |
+//! | See or change which cluster writes a topic | [`owners`] |
 //! | Decode records | [`format::Batch`] |
 //! | Do without tokio | [`blocking`] |
 //! | Act on a failure | [`ErrorKind`], [`limits`], [`metrics`] |
@@ -79,12 +80,15 @@ pub mod format;
 pub mod limits;
 pub mod log;
 pub mod metrics;
+pub mod owners;
+pub mod plugin;
 pub mod prefetch;
 pub mod replication;
 pub mod restore;
 mod stack;
 pub mod storage;
 mod task;
+mod time;
 
 /// Entry points for the fuzz targets.
 #[cfg(fuzzing)]

@@ -12,8 +12,8 @@ pub const BATCH_BYTES: u64 = 256 << 20;
 /// Bytes in the records of one batch once decompressed.
 pub const DECOMPRESSED_BYTES: u64 = 512 << 20;
 
-/// Bytes in a manifest. An ordinary one has under 1 KiB.
-pub const MANIFEST_BYTES: u64 = 4 << 20;
+/// Bytes in a manifest. An ordinary one has under 12 KiB.
+pub const MANIFEST_BYTES: u64 = 8 << 20;
 
 /// Bytes in all indexes of a segment together. Kafka's default is 10 MiB for each.
 pub const INDEX_BYTES: u64 = 256 << 20;

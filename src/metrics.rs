@@ -38,6 +38,8 @@ catalog! {
     REQUEST_FAILURES = describe_counter("segue_store_request_failures_total", Count);
     /// Bytes moved to and from the store. `direction` is `down` or `up`.
     STORE_BYTES = describe_counter("segue_store_bytes_total", Bytes);
+    /// Writes that were refused: the topic has another owner, is deleted, or would get clear text.
+    REFUSED_WRITES = describe_counter("segue_refused_writes_total", Count);
     /// Reads that a read buffer served from memory, or from a fetch that another reader began.
     BUFFER_HITS = describe_counter("segue_buffer_hits_total", Count);
     /// Pages that a read buffer fetched. `tier` is `hot` or `cold`.

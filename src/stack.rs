@@ -142,8 +142,13 @@ impl Segue {
             Err(error) if !error.is_bad_data() => return Err(error),
             _ => self.bucket.delete_partition(partition).await?,
         }
-        self.catalogs.forget(partition);
+        self.forget_partition(partition);
         Ok(())
+    }
+
+    /// Makes the logs that are opened from now on list the partition afresh.
+    pub(crate) fn forget_partition(&self, partition: &TopicIdPartition) {
+        self.catalogs.forget(partition);
     }
 
     /// Lists a partition and reads every manifest.

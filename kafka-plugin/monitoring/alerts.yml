@@ -8,6 +8,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A segment is damaged, or its key or a permission is missing, and consumers wait at it. The broker log names it.
+      - alert: SegueWritesRefused
+        expr: increase(segue_refused_writes_total[10m]) > 0
+        for: 0m
+        labels: {severity: critical}
+        annotations:
+          summary: Another cluster owns a topic, or an encrypted one would get clear text, so nothing of it is tiered. The broker log says which.
       - alert: SegueStoreFailing
         expr: sum without (cause) (rate(segue_store_request_failures_total{cause="failed"}[5m])) / (sum without (operation) (rate(segue_store_requests_total[5m])) + 0.001) > 0.2
         for: 10m

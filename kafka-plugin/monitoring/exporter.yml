@@ -29,6 +29,9 @@ rules:
     name: segue_store_request_failures_total
     type: COUNTER
     labels: {cause: '$1'}
+  - pattern: 'segue.kafka<type=StorageMetrics, name=RefusedWrites><>Count'
+    name: segue_refused_writes_total
+    type: COUNTER
   - pattern: 'segue.kafka<type=StorageMetrics, name=StoreBytes, direction=(\w+)><>Count'
     name: segue_store_bytes_total
     type: COUNTER

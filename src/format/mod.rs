@@ -21,6 +21,7 @@
 //! # Ok::<(), segue::Error>(())
 //! ```
 
+mod audit;
 mod batch;
 mod builder;
 mod codec;
@@ -52,6 +53,7 @@ pub use self::record::{Header, Record};
 pub use self::transaction::AbortedTransaction;
 pub use self::uuid::Uuid;
 
+pub(crate) use self::audit::{AbortAudit, HintAudit, Hints};
 pub(crate) use self::index::{offset_index_ceiling, offset_index_floor, time_index_floor};
 pub(crate) use self::indexer::SegmentIndexer;
 pub(crate) use self::layout::BatchHeader;

@@ -23,15 +23,17 @@ pub use catalog::{Extent, MemoryCatalog, SegmentCatalog};
 pub use kafka::{LocalLog, PartitionFolder};
 pub use listed::ListedSuccessors;
 pub use remote::{Aborted, Fetched, RemoteLog};
-pub(crate) use remote::{Guards, stored_producers, transactions_at, transactions_before};
+pub(crate) use remote::{
+    Guards, begin_audit, confirm_aborts, stored_producers, transactions_at, transactions_before,
+};
 pub(crate) use scanner::Scanner;
 pub(crate) use segment_file::SegmentFile;
 pub use snapshot::Snapshot;
 pub use source::{LogSource, LogView, Page};
 pub use tiered::TieredLog;
+pub(crate) use tiering::{BrokerLog, Hold, delete_orphans, is_encrypted};
 pub use tiering::{
     ClosedSegment, Cursors, Expired, Retention, RetentionPolicy, Tiering, UploadReport,
 };
-pub(crate) use tiering::{Hold, delete_orphans};
 pub use verify::Verification;
 pub(crate) use verify::{read_snapshot, verify};

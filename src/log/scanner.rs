@@ -63,7 +63,18 @@ impl Scanner {
             let split = self.splitter.next(room);
             match split.map_err(|error| error.context(&self.segment))? {
                 Split::NeedsMore => {
-                    let piece = self.bytes.try_next().await?.ok_or_else(|| {
+                    let offset = self.splitter.next_offset();
+                    let piece = self
+                        .bytes
+                        .try_next()
+                        .await
+                        .map_err(|error| match error.kind() {
+                            ErrorKind::Corrupt => {
+                                Error::corrupt(format!("{error}, at offset {offset}"))
+                            }
+                            _ => error,
+                        });
+                    let piece = piece?.ok_or_else(|| {
                         let message = format!("{}: its stream ended early", self.segment);
                         Error::new(ErrorKind::Unavailable, message)
                     })?;

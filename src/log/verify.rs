@@ -3,18 +3,22 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 
-use super::snapshot::{Key, Part, Snapshot, covers, offset_set, overlap};
+use super::snapshot::{Contents, Key, Part, Snapshot, covers, offset_set, overlap};
 use super::tiering::Outliner;
-use super::{Guards, RemoteLog, Scanner, StoredCatalog};
-use crate::format::{EpochHistory, ProducerState, parse_transaction_index};
+use super::{Guards, RemoteLog, Scanner, StoredCatalog, begin_audit};
+use crate::format::{
+    AbortAudit, AbortedTransaction, Batch, EpochHistory, HintAudit, ProducerState,
+    parse_transaction_index,
+};
 use crate::storage::{
     Bucket, IndexType, RemoteLogSegmentMetadata as Segment, RemoteStorageManager, Successors,
-    TopicIdPartition,
+    TopicIdPartition, TopicKey,
 };
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A hole counts once two listings in a row show it, or the last of this many does.
 const LISTINGS: usize = 4;
@@ -55,7 +59,7 @@ pub(crate) async fn read_snapshot(bucket: &Bucket, id: &TopicIdPartition) -> Res
         StoredCatalog::read_all(bucket, id),
     );
     let log = RemoteLog::in_bucket(storage, catalog.await?, id.clone(), Guards::default());
-    log.timeline.stored(i64::MAX).await
+    log.known_snapshot().await
 }
 
 /// Fails only if the store does. `progress` is given the bytes dealt with and the bytes in all.
@@ -65,15 +69,28 @@ pub(crate) async fn verify(
     partition: &TopicIdPartition,
     mut progress: impl FnMut(u64, u64) + Send,
 ) -> Result<Verification> {
+    let (mut found, mut failed) = (Verification::default(), Vec::new());
+    for (_, owner) in bucket.owners().history(&TopicKey::of(partition)).await? {
+        match owner {
+            Ok(owner) if owner.deleted_at.is_some() => return Ok(Verification::default()),
+            owner => found.problems.extend(owner.err()),
+        }
+    }
     let mut snapshot = read_snapshot(bucket, partition).await?;
+    let spares = damaged_spares(bucket, &snapshot.contents).await?;
+    found
+        .problems
+        .extend(spares.into_iter().map(|(_, error)| error));
     let mut segments = Vec::from_iter(snapshot.segments().cloned());
     segments.retain(|segment| is_kept(&snapshot, segment));
-    let (mut found, mut failed) = (Verification::default(), Vec::new());
     let (mut done, total) = (0, segments.iter().map(Segment::size).sum());
     for (index, segment) in segments.iter().enumerate() {
         let ahead = Arc::new(segments[index..segments.len().min(index + AHEAD)].to_vec());
         let progress = |bytes| progress(done + bytes, total);
-        match found.check(storage, segment, ahead, progress).await {
+        match found
+            .check(storage, &snapshot, segment, ahead, progress)
+            .await
+        {
             Err(error) if error.is_damage() => failed.push((segment, error)),
             outcome => outcome?,
         }
@@ -111,11 +128,49 @@ pub(crate) async fn verify(
     }
     if snapshot.view().is_ok() {
         found.offsets = Some(snapshot.offsets());
-        let lost = snapshot.holes().into_iter().filter(|h| h.error.is_loss());
+        let lost = snapshot.lost_start().into_iter().chain(snapshot.holes());
+        let lost = lost.filter(|hole| hole.error.is_loss());
         found.holes.extend(lost.map(|hole| hole.offsets));
         found.accepted.extend(&snapshot.gaps() & accepted);
     }
     Ok(found)
+}
+
+/// The key and the error of each damaged object that the log does not depend on: a part of the summary, or a record
+/// that a later one covers.
+pub(super) async fn damaged_spares(
+    bucket: &Bucket,
+    contents: &Contents,
+) -> Result<Vec<(String, Error)>> {
+    let (partition, mut reads) = (&contents.partition, Vec::new());
+    for bounds in &contents.record_keys {
+        if contents.records().iter().all(|read| read.bounds != *bounds) {
+            reads.push((
+                bounds.key(partition),
+                bounds.history(bucket, partition).await.err(),
+            ));
+        }
+    }
+    for part in contents.summaries.keys() {
+        reads.push((
+            part.key(partition),
+            part.read(bucket, partition).await.err(),
+        ));
+    }
+    let mut damaged = Vec::new();
+    for (key, error) in reads {
+        match error {
+            Some(error) if error.kind() == ErrorKind::Corrupt => {
+                damaged.push((
+                    key,
+                    error.context("an object that can be deleted is damaged"),
+                ));
+            }
+            Some(error) if !error.is_damage() => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(damaged)
 }
 
 /// Whether a segment has data, and is not below the start, where it is as good as deleted.
@@ -131,7 +186,7 @@ fn listed_problems(snapshot: &Snapshot) -> impl Iterator<Item = Error> {
     let mut problems = Vec::from_iter(records.filter_map(|record| record.history.clone().err()));
     let mut holes = Vec::new();
     match snapshot.view() {
-        Ok(_) => holes = snapshot.holes(),
+        Ok(_) => holes.extend(snapshot.lost_start().into_iter().chain(snapshot.holes())),
         Err(error) => problems.extend(problems.is_empty().then_some(error)),
     }
     // An unreadable manifest that leaves no hole is still damage.
@@ -152,13 +207,29 @@ impl Verification {
     pub(super) async fn check(
         &mut self,
         storage: &dyn RemoteStorageManager,
+        snapshot: &Snapshot,
         segment: &Segment,
         successors: Arc<dyn Successors>,
         progress: impl FnMut(u64),
     ) -> Result<()> {
-        let data = self.read(storage, segment, successors, progress);
-        let (indexes, data) = futures::join!(check_indexes(storage, segment), data);
-        data.and(indexes.map_err(|error| error.with_offsets(segment.offsets())))
+        let indexes = Indexes::read(storage, snapshot, segment);
+        let in_indexes = |error: Error| error.context(segment).with_offsets(segment.offsets());
+        if segment.packing().is_checked || segment.is_opaque() {
+            let data = self.read(storage, segment, successors, progress, |_| {});
+            let (indexes, data) = futures::join!(indexes, data);
+            return data.and(indexes.map(drop).map_err(in_indexes));
+        }
+        let mut indexes = indexes.await;
+        let audit = |batch: &Batch| {
+            if let Some(error) = indexes.as_mut().ok().and_then(|i| i.append(batch).err()) {
+                indexes = Err(error);
+            }
+        };
+        self.read(storage, segment, successors, progress, audit)
+            .await?;
+        indexes
+            .and_then(|indexes| indexes.finish(segment))
+            .map_err(in_indexes)
     }
 
     async fn read(
@@ -167,6 +238,7 @@ impl Verification {
         segment: &Segment,
         successors: Arc<dyn Successors>,
         mut progress: impl FnMut(u64),
+        mut audit: impl FnMut(&Batch),
     ) -> Result<()> {
         let mut from = segment.start_offset();
         let read = async {
@@ -191,6 +263,7 @@ impl Verification {
             let mut scanner = Scanner::whole(segment, bytes);
             while let Some(batch) = scanner.next_batch().await? {
                 self.records += batch.records()?.len() as u64;
+                audit(&batch);
                 self.batches += 1;
                 self.bytes += batch.size() as u64;
                 from = batch.next_offset();
@@ -203,19 +276,63 @@ impl Verification {
     }
 }
 
-/// Checks the indexes that a result can depend on. The others are only hints.
-async fn check_indexes(storage: &dyn RemoteStorageManager, segment: &Segment) -> Result<()> {
-    let check = |index| async move {
-        let bytes = storage.fetch_index(segment, index).await?;
-        let parsed = match index {
-            _ if bytes.is_empty() => Ok(()),
-            IndexType::LeaderEpoch => EpochHistory::parse(&bytes).map(drop),
-            IndexType::ProducerSnapshot => ProducerState::parse(&bytes).map(drop),
-            _ => parse_transaction_index(&bytes).map(drop),
+/// A segment's indexes. Those that have no checksums are compared with its batches.
+struct Indexes {
+    audits: Option<(HintAudit, AbortAudit)>,
+    aborts: Vec<AbortedTransaction>,
+}
+
+impl Indexes {
+    async fn read(
+        storage: &dyn RemoteStorageManager,
+        snapshot: &Snapshot,
+        segment: &Segment,
+    ) -> Result<Self> {
+        let read = |index: &'static IndexType| async move {
+            match storage.fetch_index(segment, *index).await {
+                Err(error)
+                    if *index == IndexType::Transaction && error.kind() == ErrorKind::NotFound =>
+                {
+                    Ok(Bytes::new())
+                }
+                read => read,
+            }
         };
-        parsed.map_err(|error| error.context(format_args!("{segment}: {index}")))
-    };
-    let mut indexes = vec![IndexType::LeaderEpoch, IndexType::ProducerSnapshot];
-    indexes.extend((!segment.is_transaction_index_empty()).then_some(IndexType::Transaction));
-    try_join_all(indexes.into_iter().map(check)).await.map(drop)
+        let all = try_join_all(IndexType::ALL.iter().map(read)).await?;
+        let of =
+            |index: IndexType| Some(&all[index as usize][..]).filter(|bytes| !bytes.is_empty());
+        let epochs = of(IndexType::LeaderEpoch)
+            .map(EpochHistory::parse)
+            .transpose();
+        epochs.map_err(|error| error.context(IndexType::LeaderEpoch))?;
+        of(IndexType::ProducerSnapshot)
+            .map(ProducerState::parse)
+            .transpose()?;
+        let mut indexes = Self {
+            audits: None,
+            aborts: parse_transaction_index(&all[IndexType::Transaction as usize])?,
+        };
+        if !segment.packing().is_checked && !segment.is_opaque() {
+            let (offsets, times) = (
+                &all[IndexType::Offset as usize],
+                &all[IndexType::Timestamp as usize],
+            );
+            let hints = HintAudit::new(segment.start_offset(), offsets, times)?;
+            indexes.audits = Some((hints, begin_audit(storage, snapshot, segment).await?));
+        }
+        Ok(indexes)
+    }
+
+    fn append(&mut self, batch: &Batch) -> Result<()> {
+        let mut audits = self.audits.iter_mut();
+        audits.try_for_each(|(hints, aborts)| hints.append(batch).and(aborts.append(batch)))
+    }
+
+    fn finish(self, segment: &Segment) -> Result<()> {
+        let Some((hints, aborts)) = self.audits else {
+            return Ok(());
+        };
+        hints.finish(segment.max_timestamp())?;
+        aborts.finish(self.aborts).map(drop)
+    }
 }

@@ -30,8 +30,8 @@ pub(super) struct Chain {
     pub(super) dead_branches: Vec<Range<i64>>,
     /// Of all that is stored, live or dead. -1 if nothing is.
     pub(super) highest_epoch: i32,
-    /// Offsets at the log start that are gone, in a log that a broker tiers. Kafka's retention does not
-    /// raise a start that an upload recorded, so they are no hole.
+    /// Offsets at the log start that are gone, in a log that a plugin tiers which keeps no record. Kafka's
+    /// retention then does not raise a start that an upload recorded, so they are no hole.
     pub(super) expired: Option<Range<i64>>,
 }
 
@@ -52,7 +52,7 @@ impl Chain {
         let is_brokers = snapshot
             .segments()
             .next_back()
-            .is_some_and(|last| last.broker_id() != -1);
+            .is_some_and(|last| last.broker_id() != -1 && !last.packing().is_checked);
         let expired = holes.extract_if(.., |hole| {
             is_brokers && !hole.is_damage && hole.offsets.start == offsets.start
         });
@@ -72,7 +72,9 @@ impl Chain {
         );
         Self {
             links,
-            holes: holes.into_iter().map(|hole| hole.error).collect(),
+            holes: (snapshot.lost_start().into_iter().chain(holes))
+                .map(|hole| hole.error)
+                .collect(),
             dead_branches: offset_set(dead).into_iter().collect(),
             highest_epoch: epochs.max().flatten().unwrap_or(-1),
             expired,

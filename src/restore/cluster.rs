@@ -20,7 +20,7 @@ use super::partition::Adopted;
 use super::records;
 use super::topics::{REMOTE_LOG_METADATA, Topic, USUAL_REPLICAS};
 use crate::format::{EpochHistory, Uuid};
-use crate::storage::TopicIdPartition;
+use crate::storage::{READ_ONLY, TopicIdPartition};
 use crate::task::blocking;
 use crate::{Result, disk};
 
@@ -134,7 +134,7 @@ impl Cluster {
     }
 
     /// An id that changes with any byte that any node is given.
-    pub(super) fn derived_id(&self) -> Uuid {
+    pub(super) fn derived_id(&self, is_read_only: bool) -> Result<Uuid> {
         let files = self
             .partitions
             .iter()
@@ -144,7 +144,11 @@ impl Cluster {
             .chain(self.metadata.always.iter().map(Vec::as_slice));
         let digests = parts.flat_map(|part| Uuid::from_name(part).as_u128().to_be_bytes());
         let brokers = self.brokers.iter().flat_map(|broker| broker.to_be_bytes());
-        usable_id(&Vec::from_iter(digests.chain(brokers)))
+        let mut id = usable_id(&Vec::from_iter(digests.chain(brokers))).to_string();
+        if is_read_only {
+            id.replace_range(..READ_ONLY.len(), READ_ONLY);
+        }
+        id.parse()
     }
 
     /// Writes `directories`. None can be started until all are written.

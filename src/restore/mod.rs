@@ -1,7 +1,8 @@
 //! Brings a lost Kafka cluster back from its bucket, with no segment copied.
 //!
 //! A [`Restore`] prepares the formatted, never started directories of a new KRaft cluster, so that Kafka
-//! finds the old topics in them and serves their records from the bucket. It only reads the bucket.
+//! finds the old topics in them and serves their records from the bucket. It changes no segment, and makes the
+//! new cluster the topics' [owner](crate::owners).
 //!
 //! ```no_run
 //! use segue::Segue;
@@ -21,7 +22,6 @@
 //! Kafka deletes remote segments that do not fit its own logs, so every doubt is a refusal before anything is
 //! written.
 
-mod amendment;
 mod bootstrap;
 mod chain;
 mod cluster;
@@ -31,6 +31,7 @@ mod folder;
 mod partition;
 mod records;
 mod settings;
+mod takeover;
 mod topics;
 
 use std::collections::BTreeSet;
@@ -38,11 +39,11 @@ use std::path::PathBuf;
 
 use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
-pub use self::amendment::Amendment;
 use self::cluster::Cluster;
 use self::described::MOST_PARTITIONS;
 use self::directory::Directory;
 pub use self::partition::RestoredPartition;
+use self::takeover::Takeover;
 use self::topics::{REMOTE_LOG_METADATA, Wanted};
 use crate::format::Uuid;
 use crate::storage::TopicIdPartition;
@@ -66,6 +67,7 @@ pub struct Restore {
     wanted: Wanted,
     metadata_partitions: Option<i32>,
     accept_holes: bool,
+    take_over: bool,
 }
 
 /// What a restore will do. Nothing is written before [`apply`](Self::apply).
@@ -85,6 +87,8 @@ pub struct Plan {
     pub metadata_partitions: i32,
     refusal: Option<Error>,
     cluster: Cluster,
+    /// `None` for a read-only cluster.
+    takeover: Option<Takeover>,
     directories: Vec<Directory>,
 }
 
@@ -98,6 +102,7 @@ impl Restore {
             wanted: Wanted::default(),
             metadata_partitions: None,
             accept_holes: false,
+            take_over: false,
         }
     }
 
@@ -144,9 +149,16 @@ impl Restore {
         self
     }
 
-    /// Whether to turn the topics' copying off, for a cluster beside one that still writes the bucket.
+    /// Whether the cluster is to run beside one that still writes the bucket. It then takes no topic over, and
+    /// its brokers never write, whatever their settings.
     pub fn read_only(mut self, read_only: bool) -> Self {
         self.wanted.read_only = read_only;
+        self
+    }
+
+    /// Whether to take the topics over even from a cluster that is running. The default is to refuse.
+    pub fn take_over(mut self, take_over: bool) -> Self {
+        self.take_over = take_over;
         self
     }
 
@@ -211,6 +223,7 @@ impl Restore {
         }
         warnings.extend(adopted.iter().filter_map(|adopted| adopted.warning.clone()));
         let partitions = Vec::from_iter(adopted.iter().map(|adopted| adopted.report.clone()));
+        let takeover = Takeover::new(self.segue.bucket(), &adopted, self.take_over);
         let mut adopted = adopted.into_iter();
         let by_topic = topics
             .iter()
@@ -227,7 +240,8 @@ impl Restore {
             Error::new(ErrorKind::Missing, message)
         });
         Ok(Plan {
-            cluster_id: cluster.derived_id(),
+            cluster_id: cluster.derived_id(self.wanted.read_only)?,
+            takeover: Some(takeover).filter(|_| !self.wanted.read_only),
             warnings,
             metadata_partitions: groups,
             refusal,
@@ -295,10 +309,21 @@ impl Plan {
         self.refusal.clone().map_or(Ok(()), Err)
     }
 
-    /// Writes the directories, if [`check`](Self::check) allows. If it is interrupted, Kafka refuses to start
-    /// in them, and another restore finishes the job.
+    /// Takes the topics over and writes the directories, if [`check`](Self::check) allows. If it is interrupted,
+    /// Kafka refuses to start in them, and another restore finishes the job.
+    ///
+    /// If the old cluster ran a moment ago, it first waits up to 75 s to be sure that it has stopped.
+    ///
+    /// # Errors
+    ///
+    /// [`Conflict`](ErrorKind::Conflict) if the old cluster is running, unless it is to be
+    /// [replaced](Restore::take_over); [`NotReady`](ErrorKind::NotReady) if the bucket has changed, so that a new
+    /// plan is needed.
     pub async fn apply(self) -> Result<()> {
         self.check()?;
+        if let Some(takeover) = &self.takeover {
+            takeover.run(&self.cluster_id.to_string()).await?;
+        }
         self.cluster.write(self.directories, self.cluster_id).await
     }
 }

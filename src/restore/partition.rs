@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use super::amendment::Amendment;
 use super::chain::{Chain, live_part};
 use super::folder::{Folder, Segment};
 use super::records::{self, Record};
+use super::takeover::Seen;
 use super::topics::Topic;
 use crate::format::{AbortedTransaction, BatchBuilder, EpochHistory};
 use crate::log::snapshot::{Snapshot, Span};
 use crate::log::{RemoteLog, transactions_at};
+use crate::plugin::amendment::Amendment;
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::{Error, ErrorKind, Result, Segue};
 
@@ -46,6 +47,7 @@ pub(super) struct Adopted {
     pub(super) leader_epoch: i32,
     pub(super) highest_producer: Option<i64>,
     pub(super) warning: Option<String>,
+    pub(super) seen: Seen,
 }
 
 pub(super) async fn adopt(
@@ -121,6 +123,7 @@ pub(super) async fn adopt(
         events,
         leader_epoch: epoch + 1,
         highest_producer,
+        seen: Seen::of(&log, &stored),
         warning: chain.expired.map(|gone| {
             let (partition, first, last) = (log.partition(), gone.start, gone.end - 1);
             format!(

@@ -47,9 +47,30 @@ pub(super) struct Topic {
 }
 
 impl Wanted {
-    /// The topics in order, for a cluster of so many brokers.
+    /// The topics in order, for a cluster of so many brokers. Deleted ones are left out.
     pub(super) async fn choose(&self, bucket: &Bucket, brokers: usize) -> Result<Vec<Topic>> {
-        let stored = bucket.partitions(None).await?;
+        let mut deleted = BTreeSet::new();
+        for (topic, owner) in bucket.owners().all(|t| self.includes(&t.name)).await? {
+            deleted.extend(owner?.deleted_at.map(|_| topic.id));
+        }
+        let mut stored = bucket.partitions(None).await?;
+        stored.retain(|partition| !deleted.contains(&partition.topic_id()));
+        let mut wanted = self.clone();
+        let is_deleted = |topic: &Described| topic.id.is_some_and(|id| deleted.contains(&id));
+        wanted.described.retain(|_, topic| !is_deleted(topic));
+        wanted.choose_among(stored, bucket, brokers).await
+    }
+
+    fn includes(&self, name: &str) -> bool {
+        self.names.is_empty() || self.names.contains(name)
+    }
+
+    async fn choose_among(
+        &self,
+        stored: Vec<TopicIdPartition>,
+        bucket: &Bucket,
+        brokers: usize,
+    ) -> Result<Vec<Topic>> {
         let absent = |what| {
             let message = format!("{bucket} has {what}; check its name and its key prefix");
             Err(Error::new(ErrorKind::NotFound, message))
@@ -77,7 +98,7 @@ impl Wanted {
         {
             return absent(format!("no topic {name} that can be restored"));
         }
-        by_name.retain(|name, _| self.names.is_empty() || self.names.contains(*name));
+        by_name.retain(|name, _| self.includes(name));
 
         let mut topics: BTreeMap<Uuid, Topic> = BTreeMap::new();
         for (name, stored) in by_name {

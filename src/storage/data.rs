@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use tokio::io::AsyncReadExt;
 
-use super::{CheckedFile, Gate};
+use super::{CheckedFile, Gate, Packing};
 use crate::{Error, Result, limits};
 
 /// The indexes that Kafka keeps beside a segment.
@@ -63,11 +63,11 @@ pub struct LogSegmentData {
     indexes: BTreeMap<IndexType, Source>,
     /// The same file, open and with its checksums.
     pub(super) file: Option<CheckedFile>,
-    pub(super) gate: Option<Gate>,
+    pub(crate) gate: Option<Gate>,
     /// Whether no other attempt has this segment's id, so that its keys are its own to clean up.
     pub(super) has_new_id: bool,
-    /// Set by a [`Bucket`](super::Bucket) that has transformed the log.
-    pub(crate) stored_size: Arc<OnceLock<u64>>,
+    /// Set by a [`Bucket`](super::Bucket) that has stored it.
+    pub(crate) packing: Arc<OnceLock<Packing>>,
 }
 
 #[derive(Debug, Clone)]
@@ -86,7 +86,7 @@ impl LogSegmentData {
             file: None,
             gate: None,
             has_new_id: false,
-            stored_size: Arc::default(),
+            packing: Arc::default(),
         }
     }
 
@@ -100,9 +100,9 @@ impl LogSegmentData {
 
     /// For an upload under a new id. A [`Bucket`](super::Bucket) verifies it against the checksums of
     /// `file`, and writes the manifest only after `gate` completes.
-    pub(crate) fn checked(mut self, file: Option<CheckedFile>, gate: Option<Gate>) -> Self {
+    pub(crate) fn checked(mut self, file: Option<CheckedFile>, gate: Gate) -> Self {
         self.file = file;
-        self.gate = gate;
+        self.gate = Some(gate);
         self.has_new_id = true;
         self
     }

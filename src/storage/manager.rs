@@ -86,7 +86,7 @@ pub trait RemoteStorageManager: Send + Sync {
         let _ = meta;
     }
 
-    /// If the segment can only be read in whole chunks, as when it is compressed, their size. A
+    /// If the segment can only be read in whole chunks, as when it is compressed or has checksums, their size. A
     /// prefetcher aligns its requests to them. It may be a guess; it is called often and must not
     /// block.
     fn chunk_size(&self, meta: &RemoteLogSegmentMetadata) -> Option<u64> {

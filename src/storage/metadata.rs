@@ -62,7 +62,7 @@ struct Fields {
     start_offset: i64,
     end_offset: i64,
     size: u64,
-    stored_size: StoredSize,
+    packing: Packing,
     max_timestamp: i64,
     broker_id: i32,
     event_timestamp: i64,
@@ -85,11 +85,16 @@ pub(crate) struct Notes {
     pub(crate) stable_offset: i64,
 }
 
-/// The stored size of a segment's data, as far as it is known. Equality ignores it.
-#[derive(Debug, Clone, Eq)]
-struct StoredSize(u64);
+/// How a segment's data is stored, as far as that is known: a host's metadata does not say. Equality ignores it.
+#[derive(Debug, Clone, Copy, Default, Eq)]
+pub(crate) struct Packing {
+    pub(crate) size: u64,
+    /// Whether its manifest has checksums.
+    pub(crate) is_checked: bool,
+    pub(crate) is_encrypted: bool,
+}
 
-impl PartialEq for StoredSize {
+impl PartialEq for Packing {
     fn eq(&self, _: &Self) -> bool {
         true
     }
@@ -110,7 +115,10 @@ impl RemoteLogSegmentMetadata {
         MetadataBuilder(Fields {
             key: SegmentKey(id),
             plain_key: None,
-            stored_size: StoredSize(size),
+            packing: Packing {
+                size,
+                ..Packing::default()
+            },
             partition,
             id,
             start_offset: *offsets.start(),
@@ -232,8 +240,13 @@ impl RemoteLogSegmentMetadata {
         Arc::make_mut(&mut self.0).partition = partition.clone();
     }
 
-    pub(crate) fn stored_size(&self) -> u64 {
-        self.0.stored_size.0
+    pub(crate) fn packing(&self) -> Packing {
+        self.0.packing
+    }
+
+    /// Whether its manifest says that it is encrypted. Metadata that you built does not know.
+    pub fn is_encrypted(&self) -> bool {
+        self.0.packing.is_encrypted
     }
 
     pub(crate) fn key(&self) -> SegmentKey {
@@ -309,9 +322,8 @@ impl MetadataBuilder {
         self
     }
 
-    /// `None` leaves it as the segment's size.
-    pub(crate) fn stored_size(mut self, bytes: Option<u64>) -> Self {
-        self.0.stored_size = StoredSize(bytes.unwrap_or(self.0.size));
+    pub(crate) fn packing(mut self, packing: Option<Packing>) -> Self {
+        self.0.packing = packing.unwrap_or(self.0.packing);
         self
     }
 

@@ -26,7 +26,8 @@ mod turns;
 #[cfg(fuzzing)]
 pub(crate) use bucket::fuzz;
 pub(crate) use bucket::{
-    BULK_READS, Bounds, Described, Keys, ListedSegment, Mark, Name, Orphan, SummaryPart,
+    BULK_READS, Bounds, Described, Heartbeats, KeyListing, Keys, LEASE, ListedSegment, Mark, Name,
+    Orphan, Owner, READ_ONLY, SummaryPart, refuse_read_only,
 };
 pub use bucket::{Bucket, Capability};
 pub(crate) use checked::{CheckedFile, Gate, PartChecksums};
@@ -35,8 +36,9 @@ pub use custom::CustomField;
 pub use data::{IndexType, LogSegmentData};
 pub use manager::RemoteStorageManager;
 pub use metadata::{MetadataBuilder, RemoteLogSegmentMetadata, SegmentState};
-pub(crate) use metadata::{Notes, SegmentKey};
+pub(crate) use metadata::{Notes, Packing, SegmentKey};
 pub use options::StoreOptions;
+pub(crate) use partition::TopicKey;
 pub use partition::{TopicIdPartition, TopicPartition};
 pub use stream::SegmentStream;
 pub(crate) use stream::Version;

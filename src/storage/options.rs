@@ -117,9 +117,17 @@ impl StoreOptions {
         self
     }
 
-    /// Encrypts uploads under the [key](Self::key) with this id. Without it, they are in clear text.
+    /// Encrypts uploads under the [key](Self::key) with this id. Without it they are in clear text, which a topic
+    /// that has been encrypted refuses.
     pub fn encrypt_with(mut self, id: impl Into<String>) -> Self {
         self.transforms.encrypt_with = Some(id.into());
+        self
+    }
+
+    /// Whether uploads that are not encrypted may go to a topic that has been. The default is to refuse them as a
+    /// [`Conflict`](crate::ErrorKind::Conflict).
+    pub fn clear_text(mut self, allow: bool) -> Self {
+        self.transforms.clear_text = allow;
         self
     }
 

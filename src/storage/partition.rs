@@ -84,6 +84,26 @@ impl fmt::Debug for TopicPartition {
     }
 }
 
+/// A topic by its name and its id.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct TopicKey {
+    pub(crate) name: Arc<str>,
+    pub(crate) id: Uuid,
+}
+
+impl TopicKey {
+    pub(crate) fn of(partition: &TopicIdPartition) -> Self {
+        Self {
+            name: partition.name().topic.clone(),
+            id: partition.topic_id(),
+        }
+    }
+
+    pub(crate) fn partition(&self, number: i32) -> Result<TopicIdPartition> {
+        TopicIdPartition::new(self.id, &self.name, number)
+    }
+}
+
 /// A partition with its topic id. A topic that is deleted and recreated gets a new id.
 ///
 /// It displays as `topic-partition`.

@@ -4,12 +4,15 @@
 
 mod broker;
 mod buffer;
+mod checksums;
 #[cfg(all(feature = "cli", unix))]
 mod cli;
 mod log;
 #[cfg(all(feature = "cli", feature = "zstd", feature = "encryption", unix))]
 mod one_path;
 mod paused;
+#[cfg(all(feature = "cli", unix))]
+mod plugin;
 mod prefetch;
 mod released;
 mod replication;

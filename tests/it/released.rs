@@ -10,10 +10,10 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use segue::format::{Batch, Position, Record};
 use segue::log::{PartitionFolder, Tiering};
+use segue::plugin::Plugin;
 use segue::replication::PolicyScope::{Broker, GlobalTopic, Namespace, Topic};
 use segue::replication::StartAt::{Earliest, Latest};
 use segue::replication::{FolderSink, ReadBuffer, Replicator, State};
-use segue::restore::Amendment;
 use segue::storage::StoreOptions;
 use segue::{ErrorKind, Segue};
 use tempfile::TempDir;
@@ -352,14 +352,25 @@ async fn the_namespaces_and_grouped_cursors_of_0_2_are_read() {
     assert_eq!(offsets, [20; 3]);
 }
 
-#[test]
-fn the_live_bytes_that_a_restore_of_0_2_noted_are_read() {
+#[tokio::test]
+async fn the_live_bytes_that_a_restore_of_0_2_noted_are_read() {
+    use segue::storage::{IndexType::Transaction, LogSegmentData, RemoteStorageManager};
+
+    let segue = crate::log::harness::stack(&Default::default());
+    let segment = segment_of(&partition(), 0, 1000);
+    let data = LogSegmentData::from_bytes(vec![1; 1000]).with_index(Transaction, vec![7; 68]);
+    segue.copy_log_segment_data(&segment, &data).await.unwrap();
     let custom = Bytes::from_static(b"\x01\x64\x10\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\0\x22");
-    let segment = segment_of(&partition(), 0, 1000).to_builder();
-    let amendment = Amendment::of(&segment.custom_metadata(Some(custom)).build().unwrap());
-    assert_eq!(amendment.data_bytes(), Some(256));
+    let restored = segment
+        .to_builder()
+        .custom_metadata(Some(custom))
+        .build()
+        .unwrap();
+    let plugin = Plugin::start(segue).await;
+    let bytes = plugin.fetch(&restored, 0, None).await.unwrap();
+    assert_eq!(bytes.into_bytes().await.unwrap(), vec![1; 256]);
     assert_eq!(
-        amendment.transaction_index(Ok(vec![7; 68].into())).unwrap(),
+        plugin.fetch_index(&restored, Transaction).await.unwrap(),
         vec![7; 34]
     );
 }

@@ -6,6 +6,7 @@ use jni::strings::JNIStr;
 use jni::sys::jint;
 use jni::{Env, jni_sig, jni_str};
 use segue::format::EpochHistory;
+use segue::plugin::{BrokerState, Deletion};
 use segue::storage::{IndexType, LogSegmentData, TopicIdPartition};
 use segue::{Error, ErrorKind, RemoteLogSegmentMetadata};
 
@@ -81,6 +82,35 @@ pub(crate) fn pairs<'l>(
         pairs.push((name.try_to_string(env)?, value.try_to_string(env)?));
     }
     Ok(pairs)
+}
+
+/// Reads what `Broker.describe` returns.
+pub(crate) fn broker(facts: Vec<(String, String)>) -> BrokerState {
+    let log_start = |line: &str| {
+        let (partition, start) = line.split_once(' ')?;
+        Some((partition.parse().ok()?, start.parse().ok()?))
+    };
+    let mut broker = BrokerState::default();
+    for (name, value) in facts {
+        match name.as_str() {
+            "cluster.id" => broker.cluster_id = Some(value),
+            "node.id" => broker.node_id = value.parse().unwrap_or(-1),
+            "log.dir" => broker.log_dirs.push(value.into()),
+            _ => broker
+                .log_starts
+                .extend(value.lines().filter_map(log_start)),
+        }
+    }
+    broker
+}
+
+/// Reads what `Broker.deletion` returns.
+pub(crate) fn deletion(name: &str) -> Deletion {
+    match name {
+        "TOPIC" => Deletion::Topic,
+        "TIERING" => Deletion::Tiering,
+        _ => Deletion::Segment,
+    }
 }
 
 /// Takes the name of a constant of Kafka's `IndexType`.

@@ -2,14 +2,15 @@
 
 use std::io::BufRead;
 use std::slice;
+use std::sync::Arc;
 
 use jni::objects::{JByteArray, JClass, JObject, JObjectArray, JString};
 use jni::sys::{jboolean, jbyte, jint, jlong};
 use jni::{EnvUnowned, JavaVM, jni_sig, jni_str};
-use segue::restore::Amendment;
-use segue::storage::IndexType;
+use segue::plugin::Plugin;
 
 use crate::failure::guard;
+use crate::handles::Storage;
 use crate::settings::Settings;
 use crate::{arguments, handles, logs, recorder, unreadable};
 
@@ -26,6 +27,10 @@ fn interrupted() -> bool {
     });
     // A JVM that cannot answer may have an exception pending, so the call has to end.
     answer.unwrap_or(true)
+}
+
+fn known(offset: jlong) -> Option<i64> {
+    Some(offset).filter(|offset| *offset >= 0)
 }
 
 fn signed(bytes: &[u8]) -> &[jbyte] {
@@ -54,10 +59,28 @@ extern "system" fn Java_segue_kafka_Native_open<'l>(
 ) -> jlong {
     guard(&mut env, |env| {
         let settings = Settings::parse(&arguments::pairs(env, &settings)?)?;
-        Ok(handles::add_storage(
-            settings.open()?.with_interrupt(interrupted),
-        ))
+        let runtime = settings.open()?;
+        let start = async { Ok(Plugin::start(runtime.segue().clone()).await) };
+        Ok(handles::add_storage(Storage {
+            plugin: Arc::new(runtime.block_on(start)?),
+            runtime: runtime.with_interrupt(interrupted),
+        }))
     })
+}
+
+// SAFETY: JNI reserves this name for the Java method, so no other symbol has it.
+#[unsafe(no_mangle)]
+extern "system" fn Java_segue_kafka_Native_observe<'l>(
+    mut env: EnvUnowned<'l>,
+    _: JClass<'l>,
+    storage: jlong,
+    facts: JObjectArray<'l, JString<'l>>,
+) {
+    guard(&mut env, |env| {
+        let broker = arguments::broker(arguments::pairs(env, &facts)?);
+        handles::storage(storage)?.plugin.observe(&broker);
+        Ok(())
+    });
 }
 
 // SAFETY: JNI reserves this name for the Java method, so no other symbol has it.
@@ -81,18 +104,19 @@ extern "system" fn Java_segue_kafka_Native_copy<'l>(
     storage: jlong,
     segment: JObject<'l>,
     files: JObject<'l>,
+    log_start: jlong,
 ) -> JByteArray<'l> {
     guard(&mut env, |env| {
         let (segment, files) = (
             arguments::segment(env, &segment)?,
             arguments::files(env, &files)?,
         );
-        Ok(
-            match handles::storage(storage)?.copy_log_segment_data(&segment, &files)? {
-                Some(custom_metadata) => env.byte_array_from_slice(&custom_metadata)?,
-                None => JByteArray::default(),
-            },
-        )
+        let storage = handles::storage(storage)?;
+        let copy = storage.plugin.copy(&segment, &files, known(log_start));
+        Ok(match storage.runtime.block_on(copy)? {
+            Some(custom_metadata) => env.byte_array_from_slice(&custom_metadata)?,
+            None => JByteArray::default(),
+        })
     })
 }
 
@@ -110,17 +134,12 @@ extern "system" fn Java_segue_kafka_Native_fetch<'l>(
     guard(&mut env, |env| {
         let segment = arguments::segment(env, &segment)?;
         let start = arguments::unsigned("start position", start)?;
-        let mut end = bounded
+        let end = bounded
             .then(|| arguments::unsigned("end position", end))
             .transpose()?;
-        if let Some(live) = Amendment::of(&segment).data_bytes() {
-            end = Some(end.unwrap_or(u64::MAX).min(live.saturating_sub(1)));
-            if start >= live {
-                return Ok(handles::EMPTY_STREAM);
-            }
-        }
-        let reader = handles::storage(storage)?.fetch_log_segment(&segment, None, start, end);
-        let reader = reader.inspect_err(unreadable::note)?;
+        let own = handles::storage(storage)?;
+        let bytes = own.runtime.block_on(own.plugin.fetch(&segment, start, end));
+        let reader = own.runtime.reader(bytes.inspect_err(unreadable::note)?);
         Ok(handles::add_stream(storage, reader))
     })
 }
@@ -136,9 +155,6 @@ extern "system" fn Java_segue_kafka_Native_read<'l>(
     length: jint,
 ) -> jint {
     guard(&mut env, |env| {
-        if stream == handles::EMPTY_STREAM {
-            return Ok(-1);
-        }
         let stream = handles::stream(stream)?;
         let mut reader = stream.reader.lock();
         let piece = reader.fill_buf().inspect_err(|error| {
@@ -172,10 +188,10 @@ extern "system" fn Java_segue_kafka_Native_fetchIndex<'l>(
     guard(&mut env, |env| {
         let segment = arguments::segment(env, &segment)?;
         let index = arguments::index_type(&index.try_to_string(env)?)?;
-        let mut bytes = handles::storage(storage)?.fetch_index(&segment, index);
-        if index == IndexType::Transaction {
-            bytes = Amendment::of(&segment).transaction_index(bytes);
-        }
+        let storage = handles::storage(storage)?;
+        let bytes = storage
+            .runtime
+            .block_on(storage.plugin.fetch_index(&segment, index));
         Ok(env.byte_array_from_slice(&bytes.inspect_err(unreadable::note)?)?)
     })
 }
@@ -187,10 +203,15 @@ extern "system" fn Java_segue_kafka_Native_delete<'l>(
     _: JClass<'l>,
     storage: jlong,
     segment: JObject<'l>,
+    deletion: JString<'l>,
+    log_start: jlong,
 ) {
     guard(&mut env, |env| {
         let segment = arguments::segment(env, &segment)?;
-        Ok(handles::storage(storage)?.delete_log_segment_data(&segment)?)
+        let why = arguments::deletion(&deletion.try_to_string(env)?);
+        let storage = handles::storage(storage)?;
+        let delete = storage.plugin.delete(&segment, why, known(log_start));
+        Ok(storage.runtime.block_on(delete)?)
     });
 }
 

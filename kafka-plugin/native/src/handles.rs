@@ -9,12 +9,10 @@ use std::sync::Arc;
 use metrics::{Unit, describe_gauge, gauge};
 use parking_lot::Mutex;
 use segue::blocking::{BlockingStorage, SegmentReader};
+use segue::plugin::Plugin;
 use segue::{Error, ErrorKind, Result};
 
 const OPEN_STREAMS: &str = "segue_open_streams";
-
-/// A stream with no bytes, which holds nothing.
-pub(crate) const EMPTY_STREAM: i64 = -1;
 
 static TABLE: Mutex<Table> = Mutex::new(Table {
     last: 0,
@@ -24,7 +22,7 @@ static TABLE: Mutex<Table> = Mutex::new(Table {
 
 struct Table {
     last: i64,
-    storages: BTreeMap<i64, BlockingStorage>,
+    storages: BTreeMap<i64, Storage>,
     streams: BTreeMap<i64, Arc<Stream>>,
 }
 
@@ -33,6 +31,13 @@ impl Table {
         self.last += 1;
         self.last
     }
+}
+
+#[derive(Clone)]
+pub(crate) struct Storage {
+    pub(crate) plugin: Arc<Plugin>,
+    /// Last, since the plugin runs on it.
+    pub(crate) runtime: BlockingStorage,
 }
 
 pub(crate) struct Stream {
@@ -56,7 +61,7 @@ pub(crate) fn describe() {
     gauge!(OPEN_STREAMS).increment(0.0);
 }
 
-pub(crate) fn add_storage(storage: BlockingStorage) -> i64 {
+pub(crate) fn add_storage(storage: Storage) -> i64 {
     let mut table = TABLE.lock();
     let handle = table.next_handle();
     table.storages.insert(handle, storage);
@@ -74,7 +79,7 @@ pub(crate) fn add_stream(storage: i64, reader: SegmentReader) -> i64 {
     handle
 }
 
-pub(crate) fn storage(handle: i64) -> Result<BlockingStorage> {
+pub(crate) fn storage(handle: i64) -> Result<Storage> {
     let found = TABLE.lock().storages.get(&handle).cloned();
     found.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "the storage manager is closed"))
 }

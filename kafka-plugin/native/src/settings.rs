@@ -34,6 +34,8 @@ pub(crate) struct Settings {
     region: Option<String>,
     /// Those under `store.`, which may be secrets.
     passed_on: Vec<(String, String)>,
+    /// Certificates in PEM form.
+    trusted: Option<String>,
     transforms: Transforms,
     /// The names that mean something only to Aiven's plugin.
     ignored: Vec<String>,
@@ -56,6 +58,10 @@ impl Settings {
             let problem = "must be set to an s3://, gs://, az:// or file:// URL, or a folder";
             return Err(invalid(problem).context(full("store")));
         }
+        let is_cloud = settings.store.contains("://") && !settings.store.starts_with("file:");
+        let trusted = settings.trusted.take().filter(|_| is_cloud);
+        let trusted = trusted.map(|pem| ("extra_certificates".to_owned(), pem));
+        settings.passed_on.extend(trusted);
         Ok(settings)
     }
 
@@ -76,6 +82,8 @@ impl Settings {
             "s3.region" => self.region = Some(value.to_owned()),
             // The Java half reads these.
             "native.dir" | "jmx.max.topics" => {}
+            // The Java half adds this to Aiven's settings.
+            "jvm.trust.store" => self.trusted = Some(value.to_owned()),
             // Kafka adds these.
             "broker.id" | "node.id" | "cluster.id" => {}
             _ if let Some(name) = name.strip_prefix("store.") => {

@@ -12,7 +12,8 @@ pub(crate) struct Transforms {
     compresses: bool,
     heuristic: bool,
     chunk_size: Option<u64>,
-    encrypts: bool,
+    /// `None` if it is not set, which an encrypted topic refuses.
+    encrypts: Option<bool>,
     active_key: Option<String>,
     /// Each with its setting's name, its id and its file.
     key_files: Vec<(String, String, String)>,
@@ -34,7 +35,7 @@ impl Transforms {
             "compression.enabled" => self.compresses = flag(value)?,
             "compression.heuristic.enabled" => self.heuristic = flag(value)?,
             "chunk.size" => self.chunk_size = Some(size(value)?),
-            "encryption.enabled" => self.encrypts = flag(value)?,
+            "encryption.enabled" => self.encrypts = Some(flag(value)?),
             "encryption.key.pair.id" => self.active_key = Some(value.to_owned()),
             "encryption.key.pairs" => self.listed_keys = items().map(str::to_owned).collect(),
             "custom.metadata.fields.include" => {
@@ -85,7 +86,10 @@ impl Transforms {
             options = options.key(key);
         }
         // A broker reads what it writes, so a public key alone would tier what no consumer can have.
-        let active = self.active_key.as_ref().filter(|_| self.encrypts);
+        let active = self
+            .active_key
+            .as_ref()
+            .filter(|_| self.encrypts == Some(true));
         for id in self.listed_keys.iter().chain(active) {
             let name = format!("encryption.key.pairs.{id}.private.key.file");
             if self.key_files.iter().all(|(given, ..)| *given != name) {
@@ -94,11 +98,11 @@ impl Transforms {
         }
         match active {
             Some(id) => Ok(options.encrypt_with(id)),
-            None if self.encrypts => Err(refusal(
+            None if self.encrypts == Some(true) => Err(refusal(
                 "encryption.key.pair.id",
                 "it must name the key to encrypt with",
             )),
-            None => Ok(options),
+            None => Ok(options.clear_text(self.encrypts == Some(false))),
         }
     }
 
@@ -109,14 +113,18 @@ impl Transforms {
         } else {
             "not compressed"
         };
-        match self.active_key.as_ref().filter(|_| self.encrypts) {
+        match self
+            .active_key
+            .as_ref()
+            .filter(|_| self.encrypts == Some(true))
+        {
             Some(id) => format!("{compressed}, and encrypted under the key {id:?}"),
             None => format!("{compressed}, and not encrypted"),
         }
     }
 
     pub(crate) fn changes_uploads(&self) -> bool {
-        self.compresses || self.encrypts
+        self.compresses || self.encrypts == Some(true)
     }
 }
 

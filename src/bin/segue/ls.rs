@@ -104,6 +104,7 @@ impl Ls {
             "NEWEST RECORD",
             "ID",
             "BRANCH",
+            "ENCRYPTED",
         ];
         print(table(headings, rows.iter().map(SegmentRow::cells)))?;
         print(total(surveys))
@@ -209,6 +210,7 @@ struct SegmentRow<'a> {
     leader_epochs: &'a EpochHistory,
     broker_id: i32,
     branch: Option<&'static str>,
+    encrypted: bool,
 }
 
 impl<'a> SegmentRow<'a> {
@@ -222,10 +224,11 @@ impl<'a> SegmentRow<'a> {
             leader_epochs: segment.leader_epochs(),
             broker_id: segment.broker_id(),
             branch: view.map(|view| branch(segment, view)),
+            encrypted: segment.is_encrypted(),
         }
     }
 
-    fn cells(&self) -> [String; 7] {
+    fn cells(&self) -> [String; 8] {
         let epochs = self.leader_epochs.entries().iter();
         let epochs: Vec<_> = epochs.map(|(epoch, _)| epoch.to_string()).collect();
         [
@@ -236,6 +239,7 @@ impl<'a> SegmentRow<'a> {
             time(self.max_timestamp),
             self.id.to_string(),
             or_unknown(self.branch),
+            if self.encrypted { "yes" } else { "no" }.to_owned(),
         ]
     }
 }

@@ -14,12 +14,14 @@ mod failure;
 mod ls;
 mod measure;
 mod output;
+mod owner;
 mod replicate;
 mod restore;
 mod retain;
 mod select;
 mod signal;
 mod start_at;
+mod status;
 mod store;
 mod text;
 mod upload;
@@ -84,6 +86,10 @@ enum Command {
     Retain(retain::Retain),
     /// Prepare a new Kafka cluster to serve the topics in a store, with no data copied
     Restore(restore::Restore),
+    /// Show each topic's owner, encryption and newest write
+    Status(status::Status),
+    /// Give topics back to a cluster that a restore took them from
+    Owner(owner::Owner),
     /// Rebuild a partition folder from a store, and keep it current
     Replicate(replicate::Replicate),
     /// Set, get or remove the policies that say where a new cursor starts
@@ -109,6 +115,8 @@ impl Command {
             Self::Cat(command) => stop.cancels(command.run(console)).await,
             Self::Verify(command) => stop.cancels(command.run(console)).await,
             Self::Restore(command) => stop.cancels(command.run(console)).await,
+            Self::Status(command) => stop.cancels(command.run(console)).await,
+            Self::Owner(command) => stop.cancels(command.run()).await,
             Self::Retain(command) => stop.cancels(command.run(console)).await,
             Self::StartAt(command) => stop.cancels(command.run(console)).await,
             Self::Cursor(command) => stop.cancels(command.run(console)).await,

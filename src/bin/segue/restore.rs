@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use segue::ErrorKind;
 use segue::format::Uuid;
 use segue::prefetch::PrefetchMode;
 use segue::restore::{self, Plan, RestoredPartition};
@@ -20,7 +21,10 @@ Examples:
   segue restore s3://archive/kafka --log-dir /var/lib/kafka --topics topics.txt --brokers 1,2,3
 
 Format the folders with kafka-storage.sh first, and start nothing. Run it as Kafka's user, on every
-node, controllers too. It only reads the store, and can be run again.";
+node, controllers too. It makes the new cluster the topics' owner, and can be run again.";
+
+/// The first plan stops the old cluster's writes, so the second should stand.
+const PLANS: usize = 3;
 
 const NOT_RESTORED: &str = "\
 Not restored: records that were not tiered yet, consumer groups' offsets, transactional ids, ACLs, \
@@ -64,9 +68,13 @@ pub struct Restore {
     #[arg(long)]
     accept_holes: bool,
 
-    /// Turn copying off, for a drill or a read replica beside a live cluster
+    /// Make a cluster that never writes the store, for a drill or a read replica beside a live one
     #[arg(long)]
     read_only: bool,
+
+    /// Take the topics over even if their cluster is running, and do not wait to find out
+    #[arg(long, conflicts_with = "read_only")]
+    take_over: bool,
 
     /// Report what would be restored, and write nothing
     #[arg(long)]
@@ -78,6 +86,17 @@ pub struct Restore {
 
 impl Restore {
     pub async fn run(self, console: &Console) -> Outcome {
+        for _ in 0..PLANS {
+            if self.restore(console).await? {
+                return Ok(());
+            }
+        }
+        let failure = Failure::Failed(format!("{} keeps changing", self.store.store));
+        Err(failure.advise("stop the old cluster, or revoke its credentials"))
+    }
+
+    /// Returns false if the store changed meanwhile.
+    async fn restore(&self, console: &Console) -> Outcome<bool> {
         let plan = self.options().await?.plan().await?;
         plan.warnings
             .iter()
@@ -92,7 +111,10 @@ impl Restore {
         let partitions = count(plan.partitions.len(), "partition");
         let brokers = Vec::from_iter(plan.brokers.iter().map(i32::to_string)).join(", ");
         if !self.dry_run {
-            plan.apply().await?;
+            match plan.apply().await {
+                Err(error) if error.kind() == ErrorKind::NotReady => return Ok(false),
+                applied => applied?,
+            }
         }
         print(report)?;
         let verb = if self.dry_run {
@@ -103,18 +125,21 @@ impl Restore {
         console.note(format_args!(
             "{verb} {partitions}, on the brokers {brokers}"
         ));
-        Ok(())
+        Ok(true)
     }
 
     async fn options(&self) -> Outcome<restore::Restore> {
         let flags = &self.store.flags;
-        let options = flags.options(&flags.keys()?).read_only(true);
+        let options = flags
+            .options(&flags.keys()?)
+            .read_only(self.read_only || self.dry_run);
         let bucket = Bucket::open(&self.store.store, &options).await;
         let bucket = bucket.map_err(Failure::of_arguments)?;
         let segue = self.memory.stack(bucket, PrefetchMode::Across)?;
         let mut restore = restore::Restore::new(&segue)
             .brokers(self.brokers.iter().copied())
             .read_only(self.read_only)
+            .take_over(self.take_over)
             .accept_holes(self.accept_holes);
         restore = self.log_dir.iter().fold(restore, |r, dir| r.log_dir(dir));
         restore = (self.metadata_log_dir.iter()).fold(restore, |r, dir| r.metadata_log_dir(dir));

@@ -6,7 +6,8 @@ use futures::{StreamExt, TryStreamExt};
 
 use crate::log::snapshot::{Contents, Damage, Key, Part, Record};
 use crate::storage::{
-    BULK_READS, Bounds, Bucket, Described, Keys, ListedSegment, RemoteLogSegmentMetadata as Segment,
+    BULK_READS, Bounds, Bucket, Described, KeyListing, Keys, ListedSegment,
+    RemoteLogSegmentMetadata as Segment,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -65,7 +66,7 @@ impl Difference {
             // A listing that an upload overtakes can show the manifest, and miss what was stored before it.
             if listed.data.and(listed.indexes).is_none() {
                 let starts = name.start_offset..name.start_offset.saturating_add(1);
-                let pages = bucket.keys(&known.partition, starts).pages();
+                let pages = KeyListing::new(bucket, &known.partition, starts).pages();
                 let pages: Vec<_> = pages.try_collect().await?;
                 let mut again = pages.into_iter().flat_map(|page| page.segments);
                 listed = again.find(|again| again.id == name.id).unwrap_or(listed);
@@ -96,7 +97,7 @@ impl Difference {
             };
             let damage = damage_of(segment, listed);
             // Only its manifest can say whether it is stored with another size.
-            let is_unclear = listed.data.is_some_and(|n| n != segment.stored_size());
+            let is_unclear = listed.data.is_some_and(|n| n != segment.packing().size);
             if !is_unclear && (was_damaged || damage.is_some()) {
                 self.damage.push((key, damage));
             }
@@ -116,7 +117,7 @@ impl Difference {
         for &bounds in &listed {
             let is_covered = listed.iter().any(|b| *b != bounds && b.covers(bounds));
             if !is_covered && (again || !known.covers(bounds)) {
-                let history = match bucket.recorded_history(&known.partition, bounds).await {
+                let history = match bounds.history(bucket, &known.partition).await {
                     Err(error) if !error.is_damage() => return Err(error),
                     history => history,
                 };
@@ -201,7 +202,7 @@ fn key_of(listed: &ListedSegment) -> Key {
 fn damage_of(segment: &Segment, listed: &ListedSegment) -> Option<Damage> {
     let (gone, expected) = (
         |name| format!("{segment}.{name} is gone"),
-        segment.stored_size(),
+        segment.packing().size,
     );
     Some(match (listed.data, listed.indexes) {
         (None, _) => Part::Data.damaged(Error::new(ErrorKind::Missing, gone("log"))),

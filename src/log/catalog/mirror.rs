@@ -19,7 +19,7 @@ use super::listing::{Difference, Signs, recorded_start};
 use crate::Result;
 use crate::log::snapshot::Contents;
 use crate::storage::{
-    Bucket, Mark, RemoteLogSegmentMetadata as Segment, SummaryPart, TopicIdPartition,
+    Bucket, KeyListing, Mark, RemoteLogSegmentMetadata as Segment, SummaryPart, TopicIdPartition,
 };
 
 /// Keys in a page of S3's. Another store's size is learned from its full pages.
@@ -201,7 +201,7 @@ impl Mirror {
             from if is_due || depth.from == 0 || (depth.oldest_page && oldest >= from) => 0,
             from => from,
         };
-        if !self.bucket.lists_ranges() {
+        if !self.bucket.client().lists_ranges() {
             return Vec::from_iter(Some(if depth.oldest_page { 0 } else { from }..i64::MAX));
         }
         let mut borders = vec![from];
@@ -222,7 +222,11 @@ impl Mirror {
         // whatever deletion the others show, it then shows the reason.
         let (last, others): (Vec<_>, Vec<_>) = ranges.into_iter().partition(|r| r.end == i64::MAX);
         let pages = |ranges: Vec<Range<i64>>| {
-            let pages = |range| self.bucket.keys(&known.partition, range).pages().boxed();
+            let pages = |range| {
+                KeyListing::new(&self.bucket, &known.partition, range)
+                    .pages()
+                    .boxed()
+            };
             let listings = Vec::from_iter(ranges.into_iter().map(pages));
             stream::iter(listings).flatten_unordered(PAGES_AT_ONCE)
         };
@@ -239,13 +243,13 @@ impl Mirror {
 
     async fn open(&self, depth: Depth) -> Result<Signs> {
         let (began, partition) = (Instant::now(), self.begin().partition.clone());
-        let mut listing = self.bucket.keys(&partition, ALL);
+        let mut listing = KeyListing::new(&self.bucket, &partition, ALL);
         let first = listing.next().await?;
         let (listed, parts) = (first.starts.end, first.summaries.clone());
         let summarised = parts.iter().map(|part| part.last).max().unwrap_or(0);
         let skips = summarised > listed;
         if skips {
-            listing = self.bucket.keys(&partition, summarised..i64::MAX);
+            listing = KeyListing::new(&self.bucket, &partition, summarised..i64::MAX);
         }
         let mut rest = listing.pages().fuse().boxed();
         let (seeded, second) = futures::join!(self.read_summary(partition, parts), rest.next());
@@ -273,7 +277,8 @@ impl Mirror {
     /// What the summary says, for a listing to confirm. A part that is unusable lacks all its segments.
     async fn read_summary(&self, partition: TopicIdPartition, parts: Vec<SummaryPart>) -> Contents {
         let (mut contents, partition) = (Contents::new(partition.clone()), &partition);
-        let read = |part| async move { (part, self.bucket.summary(partition, part).await) };
+        let read =
+            |part: SummaryPart| async move { (part, part.read(&self.bucket, partition).await) };
         let mut reads = stream::iter(parts)
             .map(read)
             .buffer_unordered(PARTS_AT_ONCE);

@@ -127,7 +127,7 @@ impl StoredCatalog {
             let bucket = &mirror.bucket;
             let summary::Plan { write, delete } = summary::plan(&mirror.contents());
             for (part, segments) in write {
-                bucket.put_summary(&partition, part, &segments).await?;
+                part.put(bucket, &partition, &segments).await?;
                 mirror.edit(move |contents| _ = contents.summaries.insert(part, 0));
             }
             let keys = Vec::from_iter(delete.iter().map(|part| part.key(&partition)));

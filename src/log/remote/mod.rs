@@ -1,5 +1,6 @@
 //! The tiered part of a partition, read by offset and time.
 
+mod audit;
 mod producers;
 mod time;
 mod timeline;
@@ -15,6 +16,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio_util::sync::DropGuard;
 
+pub(crate) use self::audit::{begin_audit, confirm_aborts};
 pub(crate) use self::producers::{stored_producers, transactions_at, transactions_before};
 pub(super) use self::time::first_at;
 pub(super) use self::timeline::{Timeline, wanted_bytes};
@@ -312,6 +314,11 @@ impl RemoteLog {
     /// The log as a reader of the bucket alone sees it, after a refresh. Its history may be in doubt.
     pub(crate) async fn fresh_snapshot(&self, depth: Depth) -> Result<Snapshot> {
         self.timeline.catalog.refresh(depth).await?;
+        self.known_snapshot().await
+    }
+
+    /// The same, with no refresh.
+    pub(crate) async fn known_snapshot(&self) -> Result<Snapshot> {
         self.timeline.stored(i64::MAX).await
     }
 

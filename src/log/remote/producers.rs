@@ -16,7 +16,7 @@ use super::walk::Walk;
 use crate::format::{AbortedTransaction, ProducerState};
 use crate::log::catalog::Depth;
 use crate::log::snapshot::Snapshot;
-use crate::storage::IndexType;
+use crate::storage::{IndexType, RemoteStorageManager};
 use crate::{ErrorKind, Result};
 
 /// How many segments back to look for a usable snapshot before scanning the whole log.
@@ -110,7 +110,7 @@ async fn replay(log: &RemoteLog, snapshot: &Snapshot, offset: i64) -> Result<Tra
         let Some(span) = snapshot.find(from - 1).filter(|_| from > start) else {
             break;
         };
-        if let Some(producers) = stored_producers(log, snapshot, from).await? {
+        if let Some(producers) = stored_producers(log.storage(), snapshot, from).await? {
             (start, found.producers, found.is_complete) = (from, producers, true);
             break;
         }
@@ -131,7 +131,7 @@ async fn replay(log: &RemoteLog, snapshot: &Snapshot, offset: i64) -> Result<Tra
 
 /// The producer snapshot of the segment that ends at `offset`, if there is one and it is good.
 pub(crate) async fn stored_producers(
-    log: &RemoteLog,
+    storage: &dyn RemoteStorageManager,
     snapshot: &Snapshot,
     offset: i64,
 ) -> Result<Option<ProducerState>> {
@@ -139,6 +139,6 @@ pub(crate) async fn stored_producers(
     let Some(segment) = last.filter(|segment| segment.offsets().end == offset) else {
         return Ok(None);
     };
-    let stored = hints(log.storage(), &segment, IndexType::ProducerSnapshot).await?;
+    let stored = hints(storage, &segment, IndexType::ProducerSnapshot).await?;
     Ok(ProducerState::parse(&stored).ok())
 }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use super::audit::Audited;
 use crate::format::{EpochHistory, offset_index_ceiling, offset_index_floor};
 use crate::log::LogSource;
 use crate::log::catalog::{Catalog, Depth};
@@ -28,6 +29,7 @@ pub(crate) struct Timeline {
     pub(super) partition: TopicIdPartition,
     /// The hot log that it was joined to, which tells of deleted records.
     pub(crate) hot: Mutex<Option<Weak<dyn LogSource>>>,
+    pub(super) audited: Audited,
     known: Mutex<Known>,
     /// Cancelled when the last handle on the log is dropped. A prefetcher that is asking for a
     /// successor would otherwise keep itself alive through `storage`.
@@ -64,6 +66,7 @@ impl Timeline {
             catalog,
             partition,
             hot: Mutex::default(),
+            audited: Audited::default(),
             known: Mutex::default(),
             closed: CancellationToken::new(),
         }

@@ -12,9 +12,9 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use rangemap::RangeSet;
 
-use super::RemoteLog;
 use super::producers::{stored_producers, transactions_at};
 use super::walk::{Walk, is_gone, lost};
+use super::{RemoteLog, confirm_aborts};
 use crate::format::{AbortedTransaction, Batch, Position, parse_transaction_index};
 use crate::log::catalog::Depth;
 use crate::log::snapshot::{Snapshot, Span};
@@ -210,7 +210,9 @@ impl Search {
 
     /// Learns what is open at `searched` from the snapshot of the segment that ends there, if any.
     async fn settle_by_snapshot(&mut self) -> Result<()> {
-        if let Some(producers) = stored_producers(&self.log, &self.snapshot, self.searched).await? {
+        if let Some(producers) =
+            stored_producers(self.log.storage(), &self.snapshot, self.searched).await?
+        {
             let open = producers.first_open_offset();
             self.settled = self.settled.max(open.unwrap_or(self.searched));
         }
@@ -222,8 +224,16 @@ impl Search {
         if segment.is_transaction_index_empty() {
             return Ok(Vec::new());
         }
-        let index = storage.fetch_index(segment, IndexType::Transaction).await;
-        match index.and_then(|index| parse_transaction_index(&index)) {
+        let read = async {
+            let index = storage.fetch_index(segment, IndexType::Transaction).await?;
+            let aborts = parse_transaction_index(&index)?;
+            // A host's catalog does not say whether a segment has checksums.
+            if segment.packing().is_checked || self.log.timeline.catalog.stored().is_none() {
+                return Ok::<_, Error>(aborts);
+            }
+            Box::pin(confirm_aborts(&self.log, &self.snapshot, segment, aborts)).await
+        };
+        match read.await {
             // "No such index" means no aborts, but "no such segment" must not.
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 match storage.prepare(segment).await {
@@ -305,28 +315,26 @@ impl Committed {
     }
 
     async fn is_visible(&mut self, batch: &Batch) -> Result<bool> {
-        while batch.base_offset() < self.end {
-            let (Search { log, snapshot, .. }, history) = (&self.search, &self.walk.view().history);
-            let fresh = if history.latest_epoch() > snapshot.history().latest_epoch() {
-                // The log has forked ahead, where the markers that were found may be.
-                log.under(history).snapshot(i64::MAX).await?
-            } else {
-                // If it has forked behind, the walk has yet to find out.
-                if history != snapshot.history() {
-                    snapshot
-                        .view()?
-                        .check(history.position_at(batch.next_offset()))?;
+        let (Search { log, snapshot, .. }, history) = (&self.search, &self.walk.view().history);
+        let fresh = if history.latest_epoch() > snapshot.history().latest_epoch() {
+            // The log has forked ahead, where the markers that were found may be.
+            log.under(history).snapshot(i64::MAX).await?
+        } else {
+            // If it has forked behind, the walk has yet to find out.
+            if history != snapshot.history() {
+                let after = history.position_at(batch.next_offset());
+                snapshot.view()?.check(after)?;
+            }
+            match self.is_aborted(batch).await {
+                Ok(is_aborted) => return Ok(!is_aborted),
+                Err(error) => {
+                    Box::pin(look_again(&self.search.log, &self.search.snapshot, error)).await?
                 }
-                match self.is_aborted(batch).await {
-                    Ok(is_aborted) => return Ok(!is_aborted),
-                    Err(error) => {
-                        Box::pin(look_again(&self.search.log, &self.search.snapshot, error)).await?
-                    }
-                }
-            };
-            Box::pin(self.start_over(fresh)).await?;
-        }
-        Ok(false)
+            }
+        };
+        // The cleaner may have removed the batch together with its marker, so it is read again.
+        self.walk.go_back(batch);
+        Box::pin(self.start_over(fresh)).await.map(|()| false)
     }
 
     fn note(&mut self, aborts: Vec<AbortedTransaction>) {

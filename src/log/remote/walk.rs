@@ -78,6 +78,11 @@ impl Walk {
         }
     }
 
+    /// Goes back to `last`, the batch that it has just returned, in whichever segment has its offsets now.
+    pub(super) fn go_back(&mut self, last: &Batch) {
+        (self.offset, self.visit) = (last.last_offset(), None);
+    }
+
     /// The next batch, whatever segment it is in.
     pub(super) async fn next_batch(&mut self) -> Result<Option<Batch>> {
         self.next_batch_before(i64::MAX).await

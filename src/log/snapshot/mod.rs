@@ -21,7 +21,7 @@ use crate::format::EpochHistory;
 use crate::storage::{
     Bounds, Mark, RemoteLogSegmentMetadata as Segment, SegmentState, TopicIdPartition,
 };
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Offsets of the log, and the segment that serves them.
 #[derive(Debug, Clone)]
@@ -240,6 +240,25 @@ impl Snapshot {
             }
         }
         holes
+    }
+
+    /// The offsets before the log whose data has no manifest, if nothing says that retention took them: only a
+    /// partition record could. It may also be what an interrupted delete has left.
+    pub(crate) fn lost_start(&self) -> Option<Hole> {
+        let (contents, start) = (&self.contents, self.offsets().start);
+        let data = contents.orphans.iter().filter(|orphan| orphan.is_data());
+        let first = data.min_by_key(|orphan| orphan.start_offset)?;
+        let offsets = first.start_offset..start;
+        if !contents.records().is_empty() || covers(&self.layout.accepted, &offsets) {
+            return None;
+        }
+        let message = format!("{} has no manifest", first.object.key);
+        let error = Error::new(ErrorKind::Missing, message);
+        Some(Hole {
+            error: self.explain(&Part::Manifest.damaged(error), offsets.clone()),
+            is_damage: true,
+            offsets,
+        })
     }
 
     /// The error for an `offset` of the log that no segment serves.

@@ -90,7 +90,7 @@ pub(super) async fn compare(
             None => pair.compare(&log).await?,
         };
         if repair && error.is_none() {
-            error = check(&log, segment).await?;
+            error = check(&log, snapshot, segment).await?;
             // An earlier release took a file that was missing from its folder for compaction.
             if error.is_none() && likeness.only_local && segment.notes().is_none() {
                 let message = format!("{segment} lacks records that the folder has");
@@ -151,10 +151,13 @@ fn other_records(offset: i64) -> Error {
     conflict(format!("the bucket has other records at offset {offset}"))
 }
 
-async fn check(log: &RemoteLog, segment: &Segment) -> Result<Option<Error>> {
+async fn check(log: &RemoteLog, snapshot: &Snapshot, segment: &Segment) -> Result<Option<Error>> {
     log.storage().forget(segment);
     let (mut found, next) = (Verification::default(), Arc::new(log.clone()));
-    match found.check(log.storage(), segment, next, |_| {}).await {
+    match found
+        .check(log.storage(), snapshot, segment, next, |_| {})
+        .await
+    {
         Err(error) if !error.is_damage() => Err(error),
         checked => Ok(checked.err().filter(Error::is_loss)),
     }

@@ -93,7 +93,9 @@ fn leftovers(snapshot: &Snapshot, start: i64, now: i64) -> Garbage {
         }
     }
     let old = UNIX_EPOCH + Duration::from_millis(now.unsigned_abs()).saturating_sub(ORPHAN_AGE);
-    let is_abandoned = |o: &&Orphan| o.start_offset < start && o.object.modified < old;
+    let is_given_up = start > snapshot.offsets().start || snapshot.lost_start().is_none();
+    let is_abandoned =
+        |o: &&Orphan| is_given_up && o.start_offset < start && o.object.modified < old;
     garbage.orphans = Vec::from_iter(contents.orphans.iter().filter(is_abandoned).cloned());
     garbage
         .marks

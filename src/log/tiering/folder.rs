@@ -67,13 +67,13 @@ impl Round {
         let same_log = async {
             let branch = Branch::of(&local, &earlier)?;
             let runner = Runner::new(&log, &branch);
-            runner.check_owner(&local, false).await?;
+            runner.check_owner(&local).await?;
             let findings = compare(&log, &local, &branch, false, &mut self.cache.compared).await?;
             Ok::<_, Error>(findings.share_records || local.offsets.start == earlier.offsets().end)
         };
         match same_log.await {
             Ok(true) if self.settings.dry_run => self.log = log,
-            Ok(true) => bucket.put_mark(self.log.partition(), Mark::Derived).await?,
+            Ok(true) => Mark::Derived.put(&bucket, self.log.partition()).await?,
             Err(error) if error.kind() != ErrorKind::Conflict => return Err(error),
             _ => self.report.warn([format!(
                 "the store has another log of this name under topic id {}; they are kept apart, \

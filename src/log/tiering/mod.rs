@@ -12,6 +12,7 @@
 //! plans. This file has the entry points, which only make an inventory.
 
 mod branch;
+mod broker;
 mod closed;
 mod compare;
 mod expiry;
@@ -33,11 +34,11 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 
 use self::branch::Branch;
+pub(crate) use self::broker::BrokerLog;
 pub use self::closed::ClosedSegment;
 use self::closed::Given;
 pub(super) use self::inventory::Inventory;
@@ -46,6 +47,7 @@ pub use self::report::UploadReport;
 pub use self::retention::{Cursors, Expired, Retention, RetentionPolicy};
 pub(crate) use self::retention::{Hold, delete_orphans};
 use self::round::{Cache, Round, Settings};
+pub(crate) use self::runner::is_encrypted;
 use super::kafka::{FolderState, Scope};
 use super::{Depth, PartitionFolder, RemoteLog, Snapshot};
 use crate::format::EpochHistory;
@@ -299,12 +301,6 @@ impl Tiering {
             tracing::warn!(partition = %self.log.partition(), "{warning}");
         }
     }
-}
-
-/// In milliseconds since the Unix epoch.
-fn now() -> i64 {
-    let since = SystemTime::now().duration_since(UNIX_EPOCH);
-    since.unwrap_or_default().as_millis() as i64
 }
 
 impl fmt::Debug for Tiering {

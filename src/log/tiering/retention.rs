@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 
+use super::Inventory;
 use super::branch::Branch;
 use super::expiry::{Expiry, plan_expiry};
 use super::runner::{Garbage, Runner};
-use super::{Inventory, now};
 use crate::format::EpochHistory;
 use crate::log::catalog::Depth;
 use crate::log::{RemoteLog, Snapshot};
 use crate::storage::{Mark, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::time::now;
 use crate::{Error, ErrorKind, Result};
 
 /// Which part of a log to delete. Only whole segments are deleted.
@@ -193,7 +194,9 @@ impl RemoteLog {
     /// [`Unsupported`](ErrorKind::Unsupported) with a catalog of the host's, which has no place for it.
     pub async fn accept_hole(&self, offsets: Range<i64>) -> Result<()> {
         let branch = self.branch(self.fresh_snapshot(Depth::NEWEST).await?)?;
-        let (Range { start, end }, log) = (offsets, branch.snapshot.offsets());
+        let (Range { start, end }, mut log) = (offsets, branch.snapshot.offsets());
+        let lost_start = branch.snapshot.lost_start();
+        log.start = lost_start.map_or(log.start, |hole| hole.offsets.start);
         if start >= end || start < log.start || end > log.end {
             let message =
                 format!("cannot accept the loss of offsets {start}..{end}: the log has {log:?}");
@@ -213,7 +216,7 @@ impl RemoteLog {
         &self,
         policy: &RetentionPolicy,
     ) -> Result<(bool, Option<Duration>)> {
-        let branch = self.branch(self.timeline.stored(i64::MAX).await?)?;
+        let branch = self.branch(self.known_snapshot().await?)?;
         let expiry = plan_expiry(policy, &branch.snapshot, &[], now());
         Ok((is_due(&branch, &expiry), expiry.next))
     }
@@ -254,7 +257,8 @@ pub(crate) async fn delete_orphans(log: &RemoteLog, age: Duration) -> Result<Vec
     let branch = log.branch(log.fresh_snapshot(Depth::WHOLE).await?)?;
     let (runner, contents) = (Runner::new(log, &branch), &branch.snapshot.contents);
     runner.check_broker(None)?;
-    let (gaps, mut garbage) = (branch.snapshot.gaps(), Garbage::default());
+    let (mut gaps, mut garbage) = (branch.snapshot.gaps(), Garbage::default());
+    gaps.extend(branch.snapshot.lost_start().map(|hole| hole.offsets));
     for orphan in &contents.orphans {
         // It may reach as far as the next segment.
         let start = orphan.start_offset;

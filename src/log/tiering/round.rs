@@ -50,7 +50,7 @@ impl Round {
             Err(error) if self.settings.dry_run => self.report.warn([error.to_string()]),
             checked => checked?,
         }
-        runner.check_owner(local, false).await?;
+        runner.check_owner(local).await?;
         let compared = &mut self.cache.compared;
         let findings = compare(log, local, &branch, self.settings.repair, compared).await?;
         branch.snapshot = branch.snapshot.without_damaged(&findings.damage);
@@ -101,6 +101,10 @@ impl Round {
             let garbage = plan_cleanup(local, &after, &new, settings);
             if !settings.dry_run {
                 outcome = outcome.and(runner.clean_up(&garbage).await);
+                let mut records = branch.snapshot.contents.records().iter();
+                if settings.repair || records.any(|record| record.history.is_err()) {
+                    outcome = outcome.and(runner.repair_spares().await);
+                }
             }
             outcome.clone()?;
             self.report.replaced.extend(garbage.segments);

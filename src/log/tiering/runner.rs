@@ -4,14 +4,18 @@
 //! after it has listed the bucket cannot be stopped, but what it records counts only for its own branch, and
 //! what it deletes was decided before any later leader's objects existed: no key is ever written twice.
 
+use std::time::Duration;
+
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Inventory;
 use super::branch::Branch;
-use crate::log::snapshot::{Key, Record};
-use crate::log::{RemoteLog, StoredCatalog};
+use crate::log::snapshot::{Contents, Key, Record};
+use crate::log::verify::damaged_spares;
+use crate::log::{Depth, RemoteLog, StoredCatalog};
 use crate::storage::{
-    Bounds, Mark, Name, Orphan, RemoteLogSegmentMetadata as Segment, SegmentState,
+    Bounds, Bucket, LEASE, Mark, Name, Orphan, Owner, RemoteLogSegmentMetadata as Segment,
+    SegmentState, TopicKey,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -73,13 +77,41 @@ impl<'a> Runner<'a> {
         Err(Error::new(ErrorKind::Conflict, message))
     }
 
-    /// Fails if another Kafka cluster owns the topic. With `claims`, one that has no owner goes to the writer's.
-    pub(super) async fn check_owner(&self, local: &Inventory, claims: bool) -> Result<()> {
-        let Some((stored, cluster_id)) = self.stored.zip(local.cluster_id.as_ref()) else {
+    /// Fails if the writer is of a Kafka cluster, and another owns the topic.
+    pub(super) fn check_owner(
+        &self,
+        local: &Inventory,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let (bucket, cluster) = (
+            self.stored.map(|s| s.bucket().clone()),
+            local.cluster_id.clone(),
+        );
+        let topic = TopicKey::of(self.branch.snapshot.partition());
+        async move {
+            if let Some((bucket, cluster)) = bucket.zip(cluster) {
+                let check = |owner: &mut Owner| owner.clone().claim(Some(&cluster));
+                bucket.owners().update(&topic, LEASE, check).await?;
+            }
+            Ok(())
+        }
+    }
+
+    /// The same, and a topic that has no owner goes to the writer's cluster. With `adds`, the topic must also take
+    /// its segments: none in clear text if it has encrypted ones.
+    pub(super) async fn claim(&self, local: &Inventory, adds: bool) -> Result<()> {
+        let Some(bucket) = self.stored.map(StoredCatalog::bucket) else {
             return Ok(());
         };
-        let (bucket, partition) = (stored.bucket(), self.branch.snapshot.partition());
-        bucket.check_owner(partition, cluster_id, claims).await
+        let topic = TopicKey::of(self.branch.snapshot.partition());
+        if let Some(cluster) = local.cluster_id.as_deref() {
+            let claim = |owner: &mut Owner| owner.claim(Some(cluster));
+            bucket.owners().update(&topic, LEASE, claim).await?;
+        }
+        if adds {
+            note_encryption(bucket, &self.branch.snapshot.contents).await?;
+            bucket.admit(&topic, LEASE).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn mark(&self, mark: Mark) -> Result<()> {
@@ -88,7 +120,7 @@ impl<'a> Runner<'a> {
             .stored
             .filter(|_| !snapshot.contents.marks.contains(&mark))
         {
-            stored.bucket().put_mark(snapshot.partition(), mark).await?;
+            mark.put(stored.bucket(), snapshot.partition()).await?;
             stored.edit(move |contents| _ = contents.marks.insert(mark));
         }
         Ok(())
@@ -113,7 +145,7 @@ impl<'a> Runner<'a> {
         drop(contents);
         let (bucket, partition) = (stored.bucket(), snapshot.partition());
         let history = snapshot.history().clone();
-        bucket.put_record(partition, bounds, &history).await?;
+        bounds.put(bucket, partition, &history).await?;
         // All that the snapshot's records say of this branch is in the new one.
         let mut obsolete = snapshot.contents.record_keys.clone();
         obsolete.retain(|old| *old != bounds);
@@ -140,6 +172,23 @@ impl<'a> Runner<'a> {
     /// Deletes what the log no longer needs.
     pub(super) async fn clean_up(&self, garbage: &Garbage) -> Result<()> {
         self.delete_all(garbage, false, |_, _| {}).await
+    }
+
+    /// Deletes the damaged records that are covered, and writes the damaged parts of the summary again.
+    pub(super) async fn repair_spares(&self) -> Result<()> {
+        let Some(stored) = self.stored else {
+            return Ok(());
+        };
+        let damaged = damaged_spares(stored.bucket(), &*stored.contents(i64::MAX).await?).await?;
+        if !damaged.is_empty() {
+            stored
+                .bucket()
+                .delete_keys(damaged.into_iter().map(|(key, _)| key).collect::<Vec<_>>())
+                .await?;
+            self.log.timeline.catalog.refresh(Depth::WHOLE).await?;
+            stored.summarise().await;
+        }
+        Ok(())
     }
 
     /// Raises the log start to that of `bounds`, and then deletes what lies below it.
@@ -218,6 +267,37 @@ impl<'a> Runner<'a> {
             None => Ok(()),
         }
     }
+}
+
+/// Whether the last segment of a partition is encrypted.
+pub(crate) async fn is_encrypted(bucket: &Bucket, contents: &Contents) -> Result<bool> {
+    let Some((_, last)) = contents.head() else {
+        return Ok(false);
+    };
+    if last.packing().is_checked {
+        return Ok(last.is_encrypted());
+    }
+    // An earlier release's summary does not say.
+    match bucket.described(last).await {
+        Err(error) if error.is_damage() => Ok(false),
+        described => Ok(described?.is_encrypted()),
+    }
+}
+
+/// Records that a topic is encrypted if a partition shows that, since its last writer may have kept no such record.
+pub(super) async fn note_encryption(bucket: &Bucket, contents: &Contents) -> Result<()> {
+    if is_encrypted(bucket, contents).await? {
+        let encrypt = |owner: &mut Owner| {
+            owner.encrypted = true;
+            Ok(())
+        };
+        let topic = TopicKey::of(&contents.partition);
+        bucket
+            .owners()
+            .update(&topic, Duration::MAX, encrypt)
+            .await?;
+    }
+    Ok(())
 }
 
 /// Deletes a segment from the store, and takes it through the catalog's states.

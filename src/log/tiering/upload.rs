@@ -11,7 +11,7 @@ use super::plan::{Plan, Upload};
 use super::round::Settings;
 use super::runner::{Runner, remove};
 use super::scan::{Scanned, changed};
-use super::{Inventory, Outline, now};
+use super::{Inventory, Outline};
 use crate::Result;
 use crate::format::{Position, ProducerState};
 use crate::log::snapshot::covers;
@@ -20,6 +20,7 @@ use crate::storage::{
     Gate, Mark, MetadataBuilder, Notes, RemoteLogSegmentMetadata as Segment, SegmentState,
 };
 use crate::task::{blocking, stopped};
+use crate::time::now;
 
 /// Segments of one partition that are in flight at once, each with its file open and its indexes in
 /// memory. At least three are needed to keep manifest writes back to back.
@@ -62,7 +63,7 @@ impl<'a> Uploader<'a> {
     ) -> Result<()> {
         let (runner, local) = (self.runner, self.local);
         if plan.already_tiered > 0 || !plan.runs.is_empty() {
-            runner.check_owner(local, true).await?;
+            runner.claim(local, !plan.runs.is_empty()).await?;
         }
         for mark in &plan.marks {
             runner.mark(*mark).await?;
@@ -195,7 +196,7 @@ impl<'a> Uploader<'a> {
                 Ok(found) => partly = Some(found.producers),
                 Err(error) if error.is_missing_key() => {}
                 Err(error) if !error.is_damage() => return Err(error),
-                Err(_) => partly = stored_producers(log, &tiered, base).await?,
+                Err(_) => partly = stored_producers(log.storage(), &tiered, base).await?,
             }
             // What is open at `base` began after the last stable offset of a segment that ends by then.
             let before = tiered.find(below.segment.start_offset() - 1);
@@ -232,6 +233,9 @@ impl<'a> Uploader<'a> {
     async fn copy(&self, upload: Upload, scan: Described, gate: Option<Gate>) -> Result<Segment> {
         let (log, (segment, Scanned { file, data, .. })) = (self.runner.log, scan);
         let (storage, catalog) = (log.storage(), &log.timeline.catalog);
+        let is_owner = self.runner.check_owner(self.local);
+        let gate = OptionFuture::from(gate).map(|open| open.unwrap_or(Ok(())));
+        let gate = gate.and_then(|()| is_owner).boxed().shared();
         let data = data.checked(file.clone(), gate.clone());
         let started = segment.clone().state(SegmentState::CopyStarted).build()?;
         catalog.enter(&started, SegmentState::CopyStarted).await?;
@@ -247,8 +251,8 @@ impl<'a> Uploader<'a> {
                 return Err(changed(outline));
             }
         }
-        OptionFuture::from(gate).await.transpose()?;
-        let segment = segment.stored_size(data.stored_size.get().copied());
+        gate.await?;
+        let segment = segment.packing(data.packing.get().copied());
         let finished = segment.custom_metadata(custom).build()?;
         catalog.enter(&finished, SegmentState::CopyFinished).await?;
         Ok(finished)

@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use object_store::path::Path;
 
-use super::Bucket;
 use crate::format::Uuid;
 use crate::storage::LogSegmentData;
 use crate::storage::client::Client;
@@ -25,56 +24,50 @@ pub struct Capability {
     pub problem: Option<Error>,
 }
 
-impl Bucket {
-    /// Tests every capability that segue needs from the store, under a scratch key that it then
-    /// deletes. It uploads a little more than one part.
-    ///
-    /// If writes fail, only that failure is reported.
-    pub async fn check(&self) -> Vec<Capability> {
-        let scratch = Scratch {
-            client: &self.0.client,
-            folder: format!("segue-check/{}", Uuid::random()),
-        };
-        let found = |name, needed_for, outcome: Result<()>| Capability {
-            name,
-            needed_for,
-            problem: outcome.err(),
-        };
-        let writes = found(
-            "writes",
-            "tiering, retention and cursors",
-            scratch.write().await,
-        );
-        if writes.problem.is_some() {
-            return vec![writes];
-        }
-        vec![
-            writes,
-            found("reads", "every read", scratch.read().await),
-            found("ranges", "every read of a segment", scratch.range().await),
-            found(
-                "missing keys",
-                "telling a lost segment from a refusal; cursors",
-                scratch.missing().await,
-            ),
-            found(
-                "listing",
-                "reading by offset, and prefetch in the Kafka plugin",
-                scratch.list().await,
-            ),
-            found(
-                "multipart uploads",
-                "tiering a segment larger than one part",
-                scratch.multipart().await,
-            ),
-            found(
-                "conditional writes",
-                "replication cursors and start policies",
-                scratch.conditional().await,
-            ),
-            found("deletes", "retention and repair", scratch.delete().await),
-        ]
+pub(super) async fn check(client: &Client) -> Vec<Capability> {
+    let scratch = Scratch {
+        client,
+        folder: format!("segue-check/{}", Uuid::random()),
+    };
+    let found = |name, needed_for, outcome: Result<()>| Capability {
+        name,
+        needed_for,
+        problem: outcome.err(),
+    };
+    let writes = found(
+        "writes",
+        "tiering, retention and cursors",
+        scratch.write().await,
+    );
+    if writes.problem.is_some() {
+        return vec![writes];
     }
+    vec![
+        writes,
+        found("reads", "every read", scratch.read().await),
+        found("ranges", "every read of a segment", scratch.range().await),
+        found(
+            "missing keys",
+            "telling a lost segment from a refusal; cursors",
+            scratch.missing().await,
+        ),
+        found(
+            "listing",
+            "tiering, reading by offset, and prefetch in the Kafka plugin",
+            scratch.list().await,
+        ),
+        found(
+            "multipart uploads",
+            "tiering a segment larger than one part",
+            scratch.multipart().await,
+        ),
+        found(
+            "conditional writes",
+            "replication cursors and start policies",
+            scratch.conditional().await,
+        ),
+        found("deletes", "retention and repair", scratch.delete().await),
+    ]
 }
 
 struct Scratch<'a> {

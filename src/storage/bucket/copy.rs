@@ -1,19 +1,30 @@
 //! Stores a segment: its data, its indexes, and last its manifest.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Bucket;
+use super::checksums::{Checksums, block_size};
 use super::layout::{INDEXES, LOG, MANIFEST, Name};
 use super::manifest::{Form, Manifest};
-use crate::storage::custom::custom_metadata;
-use crate::storage::transform::{Encoder, HEAD_BYTES};
-use crate::storage::{IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager};
+use super::read::Reader;
+use crate::storage::client::Client;
+use crate::storage::custom::{CustomField, custom_metadata};
+use crate::storage::transform::{Encoder, HEAD_BYTES, Transforms};
+use crate::storage::{IndexType, LogSegmentData, Packing, RemoteLogSegmentMetadata};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result, limits};
 
-impl Bucket {
+pub(super) struct Copier<'a> {
+    pub(super) client: &'a Client,
+    pub(super) transforms: &'a Transforms,
+    pub(super) custom_fields: &'a BTreeSet<CustomField>,
+    /// Its cache must not outlive an earlier copy.
+    pub(super) reader: &'a Reader,
+}
+
+impl Copier<'_> {
     /// Returns the segment's custom metadata.
     pub(super) async fn copy(
         &self,
@@ -30,28 +41,28 @@ impl Bucket {
         // Rejects oversized custom metadata before anything is written.
         self.custom_metadata(meta, 2 * limits::SEGMENT_BYTES)?;
         let mut encoder = None;
-        if !self.copies_are_identical() {
+        if self.transforms.changes_uploads() {
             if !data.has_new_id
-                && let Some((data_bytes, all_bytes)) = self.keep_earlier_copy(meta).await?
+                && let Some((packing, all_bytes)) = self.keep_earlier_copy(meta).await?
             {
-                data.stored_size.get_or_init(|| data_bytes);
+                data.packing.get_or_init(|| packing);
                 return self.custom_metadata(meta, all_bytes);
             }
             // An opaque segment has no batch header to read a codec from.
-            let head = if self.0.transforms.needs_head() && !meta.is_opaque() {
+            let head = if self.transforms.needs_head() && !meta.is_opaque() {
                 let length = HEAD_BYTES.min(meta.size());
-                self.0.client.head_of(data, length).await?
+                self.client.head_of(data, length).await?
             } else {
                 Vec::new()
             };
-            encoder = self.0.transforms.encoder(&head)?.map(Arc::new);
+            encoder = self.transforms.encoder(&head)?.map(Arc::new);
         }
-        let has_own_keys = data.has_new_id || !self.copies_are_identical();
+        let has_own_keys = data.has_new_id || self.transforms.changes_uploads();
         let (manifest, all_bytes) = match self.store_data(meta, data, indexes, encoder).await {
             Err(error) if has_own_keys => return Err(self.abandon(meta, error).await),
             stored => stored?,
         };
-        let (client, path) = (&self.0.client, self.path(meta, MANIFEST)?);
+        let (client, path) = (self.client, self.reader.path(meta, MANIFEST)?);
         if let Err(error) = client.put(&path, manifest).await {
             // A manifest that may have landed, or may still, must keep its data.
             let is_absent =
@@ -64,17 +75,18 @@ impl Bucket {
             }
             return Err(error);
         }
-        self.forget(meta);
+        self.reader.forget(meta);
         self.custom_metadata(meta, all_bytes)
     }
 
     /// Deletes what a failed attempt has stored, since the next will not overwrite it. If the store is
     /// down or the delete fails, those objects are orphans.
     async fn abandon(&self, meta: &RemoteLogSegmentMetadata, error: Error) -> Error {
-        if let (Ok(log), Ok(indexes)) = (self.path(meta, LOG), self.path(meta, INDEXES))
+        if let (Ok(log), Ok(indexes)) =
+            (self.reader.path(meta, LOG), self.reader.path(meta, INDEXES))
             && !error.is_retryable()
         {
-            let _ = self.0.client.delete(&[log, indexes]).await;
+            let _ = self.client.delete(&[log, indexes]).await;
         }
         error
     }
@@ -87,14 +99,13 @@ impl Bucket {
     ) -> Result<()> {
         let problem = match indexes.iter().flatten().any(|index| !index.is_empty()) {
             true => "a plain object has no place for indexes: store each as an object too",
-            false if self.0.transforms.encrypts() => {
+            false if self.transforms.encrypts() => {
                 "a plain object has no place for a data key, so it cannot be encrypted"
             }
             false => {
                 return self
-                    .0
                     .client
-                    .upload(&self.path(meta, LOG)?, data, meta.size())
+                    .upload(&self.reader.path(meta, LOG)?, data, meta.size())
                     .await;
             }
         };
@@ -110,37 +121,56 @@ impl Bucket {
         mut indexes: Vec<Option<Bytes>>,
         encoder: Option<Arc<Encoder>>,
     ) -> Result<(Bytes, u64)> {
-        let (client, log, size) = (&self.0.client, self.path(meta, LOG)?, meta.size());
+        let (client, log, size) = (self.client, self.reader.path(meta, LOG)?, meta.size());
         if let Some(encoder) = encoder.clone() {
             let encode =
                 move |index: Option<Bytes>| index.map(|index| encoder.index(index)).transpose();
             indexes = blocking(move || indexes.into_iter().map(encode).collect()).await?;
         }
         let (manifest, joined) = Manifest::join(meta, &indexes).map_err(|e| e.context(meta))?;
+        let of_index = |index: IndexType| {
+            let stored = indexes[index as usize].as_deref();
+            crc_fast::crc32_iscsi(stored.unwrap_or_default())
+        };
+        let of_indexes = std::array::from_fn(|number| of_index(IndexType::ALL[number]));
         drop(indexes);
         let encode = |form| manifest.encode(form).map_err(|error| error.context(meta));
-        let plain = encode(Form::plain(size))?;
-        let (manifest, data_bytes) = match encoder {
-            None => client
-                .upload(&log, data, size)
-                .await
-                .map(|()| (plain, size))?,
+        // Rejects an oversized manifest before anything is written.
+        let (mut form, mut data_bytes) = (Form::plain(size), size);
+        encode(Form::plain(size))?;
+        let (block_size, blocks) = match encoder {
+            None => {
+                let blocks = client.upload_in_blocks(&log, data, size, block_size(size));
+                (block_size(size), blocks.await?)
+            }
             Some(encoder) => {
-                let sizes = client
-                    .upload_encoded(&log, data, size, encoder.clone())
-                    .await?;
-                let form = Form {
-                    chunks: encoder.chunk_index(size, &sizes)?,
-                    compressed: encoder.compresses,
-                    key: encoder.wrapped_key(),
-                };
-                let stored = sizes.into_iter().map(u64::from).sum();
-                data.stored_size.get_or_init(|| stored);
-                (encode(form)?, stored)
+                let chunks = client.upload_encoded(&log, data, size, encoder.clone());
+                let chunks = chunks.await?;
+                let sizes = Vec::from_iter(chunks.iter().map(|chunk| chunk.size));
+                form.chunks = encoder.chunk_index(size, &sizes)?;
+                (form.compressed, form.key) = (encoder.compresses, encoder.wrapped_key());
+                data_bytes = sizes.into_iter().map(u64::from).sum();
+                (
+                    encoder.chunk_size,
+                    chunks.iter().map(|c| c.checksum).collect(),
+                )
             }
         };
+        form.checksums = Some(Checksums {
+            block_size,
+            blocks: blocks.into(),
+            indexes: of_indexes,
+        });
+        data.packing.get_or_init(|| Packing {
+            size: data_bytes,
+            is_checked: true,
+            is_encrypted: form.key.is_some(),
+        });
+        let manifest = encode(form)?;
         let all_bytes = data_bytes + (joined.len() + manifest.len()) as u64;
-        client.put(&self.path(meta, INDEXES)?, joined).await?;
+        client
+            .put(&self.reader.path(meta, INDEXES)?, joined)
+            .await?;
         if let Some(gate) = data.gate.clone() {
             gate.await?;
         }
@@ -148,13 +178,13 @@ impl Bucket {
     }
 
     /// New data would be unreadable under an old manifest. So an earlier copy with this id is kept
-    /// if it is complete; otherwise its manifest is deleted first. Returns the kept copy's data
-    /// size and total size.
+    /// if it is complete; otherwise its manifest is deleted first. Returns how the kept copy is
+    /// stored, and its total size.
     async fn keep_earlier_copy(
         &self,
         meta: &RemoteLogSegmentMetadata,
-    ) -> Result<Option<(u64, u64)>> {
-        let (client, path) = (&self.0.client, self.path(meta, MANIFEST)?);
+    ) -> Result<Option<(Packing, u64)>> {
+        let (client, path) = (self.client, self.reader.path(meta, MANIFEST)?);
         let bytes = match client.get(&path, limits::MANIFEST_BYTES).await {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             // Without the right to list, S3 refuses a missing key.
@@ -167,15 +197,18 @@ impl Bucket {
             let manifest = Manifest::parse(&bytes).map_err(|error| error.context(&path))?;
             let (earlier, indexes) = (&manifest.segment, manifest.indexes_size());
             let is_same = (earlier.offsets(), earlier.size()) == (meta.offsets(), meta.size());
-            let is_safe = manifest.is_encrypted() || !self.0.transforms.encrypts();
-            for (suffix, size) in [(LOG, earlier.stored_size()), (INDEXES, indexes)] {
-                let last =
-                    client.download(self.path(meta, suffix)?, size.saturating_sub(1)..size, size);
+            let is_safe = earlier.is_encrypted() || !self.transforms.encrypts();
+            for (suffix, size) in [(LOG, earlier.packing().size), (INDEXES, indexes)] {
+                let last = client.download(
+                    self.reader.path(meta, suffix)?,
+                    size.saturating_sub(1)..size,
+                    size,
+                );
                 last.into_bytes().await?;
             }
             let sizes = (
-                earlier.stored_size(),
-                earlier.stored_size() + indexes + bytes.len() as u64,
+                earlier.packing(),
+                earlier.packing().size + indexes + bytes.len() as u64,
             );
             Ok::<_, Error>((is_same && is_safe).then_some(sizes))
         };
@@ -186,7 +219,7 @@ impl Bucket {
             }
             _ => {}
         }
-        self.forget(meta);
+        self.reader.forget(meta);
         client.delete(&[path]).await.map(|()| None)
     }
 
@@ -195,7 +228,7 @@ impl Bucket {
         meta: &RemoteLogSegmentMetadata,
         bytes: u64,
     ) -> Result<Option<Bytes>> {
-        let (fields, prefix) = (&self.0.custom_fields, self.0.client.prefix());
+        let (fields, prefix) = (self.custom_fields, self.client.prefix());
         if fields.is_empty() {
             return Ok(None);
         }

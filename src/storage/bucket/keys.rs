@@ -30,6 +30,12 @@ pub(crate) struct Orphan {
     pub(crate) object: Listed,
 }
 
+impl Orphan {
+    pub(crate) fn is_data(&self) -> bool {
+        self.object.key.ends_with(LOG)
+    }
+}
+
 /// One page of a partition's keys.
 #[derive(Debug, Default)]
 pub(crate) struct Keys {
@@ -61,27 +67,20 @@ pub(crate) struct KeyListing {
     held: Vec<Listed>,
 }
 
-impl Bucket {
+impl KeyListing {
     /// Lists the segments that start in `starts`. A range from 0 includes the summary, and a range
     /// up to `i64::MAX` includes the partition records.
-    pub(crate) fn keys(&self, partition: &TopicIdPartition, starts: Range<i64>) -> KeyListing {
+    pub(crate) fn new(bucket: &Bucket, partition: &TopicIdPartition, starts: Range<i64>) -> Self {
         let folder = layout::folder(partition);
         let after = (starts.start > 0).then(|| layout::offset_key(partition, starts.start));
-        KeyListing {
-            listing: self.0.client.list(&folder, after.as_deref()),
+        Self {
+            listing: bucket.client().list(&folder, after.as_deref()),
             folder,
             starts,
             held: Vec::new(),
         }
     }
 
-    /// Whether a range can be listed without listing the whole partition.
-    pub(crate) fn lists_ranges(&self) -> bool {
-        self.0.client.lists_ranges()
-    }
-}
-
-impl KeyListing {
     pub(crate) fn is_done(&self) -> bool {
         self.starts.is_empty()
     }

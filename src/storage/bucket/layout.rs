@@ -1,8 +1,13 @@
 //! The keys of the default layout, which is that of Aiven's Kafka plugin:
 //! `<topic>-<topic id>/<partition>/<start offset>-<segment id>.<suffix>`.
 
+use object_store::path::Path;
+
+use crate::Result;
 use crate::format::Uuid;
-use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::client::{Client, exact_path};
+use crate::storage::custom::Relocation;
+use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition, TopicKey};
 
 pub(super) const LOG: &str = ".log";
 pub(super) const INDEXES: &str = ".indexes";
@@ -48,6 +53,22 @@ impl Name {
     }
 }
 
+/// Where an object of `segment` is: under its plain key, where its custom metadata says, or in the layout.
+pub(super) fn path_of(
+    client: &Client,
+    segment: &RemoteLogSegmentMetadata,
+    suffix: &str,
+) -> Result<Path> {
+    if let Some(key) = segment.plain_key() {
+        return client.path(key);
+    }
+    let moved = Relocation::parse(segment.custom_metadata().map_or(&[], |bytes| bytes));
+    let prefix = moved.prefix.unwrap_or(client.prefix());
+    let stem = moved.stem.map(str::to_owned);
+    let stem = stem.unwrap_or_else(|| Name::of(segment).stem());
+    exact_path(&format!("{prefix}{stem}{suffix}"))
+}
+
 /// Reads the name of a segment's object within its partition: the start offset, the id and the suffix.
 pub(super) fn parse_file(file: &str) -> Option<(i64, Uuid, &'static str)> {
     let (offset, rest) = file.split_at_checked(OFFSET_LENGTH)?;
@@ -60,11 +81,15 @@ pub(super) fn parse_file(file: &str) -> Option<(i64, Uuid, &'static str)> {
 }
 
 pub(super) fn folder(partition: &TopicIdPartition) -> String {
-    format!("{}/{}", topic_folder(partition), partition.partition())
+    format!(
+        "{}/{}",
+        topic_folder(&TopicKey::of(partition)),
+        partition.partition()
+    )
 }
 
-pub(super) fn topic_folder(partition: &TopicIdPartition) -> String {
-    format!("{}-{}", partition.topic(), partition.topic_id())
+pub(super) fn topic_folder(topic: &TopicKey) -> String {
+    format!("{}-{}", topic.name, topic.id)
 }
 
 /// The key prefix of the segments that start at `offset`.
@@ -73,16 +98,18 @@ pub(super) fn offset_key(partition: &TopicIdPartition, offset: i64) -> String {
 }
 
 /// Reads `<topic>-<topic id>`.
-pub(super) fn parse_topic(folder: &str) -> Option<(&str, Uuid)> {
-    let (topic, id) = folder.split_at_checked(folder.len().checked_sub(ID_LENGTH)?)?;
-    Some((topic.strip_suffix('-')?, id.parse().ok()?))
+pub(super) fn parse_topic(folder: &str) -> Option<TopicKey> {
+    let (name, id) = folder.split_at_checked(folder.len().checked_sub(ID_LENGTH)?)?;
+    Some(TopicKey {
+        name: name.strip_suffix('-')?.into(),
+        id: id.parse().ok()?,
+    })
 }
 
 /// Reads `<topic>-<topic id>/<partition>`.
 pub(super) fn parse_folder(folder: &str) -> Option<TopicIdPartition> {
     let (topic, number) = folder.split_once('/')?;
-    let (topic, id) = parse_topic(topic)?;
-    let partition = TopicIdPartition::new(id, topic, number.parse().ok()?).ok()?;
+    let partition = parse_topic(topic)?.partition(number.parse().ok()?).ok()?;
     (self::folder(&partition) == folder).then_some(partition)
 }
 

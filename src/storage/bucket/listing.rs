@@ -2,9 +2,9 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::Bucket;
 use super::layout::{self, Name};
-use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition, TopicPartition};
+use super::{Bucket, KeyListing};
+use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition, TopicKey, TopicPartition};
 use crate::{Error, ErrorKind, Result};
 
 /// Topics whose partitions are listed at once.
@@ -23,17 +23,9 @@ pub(crate) enum Described {
 impl Bucket {
     /// The partitions in the bucket, or those of one topic name, in order.
     pub async fn partitions(&self, topic: Option<&str>) -> Result<Vec<TopicIdPartition>> {
-        let (client, topics) = (&self.0.client, self.topic_folders(topic).await?);
-        let folders = stream::iter(topics)
-            .map(|topic| async move { client.list_folders(&format!("{topic}/")).await });
-        let folders = folders
-            .buffer_unordered(TOPICS_AT_ONCE)
-            .try_concat()
-            .await?;
-        let mut found: Vec<_> = folders
-            .iter()
-            .filter_map(|f| layout::parse_folder(f))
-            .collect();
+        let topics = stream::iter(self.topics(topic).await?);
+        let lists = topics.map(|topic| async move { self.partitions_of(&topic).await });
+        let mut found = lists.buffer_unordered(TOPICS_AT_ONCE).try_concat().await?;
         found.sort_unstable();
         // Beside another id of its name, a folder with no log is only what was left of one.
         let mut partitions = Vec::new();
@@ -47,13 +39,22 @@ impl Bucket {
         Ok(partitions)
     }
 
-    async fn topic_folders(&self, topic: Option<&str>) -> Result<Vec<String>> {
-        let start = topic.map(|topic| format!("{topic}-")).unwrap_or_default();
-        let mut folders = self.0.client.list_folders(&start).await?;
-        folders.retain(|folder| {
-            layout::parse_topic(folder).is_some_and(|(name, _)| topic.is_none_or(|t| t == name))
-        });
-        Ok(folders)
+    /// The topics that have a folder, or those of one name.
+    pub(crate) async fn topics(&self, name: Option<&str>) -> Result<Vec<TopicKey>> {
+        let start = name.map(|name| format!("{name}-")).unwrap_or_default();
+        let folders = self.client().list_folders(&start).await?;
+        let mut topics = Vec::from_iter(folders.iter().filter_map(|f| layout::parse_topic(f)));
+        topics.retain(|topic| name.is_none_or(|name| *name == *topic.name));
+        Ok(topics)
+    }
+
+    pub(crate) async fn partitions_of(&self, topic: &TopicKey) -> Result<Vec<TopicIdPartition>> {
+        let start = layout::topic_folder(topic) + "/";
+        let folders = self.client().list_folders(&start).await?;
+        Ok(folders
+            .iter()
+            .filter_map(|f| layout::parse_folder(f))
+            .collect())
     }
 
     /// Infers the partition's id if its topic has just one, without checking that it exists. That
@@ -62,8 +63,8 @@ impl Bucket {
         &self,
         name: &TopicPartition,
     ) -> Result<Option<TopicIdPartition>> {
-        Ok(match &self.topic_folders(Some(name.topic())).await?[..] {
-            [only] => layout::parse_topic(only).map(|(_, id)| name.clone().with_id(id)),
+        Ok(match &self.topics(Some(name.topic())).await?[..] {
+            [only] => Some(name.clone().with_id(only.id)),
             _ => None,
         })
     }
@@ -91,7 +92,7 @@ impl Bucket {
 
     /// Whether the partition has a segment or a partition record.
     pub(crate) async fn has_log(&self, partition: &TopicIdPartition) -> Result<bool> {
-        let first = self.keys(partition, 0..i64::MAX).next().await?;
+        let first = KeyListing::new(self, partition, 0..i64::MAX).next().await?;
         Ok(!(first.segments.is_empty() && first.records.is_empty()))
     }
 
@@ -101,7 +102,9 @@ impl Bucket {
         partition: &TopicIdPartition,
         offset: i64,
     ) -> Result<Vec<Name>> {
-        let page = self.keys(partition, offset..i64::MAX).next().await?;
+        let page = KeyListing::new(self, partition, offset..i64::MAX)
+            .next()
+            .await?;
         let name = |segment: &super::ListedSegment| Name {
             partition: partition.clone(),
             start_offset: segment.start_offset,
@@ -113,8 +116,14 @@ impl Bucket {
     /// Reads a manifest as part of a bulk load, which does not delay readers. Only a store failure
     /// is an error.
     pub(crate) async fn describe_in_bulk(&self, name: &Name, cache: bool) -> Result<Described> {
-        let path = self.0.client.path(&name.manifest_key())?;
-        match self.0.manifests.get_in_bulk(&path, name, cache).await {
+        let path = self.client().path(&name.manifest_key())?;
+        match self
+            .0
+            .reader
+            .manifests
+            .get_in_bulk(&path, name, cache)
+            .await
+        {
             Ok(manifest) => Ok(Described::Segment(manifest.segment.clone())),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Described::Gone),
             Err(error) if error.is_bad_data() => Ok(Described::Unreadable(error)),
@@ -124,7 +133,14 @@ impl Bucket {
 
     /// A segment's metadata, from its manifest.
     pub(crate) async fn describe(&self, name: &Name) -> Result<RemoteLogSegmentMetadata> {
-        let path = self.0.client.path(&name.manifest_key())?;
-        Ok(self.0.manifests.get(&path, name).await?.segment.clone())
+        let path = self.client().path(&name.manifest_key())?;
+        Ok(self
+            .0
+            .reader
+            .manifests
+            .get(&path, name)
+            .await?
+            .segment
+            .clone())
     }
 }

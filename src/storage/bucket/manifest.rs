@@ -8,9 +8,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::checksums::{self, Checksums};
 use crate::format::{EpochHistory, Uuid};
 use crate::storage::transform::{ChunkIndex, Stored, Table, Wrapped};
-use crate::storage::{IndexType, Notes, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{IndexType, Notes, Packing, RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::{Error, ErrorKind, Result, limits};
 
 const VERSION: &str = "1";
@@ -20,6 +21,8 @@ pub(super) struct Manifest {
     indexes: Indexes,
     /// How its data is transformed, if it is. A segment that cannot be read can still be listed.
     pub(super) stored: Option<Result<Arc<Stored>>>,
+    /// `None` if Aiven's plugin wrote it, or a release before 0.3.
+    pub(super) checksums: Option<Checksums>,
 }
 
 /// The manifest fields that describe how the data is stored.
@@ -27,6 +30,7 @@ pub(super) struct Form {
     pub(super) chunks: ChunkIndex,
     pub(super) compressed: bool,
     pub(super) key: Option<Wrapped>,
+    pub(super) checksums: Option<Checksums>,
 }
 
 impl Form {
@@ -35,6 +39,7 @@ impl Form {
             chunks: ChunkIndex::plain(size),
             compressed: false,
             key: None,
+            checksums: None,
         }
     }
 }
@@ -73,15 +78,9 @@ impl Manifest {
             segment: segment.clone(),
             indexes,
             stored: None,
+            checksums: None,
         };
         Ok((manifest, joined.into()))
-    }
-
-    pub(super) fn is_encrypted(&self) -> bool {
-        self.stored
-            .iter()
-            .flatten()
-            .any(|stored| stored.is_encrypted())
     }
 
     pub(super) fn table(&self) -> Option<&Table> {
@@ -125,16 +124,19 @@ impl Manifest {
                 segment_leader_epochs: segment.leader_epochs().entries().iter().copied().collect(),
                 opaque: segment.is_opaque(),
                 notes: segment.notes(),
+                checksums: form.checksums,
             },
         };
         let bytes = serde_json::to_vec(&json)
             .map_err(|error| Error::invalid("cannot write a manifest").with_source(error))?;
+        let bytes = checksums::seal(bytes);
         limits::check("the manifest", bytes.len() as u64, limits::MANIFEST_BYTES)?;
         Ok(bytes.into())
     }
 
     pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
         let damaged = |error| Error::corrupt("the manifest is damaged").with_source(error);
+        let is_sealed = checksums::is_sealed(bytes)?;
         let Versioned { version } = serde_json::from_slice(bytes).map_err(damaged)?;
         if version != VERSION {
             let message =
@@ -143,20 +145,31 @@ impl Manifest {
         }
         let json: Json = serde_json::from_slice(bytes).map_err(damaged)?;
         let (chunks, compressed, key) = (json.chunk_index, json.compression, json.encryption);
+        let mut segment = json.remote_log_segment_metadata;
+        let (checksums, is_encrypted) = (segment.checksums.take(), key.is_some());
+        if checksums.is_some() && !is_sealed {
+            return Err(Error::corrupt("the manifest has lost its checksum"));
+        }
         let stored = (compressed || key.is_some() || !chunks.is_fixed()).then(|| {
             let table = Table::new(&chunks, compressed, key.is_some())?;
             Ok(Stored::new(table, compressed, key))
         });
-        let stored_size = stored
-            .iter()
-            .flatten()
-            .map(|stored| stored.table.stored_size())
-            .next();
+        let size = chunks.original_file_size;
+        let table = stored.iter().flatten().map(|stored| &stored.table).next();
+        let packing = Packing {
+            size: table.map_or(size, Table::stored_size),
+            is_checked: checksums.is_some(),
+            is_encrypted,
+        };
+        let block = checksums.as_ref().map(|all| all.block_size);
+        if stored.is_none() && block.is_some_and(|block| block != checksums::block_size(size)) {
+            let message = "its blocks are of a size that this version does not know";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let indexes = json.segment_indexes;
         limits::check("the indexes", indexes.size(), limits::INDEX_BYTES)?;
         let no_aborts = indexes.transaction.is_none_or(|span| span.size == 0);
-        let segment = json.remote_log_segment_metadata;
-        let segment = segment.build(chunks.original_file_size, stored_size, no_aborts);
+        let segment = segment.build(size, packing, no_aborts);
         let segment = segment.map_err(|error| match error.kind() {
             ErrorKind::LimitExceeded => error,
             _ => Error::corrupt("the manifest is damaged").with_source(error),
@@ -165,6 +178,7 @@ impl Manifest {
             segment,
             indexes,
             stored,
+            checksums,
         })
     }
 }
@@ -234,13 +248,15 @@ struct Segment {
     opaque: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     notes: Option<Notes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    checksums: Option<Checksums>,
 }
 
 impl Segment {
     fn build(
         self,
         size: u64,
-        stored_size: Option<u64>,
+        packing: Packing,
         no_aborts: bool,
     ) -> Result<RemoteLogSegmentMetadata> {
         let SegmentId {
@@ -258,7 +274,7 @@ impl Segment {
             .transaction_index_empty(no_aborts)
             .opaque(self.opaque)
             .notes(self.notes)
-            .stored_size(stored_size)
+            .packing(Some(packing))
             .build()
     }
 }

@@ -18,6 +18,7 @@ use tokio::time::{Instant, timeout};
 
 use super::layout::Name;
 use super::manifest::Manifest;
+use super::sealed::read_twice;
 use crate::flight::{Flight, Flights, Load};
 use crate::storage::client::Client;
 use crate::storage::latency::{Hedging, THROTTLED};
@@ -27,10 +28,9 @@ use crate::{Error, Result, limits, metrics};
 /// At about 500 bytes each, this many manifests take 32 MiB.
 const CACHED: u64 = 65_536;
 
-/// The cache weight of a transformed segment: this for its key, plus one per `CHUNKS_PER_WEIGHT`
-/// chunks.
-const KEY_WEIGHT: usize = 4;
-const CHUNKS_PER_WEIGHT: usize = 128;
+/// A manifest weighs one, this much more for a key, and one more for each `ENTRIES_PER_WEIGHT` chunks or checksums.
+const KEY_WEIGHT: usize = 3;
+const ENTRIES_PER_WEIGHT: usize = 128;
 
 /// Larger reads are not hedged: their time is mostly transfer, which a second request would repeat.
 const HEDGED_BYTES: u64 = 1 << 20;
@@ -78,9 +78,10 @@ impl Manifests {
             cache: Cache::builder()
                 .max_capacity(CACHED)
                 .weigher(|_, manifest: &Arc<Manifest>| {
-                    manifest.table().map_or(1, |table| {
-                        (KEY_WEIGHT + table.len() / CHUNKS_PER_WEIGHT) as u32
-                    })
+                    let chunks = manifest.table().map_or(0, |table| table.len());
+                    let blocks = manifest.checksums.as_ref().map_or(0, |c| c.blocks.len());
+                    let key = KEY_WEIGHT * usize::from(manifest.segment.is_encrypted());
+                    (1 + key + (chunks + blocks) / ENTRIES_PER_WEIGHT) as u32
                 })
                 .eviction_policy(EvictionPolicy::lru())
                 .build(),
@@ -197,8 +198,11 @@ struct SmallReads {
 
 impl SmallReads {
     async fn manifest(&self, path: &Path, name: &Name) -> Result<Arc<Manifest>> {
-        let bytes = self.whole(path, 0, limits::MANIFEST_BYTES).await?;
-        let mut manifest = Manifest::parse(&bytes).map_err(|error| error.context(path))?;
+        let read = || async {
+            let bytes = self.whole(path, 0, limits::MANIFEST_BYTES).await?;
+            Manifest::parse(&bytes).map_err(|error| error.context(path))
+        };
+        let mut manifest = read_twice(read).await?;
         if Name::of(&manifest.segment) != *name {
             let (asked, own) = (
                 name.manifest_key(),

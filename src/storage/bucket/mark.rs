@@ -55,13 +55,9 @@ impl Mark {
         };
         (mark.key_in(folder) == key).then_some(mark)
     }
-}
 
-impl Bucket {
-    pub(crate) async fn put_mark(&self, partition: &TopicIdPartition, mark: Mark) -> Result<()> {
-        let client = &self.0.client;
-        client
-            .put(&client.path(&mark.key(partition))?, Bytes::new())
-            .await
+    pub(crate) async fn put(self, bucket: &Bucket, partition: &TopicIdPartition) -> Result<()> {
+        let path = bucket.client().path(&self.key(partition))?;
+        bucket.client().put(&path, Bytes::new()).await
     }
 }

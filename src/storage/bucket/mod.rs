@@ -1,11 +1,12 @@
 //! [`RemoteStorageManager`] on an object store.
 //!
 //! The manifest is written last and deleted first, so a segment exists exactly when its manifest
-//! does. No byte is served before the manifest has said how the bytes are stored; but on a cold
-//! manifest, if they are likely to be stored as they are, the request for them goes out beside it.
+//! does.
 
 mod check;
+mod checksums;
 mod copy;
+mod heartbeat;
 mod keys;
 mod layout;
 mod listing;
@@ -13,44 +14,45 @@ mod manifest;
 mod manifests;
 mod mark;
 mod owner;
+mod read;
 mod record;
 mod sealed;
 mod summary;
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::FutureExt;
-use futures::future::{Either, select};
 use object_store::ObjectStore;
 use object_store::list::PaginatedListStore;
-use object_store::path::Path;
-use tokio::time::Instant;
 
 pub use self::check::Capability;
-pub(crate) use self::keys::{Keys, ListedSegment, Orphan};
+use self::copy::Copier;
+pub(crate) use self::heartbeat::Heartbeats;
+pub(crate) use self::keys::{KeyListing, Keys, ListedSegment, Orphan};
 pub(crate) use self::layout::Name;
 use self::layout::{INDEXES, LOG, MANIFEST};
 pub(crate) use self::listing::Described;
-use self::manifest::Manifest;
 pub(crate) use self::manifests::BULK_READS;
 use self::manifests::Manifests;
 pub(crate) use self::mark::Mark;
+use self::owner::Owners;
+pub(crate) use self::owner::{LEASE, Owner, READ_ONLY, refuse_read_only};
+use self::read::{Reader, no_such_index};
 pub(crate) use self::record::Bounds;
 pub(crate) use self::summary::SummaryPart;
-use super::client::{Backend, BucketStats, Client, exact_path};
-use super::custom::{CustomField, Relocation};
+use super::client::{Backend, BucketStats, Client};
+use super::custom::CustomField;
 use super::location::Location;
-use super::transform::{Decoder, Transforms};
+use super::transform::Transforms;
 use super::{
     IndexType, LogSegmentData, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentStream,
-    StoreOptions, TopicIdPartition,
+    StoreOptions, TopicIdPartition, TopicKey,
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 /// Segments in S3, in a folder or in any [`ObjectStore`], with no prefetch. It is cheap to clone.
 ///
@@ -59,9 +61,8 @@ use crate::{Error, ErrorKind, Result};
 pub struct Bucket(Arc<Inner>);
 
 struct Inner {
-    client: Client,
-    manifests: Manifests,
-    transforms: Transforms,
+    reader: Arc<Reader>,
+    owners: Owners,
     custom_fields: BTreeSet<CustomField>,
 }
 
@@ -102,34 +103,71 @@ impl Bucket {
 
     fn on(client: Client, options: &StoreOptions) -> Result<Self> {
         Ok(Self(Arc::new(Inner {
-            manifests: Manifests::new(client.clone()),
-            client,
-            transforms: Transforms::new(&options.transforms)?,
+            owners: Owners::new(client.clone()),
+            reader: Arc::new(Reader {
+                manifests: Manifests::new(client.clone()),
+                client,
+                transforms: Transforms::new(&options.transforms)?,
+            }),
             custom_fields: options.custom_fields.clone(),
         })))
     }
 
     /// Counts of requests and bytes.
     pub fn stats(&self) -> BucketStats {
-        self.0.client.stats()
+        self.client().stats()
     }
 
     /// Waits until the multipart uploads that failed or were dropped have been aborted. Call it
     /// before the runtime shuts down.
     pub async fn wait_for_aborts(&self) {
-        self.0.client.wait_for_aborts().await;
+        self.client().wait_for_aborts().await;
+    }
+
+    /// Tests every capability that segue needs from the store, under a scratch key that it then
+    /// deletes. It uploads a little more than one part.
+    ///
+    /// If writes fail, only that failure is reported.
+    pub async fn check(&self) -> Vec<Capability> {
+        check::check(self.client()).await
     }
 
     pub(crate) fn client(&self) -> &Client {
-        &self.0.client
+        &self.0.reader.client
+    }
+
+    pub(crate) fn owners(&self) -> &Owners {
+        &self.0.owners
+    }
+
+    /// Fails unless `topic` takes a segment with these settings, by an answer that is younger than `max_age`.
+    pub(crate) async fn admit(&self, topic: &TopicKey, max_age: Duration) -> Result<()> {
+        self.client().require_writable()?;
+        let encrypts = self.0.reader.transforms.encryption();
+        let admit = |owner: &mut Owner| owner.admit(encrypts);
+        self.owners().update(topic, max_age, admit).await.map(drop)
+    }
+
+    /// A segment as its manifest describes it.
+    pub(crate) async fn described(
+        &self,
+        meta: &RemoteLogSegmentMetadata,
+    ) -> Result<RemoteLogSegmentMetadata> {
+        Ok(self.0.reader.manifest(meta).await?.segment.clone())
+    }
+
+    /// Whether a segment's custom metadata puts it outside this bucket's layout.
+    pub(crate) fn is_relocated(&self, meta: &RemoteLogSegmentMetadata) -> Result<bool> {
+        let usual = self.client().path(&Name::of(meta).manifest_key())?;
+        Ok(self.0.reader.path(meta, MANIFEST)? != usual)
     }
 
     pub(crate) async fn delete_keys(&self, keys: impl IntoIterator<Item = String>) -> Result<()> {
         /// Within every store's limit for one request.
         const KEYS: usize = 250;
-        let paths = keys.into_iter().map(|key| self.0.client.path(&key));
+        let paths = keys.into_iter().map(|key| self.client().path(&key));
         for paths in paths.collect::<Result<Vec<_>>>()?.chunks(KEYS) {
-            self.0.client.delete(paths).await?;
+            self.client().delete(paths).await?;
         }
         Ok(())
     }
@@ -137,7 +175,7 @@ impl Bucket {
     /// Deletes all that segue has stored of a partition: manifests first and records last, so that
     /// what an interruption leaves is never served. Other programs' objects stay.
     pub(crate) async fn delete_partition(&self, partition: &TopicIdPartition) -> Result<()> {
-        let listed = self.0.client.list(&layout::folder(partition), None);
+        let listed = self.client().list(&layout::folder(partition), None);
         let stage = |key: String| {
             let file = layout::parse_file(key.rsplit('/').next()?);
             let stage = match file.map(|(_, _, suffix)| suffix) {
@@ -157,70 +195,23 @@ impl Bucket {
         Ok(())
     }
 
-    fn path(&self, meta: &RemoteLogSegmentMetadata, suffix: &str) -> Result<Path> {
-        if let Some(key) = meta.plain_key() {
-            return self.0.client.path(key);
-        }
-        let moved = Relocation::parse(meta.custom_metadata().map_or(&[], |bytes| bytes));
-        let prefix = moved.prefix.unwrap_or(self.0.client.prefix());
-        let stem = moved
-            .stem
-            .map_or_else(|| Name::of(meta).stem(), str::to_owned);
-        exact_path(&format!("{prefix}{stem}{suffix}"))
-    }
-
-    /// The manifest of a segment that can be served as `meta` describes it.
-    async fn manifest(&self, meta: &RemoteLogSegmentMetadata) -> Result<Arc<Manifest>> {
-        let path = self.path(meta, MANIFEST)?;
-        let manifest = self.0.manifests.get(&path, &Name::of(meta)).await?;
-        if Name::of(&manifest.segment) != Name::of(meta) {
-            let message = format!("{path} describes {}, and not {meta}", manifest.segment);
-            return Err(Error::corrupt(message));
-        }
-        let (stored, given) = (manifest.segment.size(), meta.size());
-        if stored != given {
-            let message = format!("{meta} has {stored} bytes, but its metadata says {given}");
-            return Err(Error::corrupt(message));
-        }
-        Ok(manifest)
-    }
-
     /// Whether the objects at the keys of `meta` are its own. Custom metadata can name any key, so a
     /// relocated segment must be one that would be read.
     async fn owns_its_keys(&self, meta: &RemoteLogSegmentMetadata) -> Result<bool> {
-        let (path, usual) = (self.path(meta, MANIFEST)?, Name::of(meta).stem() + MANIFEST);
-        if path == self.0.client.path(&usual)? {
+        if !self.is_relocated(meta)? {
             return Ok(true);
         }
         self.forget(meta);
-        match self.manifest(meta).await {
+        match self.described(meta).await {
             // An interrupted delete leaves no manifest. Then only the key says whose the rest is.
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                Ok(path.as_ref().ends_with(&usual))
+                let path = self.0.reader.path(meta, MANIFEST)?;
+                Ok(path.as_ref().ends_with(&Name::of(meta).manifest_key()))
             }
             manifest => manifest
                 .map(|_| true)
                 .map_err(|error| error.context(format_args!("{meta} is not deleted"))),
         }
-    }
-
-    /// `None` for a segment that is stored as it is.
-    async fn decoder(&self, meta: &RemoteLogSegmentMetadata) -> Result<Option<Decoder>> {
-        if meta.plain_key().is_some() {
-            return Ok(None);
-        }
-        self.decoder_of(&*self.manifest(meta).await?).await
-    }
-
-    async fn decoder_of(&self, manifest: &Manifest) -> Result<Option<Decoder>> {
-        let Some(stored) = manifest.stored.clone() else {
-            return Ok(None);
-        };
-        let decoder = async { self.0.transforms.decoder(&stored?).await };
-        decoder
-            .await
-            .map(Some)
-            .map_err(|error| error.context(&manifest.segment))
     }
 }
 
@@ -232,7 +223,17 @@ impl RemoteStorageManager for Bucket {
         meta: &RemoteLogSegmentMetadata,
         data: &LogSegmentData,
     ) -> Result<Option<Bytes>> {
-        self.copy(meta, data).await
+        if meta.plain_key().is_none() {
+            let topic = TopicKey::of(meta.partition());
+            self.admit(&topic, Duration::MAX).await?;
+        }
+        let copier = Copier {
+            client: self.client(),
+            transforms: &self.0.reader.transforms,
+            custom_fields: &self.0.custom_fields,
+            reader: &self.0.reader,
+        };
+        copier.copy(meta, data).await
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(segment = %meta, start = start, end = end))]
@@ -242,36 +243,12 @@ impl RemoteStorageManager for Bucket {
         start: u64,
         end: Option<u64>,
     ) -> Result<SegmentStream> {
-        let (range, log) = (meta.byte_range(start, end)?, self.path(meta, LOG)?);
-        if meta.plain_key().is_some() {
-            return self.0.client.download_pinned(log, range, meta.size()).await;
-        }
-        let download = |range, size| self.0.client.download(log.clone(), range, size);
-        let plain = download(range.clone(), meta.size()).begun();
-        let mut plain = Box::pin(plain.map(|bytes| (bytes, Instant::now())));
-        let (mut early, decoder) = (None, pin!(self.decoder(meta)));
-        // The manifest's error goes first: it says why the bytes are not as expected.
-        let decoder = match self.chunk_size(meta) {
-            Some(_) => decoder.await?,
-            None => match select(decoder, &mut plain).await {
-                Either::Left((decoder, _)) => decoder?,
-                Either::Right((begun, decoder)) => {
-                    early = Some(begun);
-                    decoder.await?
-                }
-            },
+        let range = meta.byte_range(start, end)?;
+        let Some(key) = meta.plain_key() else {
+            return self.0.reader.range(meta, range).await;
         };
-        if let Some(decoder) = decoder {
-            drop((plain, early));
-            return decoder.range(meta.clone(), range, download).begun().await;
-        }
-        let (bytes, arrived) = match early {
-            Some(begun) => begun,
-            None => plain.await,
-        };
-        let mut bytes = bytes?;
-        bytes.held_back = arrived.elapsed();
-        Ok(bytes)
+        let (client, size) = (self.client(), meta.size());
+        client.download_pinned(client.path(key)?, range, size).await
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(segment = %meta, %index))]
@@ -280,98 +257,58 @@ impl RemoteStorageManager for Bucket {
         meta: &RemoteLogSegmentMetadata,
         index: IndexType,
     ) -> Result<Bytes> {
-        let lacking = || Error::new(ErrorKind::NotFound, format!("{meta} has no {index}"));
         if meta.plain_key().is_some() {
-            return Err(lacking());
+            return Err(no_such_index(meta, index));
         }
-        let (manifests, path) = (&self.0.manifests, self.path(meta, INDEXES)?);
-        let cold = manifests.cached(&self.path(meta, MANIFEST)?).is_none();
-        let all = cold
-            .then(|| manifests.all_indexes(&path, meta.size()))
-            .flatten();
-        let manifest = self.manifest(meta).await?;
-        let decoder = self.decoder_of(&manifest).await?;
-        let (range, size) = (
-            manifest.index(index).ok_or_else(lacking)?,
-            manifest.indexes_size(),
-        );
-        let found = match all {
-            Some(all) if !range.is_empty() => all.await.and_then(|all| {
-                let whole = all.len() as u64 == size;
-                let found = all
-                    .get(range.start as usize..range.end as usize)
-                    .filter(|_| whole);
-                found.map(Bytes::copy_from_slice).ok_or_else(|| {
-                    let found = all.len();
-                    Error::corrupt(format!(
-                        "{path} has {found} bytes, but its manifest says {size}"
-                    ))
-                })
-            }),
-            _ => manifests.index(&path, range, size).await,
-        };
-        match found {
-            // Kafka takes "not found" for "no aborts", and remembers it. Here it would be a lie.
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                self.forget(meta);
-                self.manifest(meta).await?;
-                let message = format!("{meta} has a manifest, but its {index} is gone");
-                Err(Error::corrupt(message).with_source(error))
-            }
-            Ok(stored) if let Some(decoder) = decoder => {
-                let decoded = decoder.index(stored).await;
-                decoded.map_err(|error| error.context(format_args!("{meta}: its {index}")))
-            }
-            found => found,
-        }
+        self.0.reader.index(meta, index).await
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(segment = %meta))]
     async fn delete_log_segment_data(&self, meta: &RemoteLogSegmentMetadata) -> Result<()> {
-        let mut rest = vec![self.path(meta, LOG)?];
+        let mut rest = vec![self.0.reader.path(meta, LOG)?];
         if meta.plain_key().is_none() {
             if !self.owns_its_keys(meta).await? {
                 return Ok(());
             }
-            let deleted = self.0.client.delete(&[self.path(meta, MANIFEST)?]).await;
+            let deleted = self
+                .client()
+                .delete(&[self.0.reader.path(meta, MANIFEST)?])
+                .await;
             self.forget(meta);
             deleted?;
-            rest.push(self.path(meta, INDEXES)?);
+            rest.push(self.0.reader.path(meta, INDEXES)?);
         }
-        self.0.client.delete(&rest).await
+        self.client().delete(&rest).await
     }
 
     async fn prepare(&self, meta: &RemoteLogSegmentMetadata) -> Result<()> {
-        self.decoder(meta).await.map(drop)
+        if meta.plain_key().is_none() {
+            let manifest = self.0.reader.manifest(meta).await?;
+            self.0.reader.decoder(&manifest).await?;
+        }
+        Ok(())
     }
 
     fn forget(&self, meta: &RemoteLogSegmentMetadata) {
-        if let (Ok(manifest), Ok(indexes)) = (self.path(meta, MANIFEST), self.path(meta, INDEXES)) {
-            self.0.manifests.forget(&manifest, &indexes);
-        }
+        self.0.reader.forget(meta);
     }
 
     fn chunk_size(&self, meta: &RemoteLogSegmentMetadata) -> Option<u64> {
-        let manifest = || {
-            self.path(meta, MANIFEST)
-                .ok()
-                .filter(|_| meta.plain_key().is_none())
-        };
-        self.0.manifests.likely_chunk(manifest)
+        meta.plain_key().is_none().then(|| self.0.reader.unit(meta))
     }
 
     fn copies_are_identical(&self) -> bool {
-        !self.0.transforms.changes_uploads()
+        !self.0.reader.transforms.changes_uploads()
     }
 
     fn throttling(&self) -> f64 {
-        self.0.client.throttling()
+        self.client().throttling()
     }
 }
 
 impl fmt::Display for Bucket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.0.client.name(), self.0.client.prefix()) {
+        match (self.client().name(), self.client().prefix()) {
             (name, "") => f.write_str(name),
             (name, prefix) => write!(f, "{name}/{prefix}"),
         }
@@ -387,7 +324,7 @@ impl fmt::Debug for Bucket {
 /// Feeds `data` to each parser of what a bucket holds.
 #[cfg(fuzzing)]
 pub(crate) fn fuzz(data: &[u8]) {
-    Relocation::parse(data);
+    super::custom::Relocation::parse(data);
     super::transform::fuzz(data);
     let text = String::from_utf8_lossy(data);
     if let Some((start_offset, id, suffix)) = layout::parse_file(&text) {
@@ -399,12 +336,13 @@ pub(crate) fn fuzz(data: &[u8]) {
         SummaryPart::parse(&text),
     );
     let sealed = [sealed::checksum(data).as_bytes(), b"\n", data].concat();
+    let _ = sealed::open::<Owner>(&sealed);
     let _ = sealed::open::<record::Record>(&sealed);
     let _ = sealed::open::<(String, Vec<summary::Row>)>(&sealed);
-    if let Ok(manifest) = Manifest::parse(data) {
+    if let Ok(manifest) = manifest::Manifest::parse(data) {
         let again = manifest
             .encode(manifest::Form::plain(manifest.segment.size()))
-            .and_then(|bytes| Manifest::parse(&bytes));
+            .and_then(|bytes| manifest::Manifest::parse(&bytes));
         assert_eq!(
             again.ok().map(|again| again.segment),
             Some(manifest.segment)

@@ -1,67 +1,230 @@
-//! Which Kafka cluster may write a topic.
+//! Which Kafka cluster may write a topic, and whether the topic is encrypted or deleted.
 //!
-//! Each change of owner is a new object, `<topic>-<topic id>/owners/<generation>`, that is created only
-//! if it is absent. The highest generation holds.
+//! Each change is a new object, `owners/<topic>-<topic id>/<generation>`, that is created only if it is absent.
+//! The highest generation holds. None is ever deleted, or a stalled writer could create it again.
 
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use ::metrics::counter;
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
-use super::{Bucket, layout, sealed};
-use crate::storage::TopicIdPartition;
-use crate::{Error, ErrorKind, Result, limits};
+use super::{BULK_READS, layout, sealed};
+use crate::storage::TopicKey;
+use crate::storage::client::Client;
+use crate::{Error, ErrorKind, Result, limits, metrics};
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+const FOLDER: &str = "owners";
+
+/// A writer may act on an answer for this long after it asked. So a new owner waits longer than this before it
+/// looks at the topic.
+pub(crate) const LEASE: Duration = Duration::from_secs(1);
+
+/// How the id of a cluster from a read-only restore begins. Its brokers need no setting to know that they are one.
+pub(crate) const READ_ONLY: &str = "readonly";
+
+/// Each lost race is another writer's success, and a topic's record changes only a few times in its life.
+const RACES: usize = 8;
+
+/// The default is that of a topic with no record.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Owner {
-    generation: u64,
-    cluster_id: String,
+pub(crate) struct Owner {
+    pub(crate) generation: u64,
+    pub(crate) cluster_id: Option<String>,
+    /// Whether it has ever had an encrypted segment.
+    pub(crate) encrypted: bool,
+    /// In milliseconds since the Unix epoch.
+    pub(crate) deleted_at: Option<i64>,
+    /// If the cluster was restored: the first leader epoch that is its own, by partition.
+    pub(crate) restored_epochs: BTreeMap<i32, i32>,
 }
 
-impl Bucket {
-    async fn owner(&self, partition: &TopicIdPartition) -> Result<Option<Owner>> {
-        let (client, folder) = (&self.0.client, owners(partition));
-        let listed = client.list(&folder, None).collect().await?;
-        let generation = |key: &str| key.rsplit('/').next()?.parse::<u64>().ok();
-        let Some(newest) = listed.iter().filter_map(|o| generation(&o.key)).max() else {
-            return Ok(None);
-        };
-        let path = client.path(&format!("{folder}/{newest}"))?;
-        let object = client.get(&path, limits::STATE_RECORD_BYTES).await?;
-        let owner = sealed::open(&object.bytes);
-        owner.map_err(|error| error.context(format_args!("the owner record {path}")))
-    }
-
-    /// Fails if another cluster owns the topic. With `claims`, one that has no owner goes to `cluster`.
-    pub(crate) async fn check_owner(
-        &self,
-        partition: &TopicIdPartition,
-        cluster: &str,
-        claims: bool,
-    ) -> Result<()> {
-        let mut owner = self.owner(partition).await?;
-        if owner.is_none() && claims {
-            let first = Owner {
-                generation: 1,
-                cluster_id: cluster.to_owned(),
-            };
-            let path = self.0.client.path(&format!("{}/1", owners(partition)))?;
-            self.0.client.create(&path, sealed::seal(&first)?).await?;
-            owner = self.owner(partition).await?;
-        }
-        match owner.filter(|owner| owner.cluster_id != cluster) {
-            None => Ok(()),
-            Some(owner) => {
-                let message = format!(
-                    "the topic {} belongs to the cluster {}, and this is {cluster}; nothing was \
-                     changed; give each cluster a prefix of its own",
-                    partition.topic(),
-                    owner.cluster_id
-                );
-                Err(Error::new(ErrorKind::Conflict, message))
+impl Owner {
+    /// Fails unless `cluster` may change the topic. One with no owner goes to it.
+    pub(crate) fn claim(&mut self, cluster: Option<&str>) -> Result<()> {
+        refuse_read_only(cluster)?;
+        match (&self.cluster_id, cluster) {
+            (None, _) => self.cluster_id = cluster.map(str::to_owned),
+            (Some(owner), Some(cluster)) if owner == cluster => {}
+            (Some(owner), Some(cluster)) => {
+                return Err(refusal(format!(
+                    "it belongs to the cluster {owner}, and this is {cluster}; nothing was changed; \
+                     if this cluster should own it, run `segue owner STORE --set {cluster}`"
+                )));
+            }
+            (Some(owner), None) => {
+                return Err(refusal(format!(
+                    "it belongs to the cluster {owner}, and this writer does not know its own"
+                )));
             }
         }
+        Ok(())
+    }
+
+    /// Fails unless the topic takes a new segment. `encrypts` is `None` if the writer has no setting for that.
+    pub(super) fn admit(&mut self, encrypts: Option<bool>) -> Result<()> {
+        if self.deleted_at.is_some() {
+            return Err(refusal("it was deleted".to_owned()));
+        }
+        if self.encrypted && encrypts.is_none() {
+            return Err(refusal(
+                "it is encrypted, and this writer would add clear text; give it the key to encrypt \
+                 with, or turn encryption off explicitly (rsm.config.encryption.enabled=false, or \
+                 --clear-text)"
+                    .to_owned(),
+            ));
+        }
+        self.encrypted |= encrypts == Some(true);
+        Ok(())
     }
 }
 
-fn owners(partition: &TopicIdPartition) -> String {
-    format!("{}/owners", layout::topic_folder(partition))
+pub(crate) fn refuse_read_only(cluster: Option<&str>) -> Result<()> {
+    match cluster.filter(|id| id.starts_with(READ_ONLY)) {
+        Some(id) => Err(refusal(format!(
+            "the cluster {id} comes from a read-only restore, and never changes a bucket"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn refusal(message: String) -> Error {
+    Error::new(ErrorKind::Conflict, message)
+}
+
+/// The owner records of a bucket.
+pub(crate) struct Owners {
+    client: Client,
+    /// Each with when it was asked for.
+    known: Mutex<HashMap<TopicKey, (Instant, Owner)>>,
+}
+
+impl Owners {
+    pub(super) fn new(client: Client) -> Self {
+        Self {
+            client,
+            known: Mutex::default(),
+        }
+    }
+
+    /// The record in force. It takes one listing, and a read only if it has changed.
+    pub(crate) async fn get(&self, topic: &TopicKey) -> Result<Owner> {
+        let asked = Instant::now();
+        let newest = self.generations(topic).await?.into_iter().max();
+        self.load(topic, newest.unwrap_or(0), asked).await
+    }
+
+    /// Stores what `change` makes of the record in force, unless that is the same. An answer that is younger than
+    /// `max_age` is enough to tell that it is.
+    pub(crate) async fn update(
+        &self,
+        topic: &TopicKey,
+        max_age: Duration,
+        change: impl Fn(&mut Owner) -> Result<()>,
+    ) -> Result<Owner> {
+        let changed = |mut owner: Owner| change(&mut owner).map(|()| owner);
+        let known = self.known.lock().get(topic).cloned();
+        if let Some((_, owner)) = known.filter(|(asked, _)| asked.elapsed() < max_age)
+            && changed(owner.clone()).is_ok_and(|new| new == owner)
+        {
+            return Ok(owner);
+        }
+        for _ in 0..RACES {
+            let old = self.get(topic).await?;
+            let new = changed(old.clone()).map_err(|error| {
+                counter!(metrics::REFUSED_WRITES).increment(1);
+                error.context(format_args!("the topic {}", topic.name))
+            })?;
+            if new == old {
+                return Ok(new);
+            }
+            self.supersede(topic, new).await?;
+        }
+        let message = format!("the owner record of {} keeps changing", topic.name);
+        Err(Error::new(ErrorKind::NotReady, message))
+    }
+
+    /// Creates the generation after that of `owner`, unless another writer has.
+    pub(crate) async fn supersede(&self, topic: &TopicKey, mut owner: Owner) -> Result<()> {
+        owner.generation += 1;
+        let path = self.client.path(&key(topic, owner.generation))?;
+        self.client.create(&path, sealed::seal(&owner)?).await
+    }
+
+    /// Every generation that the topic has had, oldest first, with an error for each that cannot be read.
+    pub(crate) async fn history(&self, topic: &TopicKey) -> Result<Vec<(u64, Result<Owner>)>> {
+        let mut history = Vec::new();
+        for generation in self.generations(topic).await? {
+            match self.read(topic, generation).await {
+                Err(error) if !error.is_bad_data() => return Err(error),
+                read => history.push((generation, read)),
+            }
+        }
+        Ok(history)
+    }
+
+    /// The record in force of each topic that has one and is `wanted`, or why that cannot be read.
+    pub(crate) async fn all(
+        &self,
+        wanted: impl Fn(&TopicKey) -> bool,
+    ) -> Result<BTreeMap<TopicKey, Result<Owner>>> {
+        let asked = Instant::now();
+        let listed = self.client.list(FOLDER, None).collect().await?;
+        let keys = listed.iter().filter_map(|object| parse(&object.key));
+        let newest = BTreeMap::from_iter(keys.filter(|(topic, _)| wanted(topic)));
+        let load = |(topic, generation)| async move {
+            match self.load(&topic, generation, asked).await {
+                Err(error) if !error.is_bad_data() => Err(error),
+                owner => Ok((topic, owner)),
+            }
+        };
+        let loads = stream::iter(newest).map(load).buffered(BULK_READS);
+        loads.try_collect().await
+    }
+
+    async fn generations(&self, topic: &TopicKey) -> Result<Vec<u64>> {
+        let folder = format!("{FOLDER}/{}", layout::topic_folder(topic));
+        let listed = self.client.list(&folder, None).collect().await?;
+        let keys = listed.iter().filter_map(|object| parse(&object.key));
+        Ok(keys.map(|(_, generation)| generation).collect())
+    }
+
+    async fn load(&self, topic: &TopicKey, generation: u64, asked: Instant) -> Result<Owner> {
+        let known = self.known.lock().get(topic).cloned();
+        let owner = match known {
+            Some((_, owner)) if owner.generation == generation => owner,
+            _ if generation == 0 => Owner::default(),
+            _ => self.read(topic, generation).await?,
+        };
+        let entry = (asked, owner.clone());
+        self.known.lock().insert(topic.clone(), entry);
+        Ok(owner)
+    }
+
+    async fn read(&self, topic: &TopicKey, generation: u64) -> Result<Owner> {
+        let path = self.client.path(&key(topic, generation))?;
+        let read = sealed::read(&self.client, &path, limits::STATE_RECORD_BYTES).await;
+        let owner = read.and_then(|owner: Owner| {
+            let misplaced = || Error::corrupt("it contradicts its key");
+            (owner.generation == generation)
+                .then_some(owner)
+                .ok_or_else(misplaced)
+        });
+        owner.map_err(|error| error.context(format_args!("the owner record {path}")))
+    }
+}
+
+/// Keys sort by generation.
+fn key(topic: &TopicKey, generation: u64) -> String {
+    format!("{FOLDER}/{}/{generation:010}", layout::topic_folder(topic))
+}
+
+fn parse(key: &str) -> Option<(TopicKey, u64)> {
+    let (folder, generation) = key.strip_prefix(FOLDER)?.get(1..)?.split_once('/')?;
+    let found = (layout::parse_topic(folder)?, generation.parse().ok()?);
+    (self::key(&found.0, found.1) == key).then_some(found)
 }

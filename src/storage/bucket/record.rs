@@ -75,6 +75,39 @@ impl Bounds {
         };
         (bounds.key_in(folder) == key).then_some(bounds)
     }
+
+    /// Stores a record with these bounds.
+    pub(crate) async fn put(
+        self,
+        bucket: &Bucket,
+        partition: &TopicIdPartition,
+        history: &EpochHistory,
+    ) -> Result<()> {
+        let record = Record {
+            bounds: self,
+            leader_epochs: history.clone(),
+        };
+        let path = bucket.client().path(&self.key(partition))?;
+        bucket.client().put(&path, sealed::seal(&record)?).await
+    }
+
+    /// The epoch history in the record that has these bounds.
+    pub(crate) async fn history(
+        self,
+        bucket: &Bucket,
+        partition: &TopicIdPartition,
+    ) -> Result<EpochHistory> {
+        let path = bucket.client().path(&self.key(partition))?;
+        let record = sealed::read(bucket.client(), &path, limits::STATE_RECORD_BYTES).await;
+        let history = record.and_then(|record: Record| {
+            let latest = record.leader_epochs.latest_epoch().unwrap_or(-1);
+            if record.bounds != self || latest != self.epoch {
+                return Err(Error::corrupt("it contradicts its key"));
+            }
+            Ok(record.leader_epochs)
+        });
+        history.map_err(|error| error.context(format_args!("the partition record {path}")))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,42 +115,6 @@ impl Bounds {
 pub(super) struct Record {
     bounds: Bounds,
     leader_epochs: EpochHistory,
-}
-
-impl Bucket {
-    pub(crate) async fn put_record(
-        &self,
-        partition: &TopicIdPartition,
-        bounds: Bounds,
-        history: &EpochHistory,
-    ) -> Result<()> {
-        let client = &self.0.client;
-        let record = Record {
-            bounds,
-            leader_epochs: history.clone(),
-        };
-        let path = client.path(&bounds.key(partition))?;
-        client.put(&path, sealed::seal(&record)?).await
-    }
-
-    /// The epoch history in the record that has these bounds.
-    pub(crate) async fn recorded_history(
-        &self,
-        partition: &TopicIdPartition,
-        bounds: Bounds,
-    ) -> Result<EpochHistory> {
-        let client = &self.0.client;
-        let path = client.path(&bounds.key(partition))?;
-        let object = client.get(&path, limits::STATE_RECORD_BYTES).await?;
-        let record = sealed::open::<Record>(&object.bytes).and_then(|record| {
-            let latest = record.leader_epochs.latest_epoch().unwrap_or(-1);
-            match record.bounds == bounds && latest == bounds.epoch {
-                true => Ok(record.leader_epochs),
-                false => Err(Error::corrupt("it contradicts its key")),
-            }
-        });
-        record.map_err(|error| error.context(format_args!("the partition record {path}")))
-    }
 }
 
 #[cfg(test)]

@@ -2,9 +2,11 @@
 //! it covers.
 
 use bytes::Bytes;
+use object_store::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::storage::client::Client;
 use crate::{Error, ErrorKind, Result};
 
 const VERSION: u32 = 1;
@@ -25,6 +27,25 @@ pub(super) fn seal(content: &impl Serialize) -> Result<Bytes> {
     let json = serde_json::to_string(&Versioned { version, content });
     let json = json.map_err(|error| Error::invalid("cannot write JSON").with_source(error))?;
     Ok(format!("{}\n{json}", checksum(json.as_bytes())).into())
+}
+
+pub(super) async fn read<T: DeserializeOwned>(
+    client: &Client,
+    path: &Path,
+    limit: u64,
+) -> Result<T> {
+    read_twice(|| async { open(&client.get(path, limit).await?.bytes) }).await
+}
+
+/// Reads again what is corrupt, since the damage may be that of one response.
+pub(super) async fn read_twice<T, F: Future<Output = Result<T>>>(
+    read: impl Fn() -> F,
+) -> Result<T> {
+    match read().await {
+        Err(error) if error.kind() == ErrorKind::Corrupt => {}
+        outcome => return outcome,
+    }
+    read().await
 }
 
 pub(super) fn open<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

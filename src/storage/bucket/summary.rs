@@ -7,13 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bucket, layout, sealed};
 use crate::format::{EpochHistory, Uuid};
-use crate::storage::{Notes, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{Notes, Packing, RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::{Result, limits};
 
 const START: &str = "0-summary_";
 
 /// A segment's id, first and last offset, size, greatest timestamp, broker, time of upload, whether it
-/// has no aborts, its epochs, whether it is opaque, the size of its stored data, and its notes.
+/// has no aborts, its epochs, whether it is opaque, the size of its stored data, its notes, and whether it has
+/// checksums and is encrypted.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Row(
     Uuid,
@@ -28,6 +29,7 @@ pub(super) struct Row(
     bool,
     u64,
     #[serde(default)] Option<(bool, i64)>,
+    #[serde(default)] (bool, bool),
 );
 
 /// One object of a summary, as its key describes it.
@@ -60,36 +62,36 @@ impl SummaryPart {
         };
         (part.key_in(folder) == key && (0..=part.last).contains(&part.first)).then_some(part)
     }
-}
 
-impl Bucket {
-    /// Stores `segments`, which are by start offset, as `part`.
-    pub(crate) async fn put_summary(
-        &self,
+    /// Stores `segments`, which are by start offset, as this part.
+    pub(crate) async fn put(
+        self,
+        bucket: &Bucket,
         partition: &TopicIdPartition,
-        part: SummaryPart,
         segments: &[RemoteLogSegmentMetadata],
     ) -> Result<()> {
         let rows: Vec<_> = segments.iter().map(row).collect();
-        let (client, folder) = (&self.0.client, layout::folder(partition));
-        let path = client.path(&part.key(partition))?;
+        let (client, folder) = (bucket.client(), layout::folder(partition));
+        let path = client.path(&self.key(partition))?;
         client.put(&path, sealed::seal(&(folder, rows))?).await
     }
 
-    pub(crate) async fn summary(
-        &self,
+    pub(crate) async fn read(
+        self,
+        bucket: &Bucket,
         partition: &TopicIdPartition,
-        part: SummaryPart,
     ) -> Result<Vec<RemoteLogSegmentMetadata>> {
-        let (client, folder) = (&self.0.client, layout::folder(partition));
-        let path = client.path(&part.key(partition))?;
-        let object = client.get(&path, limits::INDEX_BYTES).await?;
-        let (own, rows) = sealed::open::<(String, Vec<Row>)>(&object.bytes)?;
-        if own != folder {
-            return Err(crate::Error::corrupt(format!("it is a summary of {own}")));
-        }
-        let segments = rows.into_iter().map(|row| segment(partition, row));
-        segments.collect()
+        let path = bucket.client().path(&self.key(partition))?;
+        let read = sealed::read::<(String, Vec<Row>)>(bucket.client(), &path, limits::INDEX_BYTES);
+        let segments = read.await.and_then(|(own, rows)| {
+            if own != layout::folder(partition) {
+                return Err(crate::Error::corrupt(format!("it is that of {own}")));
+            }
+            rows.into_iter()
+                .map(|row| segment(partition, row))
+                .collect()
+        });
+        segments.map_err(|error| error.context(format_args!("the summary {path}")))
     }
 }
 
@@ -105,14 +107,20 @@ fn row(segment: &RemoteLogSegmentMetadata) -> Row {
         segment.is_transaction_index_empty(),
         segment.leader_epochs().clone(),
         segment.is_opaque(),
-        segment.stored_size(),
+        segment.packing().size,
         segment.notes().map(|n| (n.compacted, n.stable_offset)),
+        (segment.packing().is_checked, segment.is_encrypted()),
     )
 }
 
 fn segment(partition: &TopicIdPartition, row: Row) -> Result<RemoteLogSegmentMetadata> {
-    let Row(id, start, end, size, newest, broker, tiered, no_aborts, epochs, opaque, stored, notes) =
-        row;
+    let Row(id, start, end, size, newest, broker, tiered, no_aborts, ..) = row;
+    let Row(.., epochs, opaque, stored, notes, (is_checked, is_encrypted)) = row;
+    let packing = Packing {
+        size: stored,
+        is_checked,
+        is_encrypted,
+    };
     let notes = notes.map(|(compacted, stable_offset)| Notes {
         compacted,
         stable_offset,
@@ -124,6 +132,6 @@ fn segment(partition: &TopicIdPartition, row: Row) -> Result<RemoteLogSegmentMet
         .transaction_index_empty(no_aborts)
         .opaque(opaque)
         .notes(notes)
-        .stored_size(Some(stored))
+        .packing(Some(packing))
         .build()
 }

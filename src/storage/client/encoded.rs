@@ -10,35 +10,42 @@ use crate::Result;
 use crate::storage::checked::BLOCK;
 use crate::storage::transform::Encoder;
 
-/// How an upload is encoded, and the stored size of each chunk in its latest pass.
+/// A chunk as it is stored.
+#[derive(Debug, Clone, Copy)]
+pub(in crate::storage) struct StoredChunk {
+    pub(in crate::storage) size: u32,
+    pub(in crate::storage) checksum: u32,
+}
+
+/// How an upload is encoded, and the chunks of its latest pass.
 pub(super) struct Encoded {
     encoder: Arc<Encoder>,
-    sizes: Mutex<Arc<Mutex<Vec<u32>>>>,
+    chunks: Mutex<Arc<Mutex<Vec<StoredChunk>>>>,
 }
 
 impl Encoded {
     pub(super) fn new(encoder: Arc<Encoder>) -> Self {
         Self {
             encoder,
-            sizes: Mutex::default(),
+            chunks: Mutex::default(),
         }
     }
 
-    pub(super) fn sizes(&self) -> Vec<u32> {
-        self.sizes.lock().lock().clone()
+    pub(super) fn chunks(&self) -> Vec<StoredChunk> {
+        self.chunks.lock().lock().clone()
     }
 
     /// Starts over. An abandoned pass may still be running, so each has its own list.
     pub(super) fn begin(&self, log: &Log, size: u64) -> Pass {
-        let sizes = Arc::<Mutex<Vec<u32>>>::default();
-        *self.sizes.lock() = sizes.clone();
+        let chunks = Arc::<Mutex<Vec<StoredChunk>>>::default();
+        *self.chunks.lock() = chunks.clone();
         Pass {
             encoder: self.encoder.clone(),
             log: log.clone(),
             unread: 0..size,
             raw: Vec::new(),
             out: Vec::new(),
-            sizes,
+            chunks,
         }
     }
 }
@@ -52,7 +59,7 @@ pub(super) struct Pass {
     raw: Vec<u8>,
     /// Encoded and not yet in a part.
     out: Vec<u8>,
-    sizes: Arc<Mutex<Vec<u32>>>,
+    chunks: Arc<Mutex<Vec<StoredChunk>>>,
 }
 
 impl Pass {
@@ -80,8 +87,10 @@ impl Pass {
                     self.raw.len() / chunk * chunk
                 };
                 for chunk in self.raw[..whole].chunks(chunk) {
-                    let stored = self.encoder.chunk(chunk, &mut self.out)?;
-                    self.sizes.lock().push(stored);
+                    let start = self.out.len();
+                    let size = self.encoder.chunk(chunk, &mut self.out)?;
+                    let checksum = crc_fast::crc32_iscsi(&self.out[start..]);
+                    self.chunks.lock().push(StoredChunk { size, checksum });
                 }
                 self.raw.drain(..whole);
             }

@@ -147,6 +147,12 @@ impl Client {
         self.0.backend.folder.is_some()
     }
 
+    /// Fails if the settings forbid every write.
+    pub(crate) fn require_writable(&self) -> Result<()> {
+        let allowed = self.0.retry.allow(Operation::Put);
+        allowed.map_err(|error| error.context(self.name()))
+    }
+
     pub(crate) fn throttling(&self) -> f64 {
         self.0.retry.throttling()
     }

@@ -72,8 +72,30 @@ pub(super) struct Source {
     pub(super) size: u64,
     part: u64,
     pub(super) encoded: Option<Encoded>,
+    pub(super) checksums: Option<Arc<BlockChecksums>>,
     permits: Arc<Semaphore>,
     spares: Arc<Spares>,
+}
+
+/// The CRC-32C of each block of a log, as its part was last read. Parts are whole blocks.
+pub(super) struct BlockChecksums {
+    block: usize,
+    pub(super) all: Mutex<Vec<u32>>,
+}
+
+impl BlockChecksums {
+    pub(super) fn new(size: u64, block: u64) -> Self {
+        Self {
+            block: block as usize,
+            all: Mutex::new(vec![0; size.div_ceil(block) as usize]),
+        }
+    }
+
+    fn note(&self, position: u64, part: &[u8]) {
+        let new = Vec::from_iter(part.chunks(self.block).map(crc_fast::crc32_iscsi));
+        let first = position as usize / self.block;
+        self.all.lock()[first..][..new.len()].copy_from_slice(&new);
+    }
 }
 
 pub(super) struct Part {
@@ -105,6 +127,7 @@ impl Source {
             size,
             part: part.max(size.div_ceil(MAX_PARTS)).next_multiple_of(BLOCK),
             encoded: None,
+            checksums: None,
             permits: memory.permits.clone(),
             spares: memory.spares(),
         })
@@ -113,7 +136,7 @@ impl Source {
     /// The size of the object, once all its parts have been read.
     pub(super) fn stored_size(&self) -> u64 {
         self.encoded.as_ref().map_or(self.size, |encoded| {
-            encoded.sizes().into_iter().map(u64::from).sum()
+            encoded.chunks().iter().map(|c| u64::from(c.size)).sum()
         })
     }
 
@@ -183,8 +206,11 @@ impl Source {
     async fn read(&self, range: Range<u64>) -> Result<Part> {
         let mut part = self.admit().await?;
         part.range = Some(range.clone());
+        let checksums = self.checksums.clone();
+        let note = move |bytes: &[u8]| checksums.iter().for_each(|c| c.note(range.start, bytes));
         if let Some(bytes) = self.log.memory() {
             part.bytes = bytes.slice(range.start as usize..range.end as usize);
+            note(&part.bytes);
             return Ok(part);
         }
         let (log, length) = (self.log.clone(), (range.end - range.start) as usize);
@@ -196,6 +222,7 @@ impl Source {
         let mut bytes = spare.unwrap_or_else(|| BytesMut::zeroed(length));
         blocking(move || {
             log.read(range.start, &mut bytes)?;
+            note(&bytes);
             part.bytes = bytes.freeze();
             Ok(part)
         })

@@ -41,7 +41,7 @@ const BY_CODE: &[(&[&str], ErrorKind, &str)] = &[
         "the bucket does not exist",
     ),
     (
-        &["NoSuchUpload"],
+        &["NoSuchUpload", "InvalidBlockList"],
         Conflict,
         "the store no longer has the upload",
     ),

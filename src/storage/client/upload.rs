@@ -17,9 +17,9 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::encoded::Encoded;
+use super::encoded::{Encoded, StoredChunk};
 use super::log::Log;
-use super::parts::{PARTS_IN_FLIGHT, Part, PartMemory, Source};
+use super::parts::{BlockChecksums, PARTS_IN_FLIGHT, Part, PartMemory, Source};
 use super::progress::Allowance;
 use super::retry::Operation;
 use super::{Client, Folder, PartStore};
@@ -110,21 +110,36 @@ impl Client {
         self.upload_in_task(path, source).await.map(drop)
     }
 
-    /// The same through `encoder`. Returns the stored size of each chunk.
+    /// The same. Returns the CRC-32C of each `block` bytes, which must divide a MiB.
+    pub(in crate::storage) async fn upload_in_blocks(
+        &self,
+        path: &Path,
+        data: &LogSegmentData,
+        size: u64,
+        block: u64,
+    ) -> Result<Vec<u32>> {
+        let mut source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
+        let checksums = Arc::new(BlockChecksums::new(size, block));
+        source.checksums = Some(checksums.clone());
+        self.upload_in_task(path, source).await?;
+        Ok(checksums.all.lock().clone())
+    }
+
+    /// The same through `encoder`.
     pub(in crate::storage) async fn upload_encoded(
         &self,
         path: &Path,
         data: &LogSegmentData,
         size: u64,
         encoder: Arc<Encoder>,
-    ) -> Result<Vec<u32>> {
+    ) -> Result<Vec<StoredChunk>> {
         let mut source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
         source.encoded = Some(Encoded::new(encoder));
         let source = self.upload_in_task(path, source).await?;
         Ok(source
             .encoded
             .as_ref()
-            .map(Encoded::sizes)
+            .map(Encoded::chunks)
             .unwrap_or_default())
     }
 
@@ -289,7 +304,7 @@ impl Client {
             .request(Operation::Put, path, COMPLETE_ALLOWANCE, send)
             .await
         {
-            // If an attempt succeeded but its answer was lost, the retry found no such upload.
+            // If an attempt succeeded but its answer was lost, the retry found no such upload, or no such parts.
             let head = || self.store().head(path);
             let landed = error.kind() == ErrorKind::Conflict
                 && (self

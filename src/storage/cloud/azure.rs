@@ -7,12 +7,11 @@ use std::ffi::OsString;
 use object_store::azure::AzureConfigKey::{
     AccessKey, AccountName, ClientSecret, Endpoint, FederatedTokenFile, SasKey, Token,
 };
-use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
+use object_store::azure::{AzureConfigKey, AzureCredential, MicrosoftAzureBuilder};
 
+use super::tokens::Tokens;
 use super::transport::Transport;
-use super::{
-    backend, cannot_build, checked_endpoint, http_client, no_retries, passed_on, without_slash,
-};
+use super::{backend, cannot_build, checked_endpoint, no_retries, passed_on, without_slash};
 use crate::storage::client::Backend;
 use crate::storage::options::Settings;
 use crate::{Error, Result};
@@ -20,11 +19,7 @@ use crate::{Error, Result};
 type Pair = (AzureConfigKey, String);
 
 pub(super) fn connect(container: &str, name: &str, mut settings: Settings) -> Result<Backend> {
-    let transport = Transport {
-        client: http_client::build(&mut settings, None)?,
-        remedies: None,
-        bucket: Some(container.to_owned()),
-    };
+    let transport = Transport::for_tokens(&mut settings)?;
     let (endpoint, connection) = (
         settings.take("endpoint"),
         settings.take("connection_string"),
@@ -62,6 +57,11 @@ pub(super) fn connect(container: &str, name: &str, mut settings: Settings) -> Re
             _ => builder.with_config(key, value),
         };
     }
+    // A shared access signature needs no account name, but object_store does.
+    let given = |key| builder.get_config_value(&key);
+    if let (None, Some(_), Some(endpoint)) = (given(AccountName), given(SasKey), given(Endpoint)) {
+        builder = builder.with_account(account_in(&endpoint).unwrap_or_default());
+    }
     if builder.get_config_value(&AccountName).is_none() {
         return Err(Error::invalid(format!(
             "{name} needs a storage account: set AZURE_STORAGE_ACCOUNT, \
@@ -70,12 +70,30 @@ pub(super) fn connect(container: &str, name: &str, mut settings: Settings) -> Re
     }
     let builder = builder
         .with_container_name(container)
-        .with_http_connector(transport);
-    let store = builder.with_retry(no_retries()).build();
+        .with_http_connector(transport.clone());
+    let builder = builder.with_retry(no_retries());
+    let own = builder.clone();
+    let connect = move || Ok(own.clone().build()?.credentials().clone());
+    let store = Tokens::new(connect, bearer).and_then(|tokens| {
+        let builder = builder.with_http_connector(transport.for_store(tokens.clone()));
+        builder.with_credentials(tokens).build()
+    });
     Ok(backend(
         store.map_err(|error| cannot_build(name, &error))?,
         name,
     ))
+}
+
+fn bearer(credential: &AzureCredential) -> Option<&str> {
+    match credential {
+        AzureCredential::BearerToken(token) => Some(token),
+        _ => None,
+    }
+}
+
+/// The first label of the host, as in `https://account.blob.core.windows.net`.
+fn account_in(endpoint: &str) -> Option<String> {
+    endpoint.split(['/', '.']).nth(2).map(str::to_owned)
 }
 
 /// A later pair overrules an earlier one.
@@ -121,7 +139,7 @@ fn from_connection_string(text: &str) -> Vec<Pair> {
         Some(format!("{protocol}://{}.blob.{suffix}", account.as_ref()?))
     });
     // A connection string with a shared access signature names its account only in its endpoint.
-    let account = account.or_else(|| Some(endpoint.as_ref()?.split(['/', '.']).nth(2)?.to_owned()));
+    let account = account.or_else(|| account_in(endpoint.as_ref()?));
     let keys = [
         (AccountName, account),
         (Endpoint, endpoint),

@@ -2,10 +2,9 @@
 
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 
+use super::tokens::Tokens;
 use super::transport::Transport;
-use super::{
-    backend, cannot_build, checked_endpoint, http_client, no_retries, passed_on, without_slash,
-};
+use super::{backend, cannot_build, checked_endpoint, no_retries, passed_on, without_slash};
 use crate::storage::client::Backend;
 use crate::storage::options::Settings;
 use crate::{Error, Result};
@@ -13,14 +12,10 @@ use crate::{Error, Result};
 const CREDENTIALS: &str = "GOOGLE_APPLICATION_CREDENTIALS";
 
 pub(super) fn connect(bucket: &str, name: &str, mut settings: Settings) -> Result<Backend> {
-    let transport = Transport {
-        client: http_client::build(&mut settings, None)?,
-        remedies: None,
-        bucket: Some(bucket.to_owned()),
-    };
+    let transport = Transport::for_tokens(&mut settings)?;
     let mut builder = GoogleCloudStorageBuilder::new()
         .with_bucket_name(bucket)
-        .with_http_connector(transport)
+        .with_http_connector(transport.clone())
         .with_retry(no_retries());
     if let Some(file) = std::env::var(CREDENTIALS)
         .ok()
@@ -43,8 +38,14 @@ pub(super) fn connect(bucket: &str, name: &str, mut settings: Settings) -> Resul
     for (key, value) in passed_on(settings, &["bucket"])? {
         builder = builder.with_config(key, value);
     }
-    let store = builder
-        .build()
-        .map_err(|error| cannot_build(name, &error))?;
-    Ok(backend(store, name))
+    let own = builder.clone();
+    let connect = move || Ok(own.clone().build()?.credentials().clone());
+    let store = Tokens::new(connect, |token| Some(&token.bearer)).and_then(|tokens| {
+        let builder = builder.with_http_connector(transport.for_store(tokens.clone()));
+        builder.with_credentials(tokens).build()
+    });
+    Ok(backend(
+        store.map_err(|error| cannot_build(name, &error))?,
+        name,
+    ))
 }

@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use rand::seq::SliceRandom;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::{Certificate, Client, NoProxy, Proxy, redirect};
+use reqwest::{Certificate, Client, ClientBuilder, NoProxy, Proxy, redirect};
 
 use super::take_flag;
 use crate::storage::options::Settings;
 use crate::{Error, Result};
 
-/// Shorter than the wait for an answer, so that a host that drops packets reads as unreachable.
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// It includes looking the name up and a proxy's CONNECT, which can each take seconds. A request gives up sooner at
+/// first, and waits longer with each attempt.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(12);
 
 /// That time is divided among a name's addresses of one family, and S3's names have up to eight. A
 /// retry picks new ones at random.
@@ -24,12 +25,19 @@ const ADDRESSES: usize = 2;
 /// S3 closes a connection after about 20 s idle, and each one that is kept holds its buffers.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// A proxy must not see a machine's tokens, and could not get them.
-const METADATA_HOSTS: &str = "169.254.169.254,metadata.google.internal";
-
 /// Removes the settings that it uses from `settings`. Request time-outs are left to the client
 /// module.
 pub(super) fn build(settings: &mut Settings, default_bundle: Option<String>) -> Result<Client> {
+    finish(builder(settings, default_bundle)?)
+}
+
+/// The same with no proxy, whatever the settings and the environment say.
+#[cfg(any(feature = "azure", feature = "gcs"))]
+pub(super) fn direct(mut settings: Settings) -> Result<Client> {
+    finish(builder(&mut settings, None)?.no_proxy())
+}
+
+fn builder(settings: &mut Settings, default_bundle: Option<String>) -> Result<ClientBuilder> {
     let agent = settings.take("user_agent");
     let mut builder = Client::builder()
         .user_agent(
@@ -54,18 +62,24 @@ pub(super) fn build(settings: &mut Settings, default_bundle: Option<String>) -> 
             // It is not quoted, since it may hold a password.
             let proxy = Proxy::all(url)
                 .map_err(|_| Error::invalid("the setting proxy_url is not a URL"))?;
-            let direct = format!("{METADATA_HOSTS},{}", excludes.unwrap_or_default());
             builder =
-                builder.proxy(proxy.no_proxy(NoProxy::from_string(direct.trim_end_matches(','))));
+                builder.proxy(proxy.no_proxy(excludes.and_then(|e| NoProxy::from_string(&e))));
         }
         (None, Some(_)) => {
             return Err(Error::invalid("the setting proxy_excludes needs proxy_url"));
         }
         (None, None) => {}
     }
-    if let Some(path) = settings.take("ca_bundle").or(default_bundle) {
-        builder = builder.tls_certs_only(read_bundle(path.as_ref())?);
-    }
+    let extra = settings.take("extra_certificates").unwrap_or_default();
+    let extra = Certificate::from_pem_bundle(extra.as_bytes());
+    let extra = extra.map_err(|_| Error::invalid("the setting extra_certificates is not PEM"))?;
+    Ok(match settings.take("ca_bundle").or(default_bundle) {
+        Some(path) => builder.tls_certs_only([read_bundle(path.as_ref())?, extra].concat()),
+        None => builder.tls_certs_merge(extra),
+    })
+}
+
+fn finish(builder: ClientBuilder) -> Result<Client> {
     let built = builder.build();
     built.map_err(|error| {
         Error::invalid("cannot set up an HTTP client").with_source(error.without_url())

@@ -9,6 +9,8 @@ mod listing;
 mod repair;
 #[cfg(feature = "s3")]
 mod s3;
+#[cfg(any(feature = "azure", feature = "gcs"))]
+mod tokens;
 mod transport;
 
 use std::sync::Arc;

@@ -37,7 +37,9 @@ const REQUEST_IDS: [&str; 3] = [
 #[async_trait]
 pub(super) trait Remedies: Send + Sync {
     /// Adds to a request that is about to be sent.
-    async fn prepare(&self, request: Parts, body: &[Bytes]) -> object_store::Result<Parts>;
+    async fn prepare(&self, request: Parts, _body: &[Bytes]) -> object_store::Result<Parts> {
+        Ok(request)
+    }
 
     /// Fixes the cause of `refusal`, if it can. Returns whether to send it again.
     async fn remedy(&self, request: &Parts, refusal: &Refusal) -> bool;
@@ -47,9 +49,9 @@ pub(super) trait Remedies: Send + Sync {
 pub(super) struct Transport {
     pub(super) client: reqwest::Client,
     pub(super) remedies: Option<Arc<dyn Remedies>>,
-    /// The bucket, if token requests also use this transport. A request whose path lacks it is a
-    /// token request.
-    pub(super) bucket: Option<String>,
+    /// If it is for token requests: the client for those to the machine's own endpoint. A proxy must not see
+    /// their answers, and could not get them.
+    pub(super) for_tokens: Option<reqwest::Client>,
 }
 
 impl HttpConnector for Transport {
@@ -88,19 +90,7 @@ impl HttpService for Transport {
         };
         refusal.request_id = request_id.or(refusal.request_id);
         (refusal.region, refusal.code) = (region.or(refusal.region), refusal.code.or(code));
-        // Google's client escapes all but letters and digits.
-        let plain = request
-            .uri
-            .path()
-            .replace("%2D", "-")
-            .replace("%2E", ".")
-            .replace("%5F", "_");
-        let lacks = |bucket: &String| plain.split('/').all(|part| part != bucket);
-        // A container may be named like a part of the metadata service's path.
-        let to_metadata = ["metadata", "metadata-flavor"]
-            .iter()
-            .any(|name| request.headers.contains_key(*name));
-        refusal.of_credentials = to_metadata || self.bucket.as_ref().is_some_and(lacks);
+        refusal.of_credentials = self.for_tokens.is_some();
         if let Some(remedies) = &self.remedies {
             refusal.remedied = remedies.remedy(&request, &refusal).await;
         }
@@ -109,9 +99,37 @@ impl HttpService for Transport {
 }
 
 impl Transport {
+    /// One for token requests. It takes the settings that it uses out of `settings`.
+    #[cfg(any(feature = "azure", feature = "gcs"))]
+    pub(super) fn for_tokens(
+        settings: &mut crate::storage::options::Settings,
+    ) -> crate::Result<Self> {
+        Ok(Self {
+            for_tokens: Some(super::http_client::direct(settings.clone())?),
+            client: super::http_client::build(settings, None)?,
+            remedies: None,
+        })
+    }
+
+    /// One for the store's own requests, on the same connections.
+    #[cfg(any(feature = "azure", feature = "gcs"))]
+    pub(super) fn for_store(&self, remedies: Arc<dyn Remedies>) -> Self {
+        Self {
+            client: self.client.clone(),
+            remedies: Some(remedies),
+            for_tokens: None,
+        }
+    }
+
     async fn send(&self, request: &Parts, pieces: Vec<Bytes>) -> Result<HttpResponse, HttpError> {
-        let builder = self
-            .client
+        let to_machine =
+            ["metadata", "metadata-flavor"].map(|name| request.headers.contains_key(name));
+        let direct = self
+            .for_tokens
+            .as_ref()
+            .filter(|_| to_machine.contains(&true));
+        let builder = direct
+            .unwrap_or(&self.client)
             .request(request.method.clone(), request.uri.to_string());
         let mut headers = request.headers.clone();
         let builder = match pieces.iter().map(Bytes::len).sum::<usize>() {

@@ -49,7 +49,10 @@ impl RsaKey {
         };
         let key = match tag.as_str() {
             "PRIVATE KEY" => PrivateKey::from_pkcs8_der(&der).ok().map(private),
-            "RSA PRIVATE KEY" => PrivateKey::from_pkcs1_der(&der).ok().map(private),
+            // Java programs put PKCS #8 under this label too.
+            "RSA PRIVATE KEY" => (PrivateKey::from_pkcs1_der(&der).ok())
+                .or_else(|| PrivateKey::from_pkcs8_der(&der).ok())
+                .map(private),
             "PUBLIC KEY" => PublicKey::from_public_key_der(&der).ok().map(public),
             "RSA PUBLIC KEY" => PublicKey::from_pkcs1_der(&der).ok().map(public),
             _ => None,

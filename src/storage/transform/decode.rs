@@ -34,10 +34,6 @@ impl Stored {
         })
     }
 
-    pub(in crate::storage) fn is_encrypted(&self) -> bool {
-        self.wrapped.is_some()
-    }
-
     /// Unwraps the data key, the first time.
     pub(super) async fn decoder(
         self: &Arc<Self>,
@@ -75,6 +71,7 @@ impl Decoder {
         self,
         segment: RemoteLogSegmentMetadata,
         range: Range<u64>,
+        checksums: Option<Arc<[u32]>>,
         download: impl FnOnce(Range<u64>, u64) -> SegmentStream,
     ) -> SegmentStream {
         let table = &self.stored.table;
@@ -87,6 +84,7 @@ impl Decoder {
             segment,
             range,
             chunks,
+            checksums,
         };
         SegmentStream::new(stream::try_unfold(reading, |mut reading| async {
             Ok(reading.next().await?.map(|piece| (piece, reading)))
@@ -132,6 +130,8 @@ struct Reading {
     range: Range<u64>,
     /// The chunks not decoded yet.
     chunks: Range<u64>,
+    /// Of each chunk as it is stored.
+    checksums: Option<Arc<[u32]>>,
     body: SegmentStream,
     /// Bytes received for the next chunks.
     arrived: Bytes,
@@ -147,7 +147,13 @@ impl Reading {
         let (stored, original) = (table.stored(number..number + 1), table.original(number));
         let stored = self.take((stored.end - stored.start) as usize).await?;
         let (decoder, size) = (self.decoder.clone(), original.end - original.start);
-        let decode = move || decoder.chunk(stored, size);
+        let expected = (self.checksums.as_ref()).map(|all| all.get(number as usize).copied());
+        let decode = move || {
+            if expected.is_some_and(|crc| crc != Some(crc_fast::crc32_iscsi(&stored))) {
+                return Err(Error::corrupt("it fails its checksum"));
+            }
+            decoder.chunk(stored, size)
+        };
         let decoded = self.decoder.cores.run(decode).await;
         let chunk;
         (chunk, self.spare) = decoded.map_err(|error| {

@@ -52,6 +52,7 @@ pub(super) struct Options {
     pub(super) chunk_size: Option<u64>,
     pub(super) keys: Vec<EncryptionKey>,
     pub(super) encrypt_with: Option<String>,
+    pub(super) clear_text: bool,
 }
 
 /// Those options, checked.
@@ -62,6 +63,7 @@ pub(super) struct Transforms {
     keyring: Keyring,
     cores: Cores,
     encrypt_with: Option<EncryptionKey>,
+    clear_text: bool,
 }
 
 impl Transforms {
@@ -82,6 +84,7 @@ impl Transforms {
             compression: options.compression,
             chunk_size: chunk_size.min(LARGEST_CHUNK),
             encrypt_with: encrypt_with.transpose()?,
+            clear_text: options.clear_text,
             keyring,
             cores: Cores::new(),
         };
@@ -108,6 +111,11 @@ impl Transforms {
 
     pub(super) fn encrypts(&self) -> bool {
         self.encrypt_with.is_some()
+    }
+
+    /// Whether it encrypts, if its settings say so either way.
+    pub(super) fn encryption(&self) -> Option<bool> {
+        (self.encrypts() || self.clear_text).then(|| self.encrypts())
     }
 
     pub(super) fn changes_uploads(&self) -> bool {

@@ -148,6 +148,8 @@ fn a_flipped_byte_stops_it_after_the_last_sound_batch() {
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(&object, bytes).unwrap();
     let segment = name_of(&object).strip_suffix(".log").unwrap();
+    assert_stops_at(&shell, 20, &[segment, "checksum"]);
+    shell.edit_manifests("", "");
     assert_stops_at(&shell, 35, &[segment, "offset 35", "CRC"]);
 }
 

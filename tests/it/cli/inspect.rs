@@ -88,7 +88,7 @@ fn verify_reports_every_problem_and_fails() {
 
     let run = shell.run("verify store").exits(1).says("3 problems");
     assert_eq!(run.stderr.matches("--repair").count(), 1);
-    run.prints("batch at offset 0 fails its CRC check")
+    run.prints("fail their checksum")
         .prints("offsets 21 to 29 are missing")
         .prints(name_of(&lost));
 }
@@ -151,14 +151,7 @@ fn verify_fails_if_it_finds_nothing_to_verify() {
 #[test]
 fn verify_advises_nothing_about_segments_that_it_cannot_decode() {
     let shell = Shell::with_orders();
-    for path in files(&shell.objects(), ".rsm-manifest") {
-        let manifest = fs::read_to_string(&path).unwrap();
-        fs::write(
-            path,
-            manifest.replace(r#""version":"1""#, r#""version":"9""#),
-        )
-        .unwrap();
-    }
+    shell.edit_manifests(r#""version":"1""#, r#""version":"9""#);
     let run = shell.run("verify store --json").exits(1);
     assert!(
         !run.stderr.contains("repair") && !run.stderr.contains("delete"),

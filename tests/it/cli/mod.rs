@@ -4,7 +4,7 @@ mod cat;
 mod inspect;
 mod kills;
 mod replicate;
-mod restore;
+pub mod restore;
 mod retain;
 #[cfg(feature = "s3")]
 mod s3;

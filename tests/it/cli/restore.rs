@@ -26,8 +26,11 @@ Topic: __remote_log_metadata\tPartitionCount: 4\tReplicationFactor: 3\tConfigs: 
 
 /// Makes a folder as `kafka-storage.sh format` does, with the metadata version `level` in `file`.
 fn format_as(shell: &Shell, dir: &str, node: i32, bootstrap: Option<(&str, u8)>) {
-    let dir = shell.path(dir);
-    fs::create_dir_all(&dir).unwrap();
+    format_dir(&shell.path(dir), node, bootstrap);
+}
+
+pub fn format_dir(dir: &std::path::Path, node: i32, bootstrap: Option<(&str, u8)>) {
+    fs::create_dir_all(dir).unwrap();
     let properties = format!("#\nnode.id={node}\nversion=1\ncluster.id=c2VndWUtdGVzdC1rYWZrYQ\n");
     fs::write(dir.join("meta.properties"), properties).unwrap();
     let Some((file, level)) = bootstrap else {
@@ -76,7 +79,8 @@ fn has_setting(shell: &Shell, name: &str, value: &str) -> bool {
 #[test]
 fn a_dry_run_writes_nothing_and_reports_what_a_real_one_does() {
     let shell = with_node();
-    let (before, store) = (contents(&shell.path("")), contents(&shell.path("store")));
+    let objects = shell.objects();
+    let (before, store) = (contents(&shell.path("")), contents(&objects));
     let dry = shell.run("restore store --log-dir node --dry-run").ok();
     assert_eq!(contents(&shell.path("")), before);
 
@@ -86,7 +90,7 @@ fn a_dry_run_writes_nothing_and_reports_what_a_real_one_does() {
         .prints("consumer groups' offsets")
         .prints("num.partitions=50")
         .says("orders: it is not described, so it gets partitions 0 to 0");
-    assert_eq!(contents(&shell.path("store")), store);
+    assert_eq!(contents(&objects), store);
     assert_eq!(read(&shell, "node/orders-0/00000000000000000060.log"), "");
     assert!(read(&shell, "node/replication-offset-checkpoint").contains("\norders 0 60\n"));
     assert!(read(&shell, "node/log-start-offset-checkpoint").contains("\norders 0 0\n"));
@@ -440,15 +444,12 @@ fn the_local_log_of_a_compacted_topic_begins_after_the_last_tiered_batch() {
 #[test]
 fn a_brokers_retention_is_no_hole_but_lost_data_at_the_start_is() {
     let shell = with_node();
-    for manifest in files(&shell.objects(), MANIFEST) {
-        let text = fs::read_to_string(&manifest).unwrap();
-        fs::write(manifest, text.replace("\"brokerId\":-1", "\"brokerId\":1")).unwrap();
-    }
+    shell.edit_manifests("\"brokerId\":-1", "\"brokerId\":1");
     fs::remove_file(shell.object(0, LOG)).unwrap();
     refused(&shell, "--log-dir node").says(".log is gone");
     fs::remove_file(shell.object(0, MANIFEST)).unwrap();
     shell
-        .run("restore store --log-dir node")
+        .run("restore store --log-dir node --take-over")
         .ok()
         .says("offsets 0 to 19 are gone");
 }
@@ -480,4 +481,32 @@ fn a_transaction_whose_marker_is_lost_is_restored_as_aborted() {
             .values()
             .any(|bytes| bytes.windows(entry.len()).any(|found| found == entry))
     );
+}
+
+#[test]
+fn status_shows_the_owner_that_a_restore_made_until_another_is_set() {
+    let shell = with_node();
+    let topic = || shell.run("status store --json").ok().json()["topics"][0].take();
+    assert!(topic()["owner"].is_null() && topic()["newest_write"].as_i64() > Some(0));
+    shell
+        .run("owner store --set old")
+        .exits(1)
+        .says("check the id");
+    let report = shell.run("restore store --log-dir node").ok();
+    let id = topic()["owner"].as_str().unwrap().to_owned();
+    report.prints(&id);
+    shell
+        .run("status store")
+        .ok()
+        .prints(&id)
+        .prints("ENCRYPTED");
+    shell
+        .run("owner store --set=-old --topic other")
+        .exits(1)
+        .says("no topic other");
+    shell
+        .run("owner store --set -old")
+        .ok()
+        .prints(&format!("orders: the owner is -old, and was {id}"));
+    assert_eq!(topic()["owner"], "-old");
 }

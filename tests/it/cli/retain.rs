@@ -1,7 +1,5 @@
 //! `segue retain`, and the guard on what a broker tiered.
 
-use std::fs;
-
 use super::shell::{Shell, contents};
 use crate::log::fixtures::{Folder, ONE_EPOCH, files};
 
@@ -59,14 +57,7 @@ fn a_partition_that_was_emptied_still_ends_where_it_did() {
 #[test]
 fn what_a_broker_tiered_is_changed_only_by_force() {
     let shell = Shell::with_orders();
-    for path in files(&shell.objects(), ".rsm-manifest") {
-        let manifest = fs::read_to_string(&path).unwrap();
-        fs::write(
-            path,
-            manifest.replace(r#""brokerId":-1"#, r#""brokerId":3"#),
-        )
-        .unwrap();
-    }
+    shell.edit_manifests(r#""brokerId":-1"#, r#""brokerId":3"#);
     let longer = Folder::orders(&[0, 20, 40, 60, 80, 80], ONE_EPOCH);
     let lines = ["retain store orders-0 --below 20", "upload {} store"];
 

@@ -80,6 +80,14 @@ impl Shell {
         self.dir.path().join(name)
     }
 
+    /// Replaces text in each of the partition's manifests, and leaves them with no checksums.
+    pub fn edit_manifests(&self, old: &str, new: &str) {
+        for path in crate::log::fixtures::files(&self.objects(), ".rsm-manifest") {
+            let text = crate::support::segments::without_checksums(&std::fs::read(&path).unwrap());
+            std::fs::write(path, text.replace(old, new)).unwrap();
+        }
+    }
+
     pub fn run(&self, line: &str) -> Run {
         self.run_on(line, "")
     }

@@ -123,7 +123,7 @@ fn a_failed_read_never_looks_like_the_end() {
     let store = TestStore::default();
     let storage = storage_on(&store, PrefetchMode::Off);
     let segment = copied(&storage, 0, 100 * KIB);
-    break_off(&store, Fault::CutBody(1000), Fault::Denied);
+    break_off(&store, Fault::CutBody(70_000), Fault::Denied);
 
     let mut reader = storage.fetch_log_segment(&segment, None, 0, None).unwrap();
     assert_stays_failed(&mut reader, &segment, ErrorKind::PermissionDenied, || {
@@ -153,12 +153,12 @@ fn an_interrupt_fails_the_calls_and_reads_that_wait() {
     let own = flag.clone();
     let storage = storage_on(&store, PrefetchMode::Off).with_interrupt(move || own.load(SeqCst));
     let segment = copied(&storage, 0, 100 * KIB);
-    break_off(&store, Fault::SilentBody(1000), Fault::NeverAnswer);
+    break_off(&store, Fault::SilentBody(70_000), Fault::NeverAnswer);
     let mut reader = storage.fetch_log_segment(&segment, None, 0, None).unwrap();
 
     flag.store(true, SeqCst);
     assert_fails(
-        storage.fetch_log_segment(&segment, None, 5000, None),
+        storage.fetch_log_segment(&segment, None, 80_000, None),
         ErrorKind::Interrupted,
         "interrupted",
     );

@@ -9,7 +9,7 @@ use super::harness::{
 };
 use crate::support::assert_fails;
 use crate::support::segments::{
-    INDEXES, LOG, MANIFEST, Segment, delete_object, key, partition, put_object,
+    INDEXES, LOG, MANIFEST, Segment, delete_object, key, partition, put_object, strip_checksums,
 };
 use crate::support::store::TestStore;
 
@@ -32,10 +32,11 @@ async fn assert_one_problem(store: &TestStore, kind: ErrorKind, words: &str) -> 
 }
 
 #[tokio::test(start_paused = true)]
-async fn any_flipped_byte_stops_the_reader_at_its_batch() {
+async fn with_no_checksums_any_flipped_byte_stops_the_reader_at_its_batch() {
     const EPOCHS: Epochs<'static> = &[(2, 0), (3, 20)];
     let store = TestStore::default();
     let segment = put_all(&store, &[0, 15, 30, 45], EPOCHS).await.remove(1);
+    strip_checksums(&store.objects()).await;
     let log = open_uncached(&store, &partition()).await;
     let own = batches(15..30, EPOCHS);
     let owners = own
@@ -63,6 +64,7 @@ async fn any_flipped_byte_stops_the_reader_at_its_batch() {
 #[tokio::test(start_paused = true)]
 async fn a_page_ends_before_a_damaged_batch_and_the_next_read_fails() {
     let (store, segments) = three_segments().await;
+    strip_checksums(&store.objects()).await;
     let mut bytes = joined(&batches(15..30, ONE_EPOCH));
     *bytes.last_mut().unwrap() ^= 1;
     put_object(&store.objects(), &key(&segments[1], LOG), bytes).await;

@@ -169,6 +169,8 @@ async fn an_unfinished_copy_is_neither_read_nor_prefetched() {
 async fn a_read_goes_on_when_segments_are_replaced_under_it() {
     let store = TestStore::default();
     let old = put_all(&store, &[0, 100, 200], ONE_EPOCH).await;
+    // So that a part of a block is served.
+    crate::support::segments::strip_checksums(&store.objects()).await;
     let log = open_uncached(&store, &partition()).await;
     // The rest of the body is asked for only once the object is gone.
     store.inject(Fault::CutBody(1000), 1, |request| {

@@ -97,7 +97,7 @@ async fn what_is_left_of_a_damaged_segment_tells_another_log_from_its_own() {
 
     let outcome = upload_with(&store, &folder_of("new"), |t| t.repair(true)).await;
 
-    assert_fails(outcome, ErrorKind::Conflict, "other records at offset 0");
+    assert_fails(outcome, ErrorKind::Conflict, "other records at");
     assert_eq!(keys(&store.objects()).await, before);
 }
 

@@ -5,8 +5,8 @@ use segue::ErrorKind;
 use segue::log::{Aborted, Tiering};
 
 use super::fixtures::Entry::{self, Abort, Commit, Data, Plain};
-use super::fixtures::{Folder, ONE_EPOCH, batch, offsets, written};
-use super::harness::{committed, history, open, open_uncached, put, remove, upload};
+use super::fixtures::{Folder, ONE_EPOCH, batch, offsets, stored_batches, written};
+use super::harness::{committed, history, open, open_uncached, put, put_batches, remove, upload};
 use crate::support::assert_fails;
 use crate::support::segments::{INDEXES, MANIFEST, delete_object, key, partition};
 use crate::support::store::TestStore;
@@ -203,4 +203,23 @@ async fn a_lost_transaction_index_is_not_taken_for_no_aborts() {
         "orders-0",
     );
     assert_eq!(error.offsets(), Some(1..2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_aborted_batch_in_hand_is_not_judged_by_a_copy_that_has_lost_its_marker() {
+    let store = TestStore::default();
+    let folder = written(&[&[Plain, Data(1)], &[Abort(1), Plain]], ONE_EPOCH);
+    let old = upload(&store, &folder).await.unwrap().uploaded;
+    let log = open_uncached(&store, old[0].partition()).await;
+    let mut committed = log.committed_batches(0);
+    committed.try_next().await.unwrap();
+
+    let all = stored_batches(folder.path());
+    put_batches(&store, 0..2, ONE_EPOCH, &all[..1], Vec::new()).await;
+    put_batches(&store, 2..4, ONE_EPOCH, &all[3..], Vec::new()).await;
+    for segment in &old {
+        remove(&store, segment).await;
+    }
+    let rest: Vec<_> = committed.try_collect().await.unwrap();
+    assert_eq!(offsets(&rest), [3]);
 }

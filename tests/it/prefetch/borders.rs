@@ -118,17 +118,20 @@ async fn prefetch_within_a_segment_leaves_a_wait_at_every_border() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn with_prefetch_off_each_fetch_is_one_get_of_its_range() {
+async fn with_prefetch_off_each_fetch_is_one_get_of_its_blocks() {
     let store = s3_like();
-    let log = store.add_log(Layout::Kafka, 2, 100).await;
+    let log = store.add_log(Layout::Kafka, 2, 100_000).await;
     let storage = prefetcher_with(&store, &PrefetchOptions::default().mode(PrefetchMode::Off));
-    for (start, end) in [(0, Some(9)), (0, Some(9)), (10, None)] {
+    for (start, end) in [(0, Some(9)), (0, Some(9)), (70_000, None)] {
         read(&storage, &log[0], Some(&log[1]), start, end)
             .await
             .unwrap();
     }
     settle().await;
-    assert_eq!(store.ranges(LOG), [(0, 10), (0, 10), (10, 100)]);
+    assert_eq!(
+        store.ranges(LOG),
+        [(0, 65_536), (0, 65_536), (65_536, 100_000)]
+    );
     assert_eq!(store.gets(MANIFEST).len(), 1);
     assert_eq!(storage.stats().bytes_held, 0);
 }

@@ -68,7 +68,7 @@ impl Successors for Always {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_the_wanted_bytes_of_a_successor_are_prefetched() {
+async fn only_the_wanted_blocks_of_a_successor_are_prefetched() {
     let store = s3_like();
     let log = store.add_log(Layout::Kafka, 2, SIZE).await;
     let storage = prefetcher(&store);
@@ -77,7 +77,7 @@ async fn only_the_wanted_bytes_of_a_successor_are_prefetched() {
     let stream = storage.fetch_with_successors(&log[0], None, successors.clone(), 0, None);
     take(&mut stream.await.unwrap(), &log[0], 0, SIZE).await;
     settle().await;
-    assert_eq!(store.ranges(&key(&log[1], LOG)), [(20_000, 50_000)]);
+    assert_eq!(store.ranges(&key(&log[1], LOG)), [(0, 65_536)]);
 
     let (length, took) = timed(read(&storage, &log[1], None, 20_000, Some(49_999))).await;
     assert_eq!((length.unwrap(), took), (30_000, Duration::ZERO));

@@ -196,8 +196,11 @@ async fn forget_drops_all_that_is_cached_of_a_segment() {
     read_all(&storage, &segment).await.unwrap();
     storage.forget(&segment);
     assert_eq!(storage.stats().bytes_held, 0);
-    let stream = storage.fetch_range(&segment, 0, None).await.unwrap();
-    assert_eq!(stream.into_bytes().await.unwrap(), "anew");
+    assert_fails(
+        read_all(&storage, &segment).await,
+        segue::ErrorKind::Corrupt,
+        "checksum",
+    );
 
     delete_object(&objects, &key(&segment, MANIFEST)).await;
     storage.forget(&segment);

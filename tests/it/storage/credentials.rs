@@ -77,7 +77,7 @@ fn with_process(server: &MockServer, most: u32) -> Rerun {
 
 /// Moves tokio's clock on, which is the one that ages credentials, and lets it run again for the
 /// sake of real sockets.
-async fn skip(time: Duration) {
+pub(super) async fn skip(time: Duration) {
     tokio::time::pause();
     tokio::time::advance(time).await;
     tokio::time::resume();
@@ -275,4 +275,16 @@ async fn a_wrong_secret_is_refused_and_not_shown() {
         assert_no_secret(&format!("{error:?} {bucket:?}"));
     }
     assert_no_secret(&logs.text());
+}
+
+#[tokio::test]
+async fn a_profile_from_aws_login_is_said_to_be_unsupported() {
+    let Some(endpoint) = Rerun::endpoint() else {
+        let config = "[default]\nlogin_session = arn:aws:iam::000000000000:user/tiering\n";
+        let server = serve_segment().await;
+        return Rerun::new(&server.uri()).config(config).run().await;
+    };
+    let bucket = open_bucket(&endpoint, StoreOptions::default()).await;
+    let read = read_all(&bucket, &segment()).await;
+    assert_fails(read, PermissionDenied, "`aws login` is not supported");
 }

@@ -37,7 +37,7 @@ fn a_segment_and_its_custom_metadata_may_reach_their_limits_but_not_pass_them() 
 }
 
 #[tokio::test]
-async fn a_bad_file_is_refused_before_any_request() {
+async fn a_bad_file_is_refused_before_any_write() {
     let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, 100));
     let (log, short) = (log_file(&segment), log_file(&Layout::Kafka.segment(0, 99)));
     let huge = NamedTempFile::new().unwrap();
@@ -65,7 +65,12 @@ async fn a_bad_file_is_refused_before_any_request() {
         let outcome = store.bucket().copy_log_segment_data(&segment, &data).await;
         assert_fails(outcome, kind, words);
     }
-    assert_eq!(store.requests().len(), 0);
+    assert!(
+        store
+            .requests()
+            .iter()
+            .all(|r| r.key.starts_with("owners/"))
+    );
 }
 
 #[tokio::test]
@@ -91,7 +96,8 @@ async fn sizes_that_a_manifest_claims_are_held_to_the_limits() {
         let store = TestStore::default();
         let (objects, segment) = (store.objects(), store.add(Layout::Kafka, 0, 100).await);
         let stored = get_object(&objects, &key(&segment, MANIFEST)).await;
-        let mut manifest: Value = serde_json::from_slice(&stored).unwrap();
+        let mut manifest: Value =
+            serde_json::from_str(&crate::support::segments::without_checksums(&stored)).unwrap();
         *manifest.pointer_mut(pointer).unwrap() = u64::MAX.into();
         put_object(&objects, &key(&segment, MANIFEST), manifest.to_string()).await;
         let outcome = store

@@ -74,7 +74,12 @@ async fn the_manifest_has_exactly_the_fields_of_aivens_plugin() {
           "startOffset":5000,"endOffset":8999,"maxTimestampMs":1700000000000,"brokerId":1,
           "eventTimestampMs":1700000060000,"segmentLeaderEpochs":{"0":5000}}}"#;
     let expected: Value = serde_json::from_str(expected).unwrap();
-    assert_eq!(upload(&store, 10_000_000, &indexes).await, expected);
+    let mut stored = upload(&store, 10_000_000, &indexes).await;
+    // Its reader skips this object.
+    let own = stored["remoteLogSegmentMetadata"].as_object_mut().unwrap();
+    assert_eq!(own.remove("checksums").unwrap()["blockSize"], 65_536);
+    own.remove("crc32c").unwrap();
+    assert_eq!(stored, expected);
 
     let objects = store.objects();
     assert_eq!(

@@ -16,4 +16,6 @@ mod retry;
 mod settings;
 #[cfg(feature = "s3")]
 mod statuses;
+#[cfg(all(feature = "s3", feature = "gcs", feature = "azure"))]
+mod tokens;
 mod upload;

@@ -306,3 +306,42 @@ async fn azurite_takes_a_storage_class_for_segments_of_any_size() {
     )
     .await;
 }
+
+/// A proxy that takes `delay` to open each tunnel to `server`.
+async fn slow_proxy(server: std::net::SocketAddr, delay: std::time::Duration) -> String {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            tokio::spawn(async move {
+                let mut head = Vec::new();
+                while !head.ends_with(b"\r\n\r\n") {
+                    head.push(client.read_u8().await?);
+                }
+                tokio::time::sleep(delay).await;
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+                let mut server = tokio::net::TcpStream::connect(server).await?;
+                tokio::io::copy_bidirectional(&mut client, &mut server).await
+            });
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn a_connection_that_takes_seconds_to_open_is_waited_for() {
+    let server = ModelS3::start();
+    let address = server
+        .endpoint()
+        .trim_start_matches("http://")
+        .parse()
+        .unwrap();
+    let options = aimed(&server.endpoint(), StoreOptions::default())
+        .endpoint(server.endpoint().replace("http", "https"))
+        .set("extra_certificates", server.authority())
+        .set("proxy_url", slow_proxy(address, ms(5000)).await);
+    let bucket = Bucket::open(&format!("s3://{BUCKET}"), &options).await;
+    assert_eq!(bucket.unwrap().partitions(None).await.unwrap(), []);
+}

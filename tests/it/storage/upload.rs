@@ -24,7 +24,8 @@ async fn the_manifest_is_written_last_and_deleted_first() {
     bucket.delete_log_segment_data(&segment).await.unwrap();
     let order: Vec<_> = store.requests().into_iter().map(|r| r.key).collect();
     let expected = [LOG, INDEXES, MANIFEST, MANIFEST, LOG, INDEXES];
-    assert_eq!(order, expected.map(|suffix| key(&segment, suffix)));
+    assert!(order[0].starts_with("owners/"));
+    assert_eq!(order[1..], expected.map(|suffix| key(&segment, suffix)));
 }
 
 #[tokio::test(start_paused = true)]

@@ -213,7 +213,29 @@ pub async fn keys(store: &impl ObjectStore) -> Vec<String> {
 pub async fn segment_keys(store: &impl ObjectStore) -> Vec<String> {
     let mut keys = keys(store).await;
     keys.retain(|key| !key.ends_with(RECORD) && !key.ends_with(MARK) && !key.contains(SUMMARY));
+    keys.retain(|key| !key.starts_with("owners/") && !key.starts_with("brokers/"));
     keys
+}
+
+/// A manifest as Aiven's plugin and the releases before 0.3 write it.
+pub fn without_checksums(manifest: &[u8]) -> String {
+    let text = str::from_utf8(manifest).unwrap();
+    let cut = text.split_once(r#","checksums":"#);
+    cut.map_or(text.to_owned(), |(before, _)| format!("{before}}}}}"))
+}
+
+/// Makes every manifest of a store such a one.
+pub async fn strip_checksums(store: &impl ObjectStore) {
+    for key in keys(store).await {
+        if key.ends_with(MANIFEST) {
+            put_object(
+                store,
+                &key,
+                without_checksums(&get_object(store, &key).await),
+            )
+            .await;
+        }
+    }
 }
 
 impl TestStore {

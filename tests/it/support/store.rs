@@ -78,6 +78,8 @@ pub enum Fault {
     ShortBody(u64),
     /// The body has more bytes than were asked for.
     LongBody,
+    /// A bit of the body is wrong, at this position of the object.
+    FlipAt(u64),
     /// A write or a delete is applied, and then reported as failed.
     LostReply,
     Panic,
@@ -426,7 +428,14 @@ impl ObjectStore for TestStore {
         let mut answer = self.objects.get_opts(key, options).await?;
         if let GetResultPayload::Stream(body) = &mut answer.payload {
             // `InMemory` answers in one piece.
-            let bytes = body.try_next().await?.unwrap_or_default();
+            let mut bytes = body.try_next().await?.unwrap_or_default();
+            if let Fault::FlipAt(at) = call.fault
+                && answer.range.contains(&at)
+            {
+                let mut damaged = bytes.to_vec();
+                damaged[(at - answer.range.start) as usize] ^= 1;
+                bytes = damaged.into();
+            }
             *body = call.body(bytes);
         }
         Ok(answer)

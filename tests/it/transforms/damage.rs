@@ -1,4 +1,4 @@
-//! No changed byte is served, and no stated size is believed.
+//! No changed byte is served, and no stated size is believed, even in a segment that has no checksums.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -11,13 +11,14 @@ use super::*;
 use crate::support::assert_fails;
 use crate::support::segments::{
     INDEXES, LOG, Layout, MANIFEST, Segment, assert_content, copy, get_object, index_content, key,
-    listed, put_object, read_all,
+    listed, put_object, read_all, strip_checksums,
 };
 use crate::support::store::TestStore;
 
 async fn stored(options: StoreOptions, size: u64) -> (TestStore, Segment) {
     let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, size));
     copy(&store.bucket_with(&options), &segment).await.unwrap();
+    strip_checksums(&store.objects()).await;
     (store, segment)
 }
 

@@ -107,3 +107,16 @@ fn a_key_file_is_read_however_it_was_saved() {
         assert_fails(EncryptionKey::from_pem(id, text), InvalidInput, words);
     }
 }
+
+#[tokio::test]
+async fn a_pkcs_8_key_under_the_label_of_pkcs_1_loads() {
+    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, KIB));
+    copy(&store.bucket_with(&encrypted()), &segment)
+        .await
+        .unwrap();
+    let relabelled = PAIRS[0].0.replace(" PRIVATE KEY", " RSA PRIVATE KEY");
+    let options = StoreOptions::default().key(EncryptionKey::from_pem("a", relabelled).unwrap());
+    read_all(&store.bucket_with(&options), &segment)
+        .await
+        .unwrap();
+}

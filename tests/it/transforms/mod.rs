@@ -15,7 +15,7 @@ use segue::storage::{Compression, EncryptionKey, StoreOptions};
 
 use crate::support::KIB;
 
-const CHUNK: u64 = 16 * KIB;
+pub const CHUNK: u64 = 16 * KIB;
 
 /// Two pairs, each a private and a public key in PEM form.
 pub static PAIRS: LazyLock<[(String, String); 2]> = LazyLock::new(|| {
@@ -30,18 +30,18 @@ fn private(id: &str, pair: usize) -> EncryptionKey {
 }
 
 /// Has the key `a`, and changes no upload.
-fn reader() -> StoreOptions {
+pub fn reader() -> StoreOptions {
     StoreOptions::default().key(private("a", 0))
 }
 
-fn compressed() -> StoreOptions {
+pub fn compressed() -> StoreOptions {
     reader().chunk_size(CHUNK).compression(Compression::Zstd)
 }
 
-fn encrypted() -> StoreOptions {
+pub fn encrypted() -> StoreOptions {
     reader().chunk_size(CHUNK).encrypt_with("a")
 }
 
-fn both() -> StoreOptions {
+pub fn both() -> StoreOptions {
     compressed().encrypt_with("a")
 }

@@ -112,7 +112,8 @@ async fn a_slow_reader_of_a_mixed_log_never_waits_and_no_chunk_comes_twice() {
         TestStore::default().with_first_byte(ms(30)),
         both().chunk_size(MIB),
     );
-    let forms = [encrypted(), reader(), large.clone(), compressed(), large];
+    let forms =
+        [encrypted(), reader(), large.clone(), compressed(), large].map(|o| o.clear_text(true));
     let log = Vec::from_iter((0..5).map(|number| Layout::Kafka.segment(number, 3 * MIB)));
     let mut stored = 0;
     for (options, segment) in forms.iter().zip(&log) {

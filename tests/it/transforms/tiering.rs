@@ -175,5 +175,8 @@ async fn a_copy_that_fails_leaves_nothing_behind() {
     copy(&store.bucket_with(&both()), &segment)
         .await
         .unwrap_err();
-    assert_eq!(keys(&store.objects()).await, [""; 0]);
+    assert_eq!(
+        crate::support::segments::segment_keys(&store.objects()).await,
+        [""; 0]
+    );
 }

@@ -4,6 +4,7 @@ tests:
     input_series:
       # One broker is in trouble, and the other has had one failed copy.
       - {series: 'segue_unreadable_fetches_total{instance="bad"}', values: 0+1x90}
+      - {series: 'segue_refused_writes_total{instance="bad"}', values: 0+1x90}
       - {series: 'segue_store_requests_total{instance="bad",operation="get"}', values: 0+600x90}
       - {series: 'segue_store_request_failures_total{instance="bad",cause="failed"}', values: 0+300x90}
       - {series: 'segue_store_request_failures_total{instance="bad",cause="throttled"}', values: 0+300x90}
@@ -15,4 +16,4 @@ tests:
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 80m
-        exp_samples: [{labels: '{instance="bad"}', value: 7}]
+        exp_samples: [{labels: '{instance="bad"}', value: 8}]

@@ -33,13 +33,17 @@ pub struct TransformFlags {
     #[arg(long, value_name = "ID", help_heading = "Store")]
     encrypt_with: Option<String>,
 
+    /// Add segments with no encryption, even to a topic that has been encrypted
+    #[arg(long, conflicts_with = "encrypt_with", help_heading = "Store")]
+    clear_text: bool,
+
     /// How much of a log is compressed or encrypted together [default: 1MiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size, help_heading = "Store")]
     chunk_size: Option<u64>,
 }
 
 impl TransformFlags {
-    /// Any key turns encryption on, so that a user who gives one never gets clear-text segments.
+    /// Any key turns encryption on, so that a user who gives one gets clear text only by asking for it.
     pub fn apply(&self, options: StoreOptions, keys: &[EncryptionKey]) -> Outcome<StoreOptions> {
         let options = options.compression(match self.compression {
             Compress::Off => Compression::Off,
@@ -52,6 +56,7 @@ impl TransformFlags {
             .fold(options, StoreOptions::chunk_size);
         let ids = BTreeSet::from_iter(keys.iter().map(EncryptionKey::id));
         match self.encrypt_with.as_deref() {
+            _ if self.clear_text => Ok(options.clear_text(true)),
             None if ids.len() > 1 => Err(Failure::Usage(
                 "there are several keys: choose one with --encrypt-with".to_owned(),
             )),

@@ -35,6 +35,8 @@ pub(super) struct Credentials {
     provider: SharedCredentialsProvider,
     held: Arc<Mutex<Option<Held>>>,
     renewal: Flights<(), Held>,
+    /// Whether the profile is from `aws login`, which then explains any failure.
+    pub(super) is_login: bool,
 }
 
 #[derive(Clone)]
@@ -50,6 +52,7 @@ impl Credentials {
             provider,
             held: Arc::default(),
             renewal: Flights::default(),
+            is_login: false,
         }
     }
 
@@ -159,11 +162,16 @@ impl CredentialProvider for Credentials {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
+        let unsupported = || {
+            let message = "a profile from `aws login` is not supported; use another whose credential_process is \
+                           `aws configure export-credentials --profile NAME`";
+            Error::new(ErrorKind::PermissionDenied, message)
+        };
         self.get()
             .await
             .map_err(|error| object_store::Error::Generic {
                 store: "S3",
-                source: error.into(),
+                source: if self.is_login { unsupported() } else { error }.into(),
             })
     }
 }

@@ -68,11 +68,13 @@ pub(super) async fn connect(bucket: &str, name: &str, mut settings: Settings) ->
             .or(config.use_dual_stack())
             .unwrap_or(profile.dual_stack),
     };
-    let credentials = Arc::new(Credentials::new(provider(&mut settings, region)?));
+    let mut credentials = Credentials::new(provider(&mut settings, region)?);
+    credentials.is_login = profile.is_login;
+    let credentials = Arc::new(credentials);
     let transport = Transport {
         client: http_client::build(&mut settings, profile.ca_bundle)?,
         remedies: Some(Arc::new(S3Remedies::new(credentials.clone(), region))),
-        bucket: None,
+        for_tokens: None,
     };
     let mut builder = AmazonS3Builder::new();
     for (key, value) in passed_on::<Key>(settings, NOT_PASSED_ON)? {

@@ -49,6 +49,8 @@ pub(super) struct Profile {
     pub(super) ca_bundle: Option<String>,
     pub(super) addressing_style: Option<String>,
     pub(super) dual_stack: bool,
+    /// Whether `aws login` wrote it.
+    pub(super) is_login: bool,
 }
 
 impl Profile {
@@ -67,6 +69,7 @@ impl Profile {
         };
         Self {
             ca_bundle: variable("AWS_CA_BUNDLE").or_else(|| get("ca_bundle").map(str::to_owned)),
+            is_login: get("login_session").is_some(),
             addressing_style: nested("addressing_style"),
             dual_stack: nested("use_dualstack_endpoint")
                 .is_some_and(|value| value.eq_ignore_ascii_case("true")),

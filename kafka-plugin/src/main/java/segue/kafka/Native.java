@@ -27,8 +27,12 @@ final class Native {
   /** Closes a stream, or a storage and its streams. */
   static native void close(long handle) throws IOException;
 
-  /** Returns the segment's custom metadata, or null. */
-  static native byte[] copy(long storage, Segment segment, SegmentFiles files) throws IOException;
+  /** Passes on what {@link Broker#describe} returns. */
+  static native void observe(long storage, String[] facts) throws IOException;
+
+  /** Returns the segment's custom metadata, or null. A log start of -1 is not known. */
+  static native byte[] copy(long storage, Segment segment, SegmentFiles files, long logStart)
+      throws IOException;
 
   /** Opens a stream. The inclusive {@code end} counts only if {@code bounded}. */
   static native long fetch(long storage, Segment segment, int start, boolean bounded, int end)
@@ -38,7 +42,8 @@ final class Native {
 
   static native byte[] fetchIndex(long storage, Segment segment, String type) throws IOException;
 
-  static native void delete(long storage, Segment segment) throws IOException;
+  static native void delete(long storage, Segment segment, String deletion, long logStart)
+      throws IOException;
 
   /** Returns {@code LEVEL TARGET MESSAGE}, or null if nothing is logged for a second. */
   static native String nextLogLine(boolean debug) throws IOException;

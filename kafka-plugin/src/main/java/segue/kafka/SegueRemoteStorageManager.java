@@ -3,11 +3,14 @@ package segue.kafka;
 import java.io.ByteArrayInputStream;
 import java.io.IOException;
 import java.io.InputStream;
+import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Optional;
+import java.util.concurrent.locks.LockSupport;
+import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.config.ConfigException;
 import org.apache.kafka.server.log.remote.storage.LogSegmentData;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
@@ -15,6 +18,7 @@ import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata.Custo
 import org.apache.kafka.server.log.remote.storage.RemoteResourceNotFoundException;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageManager;
+import org.slf4j.LoggerFactory;
 import segue.kafka.Native.Segment;
 import segue.kafka.Native.SegmentFiles;
 import segue.kafka.TopicMetrics.Metric;
@@ -25,8 +29,12 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
     T run(long storage, Segment segment) throws IOException;
   }
 
+  private static final Duration WATCH_INTERVAL = Duration.ofSeconds(1);
+
   /** 0 before {@link #configure} and after {@link #close}. */
   private volatile long storage;
+
+  private volatile Broker broker;
 
   /** Kafka calls this, and then {@link #configure}. */
   public SegueRemoteStorageManager() {}
@@ -40,11 +48,18 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
       flat.add(name);
       flat.add(Objects.toString(settings.get(name), ""));
     }
+    if (settings.containsKey("storage.backend.class")) {
+      flat.addAll(List.of("jvm.trust.store", TrustStore.asPem()));
+    }
     try {
       Library.load(Objects.toString(settings.get("native.dir"), "").strip());
       long opened = Native.open(flat.toArray(new String[0]));
       close();
+      broker = new Broker(settings.get("broker.id"));
       storage = opened;
+      Thread watcher = new Thread(() -> watch(opened), "segue-watch");
+      watcher.setDaemon(true);
+      watcher.start();
       TopicMetrics.setLimit(topics);
     } catch (IOException e) {
       throw new ConfigException(e.getMessage());
@@ -58,7 +73,10 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
     metrics.add(Metric.COPY_REQUESTS, 1);
     try {
       byte[] custom =
-          call(metadata, (handle, segment) -> Native.copy(handle, segment, new SegmentFiles(data)));
+          call(
+              metadata,
+              (handle, segment) ->
+                  Native.copy(handle, segment, new SegmentFiles(data), logStart(handle, metadata)));
       metrics.add(Metric.COPY_BYTES, metadata.segmentSizeInBytes());
       return Optional.ofNullable(custom).map(CustomMetadata::new);
     } catch (IOException e) {
@@ -98,7 +116,7 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
       call(
           metadata,
           (handle, segment) -> {
-            Native.delete(handle, segment);
+            Native.delete(handle, segment, Broker.deletion(), logStart(handle, metadata));
             return null;
           });
     } catch (IOException e) {
@@ -115,6 +133,29 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
     if (handle != 0) {
       Native.close(handle);
     }
+  }
+
+  /** Tells the library what the broker knows, until the storage is closed. */
+  private void watch(long handle) {
+    while (storage == handle) {
+      try {
+        Native.observe(handle, broker.describe());
+      } catch (IOException | RuntimeException e) {
+        if (storage == handle) {
+          LoggerFactory.getLogger(Broker.class).warn("Could not read the broker's state", e);
+        }
+      }
+      LockSupport.parkNanos(WATCH_INTERVAL.toNanos());
+    }
+  }
+
+  /** Also makes sure that the library knows the cluster before its first write. */
+  private long logStart(long handle, RemoteLogSegmentMetadata metadata) throws IOException {
+    TopicPartition partition = metadata.topicIdPartition().topicPartition();
+    if (broker.logStart(partition) < 0) {
+      Native.observe(handle, broker.describe());
+    }
+    return broker.logStart(partition);
   }
 
   private InputStream open(RemoteLogSegmentMetadata metadata, int start, boolean bounded, int end)

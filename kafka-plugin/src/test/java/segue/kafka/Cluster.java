@@ -56,7 +56,7 @@ public final class Cluster implements AutoCloseable {
 
   final Kafka kafka;
   final List<Node> nodes = new ArrayList<>();
-  private final String id = Uuid.randomUuid().toString();
+  final String id = Uuid.randomUuid().toString();
 
   /** The first {@code combined} brokers are also controllers. With none, one runs apart. */
   Cluster(Kafka kafka, String name, int brokers, int combined) throws IOException {

@@ -124,9 +124,15 @@ public final class Host {
 
   /** The digest and time of change of every file below a folder. */
   static Map<Path, String> contents(Path folder) throws Exception {
+    return contents(folder, ".*");
+  }
+
+  /** The same of those whose paths match. */
+  static Map<Path, String> contents(Path folder, String pattern) throws Exception {
     Map<Path, String> contents = new TreeMap<>();
     try (Stream<Path> files = Files.walk(folder)) {
-      for (Path file : files.filter(Files::isRegularFile).toList()) {
+      for (Path file :
+          files.filter(f -> f.toString().matches(pattern) && Files.isRegularFile(f)).toList()) {
         byte[] digest = MessageDigest.getInstance("SHA-256").digest(Files.readAllBytes(file));
         contents.put(file, HexFormat.of().formatHex(digest) + Files.getLastModifiedTime(file));
       }

@@ -92,7 +92,7 @@ final class LostCluster {
     for (Node node : cluster.nodes) {
       Host.delete(node.data());
     }
-    objects = Host.contents(store);
+    objects = segmentObjects();
     assertFalse(objects.isEmpty());
   }
 
@@ -100,6 +100,10 @@ final class LostCluster {
   String restore(Object... arguments) throws Exception {
     List<Object> command = new ArrayList<>(List.of("restore", store, "--topics", described));
     command.addAll(List.of(arguments));
+    if (!command.contains("--read-only")) {
+      // The cluster was lost only seconds ago.
+      command.add("--take-over");
+    }
     String report = Host.segue(command.toArray()).orFail();
     for (Topic topic : tiered) {
       long first = topic.expected(READ_UNCOMMITTED).get(0).offset();
@@ -147,12 +151,16 @@ final class LostCluster {
   }
 
   void checkObjectsAreKept() throws Exception {
-    Map<Path, String> now = Host.contents(store);
+    Map<Path, String> now = segmentObjects();
     objects.forEach((file, digest) -> assertEquals(digest, now.get(file), file::toString));
   }
 
   boolean hasNewObjects() throws Exception {
-    return !objects.keySet().containsAll(Host.contents(store).keySet());
+    return !objects.keySet().containsAll(segmentObjects().keySet());
+  }
+
+  private Map<Path, String> segmentObjects() throws Exception {
+    return Host.contents(store, ".*\\.(log|indexes|rsm-manifest)");
   }
 
   private static void checkTimes(Topic topic) throws Exception {

@@ -91,7 +91,7 @@ final class RestoreIT {
       Node controller = cluster.nodes.get(2);
       Object[] flags = {"--log-dir=" + first.data(), "--brokers=1,2", "--read-only"};
       Path obstacle = Files.createFile(first.data().resolve("__remote_log_metadata-0"));
-      assertEquals(1, Host.segue("restore", store, flags[0], flags[1]).status());
+      assertEquals(1, Host.segue("restore", store, flags[0], flags[1], flags[2]).status());
       assertContains(first.failToStart(), "Stored node id " + Integer.MAX_VALUE);
       Files.delete(obstacle);
       assertContains(lost.restore(flags), "rsm.config.read.only=true");

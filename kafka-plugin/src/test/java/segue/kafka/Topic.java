@@ -214,6 +214,17 @@ final class Topic {
     return localStart;
   }
 
+  /** Its objects in a folder store whose names end so, in order. */
+  List<Path> objects(Path store, String suffix) throws IOException {
+    List<Path> objects = new ArrayList<>();
+    for (Path topic : Host.files(store, "")) {
+      if (topic.getFileName().toString().matches(partition.topic() + "-.{22}")) {
+        objects.addAll(Host.files(topic.resolve("" + partition.partition()), suffix));
+      }
+    }
+    return objects;
+  }
+
   Path folder(int broker) {
     return cluster.broker(broker).data().resolve(partition.toString());
   }

@@ -1,4 +1,4 @@
-//! How an adopted segment is served differently from how it is stored.
+//! How a segment that a restore adopted is served differently from how it is stored.
 
 use bytes::{Buf, Bytes};
 
@@ -16,16 +16,16 @@ const ABORTS_TAG: u64 = 101;
 /// Kafka reads a remote segment to the end of its bytes, whatever its end offset says, and takes every transaction
 /// that no index names for committed. So a dead tail is cut off, and transactions whose markers are lost are added.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Amendment {
+pub(crate) struct Amendment {
     /// The bytes of its data and of its transaction index that are live, if not all are.
-    pub(super) live: Option<[u64; 2]>,
+    pub(crate) live: Option<[u64; 2]>,
     /// Entries for its transaction index.
-    pub(super) aborts: Bytes,
+    pub(crate) aborts: Bytes,
 }
 
 impl Amendment {
     /// What was noted for `segment`, which is nothing unless it was restored.
-    pub fn of(segment: &RemoteLogSegmentMetadata) -> Self {
+    pub(crate) fn of(segment: &RemoteLogSegmentMetadata) -> Self {
         let mut found = Self::default();
         let fields = segment
             .custom_metadata()
@@ -43,12 +43,12 @@ impl Amendment {
     }
 
     /// How many bytes of the data to serve. `None` means all.
-    pub fn data_bytes(&self) -> Option<u64> {
+    pub(crate) fn data_bytes(&self) -> Option<u64> {
         self.live.map(|[data, _]| data)
     }
 
     /// The transaction index to serve, given the outcome of fetching the stored one.
-    pub fn transaction_index(&self, stored: Result<Bytes>) -> Result<Bytes> {
+    pub(crate) fn transaction_index(&self, stored: Result<Bytes>) -> Result<Bytes> {
         let mut stored = match stored {
             Err(error) if error.kind() == ErrorKind::NotFound && !self.aborts.is_empty() => {
                 Bytes::new()
@@ -62,7 +62,7 @@ impl Amendment {
         Ok([&self.aborts[..], &stored].concat().into())
     }
 
-    pub(super) fn set_aborts<'a>(&mut self, aborts: impl Iterator<Item = &'a AbortedTransaction>) {
+    pub(crate) fn set_aborts<'a>(&mut self, aborts: impl Iterator<Item = &'a AbortedTransaction>) {
         let unsettled = |aborted: &AbortedTransaction| AbortedTransaction {
             last_stable_offset: aborted.first_offset,
             ..*aborted
@@ -70,7 +70,7 @@ impl Amendment {
         self.aborts = encode_transaction_index(&Vec::from_iter(aborts.map(unsettled)));
     }
 
-    pub(super) fn encode(&self) -> Option<Bytes> {
+    pub(crate) fn encode(&self) -> Option<Bytes> {
         let live = self
             .live
             .map(|live| (LIVE_TAG, live.map(u64::to_be_bytes).concat()));

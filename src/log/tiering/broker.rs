@@ -1,0 +1,86 @@
+//! Keeps the partition record and the summary for a Kafka broker, which copies and deletes segments by itself.
+
+use super::Inventory;
+use super::branch::Branch;
+use super::runner::{Runner, note_encryption};
+use crate::Result;
+use crate::format::EpochHistory;
+use crate::log::snapshot::Span;
+use crate::log::{Depth, RemoteLog};
+use crate::storage::{Bucket, RemoteLogSegmentMetadata as Segment, SegmentState};
+
+/// A partition that this broker leads. Its catalog is listed only when it proves to be behind.
+#[derive(Debug, Clone)]
+pub(crate) struct BrokerLog(pub(crate) RemoteLog);
+
+impl BrokerLog {
+    /// Whether Kafka has tiered any of it.
+    pub(crate) async fn is_kafkas(&self) -> Result<bool> {
+        let segments = self.0.segments().await?;
+        Ok(segments
+            .iter()
+            .any(|s| s.broker_id() != -1 && !s.id().is_digest()))
+    }
+
+    pub(crate) async fn before_copy(&self, bucket: &Bucket, segment: &Segment) -> Result<()> {
+        let catalog = &self.0.timeline.catalog;
+        let end = catalog
+            .contents(i64::MAX)
+            .await?
+            .head()
+            .map(|((_, end), _)| end);
+        if end.is_some_and(|end| end != segment.start_offset()) {
+            catalog.refresh(Depth::NEWEST).await?;
+        }
+        note_encryption(bucket, &*catalog.contents(i64::MAX).await?).await
+    }
+
+    pub(crate) async fn enter(&self, segment: &Segment, state: SegmentState) -> Result<()> {
+        self.0.timeline.catalog.enter(segment, state).await
+    }
+
+    /// Whether a listing shows no segment.
+    pub(crate) async fn is_empty(&self) -> Result<bool> {
+        let catalog = &self.0.timeline.catalog;
+        if catalog.contents(i64::MAX).await?.len() == 0 {
+            catalog.refresh(Depth::WHOLE).await?;
+        }
+        Ok(catalog.contents(i64::MAX).await?.len() == 0)
+    }
+
+    /// Whether [`record`](Self::record) would have nothing to add.
+    pub(crate) async fn is_recorded(&self, start: i64, history: &EpochHistory) -> Result<bool> {
+        let stored = self.0.known_snapshot().await?;
+        Ok(history.is_empty() && (start <= stored.offsets().start || stored.offsets().end == 0))
+    }
+
+    /// Records that the log starts at `start`, and reaches as far as its segments do under `history`. An empty
+    /// history stands for the bucket's.
+    pub(crate) async fn record(&self, start: i64, history: &EpochHistory) -> Result<()> {
+        let stored = self.0.known_snapshot().await?;
+        let branch = Branch::of(&Inventory::of_history(history), &stored)?;
+        let (snapshot, mut bounds) = (&branch.snapshot, branch.snapshot.bounds());
+        // A new leader may not have heard of the last start. With no record, the first segment is only a guess.
+        let is_guess = snapshot.contents.records().is_empty();
+        bounds.start = if is_guess {
+            start
+        } else {
+            start.max(bounds.start)
+        };
+        // Retention takes whole segments, so only `DeleteRecords` leaves a start inside one.
+        let goes_on = |span: Span| span.segment.end_offset() >= start;
+        let is_border = || snapshot.segments().any(|s| s.offsets().end == start);
+        if start > snapshot.offsets().start
+            && snapshot.find(start - 1).is_some_and(goes_on)
+            && !is_border()
+        {
+            bounds.deleted_below = start;
+        }
+        Runner::new(&self.0, &branch).record(bounds).await?;
+        drop((branch, stored));
+        if let Some(catalog) = self.0.timeline.catalog.stored() {
+            catalog.summarise().await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,301 @@
+//! What segue does inside a Kafka broker. The Java plugin passes Kafka's calls on, and says what the broker knows.
+//!
+//! Kafka fences nothing, checks nothing that it reads back, and keeps a log's start to itself. So a [`Plugin`]:
+//!
+//! - writes a topic only while its cluster [owns](crate::owners) it;
+//! - checks what can be checked of segments that were stored with no checksums;
+//! - keeps each partition's record and summary, with Kafka's log start;
+//! - deletes a deleted topic in the background, since Kafka's metadata thread waits for every call.
+
+pub(crate) mod amendment;
+mod deletions;
+mod keeper;
+mod unchecked;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{FutureExt, stream};
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use self::amendment::Amendment;
+use self::deletions::Deletions;
+use self::keeper::Keeper;
+use crate::format::EpochHistory;
+use crate::log::BrokerLog;
+use crate::storage::{
+    Heartbeats, IndexType, LEASE, LogSegmentData, Owner, RemoteLogSegmentMetadata as Segment,
+    RemoteStorageManager, SegmentState, SegmentStream, TopicIdPartition, TopicKey, TopicPartition,
+    refuse_read_only,
+};
+use crate::task::Tasks;
+use crate::{Error, ErrorKind, Result, Segue};
+
+/// How soon background work follows its cause.
+const TICK: Duration = Duration::from_secs(1);
+
+/// How long background work rests after a failure that the store's own retries did not cure.
+const REST: Duration = Duration::from_secs(10);
+
+/// What a broker knows of itself.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct BrokerState {
+    /// Its cluster's id.
+    pub cluster_id: Option<String>,
+    /// Its own.
+    pub node_id: i32,
+    /// Its `log.dirs`.
+    pub log_dirs: Vec<PathBuf>,
+    /// The partitions that it leads, each with its log start.
+    pub log_starts: Vec<(TopicPartition, i64)>,
+}
+
+/// Why Kafka deletes a segment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Deletion {
+    /// It has expired, or its copy failed.
+    Segment,
+    /// Tiering was turned off for its topic, so all segments go.
+    Tiering,
+    /// Its topic was deleted.
+    Topic,
+}
+
+/// A broker's remote storage. Its background work stops when it is dropped.
+#[derive(Debug)]
+pub struct Plugin {
+    host: Arc<Host>,
+    keeper: Arc<Keeper>,
+    deletions: Arc<Deletions>,
+    _tasks: Tasks,
+}
+
+/// The bucket, and the broker that is using it.
+#[derive(Debug)]
+struct Host {
+    segue: Segue,
+    /// The cluster id and the node id.
+    ids: Mutex<(Option<String>, i32)>,
+}
+
+impl Host {
+    fn cluster_id(&self) -> Option<String> {
+        self.ids.lock().0.clone()
+    }
+
+    /// Fails if the settings, or the restore that made this cluster, forbid every write.
+    fn require_writable(&self) -> Result<()> {
+        self.segue.bucket().client().require_writable()?;
+        refuse_read_only(self.cluster_id().as_deref())
+    }
+
+    /// Fails unless this cluster owns the topic, by an answer that is younger than `max_age`. One that has no owner
+    /// becomes its own.
+    async fn claim(&self, topic: &TopicKey, max_age: Duration) -> Result<Owner> {
+        self.require_writable()?;
+        let cluster = self.cluster_id();
+        let claim = |owner: &mut Owner| owner.claim(cluster.as_deref());
+        self.segue
+            .bucket()
+            .owners()
+            .update(topic, max_age, claim)
+            .await
+    }
+
+    async fn beat(self: Arc<Self>) -> Result<()> {
+        loop {
+            let (cluster, node) = self.ids.lock().clone();
+            let Some(cluster) = cluster.filter(|_| self.require_writable().is_ok()) else {
+                sleep(TICK).await;
+                continue;
+            };
+            let beat = Heartbeats::beat(self.segue.bucket(), &cluster, node);
+            if let (Err(error), ()) = tokio::join!(beat, sleep(Heartbeats::INTERVAL)) {
+                tracing::warn!(%error, "no heartbeat was written");
+            }
+        }
+    }
+}
+
+impl Plugin {
+    /// Starts its background work, on the current tokio runtime.
+    pub async fn start(segue: Segue) -> Self {
+        let host = Arc::new(Host {
+            segue,
+            ids: Mutex::default(),
+        });
+        let keeper = Arc::new(Keeper::new(host.clone()));
+        let deletions = Arc::new(Deletions::new(host.clone()));
+        // An alert on its increase must see it at zero first.
+        ::metrics::counter!(crate::metrics::REFUSED_WRITES).increment(0);
+        let tasks = Tasks::default();
+        tasks.detach(host.clone().beat());
+        tasks.detach(keeper.clone().run());
+        tasks.detach(deletions.clone().run());
+        Self {
+            host,
+            keeper,
+            deletions,
+            _tasks: tasks,
+        }
+    }
+
+    /// Call this before any copy or delete, and about once a second. It reads a few small files, so it blocks.
+    pub fn observe(&self, broker: &BrokerState) {
+        *self.host.ids.lock() = (broker.cluster_id.clone(), broker.node_id);
+        self.keeper.observe(broker);
+        self.deletions.observe(&broker.log_dirs);
+    }
+
+    /// Stores a segment, and returns its custom metadata. `log_start` is the partition's, if the broker says.
+    ///
+    /// # Errors
+    ///
+    /// [`Conflict`](ErrorKind::Conflict) if another cluster owns the topic, or an encrypted one would get clear text.
+    pub async fn copy(
+        &self,
+        segment: &Segment,
+        data: &LogSegmentData,
+        log_start: Option<i64>,
+    ) -> Result<Option<Bytes>> {
+        let (partition, segue) = (segment.partition(), &self.host.segue);
+        let topic = TopicKey::of(partition);
+        let copy = async {
+            let log = self.claimed_log(partition, Duration::MAX).await?;
+            log.before_copy(segue.bucket(), segment).await?;
+            let (host, own_topic) = (self.host.clone(), topic.clone());
+            let gate = async move {
+                host.claim(&own_topic, LEASE).await?;
+                host.segue.bucket().admit(&own_topic, LEASE).await
+            };
+            let mut data = data.clone();
+            (data.gate, data.packing) = (Some(gate.boxed().shared()), Arc::default());
+            let custom = segue.copy_log_segment_data(segment, &data).await?;
+            // Kafka deletes its own file once this returns.
+            self.host.claim(&topic, LEASE).await?;
+            let stored = segment.to_builder().packing(data.packing.get().copied());
+            let aborts = data.read_index(IndexType::Transaction).await?;
+            let stored = stored.transaction_index_empty(aborts.is_none_or(|a| a.is_empty()));
+            log.enter(&stored.build()?, SegmentState::CopyFinished)
+                .await?;
+            let epochs = data.read_index(IndexType::LeaderEpoch).await?;
+            let history = EpochHistory::parse(&epochs.unwrap_or_default());
+            let history = history.unwrap_or_default().slice(0..segment.offsets().end);
+            self.keeper.record_copy(&log, log_start, history).await;
+            Ok(custom)
+        };
+        copy.await
+            .inspect_err(|e| self.keeper.note_failure(partition, e))
+    }
+
+    /// Deletes a segment. For a deleted topic it only notes that on the broker's disk, and returns.
+    ///
+    /// # Errors
+    ///
+    /// [`Conflict`](ErrorKind::Conflict) if another cluster owns the topic.
+    pub async fn delete(
+        &self,
+        segment: &Segment,
+        why: Deletion,
+        log_start: Option<i64>,
+    ) -> Result<()> {
+        let (partition, segue) = (segment.partition(), &self.host.segue);
+        let topic = TopicKey::of(partition);
+        self.host.require_writable()?;
+        if why == Deletion::Topic
+            && self.deletions.begin(&topic).await
+            && !segue.bucket().is_relocated(segment)?
+        {
+            return Ok(());
+        }
+        let delete = async {
+            let log = self.claimed_log(partition, LEASE).await?;
+            if let Some(start) = log_start.filter(|_| why == Deletion::Segment) {
+                // A full store has no room for the record until something has gone.
+                match log.record(start, &EpochHistory::default()).await {
+                    Err(error) if error.kind() != ErrorKind::Io && !error.is_damage() => {
+                        return Err(error);
+                    }
+                    _ => self.host.claim(&topic, LEASE).await?,
+                };
+            }
+            segue.delete_log_segment_data(segment).await?;
+            log.enter(segment, SegmentState::DeleteFinished).await?;
+            if why != Deletion::Segment && log.is_empty().await? {
+                self.keeper.forget(partition);
+                segue.bucket().delete_partition(partition).await?;
+            }
+            Ok(())
+        };
+        delete
+            .await
+            .inspect_err(|e| self.keeper.note_failure(partition, e))
+    }
+
+    /// The owner is asked for afresh when this broker has just become the leader.
+    async fn claimed_log(
+        &self,
+        partition: &TopicIdPartition,
+        max_age: Duration,
+    ) -> Result<BrokerLog> {
+        let (log, is_new) = self.keeper.log(partition);
+        let max_age = if is_new { LEASE } else { max_age };
+        self.host.claim(&TopicKey::of(partition), max_age).await?;
+        Ok(log)
+    }
+
+    /// Streams a segment from position `start` to the inclusive `end`.
+    pub async fn fetch(
+        &self,
+        segment: &Segment,
+        start: u64,
+        end: Option<u64>,
+    ) -> Result<SegmentStream> {
+        let segue = &self.host.segue;
+        let mut range = segment.byte_range(start, end)?;
+        let live = Amendment::of(segment).data_bytes();
+        range.end = range.end.min(live.unwrap_or(u64::MAX));
+        if range.is_empty() && live.is_some() {
+            return Ok(SegmentStream::new(stream::empty()));
+        }
+        let end = end.or(live).map(|_| range.end.saturating_sub(1));
+        let bytes = segue.fetch_log_segment(segment, None, start, end).await?;
+        if segue
+            .bucket()
+            .described(segment)
+            .await?
+            .packing()
+            .is_checked
+        {
+            return Ok(bytes);
+        }
+        unchecked::batches(segue, segment, range, bytes).await
+    }
+
+    /// Reads an index. One that the segment lacks is [`NotFound`](ErrorKind::NotFound).
+    pub async fn fetch_index(&self, segment: &Segment, index: IndexType) -> Result<Bytes> {
+        let segue = &self.host.segue;
+        let read = async {
+            let stored = segue.fetch_index(segment, index).await?;
+            if segue
+                .bucket()
+                .described(segment)
+                .await?
+                .packing()
+                .is_checked
+            {
+                return Ok::<_, Error>(stored);
+            }
+            unchecked::index(segue, segment, index, stored).await
+        };
+        match index {
+            IndexType::Transaction => Amendment::of(segment).transaction_index(read.await),
+            _ => read.await,
+        }
+    }
+}
