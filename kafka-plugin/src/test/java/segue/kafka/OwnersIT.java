@@ -45,7 +45,7 @@ final class OwnersIT {
       restore(store, drill, "--read-only").orFail();
       new Topic(drill.start(), topic.partition).delete();
       await("a refusal", () -> drill.broker(1).log().contains("comes from a read-only restore"));
-      drill.close();
+      drill.broker(1).kill();
       assertContains(restore(store, restored, "--quiet").err(), "is still writing");
       assertEquals(before, Host.contents(folder));
 
@@ -141,7 +141,7 @@ final class OwnersIT {
       await(
           "the start",
           () -> Host.segue("ls", store, "--json").out().contains("\"start_offset\": 7,"));
-      cluster.close();
+      cluster.broker(1).kill();
 
       Host.segue("verify", store).orFail();
       String report = restore(store, restored, "--take-over").orFail();
