@@ -349,7 +349,7 @@ fn resident_bytes() -> f64 {
 }
 
 /// Passes three times the capacity through a buffer. Prints the size of a batch, the most that the
-/// buffer said it held, and the growth of the resident set.
+/// buffer said it held, the growth of the resident set, and the bytes of log that it holds.
 async fn measure_memory(value_bytes: usize) -> Outcome<()> {
     let log = Generated::new(value_bytes, i64::MAX)?;
     let (buffer, page_bytes) = (ReadBuffer::new(log.clone()), 64 * KIB);
@@ -361,7 +361,12 @@ async fn measure_memory(value_bytes: usize) -> Outcome<()> {
         position = buffer.read(position, page_bytes).await?.next;
         most = buffer.size().max(most);
     }
-    println!("{} {most} {}", log.batch_bytes, resident_bytes() - before);
+    let held = buffer.coverage().unwrap_or_default().count() * log.batch_bytes;
+    println!(
+        "{} {most} {} {held}",
+        log.batch_bytes,
+        resident_bytes() - before
+    );
     Ok(())
 }
 
@@ -374,8 +379,11 @@ fn memory(targets: &mut Targets) -> Outcome<()> {
             MEMORY_CAPACITY / MIB
         ),
     );
-    header("Bytes a batch", &["Own count, MiB", "Resident growth, MiB"]);
-    for value_bytes in [100, KIB, 256 * KIB] {
+    header(
+        "Bytes a batch",
+        &["Own count, MiB", "Resident growth, MiB", "Log held, MiB"],
+    );
+    for value_bytes in [130, KIB, 256 * KIB] {
         let child = Command::new(std::env::current_exe()?)
             .args([MEASURE_MEMORY, &value_bytes.to_string()])
             .output()?;
@@ -384,14 +392,22 @@ fn memory(targets: &mut Targets) -> Outcome<()> {
             .split_whitespace()
             .map(str::parse)
             .collect::<Result<Vec<f64>, _>>()?;
-        let [batch, counted, resident] = figures[..] else {
+        let [batch, counted, resident, held] = figures[..] else {
             return Err(String::from_utf8_lossy(&child.stderr).into_owned().into());
         };
-        row(batch, &[counted / MIB as f64, resident / MIB as f64]);
+        row(
+            batch,
+            &[counted, resident, held].map(|bytes| bytes / MIB as f64),
+        );
         let allowed = MEMORY_CAPACITY as f64 + batch;
         let of_allowed = |what| format!("{what} over capacity plus one batch of {batch} bytes");
         targets.at_most(of_allowed("Own count"), counted / allowed, 1.0);
         targets.at_most(of_allowed("Resident growth"), resident / allowed, 1.05);
+        targets.at_most(
+            format!("Resident growth over the log held, in batches of {batch} bytes"),
+            resident / held,
+            1.1,
+        );
     }
     Ok(())
 }

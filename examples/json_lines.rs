@@ -5,63 +5,67 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use segue::Segue;
+use futures::TryStreamExt;
 use segue::broker::{RetentionPolicy, Tiers, TiersOptions};
-use segue::format::{EpochHistory, Uuid};
+use segue::format::{Entry, EpochHistory, RecordFormat, Uuid};
 use segue::log::ClosedSegment;
 use segue::object_store::memory::InMemory;
 use segue::storage::TopicIdPartition;
-use serde_json::{Value, json};
+use segue::{ErrorKind, Segue};
+use serde::Deserialize;
+use serde_json::json;
 
 const SEGMENTS: i64 = 10;
 const LINES: i64 = 100;
 
-/// A segment from `base` on. Its index is ours to design: a JSON list of offsets and positions.
-fn segment(base: i64) -> Result<ClosedSegment, Box<dyn Error>> {
-    let (mut lines, mut index) = (String::new(), Vec::new());
-    for offset in base..base + LINES {
-        if offset % 10 == 0 {
-            index.push((offset, lines.len()));
-        }
-        lines += &format!("{}\n", json!({ "offset": offset, "event": "click" }));
-    }
-    let segment = ClosedSegment::bytes(lines, base..=base + LINES - 1);
-    Ok(segment.opaque(-1, serde_json::to_vec(&index)?))
+#[derive(Deserialize)]
+struct Line {
+    offset: i64,
 }
 
-/// The position of a line at or before `offset`.
-fn locate(index: &[u8], offset: i64) -> u64 {
-    let index: Vec<(i64, u64)> = serde_json::from_slice(index).unwrap_or_default();
-    index
-        .iter()
-        .rfind(|entry| entry.0 <= offset)
-        .map_or(0, |entry| entry.1)
+struct JsonLines;
+
+impl RecordFormat for JsonLines {
+    fn name(&self) -> &str {
+        "json-lines"
+    }
+
+    fn entry(&self, bytes: &[u8]) -> segue::Result<Option<Entry>> {
+        let Some(end) = bytes.iter().position(|byte| *byte == b'\n') else {
+            return Ok(None);
+        };
+        let Line { offset } = serde_json::from_slice(&bytes[..end])
+            .map_err(|error| segue::Error::new(ErrorKind::Corrupt, error.to_string()))?;
+        Ok(Some(Entry::new(end + 1, offset..=offset)))
+    }
+}
+
+fn segment(base: i64) -> ClosedSegment {
+    let line = |offset| format!("{}\n", json!({ "offset": offset, "event": "click" }));
+    let lines: String = (base..base + LINES).map(line).collect();
+    ClosedSegment::bytes(lines, base..=base + LINES - 1)
 }
 
 /// The offsets of the lines that it read, from 755 to the end.
 pub async fn run() -> Result<Vec<i64>, Box<dyn Error>> {
-    let segue = Segue::from_store(Arc::new(InMemory::new()))?;
+    let segue = Segue::from_store(Arc::new(InMemory::new()))?.format(&JsonLines);
     let tiers = Tiers::new(&segue, &TiersOptions::default())?;
     let clicks = tiers.partition(&TopicIdPartition::new(Uuid::random(), "clicks", 0)?);
     // A log with one writer has one epoch.
     clicks.lead(EpochHistory::new([(0, 0)])?);
     clicks.set_retention(RetentionPolicy::default().max_bytes(16 << 10));
     for number in 0..SEGMENTS {
-        clicks.segment_closed(segment(number * LINES)?)?;
+        clicks.segment_closed(segment(number * LINES))?;
     }
     clicks
         .status()
         .wait_for(|status| status.lag_segments == 0)
         .await?;
 
-    let (log, mut offset, mut read) = (clicks.log(), 755, Vec::new());
-    while let Some(fetched) = log.fetch(offset, |index| locate(index, offset)).await? {
-        let bytes = fetched.bytes.into_bytes().await?;
-        for line in serde_json::Deserializer::from_slice(&bytes).into_iter::<Value>() {
-            let at = line?["offset"].as_i64().ok_or("a line has no offset")?;
-            read.extend(fetched.offsets.contains(&at).then_some(at));
-        }
-        offset = fetched.offsets.end;
+    let (log, mut read) = (clicks.log(), Vec::new());
+    let mut lines = log.batches(755);
+    while let Some(line) = lines.try_next().await? {
+        read.push(serde_json::from_slice::<Line>(line.bytes())?.offset);
     }
     println!(
         "the log starts at {}; read {} lines",

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use object_store::ObjectStore;
 
 use crate::Result;
+use crate::format::{Format, RecordFormat};
 use crate::log::{
     Cursors, Guards, LogSource, OpenCatalogs, RemoteLog, Retention, RetentionPolicy, Snapshot,
     StoredCatalog, Verification, delete_orphans, read_snapshot, verify,
@@ -29,6 +30,7 @@ pub struct Segue {
     prefetcher: Prefetcher,
     catalogs: Arc<OpenCatalogs>,
     guards: Guards,
+    format: Format,
 }
 
 impl Segue {
@@ -55,6 +57,7 @@ impl Segue {
             bucket,
             prefetcher,
             catalogs: Arc::default(),
+            format: Format::default(),
         })
     }
 
@@ -63,6 +66,17 @@ impl Segue {
     #[must_use]
     pub fn force(mut self, force: bool) -> Self {
         self.guards.overrides_broker = force;
+        self
+    }
+
+    /// The record format of the logs that it opens, tiers and verifies. The default is Kafka's. A clone can have
+    /// another, and still shares the memory budget.
+    ///
+    /// A segment that was tiered in another format is [`Unsupported`](crate::ErrorKind::Unsupported) to read, and a
+    /// [`Conflict`](crate::ErrorKind::Conflict) to add to.
+    #[must_use]
+    pub fn format(mut self, format: &'static dyn RecordFormat) -> Self {
+        self.format = Format::of_host(format);
         self
     }
 
@@ -110,6 +124,7 @@ impl Segue {
             partition,
             self.guards.clone(),
         )
+        .in_format(self.format)
     }
 
     pub(crate) fn unloaded_log(&self, partition: TopicIdPartition) -> RemoteLog {
@@ -122,12 +137,10 @@ impl Segue {
             Arc::new(self.prefetcher.clone()),
             StoredCatalog::read_all(&self.bucket, partition).await?,
         );
-        Ok(RemoteLog::in_bucket(
-            storage,
-            catalog,
-            partition.clone(),
-            self.guards.clone(),
-        ))
+        Ok(
+            RemoteLog::in_bucket(storage, catalog, partition.clone(), self.guards.clone())
+                .in_format(self.format),
+        )
     }
 
     /// Deletes all that segue has stored of a partition.
@@ -158,7 +171,7 @@ impl Segue {
 
     /// Reads and decodes every segment of a partition, and reports what is damaged, missing or left
     /// over. `progress` is given the bytes checked and the total. Objects that others delete or
-    /// replace meanwhile are not reported.
+    /// replace meanwhile are not reported. Of a segment in a format that it was not given, it checks the bytes alone.
     ///
     /// It reads through the prefetcher's caches, so use a new `Segue` to check the store itself.
     pub async fn verify(
@@ -166,7 +179,14 @@ impl Segue {
         partition: &TopicIdPartition,
         progress: impl FnMut(u64, u64) + Send,
     ) -> Result<Verification> {
-        verify(&self.bucket, &self.prefetcher, partition, progress).await
+        verify(
+            &self.bucket,
+            &self.prefetcher,
+            self.format,
+            partition,
+            progress,
+        )
+        .await
     }
 
     /// Deletes the data and indexes that have no manifest and are older than `age`, which must be longer

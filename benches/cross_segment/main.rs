@@ -13,6 +13,7 @@ use std::process::ExitCode;
 
 use segue::prefetch::PrefetchMode;
 
+use crate::support::log::Log;
 use crate::support::options::Options;
 use crate::support::readers::{PACED_SEGMENT, PAUSE, Paced, Reader, Waits};
 use crate::support::report::{self, Targets};
@@ -39,12 +40,16 @@ fn conduct(options: &Options) -> Result<()> {
     let selected =
         |reader: Reader, mode: PrefetchMode| options.selects(&format!("{reader}/{mode}"));
     let any = |reader: Reader| MODES.iter().any(|(mode, _)| selected(reader, *mode));
-    if !Reader::ALL.into_iter().any(any) {
+    if !Reader::BY_BYTE
+        .into_iter()
+        .chain(Reader::BY_OFFSET)
+        .any(any)
+    {
         return Ok(());
     }
     introduce(options);
     let (mut targets, mut drawing) = (Targets::default(), None);
-    for reader in Reader::ALL {
+    for reader in Reader::BY_BYTE {
         let mut modes = [None, None, None];
         for (runs, (mode, borders)) in modes.iter_mut().zip(MODES) {
             if selected(reader, mode) {
@@ -62,6 +67,22 @@ fn conduct(options: &Options) -> Result<()> {
                 &across.0[0].samples,
             ));
         }
+    }
+    if Reader::BY_OFFSET.into_iter().all(any) {
+        let [kafka, host] =
+            Reader::BY_OFFSET.map(|reader| measure(options, reader, MODES[0].0, MODES[0].1));
+        let (kafka, host) = (kafka?, host?);
+        let wait = |runs: &Runs| Waits::of(runs).borders.median();
+        targets.at_most(
+            "Median border wait, a host's format / Kafka's",
+            wait(&host) / wait(&kafka),
+            1.1,
+        );
+        targets.at_least(
+            "Rate, a host's format / Kafka's",
+            host.median(Run::rate) / kafka.median(Run::rate),
+            0.9,
+        );
     }
     targets.print();
     if let Some(path) = &options.plot {
@@ -108,7 +129,11 @@ fn measure(options: &Options, reader: Reader, mode: PrefetchMode, usual: u64) ->
         None => options.pick(usual, usual * 2 / 3),
     };
     let job = Paced {
-        log: Paced::log(borders),
+        log: match reader {
+            Reader::Whole | Reader::Kafka => Paced::log(borders),
+            Reader::Pages => Log::real(borders + 1, PACED_SEGMENT),
+            Reader::HostPages => Log::real(borders + 1, PACED_SEGMENT).hosts(),
+        },
         reader,
         mode: mode.to_string(),
     };

@@ -142,7 +142,7 @@ pub fn thousand(options: &Options, targets: &mut Targets) -> Result<()> {
     header();
     let logs = || (0..THOUSAND).map(move |partition| log.partition(partition));
     let stage = Stage::new(logs())?;
-    for reader in Reader::ALL {
+    for reader in Reader::BY_BYTE {
         let member = |log: Log| Member {
             log,
             reader,
@@ -199,7 +199,9 @@ pub fn near(options: &Options, targets: &mut Targets) -> Result<()> {
         pause: PAUSE,
     };
     let crowd = |count: u32| {
-        let members = (0..count).zip(Reader::ALL.into_iter().cycle()).map(member);
+        let members = (0..count)
+            .zip(Reader::BY_BYTE.into_iter().cycle())
+            .map(member);
         let job = Crowd::job(members, PrefetchMode::Across);
         enter(&count.to_string(), &stage, options.seeds, &job)
     };

@@ -60,10 +60,10 @@ pub fn paced(options: &Options, targets: &mut Targets) -> Result<()> {
     };
 
     let borders = options.borders.unwrap_or(options.pick(1000, 100));
-    let log = Paced::log(borders.div_ceil(options.seeds * Reader::ALL.len() as u64));
+    let log = Paced::log(borders.div_ceil(options.seeds * Reader::BY_BYTE.len() as u64));
     let stage = Stage::new([log])?;
     let mut both = Runs(Vec::new());
-    for reader in Reader::ALL {
+    for reader in Reader::BY_BYTE {
         let mode = PrefetchMode::Across.to_string();
         let runs = stage.runs(
             &Model::s3(),

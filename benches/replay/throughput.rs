@@ -341,7 +341,8 @@ pub fn cpu(options: &Options, targets: &mut Targets) -> Result<()> {
         ),
     );
     let log = Log::real(segments(options, 16 * MIB), 16 * MIB);
-    let (stage, model) = (Stage::new([log])?, Model::s3());
+    let unchecked = log.without_checksums();
+    let (stage, model) = (Stage::new([log, unchecked])?, Model::s3());
     let job = FlatOut {
         check_content: false,
         ..FlatOut::new(log, TIGHT_BUDGET)
@@ -352,8 +353,15 @@ pub fn cpu(options: &Options, targets: &mut Targets) -> Result<()> {
     row(peer, &pipeline);
     let segue = stage.runs(&model, options.seeds, &Job::Batches(log, TIGHT_BUDGET))?;
     row("segue, `RemoteLog::batches`", &segue);
-    let cost = segue.median(cpu_per_gib) / pipeline.median(cpu_per_gib);
-    targets.at_most("CPU a GiB, segue / pipeline", cost, 1.25);
+    let plain = stage.runs(
+        &model,
+        options.seeds,
+        &Job::Batches(unchecked, TIGHT_BUDGET),
+    )?;
+    row("The same, on segments with no checksums", &plain);
+    let cost = |other: &Runs| segue.median(cpu_per_gib) / other.median(cpu_per_gib);
+    targets.at_most("CPU a GiB, segue / pipeline", cost(&pipeline), 1.25);
+    targets.at_most("CPU a GiB, with checksums / without", cost(&plain), 1.05);
     check_memory(targets, "segue", &segue, TIGHT_BUDGET);
     Ok(())
 }

@@ -9,11 +9,14 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use bytes::{BufMut, Bytes};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::{Buf, BufMut, Bytes};
+use crc_fast::crc32_iscsi;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use segue::RemoteLogSegmentMetadata;
-use segue::format::{BatchBuilder, EpochHistory, Uuid};
+use segue::format::{BatchBuilder, Entry, EpochHistory, RecordFormat, Uuid};
 use segue::storage::TopicIdPartition;
+use segue::{ErrorKind, RemoteLogSegmentMetadata};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -70,6 +73,29 @@ fn batch(number: u64) -> ([u8; 8], &'static [u8]) {
     )
 }
 
+/// Reads the same bytes as a host would its own format, CRCs and all. So only segue's path differs.
+#[derive(Debug)]
+pub struct HostFormat;
+
+impl RecordFormat for HostFormat {
+    fn name(&self) -> &str {
+        "host"
+    }
+
+    fn entry(&self, bytes: &[u8]) -> segue::Result<Option<Entry>> {
+        Ok(bytes.get(..12).map(|mut fields| {
+            let (first, size) = (fields.get_i64(), fields.get_u32() as usize + 12);
+            Entry::new(size, first..=first + RECORDS as i64 - 1).max_timestamp(TIMESTAMP)
+        }))
+    }
+
+    fn check(&self, entry: &[u8]) -> segue::Result<()> {
+        let is_sound = entry[17..21] == crc32_iscsi(&entry[21..]).to_be_bytes();
+        let damaged = || segue::Error::new(ErrorKind::Corrupt, "its CRC is wrong");
+        is_sound.then_some(()).ok_or_else(damaged)
+    }
+}
+
 /// A partition of equal segments.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Log {
@@ -78,6 +104,9 @@ pub struct Log {
     partition: u64,
     /// How many different `.log` files the segments take in turn.
     files: u64,
+    pub has_checksums: bool,
+    /// Whether its manifests name [`HostFormat`].
+    pub is_hosts: bool,
 }
 
 impl Log {
@@ -89,6 +118,8 @@ impl Log {
             segment_bytes,
             partition: 0,
             files: segments,
+            has_checksums: true,
+            is_hosts: false,
         }
     }
 
@@ -103,6 +134,22 @@ impl Log {
     /// Another partition of the same topic, with the files in another order.
     pub fn partition(self, partition: u64) -> Self {
         Self { partition, ..self }
+    }
+
+    /// The same in a host's format, as another topic.
+    pub fn hosts(self) -> Self {
+        Self {
+            is_hosts: true,
+            ..self
+        }
+    }
+
+    /// The same as Aiven's plugin would store it, as another topic.
+    pub fn without_checksums(self) -> Self {
+        Self {
+            has_checksums: false,
+            ..self
+        }
     }
 
     /// The size of all segments together.
@@ -185,7 +232,7 @@ impl Log {
     /// Writes the log's objects into `bucket`, as links to files that logs share in `pool`.
     pub fn write(self, bucket: &Path, pool: &Path) -> Result<()> {
         fs::create_dir_all(bucket.join(self.folder()))?;
-        let (indexes, spans) = self.indexes();
+        let (indexes, spans, index_crcs) = self.indexes();
         for segment in 0..self.segments {
             let file = self.file(segment);
             let data = pool.join(format!("{}-{file}.log", self.segment_bytes));
@@ -194,11 +241,20 @@ impl Log {
             if !data.exists() {
                 self.write_batches(file, &data)?;
                 fs::write(&indexes_file, &indexes)?;
+                let bytes = fs::read(&data)?;
+                let crcs = bytes.chunks(self.block() as usize).map(crc32_iscsi);
+                let crcs = Vec::from_iter(crcs.flat_map(u32::to_be_bytes));
+                fs::write(data.with_extension("crcs"), BASE64_STANDARD.encode(crcs))?;
             }
             let stem = self.stem(segment);
             fs::hard_link(&data, bucket.join(self.key(segment)))?;
             fs::hard_link(&indexes_file, bucket.join(format!("{stem}.indexes")))?;
-            let manifest = self.manifest(segment, &spans).to_string();
+            let checksums = json!({
+                "blockSize": self.block(),
+                "blocks": fs::read_to_string(data.with_extension("crcs"))?,
+                "indexes": index_crcs,
+            });
+            let manifest = self.manifest(segment, &spans, checksums);
             fs::write(bucket.join(format!("{stem}.rsm-manifest")), manifest)?;
         }
         Ok(())
@@ -214,11 +270,11 @@ impl Log {
         Ok(out.flush()?)
     }
 
-    /// The `.indexes` object, and where each index is in it.
+    /// The `.indexes` object, where each index is in it, and the CRC of each.
     ///
     /// As in Kafka, each batch but the first has an entry in both indexes. Nothing here seeks by
     /// time, so of the time index only the size is true.
-    fn indexes(self) -> (Vec<u8>, Value) {
+    fn indexes(self) -> (Vec<u8>, Value, [u32; 5]) {
         let (mut offsets, mut times) = (Vec::<u8>::new(), Vec::<u8>::new());
         for number in 1..self.batches() {
             let last_offset = ((number + 1) * RECORDS - 1) as u32;
@@ -239,16 +295,17 @@ impl Log {
             spans[name] = json!({ "position": joined.len(), "size": index.len() });
             joined.extend_from_slice(index);
         }
-        (joined, spans)
+        let [offsets, times, producers, epochs] = indexes.map(|(_, index)| crc32_iscsi(index));
+        (joined, spans, [offsets, times, producers, epochs, 0])
     }
 
-    fn manifest(self, segment: u64, spans: &Value) -> Value {
+    fn manifest(self, segment: u64, spans: &Value, checksums: Value) -> String {
         let (size, start) = (self.segment_bytes, self.start_offset(segment));
         let partition = json!({
             "topicId": self.topic_id(),
             "topicPartition": { "topic": self.topic(), "partition": self.partition },
         });
-        json!({
+        let head = json!({
             "version": "1",
             "chunkIndex": {
                 "type": "fixed",
@@ -259,7 +316,8 @@ impl Log {
             },
             "segmentIndexes": spans,
             "compression": false,
-            "remoteLogSegmentMetadata": {
+        });
+        let mut own = json!({
                 "remoteLogSegmentId": { "topicIdPartition": partition, "id": segment_id(segment) },
                 "startOffset": start,
                 "endOffset": self.start_offset(segment + 1) - 1,
@@ -267,14 +325,34 @@ impl Log {
                 "brokerId": -1,
                 "eventTimestampMs": TIMESTAMP,
                 "segmentLeaderEpochs": { "0": start },
-            },
-        })
+        });
+        if self.is_hosts {
+            (own["opaque"], own["format"]) = (true.into(), HostFormat.name().into());
+        }
+        if self.has_checksums {
+            own["checksums"] = checksums;
+        }
+        // Both objects are left open for the manifest's own checksum.
+        let [mut head, mut own] = [head, own].map(|object| object.to_string());
+        head.pop();
+        own.pop();
+        let mut text = format!(r#"{head},"remoteLogSegmentMetadata":{own}"#);
+        if self.has_checksums {
+            text += &format!(r#","crc32c":"{:08x}""#, crc32_iscsi(text.as_bytes()));
+        }
+        text + "}}"
+    }
+
+    fn block(self) -> u64 {
+        (self.segment_bytes / 2048)
+            .next_power_of_two()
+            .max(64 * KIB)
     }
 
     fn topic(self) -> String {
         format!(
-            "log_{}_{}_{}",
-            self.segments, self.segment_bytes, self.files
+            "log_{}_{}_{}_{}_{}",
+            self.segments, self.segment_bytes, self.files, self.has_checksums, self.is_hosts
         )
     }
 

@@ -1,4 +1,4 @@
-//! Readers that have only `next_meta` to go on. They check every byte and keep none.
+//! Readers that have only `next_meta` to go on, or a catalog. They check every byte and keep none.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -12,7 +12,7 @@ use segue::{ErrorKind, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentSt
 use serde::{Deserialize, Serialize};
 
 use super::child::{self, Meter};
-use super::log::Log;
+use super::log::{HostFormat, Log};
 use super::run::{Run, Runs, Spread};
 use super::{KIB, MIB, Result};
 
@@ -130,13 +130,21 @@ pub enum Reader {
     /// Indexes first, then a new open-ended stream for each fetch, from a little before the last
     /// one's end.
     Kafka,
+    /// Checked pages by offset from a `RemoteLog`, in Kafka's format.
+    Pages,
+    /// The same in a host's format.
+    HostPages,
 }
 
 impl Reader {
-    pub const ALL: [Self; 2] = [Self::Whole, Self::Kafka];
+    pub const BY_BYTE: [Self; 2] = [Self::Whole, Self::Kafka];
+    pub const BY_OFFSET: [Self; 2] = [Self::Pages, Self::HostPages];
 
     /// Reads all of a log with a pause after each fetch, and returns each fetch's wait in ms.
     pub async fn walk(self, segue: &Segue, source: &Source, pause: Duration) -> Result<Vec<f64>> {
+        if Self::BY_OFFSET.contains(&self) {
+            return read_pages(segue, source.log, pause).await;
+        }
         let size = source.log.segment_bytes;
         let mut rng = StdRng::seed_from_u64(0);
         let mut waits = Vec::new();
@@ -164,11 +172,33 @@ impl Reader {
     }
 }
 
+async fn read_pages(segue: &Segue, log: Log, pause: Duration) -> Result<Vec<f64>> {
+    let mut remote = segue.log_by_id(log.id()?).await?;
+    if log.is_hosts {
+        remote = remote.format(&HostFormat);
+    }
+    let (mut offset, mut position, mut waits) = (0, 0, Vec::new());
+    while offset < log.end_offset() {
+        let began = Instant::now();
+        let page = remote.read(offset, FETCH as usize).await?;
+        waits.push(millis(began.elapsed()));
+        for batch in &page.batches {
+            log.check(position, batch.bytes())?;
+            position += batch.size() as u64;
+        }
+        offset = page.next_offset;
+        tokio::time::sleep(pause).await;
+    }
+    log.check_length(position).map(|()| waits)
+}
+
 impl fmt::Display for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Whole => "whole",
             Self::Kafka => "kafka",
+            Self::Pages => "pages",
+            Self::HostPages => "host-pages",
         })
     }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::codec::over_limit;
 use super::wire::{take_field, take_varint};
 use super::{Batch, BatchHeader, Header, Record, legacy};
-use crate::{Error, Result, limits};
+use crate::{Error, ErrorKind, Result, limits};
 
 /// The smallest stored record: a byte each for its length and six fields.
 const MIN_RECORD_BYTES: usize = 7;
@@ -22,7 +22,7 @@ impl Batch {
     /// # Errors
     ///
     /// [`Corrupt`](crate::ErrorKind::Corrupt) if they are malformed or contradict the batch's
-    /// header; [`Unsupported`](crate::ErrorKind::Unsupported) for an unknown codec;
+    /// header; [`Unsupported`](crate::ErrorKind::Unsupported) for an unknown codec, or a format that is not Kafka's;
     /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if they would take more memory than
     /// [`limits::DECOMPRESSED_BYTES`].
     pub fn records(&self) -> Result<Vec<Record>> {
@@ -32,7 +32,7 @@ impl Batch {
     /// The greatest timestamp of its records, or -1. Some producers leave it out of the header.
     pub(crate) fn newest_timestamp(&self) -> i64 {
         match self.max_timestamp() {
-            ..0 if !self.is_legacy() => self
+            ..0 if self.is_kafka() && !self.is_legacy() => self
                 .records()
                 .unwrap_or_default()
                 .iter()
@@ -43,6 +43,10 @@ impl Batch {
     }
 
     pub(super) fn records_within(&self, limit: usize) -> Result<Vec<Record>> {
+        if !self.is_kafka() {
+            let message = "it is not in Kafka's format, so decode its bytes yourself";
+            return Err(Error::new(ErrorKind::Unsupported, message).context(self.name()));
+        }
         if self.is_legacy() {
             return legacy::records(self.bytes(), limit)
                 .map_err(|error| error.context(self.name()));
@@ -185,7 +189,6 @@ fn malformed() -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ErrorKind;
     use crate::format::layout::{at, attribute};
     use crate::format::testing::{patched, payload, sample, with_payload};
     use crate::format::wire::{put_field, put_varint};

@@ -28,7 +28,7 @@ pub fn batch(data: &[u8]) {
     let Ok(batch) = Batch::parse(repaired.into()) else {
         return;
     };
-    assert_eq!(BatchHeader::parse(batch.bytes()).ok(), Some(batch.header()));
+    assert_eq!(batch.size(), data.len());
 
     match batch.records_within(DECOMPRESSED_BYTES) {
         Ok(records) => check_records(&batch, &records),

@@ -44,6 +44,12 @@ impl SegmentIndexer {
         }
     }
 
+    /// For a segment whose first batch follows a header of `bytes`.
+    pub(crate) fn after_header(mut self, bytes: u64) -> Self {
+        self.size = bytes;
+        self
+    }
+
     /// Indexes the segment's next batch and applies it to `producers`. An error changes neither.
     pub(crate) fn append(&mut self, batch: &Batch, producers: &mut ProducerState) -> Result<()> {
         if batch.base_offset() < self.next_offset {

@@ -8,7 +8,7 @@ use twox_hash::XxHash32;
 
 use super::codec::over_limit;
 use super::layout::{at, attribute};
-use super::{BatchHeader, Codec, Record};
+use super::{BatchHeader, Codec, Entry, Record};
 use crate::{Error, Result, limits};
 
 /// The CRC comes after the offset and the length, and covers all from the magic on.
@@ -23,17 +23,38 @@ const LEAST_BYTES: [usize; 2] = [26, 34];
 const LZ4_DESCRIPTOR: usize = 4;
 const LZ4_HAS_SIZE: u8 = 0x08;
 
-/// Reads the start of a message, whose magic is 0 or 1. Its last offset stands in for its base
-/// offset.
-pub(super) fn header(bytes: &[u8]) -> Result<BatchHeader> {
-    let least = LEAST_BYTES[usize::from(bytes[at::MAGIC])];
+fn size(bytes: &[u8]) -> Result<usize> {
     let length = (&bytes[at::LENGTH..]).get_i32();
     let size = usize::try_from(length).map(|length| length + CRC);
+    let least = LEAST_BYTES[usize::from(bytes[at::MAGIC])];
     let size = size.ok().filter(|size| *size >= least);
     let size =
         size.ok_or_else(|| Error::corrupt(format!("message has the impossible length {length}")))?;
-    limits::check("message", size as u64, limits::BATCH_BYTES)?;
-    if bytes.len() < least {
+    limits::check("message", size as u64, limits::BATCH_BYTES).map(|()| size)
+}
+
+/// Describes a message, whose magic is 0 or 1. That takes all of it, since only its records say where it begins.
+pub(super) fn entry(bytes: &[u8]) -> Result<Option<Entry>> {
+    let Some(message) = bytes.get(..size(bytes)?) else {
+        return Ok(None);
+    };
+    let offset = header(message)?.last_offset;
+    check_crc(message)?;
+    let limit = limits::DECOMPRESSED_BYTES as usize;
+    let records = records(&Bytes::copy_from_slice(message), limit)
+        .map_err(|error| error.context(format_args!("message at offset {offset}")))?;
+    let first = records.first().map_or(offset, |first| first.offset);
+    Ok(Some(Entry {
+        kafka_records: Some(records.len() as u32),
+        max_timestamp: records.iter().map(|r| r.timestamp).fold(-1, i64::max),
+        ..Entry::new(message.len(), first..=offset)
+    }))
+}
+
+/// Reads the start of a message. Its last offset stands in for its base offset.
+pub(super) fn header(bytes: &[u8]) -> Result<BatchHeader> {
+    let size = size(bytes)?;
+    if bytes.len() < LEAST_BYTES[usize::from(bytes[at::MAGIC])] {
         let found = bytes.len();
         return Err(Error::corrupt(format!(
             "message is cut short at {found} of {size} bytes"
@@ -59,7 +80,7 @@ pub(super) fn fingerprint(message: &[u8]) -> &[u8] {
     &message[..at::MAGIC]
 }
 
-pub(super) fn check_crc(message: &[u8]) -> Result<()> {
+fn check_crc(message: &[u8]) -> Result<()> {
     let stored = (&message[CRC..]).get_u32();
     let computed = crc_fast::crc32_iso_hdlc(&message[at::MAGIC..]);
     if stored == computed {

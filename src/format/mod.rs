@@ -1,4 +1,5 @@
-//! Kafka's formats: record batches, indexes, producer snapshots and the leader epoch history.
+//! Batches, in Kafka's format or [your own](RecordFormat), and Kafka's indexes, producer snapshots and leader epoch
+//! history.
 //!
 //! Everything here works on bytes in memory and does no I/O. No input is trusted: a parser returns
 //! an error rather than panic, and allocates only in proportion to the bytes that it was given or,
@@ -26,16 +27,19 @@ mod batch;
 mod builder;
 mod codec;
 mod decode;
+mod entry;
 mod epoch;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod index;
 mod indexer;
+mod kafka;
 mod layout;
 mod legacy;
 mod position;
 mod producer;
 mod record;
+mod run;
 mod splitter;
 #[cfg(test)]
 mod testing;
@@ -47,6 +51,7 @@ pub(crate) mod wire;
 pub use self::batch::Batch;
 pub use self::builder::BatchBuilder;
 pub use self::codec::Codec;
+pub use self::entry::{Entry, RecordFormat};
 pub use self::epoch::EpochHistory;
 pub use self::position::Position;
 pub use self::record::{Header, Record};
@@ -54,10 +59,12 @@ pub use self::transaction::AbortedTransaction;
 pub use self::uuid::Uuid;
 
 pub(crate) use self::audit::{AbortAudit, HintAudit, Hints};
+pub(crate) use self::entry::Format;
 pub(crate) use self::index::{offset_index_ceiling, offset_index_floor, time_index_floor};
 pub(crate) use self::indexer::SegmentIndexer;
 pub(crate) use self::layout::BatchHeader;
 pub(crate) use self::producer::ProducerState;
+pub(crate) use self::run::Run;
 pub(crate) use self::splitter::{Split, Splitter};
 pub(crate) use self::text::{
     Offsets, encode_offsets, encode_partition_metadata, parse_offsets, parse_partition_metadata,

@@ -4,9 +4,25 @@ use futures::TryStreamExt;
 
 use super::bookmarks::Bookmark;
 use super::source::check_epoch;
-use crate::format::{Batch, Split, Splitter};
-use crate::storage::{RemoteLogSegmentMetadata, SegmentStream};
+use crate::format::{Batch, Format, Split, Splitter};
+use crate::storage::{RemoteLogSegmentMetadata, RemoteStorageManager, SegmentStream};
 use crate::{Error, ErrorKind, Result};
+
+/// Refuses a segment that is known to be in another format than `format`.
+pub(super) fn check_format(format: Format, segment: &RemoteLogSegmentMetadata) -> Result<()> {
+    let name = |name: Option<&str>| {
+        name.map_or("Kafka's format".to_owned(), |n| format!("the format {n:?}"))
+    };
+    let message = if segment.is_opaque() && format.is_kafka() {
+        "it is in a broker's own format, and has no record batches".to_owned()
+    } else if !segment.is_opaque() && segment.format() != format.stored_name() {
+        let (stored, given) = (name(segment.format()), name(format.stored_name()));
+        format!("it is in {stored}, and the log was opened with {given}")
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorKind::Unsupported, message).context(segment))
+}
 
 pub(crate) struct Scanner {
     segment: RemoteLogSegmentMetadata,
@@ -17,24 +33,30 @@ pub(crate) struct Scanner {
 impl Scanner {
     /// `bytes` run from `from` to the end of `segment`.
     pub(super) fn new(
+        format: Format,
         segment: RemoteLogSegmentMetadata,
         from: Bookmark,
         bytes: SegmentStream,
-    ) -> Self {
-        let splitter = Splitter::new(
-            from.position..segment.size(),
-            from.offset..segment.offsets().end,
-        );
-        Self {
+    ) -> Result<Self> {
+        check_format(format, &segment)?;
+        let offsets = from.offset..segment.offsets().end;
+        Ok(Self {
+            splitter: Splitter::new(format, from.position..segment.size(), offsets),
             segment,
             bytes,
-            splitter,
-        }
+        })
     }
 
-    /// `bytes` are all of `segment`.
-    pub(crate) fn whole(segment: &RemoteLogSegmentMetadata, bytes: SegmentStream) -> Self {
-        Self::new(segment.clone(), Bookmark::start_of(segment), bytes)
+    /// Reads all of a segment of Kafka's.
+    pub(crate) async fn of_kafka(
+        storage: &dyn RemoteStorageManager,
+        segment: &RemoteLogSegmentMetadata,
+    ) -> Result<Self> {
+        let (from, bytes) = (
+            Bookmark::start_of(segment),
+            storage.fetch_range(segment, 0, None),
+        );
+        Self::new(Format::default(), segment.clone(), from, bytes.await?)
     }
 
     pub(crate) async fn next_batch(&mut self) -> Result<Option<Batch>> {
@@ -54,10 +76,6 @@ impl Scanner {
 
     /// The next batch, if it has at most `room` bytes. Never [`Split::NeedsMore`].
     pub(super) async fn next(&mut self, room: u64) -> Result<Split> {
-        if self.segment.is_opaque() {
-            let message = "it is in a broker's own format, and has no record batches";
-            return Err(Error::new(ErrorKind::Unsupported, message).context(&self.segment));
-        }
         loop {
             let position = self.splitter.position();
             let split = self.splitter.next(room);
@@ -80,10 +98,11 @@ impl Scanner {
                     })?;
                     self.splitter.push(piece);
                 }
-                Split::Batch(batch) => {
+                Split::Batch(mut batch) => {
                     let place = format_args!("{}: position {position}", self.segment);
                     check_epoch(&batch, self.segment.leader_epochs())
                         .map_err(|e| e.context(place))?;
+                    batch.adopt_epoch(self.segment.leader_epochs());
                     return Ok(Split::Batch(batch));
                 }
                 other => return Ok(other),

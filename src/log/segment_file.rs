@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use crate::format::{Batch, BatchHeader, Split, Splitter};
+use crate::format::{Batch, BatchHeader, Format, Split, Splitter};
 use crate::{Error, ErrorKind, Result};
 
 /// Large enough that system calls do not count, and small enough for a read of one batch.
@@ -32,6 +32,16 @@ impl SegmentFile {
 
     /// Reads from `position`. The batches from there on must lie within `offsets`.
     pub(super) fn open_at(path: &Path, position: u64, offsets: Range<i64>) -> Result<Self> {
+        Self::open_as(Format::default(), path, position, offsets)
+    }
+
+    /// The same, in any format.
+    pub(super) fn open_as(
+        format: Format,
+        path: &Path,
+        position: u64,
+        offsets: Range<i64>,
+    ) -> Result<Self> {
         let failed = |error| Error::io("read", path, error);
         let mut file = File::open(path).map_err(failed)?;
         let size = file.metadata().map_err(failed)?.len();
@@ -40,19 +50,20 @@ impl SegmentFile {
             path: path.to_owned(),
             file: Some(file),
             size,
-            splitter: Splitter::new(position.min(size)..size, offsets),
+            splitter: Splitter::new(format, position.min(size)..size, offsets),
         })
     }
 
-    /// As [`open_at`](Self::open_at), for a log in memory. `name` stands for its path.
+    /// As [`open_as`](Self::open_as), for a log in memory. `name` stands for its path.
     pub(super) fn in_memory(
+        format: Format,
         name: &Path,
         bytes: &Bytes,
         position: u64,
         offsets: Range<i64>,
     ) -> Self {
         let size = bytes.len() as u64;
-        let mut splitter = Splitter::new(position.min(size)..size, offsets);
+        let mut splitter = Splitter::new(format, position.min(size)..size, offsets);
         splitter.push(bytes.slice(position.min(size) as usize..));
         Self {
             path: name.to_owned(),
@@ -92,14 +103,28 @@ impl SegmentFile {
             match split.map_err(|error| error.context(self.path.display()))? {
                 Split::Batch(batch) => return Ok(Some(batch)),
                 Split::End | Split::TooLarge => return Ok(None),
-                Split::NeedsMore => {
-                    let mut piece = vec![0; self.splitter.unread().min(PIECE) as usize];
-                    let read = self.file().and_then(|file| file.read_exact(&mut piece));
-                    read.map_err(|error| Error::io("read", &self.path, error))?;
-                    self.splitter.push(piece.into());
-                }
+                Split::NeedsMore => self.read_more()?,
             }
         }
+    }
+
+    /// Reads what precedes the first batch.
+    pub(super) fn header(&mut self) -> Result<Bytes> {
+        loop {
+            let header = self.splitter.header();
+            match header.map_err(|error| error.context(self.path.display()))? {
+                Some(header) => return Ok(header),
+                None => self.read_more()?,
+            }
+        }
+    }
+
+    fn read_more(&mut self) -> Result<()> {
+        let mut piece = vec![0; self.splitter.unread().min(PIECE) as usize];
+        let read = self.file().and_then(|file| file.read_exact(&mut piece));
+        read.map_err(|error| Error::io("read", &self.path, error))?;
+        self.splitter.push(piece.into());
+        Ok(())
     }
 
     /// As [`next_batch`](Self::next_batch), for the active segment: it may end in a batch that is

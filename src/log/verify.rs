@@ -7,11 +7,13 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 
+use super::bookmarks::Bookmark;
+use super::scanner::check_format;
 use super::snapshot::{Contents, Key, Part, Snapshot, covers, offset_set, overlap};
 use super::tiering::Outliner;
 use super::{Guards, RemoteLog, Scanner, StoredCatalog, begin_audit};
 use crate::format::{
-    AbortAudit, AbortedTransaction, Batch, EpochHistory, HintAudit, ProducerState,
+    AbortAudit, AbortedTransaction, Batch, EpochHistory, Format, HintAudit, ProducerState,
     parse_transaction_index,
 };
 use crate::storage::{
@@ -66,6 +68,7 @@ pub(crate) async fn read_snapshot(bucket: &Bucket, id: &TopicIdPartition) -> Res
 pub(crate) async fn verify(
     bucket: &Bucket,
     storage: &dyn RemoteStorageManager,
+    format: Format,
     partition: &TopicIdPartition,
     mut progress: impl FnMut(u64, u64) + Send,
 ) -> Result<Verification> {
@@ -88,7 +91,7 @@ pub(crate) async fn verify(
         let ahead = Arc::new(segments[index..segments.len().min(index + AHEAD)].to_vec());
         let progress = |bytes| progress(done + bytes, total);
         match found
-            .check(storage, &snapshot, segment, ahead, progress)
+            .check((storage, format), &snapshot, segment, ahead, progress)
             .await
         {
             Err(error) if error.is_damage() => failed.push((segment, error)),
@@ -201,12 +204,14 @@ fn listed_problems(snapshot: &Snapshot) -> impl Iterator<Item = Error> {
     problems.into_iter()
 }
 
+type Reader<'a> = (&'a dyn RemoteStorageManager, Format);
+
 impl Verification {
     /// Reads a segment and its indexes, and counts what is good of it. An error in its data has the offsets from
     /// the first that cannot be read.
     pub(super) async fn check(
         &mut self,
-        storage: &dyn RemoteStorageManager,
+        (storage, format): Reader<'_>,
         snapshot: &Snapshot,
         segment: &Segment,
         successors: Arc<dyn Successors>,
@@ -214,8 +219,8 @@ impl Verification {
     ) -> Result<()> {
         let indexes = Indexes::read(storage, snapshot, segment);
         let in_indexes = |error: Error| error.context(segment).with_offsets(segment.offsets());
-        if segment.packing().is_checked || segment.is_opaque() {
-            let data = self.read(storage, segment, successors, progress, |_| {});
+        if segment.packing().is_checked || !segment.is_kafka() {
+            let data = self.read((storage, format), segment, successors, progress, |_| {});
             let (indexes, data) = futures::join!(indexes, data);
             return data.and(indexes.map(drop).map_err(in_indexes));
         }
@@ -225,7 +230,7 @@ impl Verification {
                 indexes = Err(error);
             }
         };
-        self.read(storage, segment, successors, progress, audit)
+        self.read((storage, format), segment, successors, progress, audit)
             .await?;
         indexes
             .and_then(|indexes| indexes.finish(segment))
@@ -234,7 +239,7 @@ impl Verification {
 
     async fn read(
         &mut self,
-        storage: &dyn RemoteStorageManager,
+        (storage, format): Reader<'_>,
         segment: &Segment,
         successors: Arc<dyn Successors>,
         mut progress: impl FnMut(u64),
@@ -244,8 +249,8 @@ impl Verification {
         let read = async {
             let fetch = storage.fetch_with_successors(segment, None, successors, 0, None);
             let mut bytes = fetch.await?;
-            if segment.is_opaque() {
-                // Its id is a digest of all its bytes.
+            if segment.is_opaque() || check_format(format, segment).is_err() {
+                // The storage checks the checksums. An opaque segment may have none, but its id is a digest of its bytes.
                 let (mut outliner, mut size) = (Outliner::new("".as_ref(), segment.offsets()), 0);
                 outliner.append_opaque(&[]);
                 while let Some(piece) = bytes.try_next().await? {
@@ -254,15 +259,19 @@ impl Verification {
                     progress(size);
                 }
                 let digest = outliner.finish().id(segment.leader_epochs());
-                if !segment.id().is_copy_of(digest) {
+                if segment.is_opaque() && !segment.id().is_copy_of(digest) {
                     return Err(Error::corrupt("its bytes are not those that were tiered"));
                 }
                 self.bytes += size;
                 return Ok(());
             }
-            let mut scanner = Scanner::whole(segment, bytes);
+            let mut scanner =
+                Scanner::new(format, segment.clone(), Bookmark::start_of(segment), bytes)?;
             while let Some(batch) = scanner.next_batch().await? {
-                self.records += batch.records()?.len() as u64;
+                if batch.is_kafka() {
+                    batch.records()?;
+                }
+                self.records += u64::from(batch.record_count());
                 audit(&batch);
                 self.batches += 1;
                 self.bytes += batch.size() as u64;
@@ -312,7 +321,7 @@ impl Indexes {
             audits: None,
             aborts: parse_transaction_index(&all[IndexType::Transaction as usize])?,
         };
-        if !segment.packing().is_checked && !segment.is_opaque() {
+        if !segment.packing().is_checked && segment.is_kafka() {
             let (offsets, times) = (
                 &all[IndexType::Offset as usize],
                 &all[IndexType::Timestamp as usize],

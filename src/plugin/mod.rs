@@ -131,8 +131,6 @@ impl Plugin {
         });
         let keeper = Arc::new(Keeper::new(host.clone()));
         let deletions = Arc::new(Deletions::new(host.clone()));
-        // An alert on its increase must see it at zero first.
-        ::metrics::counter!(crate::metrics::REFUSED_WRITES).increment(0);
         let tasks = Tasks::default();
         tasks.detach(host.clone().beat());
         tasks.detach(keeper.clone().run());

@@ -8,7 +8,9 @@ use std::ops::Range;
 use bytes::Bytes;
 use futures::{TryStreamExt, stream};
 
-use crate::format::{Hints, Split, Splitter, encode_transaction_index, parse_transaction_index};
+use crate::format::{
+    Format, Hints, Split, Splitter, encode_transaction_index, parse_transaction_index,
+};
 use crate::log::confirm_aborts;
 use crate::storage::{
     IndexType, RemoteLogSegmentMetadata as Segment, RemoteStorageManager, SegmentStream,
@@ -25,7 +27,11 @@ pub(super) async fn batches(
 ) -> Result<SegmentStream> {
     let stored = segue.bucket().described(segment).await?;
     let batches = Batches {
-        splitter: Splitter::new(range.start..segment.size(), stored.offsets()),
+        splitter: Splitter::new(
+            Format::default(),
+            range.start..segment.size(),
+            stored.offsets(),
+        ),
         segue: segue.clone(),
         segment: segment.clone(),
         held: VecDeque::new(),

@@ -110,7 +110,7 @@ pub(super) async fn live_part(log: &RemoteLog, link: &Span) -> Result<LivePart> 
         max_timestamp: -1,
         next_offset: segment.start_offset(),
     };
-    let mut scanner = Scanner::whole(segment, storage.fetch_range(segment, 0, None).await?);
+    let mut scanner = Scanner::of_kafka(storage, segment).await?;
     while let Some(batch) = scanner.next_batch().await?
         && batch.base_offset() < link.offsets.end
     {

@@ -143,7 +143,7 @@ async fn as_adopted(
     unindexed: &[AbortedTransaction],
 ) -> Result<RemoteLogSegmentMetadata> {
     let stored = &link.segment;
-    if stored.is_opaque() {
+    if !stored.is_kafka() {
         let message = format!("{stored} is in a broker's own format, which Kafka cannot read");
         return Err(Error::new(ErrorKind::Unsupported, message));
     }

@@ -71,6 +71,8 @@ struct Fields {
     custom_metadata: Option<Box<Bytes>>,
     transaction_index_empty: bool,
     opaque: bool,
+    /// Only if it is `opaque`. One pointer too.
+    format: Option<Arc<String>>,
     notes: Option<Notes>,
     state: SegmentState,
 }
@@ -131,6 +133,7 @@ impl RemoteLogSegmentMetadata {
             custom_metadata: None,
             transaction_index_empty: false,
             opaque: false,
+            format: None,
             notes: None,
             state: SegmentState::CopyFinished,
         })
@@ -211,9 +214,19 @@ impl RemoteLogSegmentMetadata {
         self.0.transaction_index_empty
     }
 
-    /// Whether its bytes are in a broker's own format, and not record batches.
+    /// The [name](crate::format::RecordFormat::name) of its record format, if it was tiered with one that is not
+    /// Kafka's. A catalog of your own must keep it.
+    pub fn format(&self) -> Option<&str> {
+        self.0.format.as_deref().map(String::as_str)
+    }
+
+    pub(crate) fn is_kafka(&self) -> bool {
+        !self.0.opaque
+    }
+
+    /// Whether it was tiered as bytes in no stated format, with an index of the host's own.
     pub(crate) fn is_opaque(&self) -> bool {
-        self.0.opaque
+        self.0.opaque && self.0.format.is_none()
     }
 
     /// `None` if a broker tiered it, or a release before 0.3.
@@ -333,8 +346,14 @@ impl MetadataBuilder {
     }
 
     pub(crate) fn opaque(mut self, opaque: bool) -> Self {
-        self.0.opaque = opaque;
+        self.0.opaque = opaque || self.0.format.is_some();
         self
+    }
+
+    /// Sets the name of its [record format](RemoteLogSegmentMetadata::format). The default, `None`, is Kafka's.
+    pub fn format(mut self, name: Option<&str>) -> Self {
+        self.0.format = name.map(|name| Arc::new(name.to_owned()));
+        self.opaque(false)
     }
 
     /// Sets the state. The default is [`SegmentState::CopyFinished`].

@@ -27,7 +27,7 @@ pub(crate) fn install() {
     }
     describe();
     gauge!(HELD_BYTES).increment(0.0);
-    for name in [PREFETCHED_BYTES, USED_BYTES, WASTED_BYTES] {
+    for name in [PREFETCHED_BYTES, USED_BYTES, WASTED_BYTES, REFUSED_WRITES] {
         counter!(name).increment(0);
     }
     let labelled: [(_, _, &[_]); 4] = [

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::PartitionFolder;
 use super::directory::Row;
 use super::files::{Listing, read_optional, segment_file};
-use crate::format::{Batch, EpochHistory, Position, offset_index_floor};
+use crate::format::{Batch, EpochHistory, Format, Position, offset_index_floor};
 use crate::log::bookmarks::{Bookmark, Bookmarks};
 use crate::log::source::check_epoch;
 use crate::log::tiering::Outline;
@@ -210,7 +210,8 @@ impl Files {
                 listing.check_gap(self.folder.path(), gap.clone())?;
                 self.folder.check_cleaned(listing, gap, |offsets| {
                     let path = self.folder.log(offsets.start);
-                    Outline::of_whole(&path, None, offsets).is_ok_and(|file| file.has_gaps)
+                    Outline::of_whole(Format::default(), &path, None, offsets)
+                        .is_ok_and(|file| file.has_gaps)
                 })?;
                 // A truncation deletes the later segments before it cuts this one.
                 let next = self.folder.log(offsets.end);

@@ -50,7 +50,7 @@ pub(crate) async fn confirm_aborts(
         return Ok(aborts.to_vec());
     }
     let mut audit = begin_audit(storage, snapshot, segment).await?;
-    let mut scanner = Scanner::whole(segment, storage.fetch_range(segment, 0, None).await?);
+    let mut scanner = Scanner::of_kafka(storage, segment).await?;
     while let Some(batch) = scanner.next_batch().await? {
         audit.append(&batch)?;
     }

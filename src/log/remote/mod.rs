@@ -27,7 +27,7 @@ use super::bookmarks::Bookmarks;
 use super::catalog::{Catalog, Depth, HostCatalog, StoredCatalog};
 use super::snapshot::{Part, Snapshot};
 use super::{Cursors, LogSource, LogView, Page, SegmentCatalog};
-use crate::format::{Batch, EpochHistory, Position};
+use crate::format::{Batch, EpochHistory, Format, Position, RecordFormat};
 use crate::storage::{
     Bucket, IndexType, RemoteLogSegmentMetadata, RemoteStorageManager, SegmentKey, SegmentStream,
     Successor, Successors, TopicIdPartition,
@@ -48,6 +48,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct RemoteLog {
     pub(super) timeline: Arc<Timeline>,
     pub(super) guards: Guards,
+    pub(super) format: Format,
     bookmarks: Arc<Bookmarks<SegmentKey>>,
     stable: StableCache,
     /// A history that this clone always uses, whatever is set later.
@@ -106,10 +107,21 @@ impl RemoteLog {
             _open: Arc::new(timeline.closed.clone().drop_guard()),
             timeline,
             guards,
+            format: Format::default(),
             bookmarks: Arc::default(),
             stable: StableCache::default(),
             pinned: None,
         }
+    }
+
+    /// As [`Segue::format`](crate::Segue::format), for this log alone.
+    #[must_use]
+    pub fn format(self, format: &'static dyn RecordFormat) -> Self {
+        self.in_format(Format::of_host(format))
+    }
+
+    pub(crate) fn in_format(self, format: Format) -> Self {
+        Self { format, ..self }
     }
 
     /// The partition that this is the log of.
@@ -237,7 +249,8 @@ impl RemoteLog {
     /// The first offset whose record has `timestamp` or a later one, in milliseconds since the Unix
     /// epoch; `None` if the tiered log has no such record.
     ///
-    /// A hole before it is an error until it is accepted, since the record may have been in it.
+    /// A hole before it is an error until it is accepted, since the record may have been in it. In a host's format,
+    /// the answer is the first offset of the entry that has the record.
     pub async fn offset_for_timestamp(&self, timestamp: i64) -> Result<Option<i64>> {
         time::offset_for_timestamp(self, timestamp).await
     }
@@ -246,11 +259,11 @@ impl RemoteLog {
     /// the end of the log.
     ///
     /// `locate` is given the segment's offset index, as it was stored, and answers with the position at
-    /// which to start. It is not called for a segment's first offset.
+    /// which to start.
     ///
     /// # Errors
     ///
-    /// Those of [`read`](Self::read), except that the bytes are not checked.
+    /// Those of [`read`](Self::read), except that the bytes are not divided into batches.
     pub async fn fetch(
         &self,
         offset: i64,
@@ -282,10 +295,7 @@ impl RemoteLog {
         let (span, timeline) = (snapshot.require(offset)?, &self.timeline);
         let (storage, segment) = (&timeline.storage, &span.segment);
         let fetch = async {
-            let mut position = 0;
-            if offset > segment.start_offset() {
-                position = locate(&storage.fetch_index(segment, IndexType::Offset).await?);
-            }
+            let position = locate(&storage.fetch_index(segment, IndexType::Offset).await?);
             storage
                 .fetch_with_successors(segment, None, timeline.clone(), position, None)
                 .await
@@ -338,7 +348,7 @@ impl RemoteLog {
         let catalog = StoredCatalog::new(&bucket, &derived);
         Some((
             bucket,
-            Self::in_bucket(storage, catalog, derived, self.guards.clone()),
+            Self::in_bucket(storage, catalog, derived, self.guards.clone()).in_format(self.format),
         ))
     }
 

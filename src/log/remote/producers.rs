@@ -139,6 +139,9 @@ pub(crate) async fn stored_producers(
     let Some(segment) = last.filter(|segment| segment.offsets().end == offset) else {
         return Ok(None);
     };
+    if !segment.is_kafka() {
+        return Ok(Some(ProducerState::default()));
+    }
     let stored = hints(storage, &segment, IndexType::ProducerSnapshot).await?;
     Ok(ProducerState::parse(&stored).ok())
 }

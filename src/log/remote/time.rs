@@ -68,6 +68,9 @@ pub(crate) fn first_at(batch: &Batch, from: i64, timestamp: i64) -> Result<Optio
     if batch.newest_timestamp() < timestamp {
         return Ok(None);
     }
+    if !batch.is_kafka() {
+        return Ok(Some(batch.base_offset().max(from)));
+    }
     let mut records = batch.records()?.into_iter();
     let found = records.find(|record| record.offset >= from && record.timestamp >= timestamp);
     Ok(found.map(|record| record.offset))

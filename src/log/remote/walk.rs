@@ -237,7 +237,7 @@ impl Walk {
         let bookmark = self.log.bookmarks.floor(&segment.key(), self.offset);
         let mut from = bookmark.unwrap_or(Bookmark::start_of(segment));
         let mut trust = Trust::Proven;
-        if use_index && from.offset < self.offset {
+        if use_index && from.offset < self.offset && !segment.is_opaque() {
             let index = hints(&*timeline.storage, segment, IndexType::Offset).await?;
             let hint = offset_index_floor(&index, base, self.offset);
             if let Some(position) =
@@ -254,7 +254,7 @@ impl Walk {
                 .fetch_with_successors(segment, next.as_ref(), successors, from.position, None)
                 .await?
         };
-        let scanner = Scanner::new(segment.clone(), from, bytes);
+        let scanner = Scanner::new(self.log.format, segment.clone(), from, bytes)?;
         Ok(Box::new(Visit {
             span,
             next,

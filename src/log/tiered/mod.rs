@@ -15,7 +15,7 @@ use super::catalog::Depth;
 use super::remote::first_at;
 use super::source::{check_epoch, hole};
 use super::{LogSource, LogView, Page, RemoteLog};
-use crate::format::{EpochHistory, Position};
+use crate::format::{Batch, EpochHistory, Position};
 use crate::storage::TopicIdPartition;
 use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result};
@@ -243,6 +243,19 @@ impl LogSource for TieredLog {
             Some(page) => page?,
         };
         page.cut_at(view.high_watermark);
+        if page.batches.iter().any(Batch::lacks_epoch) {
+            // Nothing in them says which branch they are of.
+            let now = self.view_at(offset).await?.history;
+            if now
+                .first_difference(&view.history, offset..page.next_offset)
+                .is_some()
+            {
+                return self.read(offset, max_bytes).await;
+            }
+            page.batches
+                .iter_mut()
+                .for_each(|batch| batch.adopt_epoch(&now));
+        }
         page.next_offset = page.next_offset.max(offset);
         Ok(page)
     }

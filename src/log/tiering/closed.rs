@@ -8,14 +8,14 @@ use bytes::Bytes;
 use rangemap::RangeSet;
 
 use super::{Inventory, Outline, Outlines};
-use crate::format::EpochHistory;
+use crate::format::{EpochHistory, Format};
 use crate::log::snapshot::overlaps;
 use crate::log::source::check_epoch;
 use crate::{Error, Result};
 
 /// A segment that is no longer appended to, and whose records are all committed.
 ///
-/// By default it holds Kafka's record batches, which are checked, and from which its indexes are built.
+/// It holds batches in [its log's format](crate::Segue::format), which are checked, and from which its indexes are built.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct ClosedSegment {
@@ -23,7 +23,7 @@ pub struct ClosedSegment {
     memory: Option<Bytes>,
     offsets: Range<i64>,
     compacted: bool,
-    /// Its greatest timestamp and its index, if it is in a format of the broker's own.
+    /// Its greatest timestamp and its index, if it is opaque.
     opaque: Option<(i64, Bytes)>,
 }
 
@@ -55,13 +55,15 @@ impl ClosedSegment {
     /// A compacted segment is tiered together with the compacted form of all before it. Files are read again for
     /// that. Give a file again if the cleaner has merged others into it, and a segment in memory whenever the cleaner
     /// has been over it.
+    ///
+    /// In a format of your own, it only says that some offsets have no entry. Such a segment is never replaced.
     pub fn compacted(mut self) -> Self {
         self.compacted = true;
         self
     }
 
-    /// Says that it is in a format of your own, to be read with
-    /// [`RemoteLog::fetch`](crate::log::RemoteLog::fetch).
+    /// Tiers it as plain bytes, to be read with [`RemoteLog::fetch`](crate::log::RemoteLog::fetch). It is for a format
+    /// that no [`RecordFormat`](crate::format::RecordFormat) can describe.
     ///
     /// `max_timestamp` is that of its newest record, in milliseconds since the Unix epoch, or -1. `index`
     /// is whatever you need to find an offset in it. Replicas that close a segment at the same offsets
@@ -76,7 +78,12 @@ impl ClosedSegment {
     }
 
     /// Reads and validates all of it. It blocks.
-    pub(super) fn outline(&self, history: &EpochHistory, compacted: bool) -> Result<Outline> {
+    pub(super) fn outline(
+        &self,
+        format: Format,
+        history: &EpochHistory,
+        compacted: bool,
+    ) -> Result<Outline> {
         let (path, offsets) = (&self.path, self.offsets());
         let (first, last) = (offsets.start, offsets.end - 1);
         let refuse = |message: String| Err(Error::invalid(message).context(path.display()));
@@ -90,13 +97,22 @@ impl ClosedSegment {
             (outline.max_timestamp, outline.opaque_index) = (max_timestamp, Some(index));
             return Ok(outline);
         }
-        let outline = Outline::of_whole(path, self.memory.clone(), offsets.clone())?;
-        if outline.end <= last && !compacted && !self.compacted {
+        let mut outline = Outline::of_whole(format, path, self.memory.clone(), offsets.clone())?;
+        let compacted = compacted || self.compacted;
+        if outline.end <= last && !compacted {
             return refuse(format!(
                 "its batches end before offset {}, and it is said to reach {last}; if compaction \
                  removed the rest, say that it is compacted",
                 outline.end
             ));
+        }
+        // The rules for compaction are those of Kafka's cleaner.
+        if !format.is_kafka() {
+            if outline.has_gaps && !compacted {
+                let problem = "have no entry; if that is as it should be, say that it is compacted";
+                return refuse(format!("some of the offsets {first} to {last} {problem}"));
+            }
+            (outline.has_gaps, outline.end) = (false, offsets.end);
         }
         if !outline.agrees_with(history) {
             let mut batches = outline.batches(offsets);
@@ -108,7 +124,7 @@ impl ClosedSegment {
     }
 }
 
-/// The segments that a host has given before. A compacted segment is safe to tier only beside them.
+/// The segments in Kafka's format that a host has given before. A compacted segment is safe to tier only beside them.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Given {
     /// By first offset: every file, and compacted bytes that differ from the tiered copy.
@@ -161,7 +177,12 @@ impl Given {
         let others = self.segments.into_values();
         for segment in others.filter(|s| !overlaps(&s.offsets, &local.offsets)) {
             let outline = match segment.memory {
-                Some(_) => Outline::of_whole(&segment.path, segment.memory, segment.offsets),
+                Some(_) => Outline::of_whole(
+                    Format::default(),
+                    &segment.path,
+                    segment.memory,
+                    segment.offsets,
+                ),
                 None => known.of(&segment.path, segment.offsets),
             };
             local.files.extend(outline.ok().filter(|outline| {

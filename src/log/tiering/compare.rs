@@ -16,8 +16,9 @@ use super::Inventory;
 use super::branch::{Branch, conflict};
 use super::outline::{Outline, Outliner};
 use super::scan::changed;
-use crate::format::{Batch, Record, Uuid};
+use crate::format::{Batch, Format, Record, Uuid};
 use crate::log::RemoteLog;
+use crate::log::scanner::check_format;
 use crate::log::snapshot::{Key, Snapshot, Span, covers, live_end, overlap};
 use crate::log::verify::Verification;
 use crate::storage::RemoteLogSegmentMetadata as Segment;
@@ -63,6 +64,12 @@ pub(super) async fn compare(
     let (log, earlier) = (log.under(snapshot.history()), std::mem::take(cache));
     let shared = snapshot.offsets().start..branch.dead_from.unwrap_or(i64::MAX);
     let (covered, mut findings) = (local.covered(), Findings::default());
+    if let Some((file, (_, head))) = files.first().zip(snapshot.contents.head())
+        && file.opaque_index.is_none()
+        && !head.is_opaque()
+    {
+        check_format(file.format, head).map_err(conflict)?;
+    }
     // What is left of a damaged segment still shows whether this is the same log.
     for segment in snapshot.contents.damaged().cloned() {
         let offsets = snapshot.live(&segment);
@@ -80,7 +87,7 @@ pub(super) async fn compare(
         // Only this leader wrote its epoch, so other borders there mean that its disk went back in time.
         let is_own = local.history.latest_start().unwrap_or(0) < offsets.end;
         let has_other_borders = pair.files.iter().any(|f| f.offsets != segment.offsets());
-        if segment.is_opaque() && is_own && has_other_borders {
+        if pair.is_opaque() && is_own && has_other_borders {
             return Err(conflict(format_args!("{segment} has other borders")));
         }
         let content = pair.files.iter().map(Outline::content).collect();
@@ -92,7 +99,7 @@ pub(super) async fn compare(
         if repair && error.is_none() {
             error = check(&log, snapshot, segment).await?;
             // An earlier release took a file that was missing from its folder for compaction.
-            if error.is_none() && likeness.only_local && segment.notes().is_none() {
+            if error.is_none() && likeness.only_local && may_hide_compaction(segment) {
                 let message = format!("{segment} lacks records that the folder has");
                 let is_cut = !outline_of(&log, &pair.span).await?.has_gaps;
                 error = is_cut.then(|| Error::new(ErrorKind::Missing, message));
@@ -112,7 +119,7 @@ pub(super) async fn compare(
     let gaps = &snapshot.without_damaged(&findings.damage).gaps() & &covered;
     let later = gaps.first().map_or(shared.end, |gap| gap.start)..shared.end;
     let mut unseen = Vec::from_iter(covered.gaps(&later).flat_map(|gap| snapshot.spans(gap)));
-    unseen.retain(|span| span.segment.notes().is_none() && !span.segment.is_opaque());
+    unseen.retain(|span| may_hide_compaction(&span.segment));
     for span in unseen {
         match outline_of(&log, &span).await {
             Ok(tiered) if !tiered.is_sparse() => {}
@@ -131,16 +138,21 @@ pub(super) async fn compare(
     }
 }
 
+fn may_hide_compaction(segment: &Segment) -> bool {
+    segment.is_kafka() && segment.notes().is_none()
+}
+
 async fn outline_of(log: &RemoteLog, span: &Span) -> Result<Outline> {
     let offsets = span.offsets.clone();
-    outline(log.batches_within(offsets.clone()), offsets).await
+    outline(log.format, log.batches_within(offsets.clone()), offsets).await
 }
 
 async fn outline(
+    format: Format,
     mut batches: BoxStream<'_, Result<Batch>>,
     offsets: Range<i64>,
 ) -> Result<Outline> {
-    let mut outliner = Outliner::new("".as_ref(), offsets);
+    let mut outliner = Outliner::new("".as_ref(), offsets).after_header(format, 0);
     while let Some(batch) = batches.try_next().await? {
         outliner.append(&batch);
     }
@@ -155,7 +167,7 @@ async fn check(log: &RemoteLog, snapshot: &Snapshot, segment: &Segment) -> Resul
     log.storage().forget(segment);
     let (mut found, next) = (Verification::default(), Arc::new(log.clone()));
     match found
-        .check(log.storage(), snapshot, segment, next, |_| {})
+        .check((log.storage(), log.format), snapshot, segment, next, |_| {})
         .await
     {
         Err(error) if !error.is_damage() => Err(error),
@@ -184,11 +196,16 @@ impl Pair {
         }
     }
 
+    /// Whether only digests can be compared.
+    fn is_opaque(&self) -> bool {
+        self.files.iter().any(|file| file.opaque_index.is_some())
+    }
+
     /// Also returns the damage that it met.
     async fn compare(&self, log: &RemoteLog) -> Result<(Likeness, Option<Error>)> {
         let assumed = match self.by_digest().await? {
             None => return Ok((Likeness::assumed(false, false), None)),
-            Some(assumed) if self.span.segment.is_opaque() => return Ok((assumed?, None)),
+            Some(assumed) if self.is_opaque() => return Ok((assumed?, None)),
             Some(assumed) => assumed,
         };
         match self.by_reading(log).await {
@@ -208,8 +225,8 @@ impl Pair {
         let (segment, files) = (&self.span.segment, self.files.clone());
         let (offsets, epochs) = (segment.offsets(), segment.leader_epochs().clone());
         let differs = conflict(format_args!("{segment} has other records at its offsets"));
-        let is_opaque = segment.is_opaque();
-        if files.iter().any(|f| f.opaque_index.is_some() != is_opaque) {
+        let (is_opaque, is_kafka) = (self.is_opaque(), segment.is_kafka());
+        if files.iter().any(|file| file.is_kafka() != is_kafka) {
             return Err(differs);
         }
         let covered = RangeSet::from_iter(files.iter().map(|file| file.offsets.clone()));
@@ -223,20 +240,25 @@ impl Pair {
         }
         let mut whole = files[0].clone();
         if !is_twin {
-            whole = outline(local_batches(&files, offsets.clone()), offsets).await?;
+            whole = outline(
+                whole.format,
+                local_batches(&files, offsets.clone()),
+                offsets,
+            )
+            .await?;
         }
         if segment.id().is_copy_of(whole.id(&epochs)) {
             return Ok(None);
         }
         let notes = segment.notes();
-        if notes.is_none() && files.len() == 1 && files[0].size == segment.size() && !is_opaque {
+        if notes.is_none() && files.len() == 1 && files[0].size == segment.size() && is_kafka {
             let old = blocking(move || files[0].id_by_last_batch(&epochs)).await;
             if old.is_ok_and(|id| id == segment.id()) {
                 return Ok(None);
             }
         }
         let only_local = notes.map_or(segment.size() < whole.size, |notes| notes.compacted);
-        let is_explained = !is_opaque && (notes.is_none() || only_local || whole.is_sparse());
+        let is_explained = is_kafka && (notes.is_none() || only_local || whole.is_sparse());
         let assumed = Likeness::assumed(only_local, whole.is_sparse());
         Ok(Some(is_explained.then_some(assumed).ok_or(differs)))
     }
@@ -260,6 +282,7 @@ impl Pair {
                     }
                 }
                 (Some(a), _) if our_end < their_end => seen.only_local |= a.record_count() > 0,
+                (_, Some(b)) if !b.is_kafka() => return Err(other_records(b.base_offset())),
                 (_, b) => seen.only_tiered |= b.as_ref().is_some_and(|b| b.record_count() > 0),
             }
             if our_end <= their_end {
@@ -290,7 +313,8 @@ impl Likeness {
         // The cleaner keeps a batch's span and producer. A legacy message spans only the records
         // that remain.
         let kept = |b: &Batch| (b.base_offset(), b.last_offset(), b.producer_id());
-        if kept(ours) != kept(theirs) && !ours.is_legacy() && !theirs.is_legacy() {
+        let is_other = kept(ours) != kept(theirs) && !ours.is_legacy() && !theirs.is_legacy();
+        if is_other || !ours.is_kafka() {
             return Ok(false);
         }
         let (ours, theirs) = (ours.records()?, theirs.records()?);

@@ -243,7 +243,9 @@ impl Tiering {
     pub(crate) fn remember(&self, segment: &ClosedSegment, history: &EpochHistory, start: i64) {
         let given = &mut self.memory.lock().given;
         given.prune(history, start);
-        given.add(segment, false);
+        if self.log.format.is_kafka() {
+            given.add(segment, false);
+        }
     }
 
     fn round(&self, folder: &Option<PathBuf>) -> Round {
@@ -257,7 +259,8 @@ impl Tiering {
 
     async fn outline(&self, segment: &ClosedSegment, history: &EpochHistory) -> Result<Outline> {
         let (segment, history, scope) = (segment.clone(), history.clone(), self.scope);
-        blocking(move || segment.outline(&history, scope.compacted)).await
+        let format = self.log.format;
+        blocking(move || segment.outline(format, &history, scope.compacted)).await
     }
 
     async fn upload_closed(
@@ -287,7 +290,9 @@ impl Tiering {
         let branch = Box::pin(round.run(&local, &stored)).await;
         let mut memory = self.memory.lock();
         memory.caches.insert(None, round.cache);
-        if let (Ok(branch), Some((segment, file))) = (&branch, closed) {
+        if let (Ok(branch), Some((segment, file))) = (&branch, closed)
+            && file.format.is_kafka()
+        {
             let tiered = branch.snapshot.find(file.offsets.start);
             let is_same = tiered.is_some_and(|t| t.segment.id().is_copy_of(file.id(history)));
             memory.given.add(segment, is_same);

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 use parking_lot::Mutex;
 
-use crate::format::{Batch, EpochHistory, Uuid};
+use crate::format::{Batch, EpochHistory, Format, Uuid};
 use crate::log::SegmentFile;
 use crate::{Error, Result};
 
@@ -60,7 +60,7 @@ impl Outlines {
         {
             return Ok(outline.clone());
         }
-        let outline = Outline::of_whole(path, None, offsets)?;
+        let outline = Outline::of_whole(Format::default(), path, None, offsets)?;
         known.insert(path.to_owned(), (stamp, outline.clone()));
         Ok(outline)
     }
@@ -78,16 +78,19 @@ pub(crate) struct Outline {
     pub(crate) memory: Option<Bytes>,
     /// The offsets that it covers.
     pub(crate) offsets: Range<i64>,
-    /// The bytes of its batches in those offsets.
+    pub(super) format: Format,
+    /// The bytes of its header, and of its batches in those offsets.
     pub(crate) size: u64,
-    /// A digest of every batch's offset, epoch and CRC.
+    /// Those of the header, in which replicas may differ.
+    header: u64,
+    /// A digest of every batch's fingerprint.
     digest: u64,
     /// The offset after the last batch.
     pub(crate) end: i64,
     last_position: u64,
     /// Some batches' base offsets and positions, in order.
     seeks: Vec<(i64, u64)>,
-    /// The broker's own index, if it is in a format of the broker's.
+    /// The broker's own index, if it is in a format that segue was not given.
     pub(super) opaque_index: Option<Bytes>,
     pub(crate) max_timestamp: i64,
     /// Each epoch of its batches, from the first of them to the end of the last. -1 is for none.
@@ -110,6 +113,12 @@ impl Outliner {
             ..Outline::default()
         };
         Self(outline, Digest::new(CrcAlgorithm::Crc64Nvme))
+    }
+
+    /// For the batches of `format` that follow a header of `bytes`.
+    pub(super) fn after_header(mut self, format: Format, bytes: u64) -> Self {
+        (self.0.format, self.0.header, self.0.size) = (format, bytes, bytes);
+        self
     }
 
     pub(crate) fn append(&mut self, batch: &Batch) {
@@ -144,20 +153,22 @@ impl Outliner {
 impl Outline {
     /// Reads and validates a whole closed segment.
     pub(crate) fn of_whole(
+        format: Format,
         path: &Path,
         memory: Option<Bytes>,
         offsets: Range<i64>,
     ) -> Result<Self> {
         let mut outliner = Outliner::new(path, offsets.clone());
-        outliner.0.memory = memory;
+        (outliner.0.format, outliner.0.memory) = (format, memory);
         let mut file = outliner.0.open(0, offsets)?;
+        let mut outliner = outliner.after_header(format, file.header()?.len() as u64);
         while let Some(batch) = file.next_batch()? {
             outliner.append(&batch);
         }
         Ok(outliner.finish())
     }
 
-    /// Reads a segment in a format of the broker's own, of which only the bytes can be digested. `each` is
+    /// Reads an opaque segment, of which only the bytes can be digested. `each` is
     /// given them too. Returns the file that they came from, if any.
     pub(super) fn of_opaque(
         path: &Path,
@@ -206,8 +217,14 @@ impl Outline {
     /// Reads it from `position`, where its batches must lie within `offsets`.
     pub(crate) fn open(&self, position: u64, offsets: Range<i64>) -> Result<SegmentFile> {
         match &self.memory {
-            Some(bytes) => Ok(SegmentFile::in_memory(&self.path, bytes, position, offsets)),
-            None => SegmentFile::open_at(&self.path, position, offsets),
+            Some(bytes) => Ok(SegmentFile::in_memory(
+                self.format,
+                &self.path,
+                bytes,
+                position,
+                offsets,
+            )),
+            None => SegmentFile::open_as(self.format, &self.path, position, offsets),
         }
     }
 
@@ -238,6 +255,10 @@ impl Outline {
         self.path.display()
     }
 
+    pub(super) fn is_kafka(&self) -> bool {
+        self.format.is_kafka() && self.opaque_index.is_none()
+    }
+
     /// Identifies its content.
     pub(crate) fn content(&self) -> (u64, u64) {
         (self.size, self.digest)
@@ -245,7 +266,7 @@ impl Outline {
 
     /// The digest that the ids of its copies are made from, so that a listing shows that it is tiered.
     pub(crate) fn id(&self, history: &EpochHistory) -> Uuid {
-        let format = self.opaque_index.as_ref().map_or("", |_| "opaque ");
+        let format = if self.is_kafka() { "" } else { "opaque " };
         let name = format!("{format}{} {:016x}", self.describe(history), self.digest);
         Uuid::from_name(name.as_bytes())
     }
@@ -261,7 +282,12 @@ impl Outline {
 
     fn describe(&self, history: &EpochHistory) -> String {
         let epochs = history.slice(self.offsets.clone());
-        format!("{:?} {} {:?}", self.offsets, self.size, epochs.entries())
+        format!(
+            "{:?} {} {:?}",
+            self.offsets,
+            self.size - self.header,
+            epochs.entries()
+        )
     }
 
     /// Whether `history` gives each of its batches the epoch that it has.

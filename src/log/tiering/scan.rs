@@ -41,10 +41,11 @@ impl Scanned {
             })?
         } else {
             let mut file = outline.open(0, offsets.start..i64::MAX)?;
-            let (mut indexer, mut again) = (
-                SegmentIndexer::new(offsets.start),
-                Outliner::new(path, offsets),
-            );
+            let header = file.header()?;
+            checksums.update(&header);
+            let mut indexer = SegmentIndexer::new(offsets.start).after_header(file.position());
+            let mut again =
+                Outliner::new(path, offsets).after_header(outline.format, file.position());
             while file.position() < outline.size
                 && let Some(batch) = file.next_batch()?
             {

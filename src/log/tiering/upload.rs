@@ -139,7 +139,8 @@ impl<'a> Uploader<'a> {
             .max_timestamp(file.max_timestamp)
             .broker_id(self.settings.broker_id.unwrap_or(-1))
             .event_timestamp(times.fold(now(), i64::max))
-            .opaque(file.opaque_index.is_some())
+            .format(file.format.stored_name())
+            .opaque(!file.is_kafka())
             .notes(Some(Notes {
                 compacted: upload.compacted,
                 stable_offset,
@@ -153,7 +154,7 @@ impl<'a> Uploader<'a> {
         let [start, end] = [file.offsets.start, file.offsets.end].map(|at| history.position_at(at));
         let mut producers = match carried.take() {
             Some((at, producers)) if at == start => producers,
-            _ if file.opaque_index.is_some() => ProducerState::default(),
+            _ if !file.is_kafka() => ProducerState::default(),
             _ => self.producers_before(upload).await?,
         };
         // With no record, a history that begins late is the only way to say where the log starts.
@@ -243,8 +244,20 @@ impl<'a> Uploader<'a> {
         // A host's own storage has read the file by its name, which may have meant another file by then.
         let outline = &self.local.files[upload.file];
         if file.is_some_and(|file| !file.was_read()) && outline.opaque_index.is_none() {
-            let Outline { path, offsets, .. } = outline.clone();
-            let now = blocking(move || Outline::of_open(&path, offsets.start, offsets.end)).await;
+            let Outline {
+                path,
+                offsets,
+                format,
+                ..
+            } = outline.clone();
+            let now = blocking(move || {
+                if format.is_kafka() {
+                    Outline::of_open(&path, offsets.start, offsets.end)
+                } else {
+                    Outline::of_whole(format, &path, None, offsets)
+                }
+            })
+            .await;
             let is_same = |now: Outline| now.content() == outline.content();
             if !now.map_or_else(|error| error.is_missing_file(), is_same) {
                 remove(log, &started).await?;

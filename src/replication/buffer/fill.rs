@@ -6,8 +6,8 @@ use std::time::Duration;
 use ::metrics::{counter, histogram};
 
 use super::Core;
-use super::pages::is_well_formed;
-use crate::format::Batch;
+use super::pages::{is_well_formed, pack};
+use crate::format::Run;
 use crate::log::source::check_epoch;
 use crate::log::{LogView, Page};
 use crate::replication::ReplicationBudget;
@@ -67,8 +67,9 @@ impl Core {
             tracing::error!(%partition, offset, "a page's batches are out of place, so it is served uncached");
         }
         page.cut_at(view.high_watermark);
-        for batch in &page.batches {
+        for batch in &mut page.batches {
             check_epoch(batch, &view.history).map_err(|error| error.context(partition))?;
+            batch.adopt_epoch(&view.history);
         }
         self.keep(generation, &view, offset, &mut page, well_formed);
         self.budget.iter().for_each(ReplicationBudget::trim);
@@ -83,9 +84,13 @@ impl Core {
         page: &mut Page,
         well_formed: bool,
     ) {
-        let (on, range) = {
+        let (on, range, run_bytes) = {
             let state = self.state.lock();
-            (state.pages.is_on(), state.pages.range())
+            (
+                state.pages.is_on(),
+                state.pages.range(),
+                state.pages.run_bytes(),
+            )
         };
         if !on {
             return;
@@ -102,11 +107,14 @@ impl Core {
         if let Some(range) = range.filter(|range| offset < range.start) {
             histogram!(metrics::BUFFER_MISS_LAG).record((range.start - offset) as f64);
         } else if well_formed && page.next_offset > offset {
-            // A batch may be a slice of a larger buffer, which the capacity would not see.
-            page.batches = page.batches.iter().map(Batch::detached).collect();
+            let runs = pack(&page.batches, run_bytes);
+            // The source's batches may be slices of larger buffers, which the capacity would not see.
+            if let Some(copies) = runs.iter().map(Run::batches).collect::<Option<Vec<_>>>() {
+                page.batches = copies.into_iter().flatten().collect();
+            }
             let mut state = self.state.lock();
             if state.no_truncation_since(generation) {
-                state.pages.add(view, offset, page);
+                state.pages.add(view, offset..page.next_offset, runs);
             }
         }
     }

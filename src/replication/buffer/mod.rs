@@ -24,7 +24,7 @@ use self::fill::Filled;
 use self::pages::{Pages, take};
 use super::budget::{Evict, ReplicationBudget};
 use crate::flight::{Flights, Load};
-use crate::format::{Batch, Position};
+use crate::format::{Batch, Position, Run};
 use crate::log::{LogSource, LogView, Page};
 use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result, metrics};
@@ -239,18 +239,22 @@ impl ReadBuffer {
     }
 
     fn hit(&self, generation: u64, view: &LogView, offset: i64, max_bytes: usize) -> Option<Page> {
-        let page = {
+        let (runs, end) = {
             let mut state = self.core.state.lock();
             (state.generation == generation).then(|| state.pages.get(view, offset, max_bytes))??
         };
-        if let Err(error) = page.batches.iter().try_for_each(Batch::check_crc) {
+        let Some(batches) = runs.iter().map(Run::batches).collect::<Option<Vec<_>>>() else {
             let partition = self.core.source.partition();
-            tracing::error!(%partition, %error, "buffered data is damaged, so all of it is dropped");
+            tracing::error!(%partition, "buffered data fails its CRC check, so all of it is dropped");
             self.core.state.lock().pages.clear();
             return None;
-        }
-        self.core.count_hit();
-        Some(page)
+        };
+        let batches = batches.into_iter().flatten();
+        let page = take(batches.filter(|b| b.next_offset() > offset), end, max_bytes);
+        (page.next_offset > offset).then(|| {
+            self.core.count_hit();
+            page
+        })
     }
 
     /// `None` means "retry".
@@ -290,7 +294,7 @@ impl ReadBuffer {
             self.core.count_hit();
         }
         Ok(Some(take(
-            page.batches.iter(),
+            page.batches.iter().cloned(),
             page.next_offset.min(view.high_watermark),
             max_bytes,
         )))

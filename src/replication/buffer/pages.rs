@@ -1,22 +1,31 @@
 //! The one contiguous range that a read buffer covers. No I/O.
+//!
+//! It holds batches in [`Run`]s, so that small ones cost little more than their bytes. The short runs that the tip
+//! of a log gives are merged once they fill one, so a byte is copied at most twice.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Weak;
 
-use crate::format::{Batch, EpochHistory};
+use crate::format::{Batch, EpochHistory, Run};
 use crate::log::{LogView, Page};
 use crate::metrics::{self, GaugeShare};
 use crate::replication::budget::{Evict, ReplicationBudget, Ticket};
 
-/// What a batch takes beyond its bytes: two slots in a queue that doubles, its reference count, and
+/// What a run takes beyond its bytes: two slots in a queue that doubles, its reference count, and
 /// the allocator's headers.
-const BATCH_OVERHEAD: u64 = 120;
+const RUN_OVERHEAD: u64 = 160;
 
-/// Invariant: `batches` are all the batches that the log has in `range`, under `history`.
+/// The bytes at which a run is full. Its overhead is then 2%, and a read of one batch checks all of it in under 1 µs.
+const RUN_BYTES: u64 = 8 << 10;
+
+/// Runs are evicted whole, so a small buffer has shorter ones: at least this many fit in it.
+const LEAST_RUNS: u64 = 64;
+
+/// Invariant: `runs` have all the batches that the log has in `range`, under `history`, and none after it.
 pub(super) struct Pages {
     range: Range<i64>,
-    batches: VecDeque<Batch>,
+    runs: VecDeque<Run>,
     history: EpochHistory,
     bytes: u64,
     capacity: u64,
@@ -44,7 +53,7 @@ impl Default for Pages {
     fn default() -> Self {
         Self {
             range: 0..0,
-            batches: VecDeque::new(),
+            runs: VecDeque::new(),
             history: EpochHistory::default(),
             bytes: 0,
             capacity: 0,
@@ -78,7 +87,6 @@ impl Pages {
             .and_then(|shared| shared.pages.pop_front());
         if let Some((end, _)) = oldest {
             self.evict(end);
-            self.range.start = self.range.start.max(end).min(self.range.end);
         }
     }
 
@@ -92,15 +100,18 @@ impl Pages {
         shared
             .budget
             .count(|stats| stats.buffered = stats.buffered - old + self.bytes);
-        let first = self.batches.front().map_or(i64::MAX, Batch::base_offset);
+        let first = self
+            .runs
+            .front()
+            .map_or(i64::MAX, |run| run.offsets().start);
         while shared
             .pages
             .pop_front_if(|(end, _)| *end <= first)
             .is_some()
         {}
         // An idle partition must not keep the capacity that it needed when busy.
-        if self.batches.len() < self.batches.capacity() / 4 {
-            self.batches.shrink_to(2 * self.batches.len());
+        if self.runs.len() < self.runs.capacity() / 4 {
+            self.runs.shrink_to(2 * self.runs.len());
             shared.pages.shrink_to_fit();
         }
     }
@@ -113,6 +124,10 @@ impl Pages {
         self.bytes
     }
 
+    pub(super) fn run_bytes(&self) -> usize {
+        RUN_BYTES.min(self.capacity / LEAST_RUNS) as usize
+    }
+
     pub(super) fn range(&self) -> Option<Range<i64>> {
         Some(self.range.clone()).filter(|range| !range.is_empty())
     }
@@ -123,7 +138,7 @@ impl Pages {
             self.clear();
         }
         self.evict(0);
-        self.batches.shrink_to_fit();
+        self.runs.shrink_to_fit();
     }
 
     pub(super) fn clear(&mut self) {
@@ -133,12 +148,16 @@ impl Pages {
     /// Drops `offset` and everything after it.
     pub(super) fn truncate(&mut self, offset: i64) {
         self.range.end = self.range.end.min(offset);
-        while let Some(batch) = self
-            .batches
-            .pop_back_if(|batch| batch.next_offset() > offset)
-        {
-            self.range.end = self.range.end.min(batch.base_offset());
-            self.bytes -= cost(&batch);
+        while let Some(run) = self.runs.pop_back_if(|run| run.offsets().end > offset) {
+            self.bytes -= cost(&run);
+            let (mut end, mut kept) = (run.offsets().start, Vec::new());
+            if end < offset {
+                kept = run.batches().unwrap_or_default();
+                let cut = kept.partition_point(|batch| batch.next_offset() <= offset);
+                end = kept.drain(cut..).next().map_or(end, |b| b.base_offset());
+            }
+            self.range.end = self.range.end.min(end);
+            self.extend(Run::of(&kept));
         }
         for (end, _) in self.shared.iter_mut().flat_map(|shared| &mut shared.pages) {
             *end = offset.min(*end);
@@ -146,47 +165,95 @@ impl Pages {
         self.report();
     }
 
-    /// The covered batches from `offset` on that `view` has too, or `None` if that is not covered.
-    pub(super) fn get(&mut self, view: &LogView, offset: i64, max_bytes: usize) -> Option<Page> {
+    /// Runs with `max_bytes` of the batches from `offset` on, and how far they are all that `view` has. `None` if
+    /// `offset` is not covered.
+    pub(super) fn get(
+        &mut self,
+        view: &LogView,
+        offset: i64,
+        max_bytes: usize,
+    ) -> Option<(Vec<Run>, i64)> {
         let end = self.reconcile(view).min(view.high_watermark);
         if !(self.range.start..end).contains(&offset) {
             return None;
         }
-        let first = self
-            .batches
-            .partition_point(|batch| batch.next_offset() <= offset);
-        Some(take(self.batches.range(first..), end, max_bytes))
-            .filter(|page| page.next_offset > offset)
+        let first = self.runs.partition_point(|run| run.offsets().end <= offset);
+        let (mut runs, mut bytes) = (Vec::new(), 0);
+        for run in self.runs.range(first..) {
+            if run.offsets().start >= end || bytes > max_bytes {
+                return Some((runs, end.min(run.offsets().start)));
+            }
+            bytes += if run.offsets().start < offset {
+                0
+            } else {
+                run.data_size()
+            };
+            runs.push(run.clone());
+        }
+        Some((runs, end))
     }
 
-    /// Adds a well-formed page that was read at `offset` under `view`, unless it lies below.
-    pub(super) fn add(&mut self, view: &LogView, offset: i64, page: &Page) {
+    /// Adds a well-formed page that covers `offsets` under `view`, unless it lies below.
+    pub(super) fn add(&mut self, view: &LogView, offsets: Range<i64>, runs: Vec<Run>) {
         self.reconcile(view);
         let below = self
             .range()
-            .is_some_and(|range| offset < range.start || page.next_offset <= range.end);
+            .is_some_and(|range| offsets.start < range.start || offsets.end <= range.end);
         if !self.is_on() || below || self.history != view.history {
             return;
         }
-        if self.range.is_empty() || offset > self.range.end {
+        if self.range.is_empty() || offsets.start > self.range.end {
             self.clear();
-            self.range = offset..offset;
+            self.range = offsets.start..offsets.start;
         }
-        let covered = self.range.end;
-        for batch in page
-            .batches
-            .iter()
-            .filter(|batch| batch.next_offset() > covered)
-        {
-            self.bytes += cost(batch);
-            self.batches.push_back(batch.clone());
+        for mut run in runs {
+            let covered = self.runs.back().map_or(0, |last| last.offsets().end);
+            if run.offsets().start < covered {
+                let Some(mut new) = run.batches() else {
+                    return self.clear();
+                };
+                new.retain(|batch| batch.base_offset() >= covered);
+                let Some(rest) = Run::of(&new) else { continue };
+                run = rest;
+            }
+            self.extend(Some(run));
+            self.merge_tip();
         }
-        self.range.end = page.next_offset;
+        self.range.end = offsets.end;
         if let Some(shared) = &mut self.shared {
             let ticket = shared.budget.enter(shared.buffer.clone());
-            shared.pages.push_back((page.next_offset, ticket));
+            shared.pages.push_back((offsets.end, ticket));
         }
         self.evict(view.start);
+    }
+
+    fn extend(&mut self, run: Option<Run>) {
+        self.bytes += run.as_ref().map_or(0, cost);
+        self.runs.extend(run);
+    }
+
+    /// Makes one run of the short ones at the end, if they fill it.
+    fn merge_tip(&mut self) {
+        let full = self.run_bytes();
+        let short = self
+            .runs
+            .iter()
+            .rev()
+            .take_while(|run| run.size() < full / 2);
+        let (count, bytes) = short.fold((0, 0), |(n, bytes), run| (n + 1, bytes + run.size()));
+        let from = self.runs.len() - count;
+        let tip = self.runs.range(from..).map(Run::batches);
+        let batches = (count > 1 && bytes >= full).then(|| tip.collect::<Option<Vec<_>>>());
+        let Some(merged) = batches.flatten().and_then(|all| Run::of(&all.concat())) else {
+            return;
+        };
+        self.bytes -= self.runs.drain(from..).map(|run| cost(&run)).sum::<u64>();
+        // Evicting a page that ends inside it would free nothing.
+        if let Some(shared) = &mut self.shared {
+            let is_inside = |(end, _): &mut (i64, Ticket)| *end > merged.offsets().start;
+            while shared.pages.pop_back_if(is_inside).is_some() {}
+        }
+        self.extend(Some(merged));
     }
 
     /// Follows a fork that `view` shows, and returns how far the covered range holds for `view`.
@@ -208,35 +275,59 @@ impl Pages {
     /// Drops from the front what is below `start` or over the capacity. The last batch stays
     /// whatever its size, or readers of large batches would share nothing.
     fn evict(&mut self, start: i64) {
-        while let Some(batch) = self.batches.front()
-            && (batch.next_offset() <= start
-                || (self.bytes > self.capacity && self.batches.len() > 1))
-        {
-            self.range.start = batch.next_offset();
-            self.bytes -= cost(batch);
-            self.batches.pop_front();
+        while let Some(run) = self.runs.front() {
+            let is_over = self.bytes > self.capacity;
+            if run.offsets().end > start && !is_over {
+                break;
+            }
+            let (mut end, mut kept) = (run.offsets().end, Vec::new());
+            if self.runs.len() == 1 && end > start {
+                kept = run.batches().unwrap_or_default();
+                if kept.len() == 1 {
+                    break;
+                }
+                end = kept
+                    .drain(..kept.len() / 2)
+                    .next_back()
+                    .map_or(end, |b| b.next_offset());
+            }
+            self.range.start = self.range.start.max(end);
+            self.bytes -= cost(run);
+            self.runs.pop_front();
+            self.extend(Run::of(&kept));
         }
+        self.range.start = self.range.start.max(start.min(self.range.end));
         self.report();
     }
 
     #[cfg(test)]
     pub(super) fn damage(&mut self) {
-        self.batches
-            .iter_mut()
-            .for_each(|batch| *batch = batch.damaged());
+        self.runs.iter_mut().for_each(Run::damage);
     }
 }
 
-fn cost(batch: &Batch) -> u64 {
-    batch.size() as u64 + BATCH_OVERHEAD
+fn cost(run: &Run) -> u64 {
+    run.size() as u64 + RUN_OVERHEAD
+}
+
+/// Copies `batches` into runs of at most `run_bytes` of data, or of one batch.
+pub(super) fn pack(mut batches: &[Batch], run_bytes: usize) -> Vec<Run> {
+    let mut runs = Vec::new();
+    while !batches.is_empty() {
+        let mut bytes = 0;
+        let fitting = batches.iter().take_while(|batch| {
+            bytes += batch.size();
+            bytes <= run_bytes
+        });
+        let (run, rest) = batches.split_at(fitting.count().max(1));
+        runs.extend(Run::of(run));
+        batches = rest;
+    }
+    runs
 }
 
 /// A page of at most `max_bytes`, or one batch, from `batches`, which are complete up to `end`.
-pub(super) fn take<'a>(
-    batches: impl Iterator<Item = &'a Batch>,
-    end: i64,
-    max_bytes: usize,
-) -> Page {
+pub(super) fn take(batches: impl Iterator<Item = Batch>, end: i64, max_bytes: usize) -> Page {
     let (mut page, mut bytes) = (Page::new(Vec::new(), end), 0);
     for batch in batches {
         bytes += batch.size();
@@ -244,7 +335,7 @@ pub(super) fn take<'a>(
             page.next_offset = batch.base_offset().min(end);
             break;
         }
-        page.batches.push(batch.clone());
+        page.batches.push(batch);
     }
     page
 }

@@ -144,6 +144,10 @@ impl Sink for FolderSink {
 
     async fn send(&self, shipment: Shipment) -> Result<Receipt> {
         let (from, end) = (shipment.from, shipment.batch.next_offset());
+        if !shipment.batch.is_kafka() {
+            let message = "it is a Kafka folder, and the log is in another format";
+            return Err(Error::new(ErrorKind::Unsupported, message).context(self.dir.display()));
+        }
         self.queue.lock().push(shipment);
         let guard = self.lock_folder().await;
         if reaches(&guard, end) {

@@ -48,8 +48,8 @@ impl Copier<'_> {
                 data.packing.get_or_init(|| packing);
                 return self.custom_metadata(meta, all_bytes);
             }
-            // An opaque segment has no batch header to read a codec from.
-            let head = if self.transforms.needs_head() && !meta.is_opaque() {
+            // Only Kafka's batches say whether they are compressed.
+            let head = if self.transforms.needs_head() && meta.is_kafka() {
                 let length = HEAD_BYTES.min(meta.size());
                 self.client.head_of(data, length).await?
             } else {

@@ -122,7 +122,8 @@ impl Manifest {
                 broker_id: segment.broker_id(),
                 event_timestamp_ms: segment.event_timestamp(),
                 segment_leader_epochs: segment.leader_epochs().entries().iter().copied().collect(),
-                opaque: segment.is_opaque(),
+                opaque: !segment.is_kafka(),
+                format: segment.format().map(str::to_owned),
                 notes: segment.notes(),
                 checksums: form.checksums,
             },
@@ -247,6 +248,8 @@ struct Segment {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     opaque: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    format: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     notes: Option<Notes>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     checksums: Option<Checksums>,
@@ -272,6 +275,7 @@ impl Segment {
             .broker_id(self.broker_id)
             .event_timestamp(self.event_timestamp_ms)
             .transaction_index_empty(no_aborts)
+            .format(self.format.as_deref())
             .opaque(self.opaque)
             .notes(self.notes)
             .packing(Some(packing))

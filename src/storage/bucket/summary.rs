@@ -13,8 +13,8 @@ use crate::{Result, limits};
 const START: &str = "0-summary_";
 
 /// A segment's id, first and last offset, size, greatest timestamp, broker, time of upload, whether it
-/// has no aborts, its epochs, whether it is opaque, the size of its stored data, its notes, and whether it has
-/// checksums and is encrypted.
+/// has no aborts, its epochs, whether it is in another format than Kafka's, the size of its stored data, its notes,
+/// whether it has checksums and is encrypted, and the name of its format.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Row(
     Uuid,
@@ -30,6 +30,7 @@ pub(super) struct Row(
     u64,
     #[serde(default)] Option<(bool, i64)>,
     #[serde(default)] (bool, bool),
+    #[serde(default, skip_serializing_if = "Option::is_none")] Option<String>,
 );
 
 /// One object of a summary, as its key describes it.
@@ -106,16 +107,17 @@ fn row(segment: &RemoteLogSegmentMetadata) -> Row {
         segment.event_timestamp(),
         segment.is_transaction_index_empty(),
         segment.leader_epochs().clone(),
-        segment.is_opaque(),
+        !segment.is_kafka(),
         segment.packing().size,
         segment.notes().map(|n| (n.compacted, n.stable_offset)),
         (segment.packing().is_checked, segment.is_encrypted()),
+        segment.format().map(str::to_owned),
     )
 }
 
 fn segment(partition: &TopicIdPartition, row: Row) -> Result<RemoteLogSegmentMetadata> {
     let Row(id, start, end, size, newest, broker, tiered, no_aborts, ..) = row;
-    let Row(.., epochs, opaque, stored, notes, (is_checked, is_encrypted)) = row;
+    let Row(.., epochs, opaque, stored, notes, (is_checked, is_encrypted), format) = row;
     let packing = Packing {
         size: stored,
         is_checked,
@@ -130,6 +132,7 @@ fn segment(partition: &TopicIdPartition, row: Row) -> Result<RemoteLogSegmentMet
         .broker_id(broker)
         .event_timestamp(tiered)
         .transaction_index_empty(no_aborts)
+        .format(format.as_deref())
         .opaque(opaque)
         .notes(notes)
         .packing(Some(packing))

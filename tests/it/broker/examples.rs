@@ -4,6 +4,9 @@
 #[path = "../../../examples/broker/main.rs"]
 mod broker;
 #[allow(dead_code)]
+#[path = "../../../examples/commit_log/main.rs"]
+mod commit_log;
+#[allow(dead_code)]
 #[path = "../../../examples/json_lines.rs"]
 mod json_lines;
 
@@ -105,4 +108,14 @@ async fn the_broker_loses_nothing_that_it_acknowledged_however_it_is_killed() {
 #[tokio::test]
 async fn json_lines_are_read_back_from_the_middle_of_a_segment() {
     assert_eq!(json_lines::run().await.unwrap(), Vec::from_iter(755..1000));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_replicas_get_all_of_a_commit_log_whose_files_are_deleted() {
+    let folder = tempfile::tempdir().unwrap();
+    let written = Vec::from_iter((0..commit_log::MESSAGES).map(commit_log::payload));
+    for received in commit_log::run(folder.path()).await.unwrap() {
+        assert!(received == written);
+    }
+    assert_eq!(files(&folder.path().join("log"), ".log").len(), 1);
 }

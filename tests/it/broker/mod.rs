@@ -2,6 +2,7 @@
 
 mod budget;
 mod examples;
+mod formats;
 mod leaders;
 mod opaque;
 mod reads;

@@ -12,6 +12,8 @@ use segue::storage::TopicIdPartition;
 use segue::{Error, ErrorKind, Result};
 use tokio::sync::Notify;
 
+use crate::support::formats::tested;
+
 pub const WRONG: &str = "WRONG BYTES were delivered";
 pub const SKIPPED: &str = "AN OFFSET WAS PASSED that was not acknowledged, absent or reported lost";
 
@@ -22,7 +24,7 @@ pub fn batch(base_offset: i64, epoch: i32, records: i64) -> Batch {
         let value = format!("{epoch:8} {offset:23}");
         builder = builder.record(0, None, Some(value.as_bytes()));
     }
-    builder.build().unwrap()
+    tested(builder.build().unwrap())
 }
 
 /// The live branch between two changes.

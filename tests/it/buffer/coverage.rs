@@ -1,11 +1,12 @@
 //! The one range that the buffer covers, and its capacity.
 
 use segue::ErrorKind;
-use segue::format::{Batch, Position};
+use segue::format::Position;
 use segue::log::Page;
 
 use super::broker::batch;
 use super::rig::{ALL, Rig, bases, bytes_of};
+use crate::support::formats::split_tested;
 use crate::support::metrics::Logs;
 use crate::support::{MIB, assert_fails};
 
@@ -82,7 +83,7 @@ async fn a_page_from_either_tier_extends_coverage_if_it_adjoins_and_restarts_it_
 
         rig.read_exactly(11..16).await;
         assert_eq!(rig.buffer.coverage(), Some(11..16));
-        assert_eq!(rig.buffer.size(), size_of_five);
+        assert!((bytes_of(5) as u64..=size_of_five).contains(&rig.buffer.size()));
     }
 }
 
@@ -149,7 +150,7 @@ async fn a_batch_of_the_wrong_epoch_is_neither_served_nor_kept() {
 
 #[tokio::test(start_paused = true)]
 async fn eviction_shrinks_coverage_from_the_front() {
-    let (rig, capacity) = (Rig::with(100).await, bytes_of(10) as u64);
+    let (rig, capacity) = (Rig::with(100).await, 1000);
     rig.resize(capacity);
     for offset in 0..100 {
         rig.read_exactly(offset..offset + 1).await;
@@ -185,12 +186,10 @@ async fn it_is_off_until_it_is_given_a_capacity() {
 async fn a_new_capacity_applies_at_once() {
     let rig = Rig::with(10).await;
     rig.read_exactly(0..10).await;
-    let half = rig.buffer.size() / 2;
-    rig.resize(half);
-    assert_eq!(
-        (rig.buffer.coverage(), rig.buffer.size()),
-        (Some(5..10), half)
-    );
+    let less = rig.buffer.size() * 2 / 3;
+    rig.resize(less);
+    assert_eq!(rig.buffer.coverage(), Some(5..10));
+    assert!(rig.buffer.size() <= less);
 
     rig.resize(MIB);
     rig.broker.append(10, 1);
@@ -214,7 +213,7 @@ async fn a_buffered_batch_does_not_keep_alive_the_block_that_it_was_cut_from() {
     let rig = Rig::with(2).await;
     let block =
         bytes::Bytes::from([&batch(0, 0, 1).bytes()[..], &batch(1, 0, 1).bytes()[..]].concat());
-    let first = Batch::parse(block.slice(..bytes_of(1))).unwrap();
+    let first = split_tested(block.clone()).remove(0);
     rig.hot
         .lock()
         .answers

@@ -14,6 +14,7 @@ use tempfile::NamedTempFile;
 use tokio::time::sleep;
 
 use super::broker::{Broker, Moment};
+use crate::support::formats::{tested_header, tested_name, tested_stack};
 use crate::support::ms;
 use crate::support::segments::Segment;
 
@@ -37,7 +38,7 @@ impl Stack {
         bucket: Bucket,
         options: &PrefetchOptions,
     ) -> Self {
-        let segue = Segue::new(bucket, options).unwrap();
+        let segue = tested_stack(Segue::new(bucket, options).unwrap());
         let open = || segue.log_through(Arc::new(segue.clone()), broker.partition().clone());
         let (remote, tiered) = (open(), TieredLog::new(hot, open()).unwrap());
         remote.set_history(broker.now().history.clone());
@@ -68,7 +69,10 @@ impl Stack {
         let offsets = log.tiered..end;
         let batches = log.between(offsets.clone());
         let pieces: Vec<&[u8]> = batches.iter().map(|batch| &batch.bytes()[..]).collect();
-        let (file, bytes) = (NamedTempFile::new().unwrap(), pieces.concat());
+        let (file, bytes) = (
+            NamedTempFile::new().unwrap(),
+            [tested_header(), &pieces.concat()].concat(),
+        );
         std::fs::write(file.path(), &bytes).unwrap();
         let data = LogSegmentData::new(file.path())
             .with_index(IndexType::Offset, offset_index(offsets.start, batches));
@@ -85,7 +89,7 @@ impl Stack {
             epochs,
         );
         self.segue
-            .copy_log_segment_data(&segment.build()?, &data)
+            .copy_log_segment_data(&segment.format(tested_name()).build()?, &data)
             .await?;
         self.remote.refresh().await?;
         if self.broker.now().epoch() == log.epoch() {
@@ -115,7 +119,7 @@ fn epochs_of(log: &Moment, offsets: &Range<i64>) -> EpochHistory {
 
 /// An entry for every other batch.
 fn offset_index(base: i64, batches: &[Batch]) -> Vec<u8> {
-    let (mut index, mut position) = (Vec::new(), 0);
+    let (mut index, mut position) = (Vec::new(), tested_header().len());
     for (number, batch) in batches.iter().enumerate() {
         if number % 2 == 1 {
             index.extend(((batch.last_offset() - base) as i32).to_be_bytes());

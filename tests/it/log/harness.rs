@@ -16,6 +16,7 @@ use segue::{Error, RemoteStorageManager, Result, SegmentStream, Segue};
 use tempfile::NamedTempFile;
 
 use super::fixtures::{Epochs, Folder, batches, checkpoint, joined};
+use crate::support::formats::{tested, tested_header, tested_name, tested_stack};
 use crate::support::segments::{Segment, partition};
 use crate::support::store::TestStore;
 
@@ -42,15 +43,16 @@ pub fn describe(offsets: Range<i64>, epochs: Epochs<'_>, size: u64) -> Segment {
     let own = EpochHistory::new([first].into_iter().chain(later)).unwrap();
     let span = offsets.start..=offsets.end - 1;
     Segment::builder(partition(), Uuid::random(), span, size, own)
+        .format(tested_name())
         .build()
         .unwrap()
 }
 
 /// An offset index with an entry for every batch but the first.
 pub fn offset_index(base: i64, batches: &[Batch]) -> Vec<u8> {
-    let (mut index, mut position) = (Vec::new(), 0);
+    let (mut index, mut position) = (Vec::new(), tested_header().len());
     for batch in batches {
-        if position > 0 {
+        if position > tested_header().len() {
             index.extend(((batch.last_offset() - base) as i32).to_be_bytes());
             index.extend((position as i32).to_be_bytes());
         }
@@ -61,7 +63,7 @@ pub fn offset_index(base: i64, batches: &[Batch]) -> Vec<u8> {
 
 /// Stores a segment of [`batches`], with an offset index and its epoch history.
 pub async fn put(store: &TestStore, offsets: Range<i64>, epochs: Epochs<'_>) -> Segment {
-    let batches = batches(offsets.clone(), epochs);
+    let batches = Vec::from_iter(batches(offsets.clone(), epochs).into_iter().map(tested));
     let index = offset_index(offsets.start, &batches);
     put_batches(store, offsets, epochs, &batches, index).await
 }
@@ -82,7 +84,10 @@ pub async fn put_batches(
     batches: &[Batch],
     offset_index: Vec<u8>,
 ) -> Segment {
-    let (bytes, file) = (joined(batches), NamedTempFile::new().unwrap());
+    let (bytes, file) = (
+        [tested_header(), &joined(batches)].concat(),
+        NamedTempFile::new().unwrap(),
+    );
     std::fs::write(file.path(), &bytes).unwrap();
     let known = &epochs[..epochs.partition_point(|entry| entry.1 < offsets.end)];
     let data = LogSegmentData::new(file.path())
@@ -110,7 +115,7 @@ pub async fn remove(store: &TestStore, segment: &Segment) {
 
 /// The usual stack, with nothing cached.
 pub fn stack(store: &TestStore) -> Segue {
-    Segue::new(store.bucket(), &PrefetchOptions::default()).unwrap()
+    tested_stack(Segue::new(store.bucket(), &PrefetchOptions::default()).unwrap())
 }
 
 /// `orders-0` on the usual stack.

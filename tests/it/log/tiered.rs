@@ -1,34 +1,65 @@
 //! A hot log and its cold tier as one.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use segue::log::{LocalLog, LogSource, LogView, Page, Retention, TieredLog};
+use segue::format::Batch;
+use segue::log::{LocalLog, LogSource, LogView, Page, Retention, TieredLog, Tiering};
 use segue::storage::TopicIdPartition;
 use segue::{ErrorKind, Result};
 
-use super::fixtures::{CHECKPOINT, Epochs, Folder, ONE_EPOCH, batches};
+use super::fixtures::{self, CHECKPOINT, Epochs, Folder, ONE_EPOCH, joined};
 use super::harness::{
-    FORKED, extent, history, open, open_uncached, paged, put, put_all, unloaded, upload, view_when,
+    FORKED, extent, history, open, open_uncached, paged, put, put_all, unloaded, view_when,
 };
+use crate::support::formats::{tested, tested_header};
 use crate::support::segments::{LOG, partition};
 use crate::support::store::{Fault, TestStore};
 use crate::support::{assert_fails, ms, timed};
 
-async fn local(folder: &Folder) -> Arc<LocalLog> {
-    Arc::new(LocalLog::open(folder.path()).await.unwrap())
+fn batches(offsets: Range<i64>, epochs: Epochs<'_>) -> Vec<Batch> {
+    fixtures::batches(offsets, epochs)
+        .into_iter()
+        .map(tested)
+        .collect()
+}
+
+/// Tiers a segment behind the back of any open log.
+async fn upload(store: &TestStore, offsets: Range<i64>, epochs: Epochs<'_>) {
+    let bytes = [tested_header(), &joined(&batches(offsets.clone(), epochs))].concat();
+    let (file, tiering) = (
+        tempfile::NamedTempFile::new().unwrap(),
+        Tiering::new(&open(store).await),
+    );
+    std::fs::write(&file, bytes).unwrap();
+    let (offsets, history) = (offsets.start..=offsets.end - 1, history(epochs));
+    tiering
+        .upload_segment(&file, offsets, &history)
+        .await
+        .unwrap();
+}
+
+/// A folder's log, in the format that is tested.
+async fn local(folder: &Folder) -> Arc<Host> {
+    host(folder, None).await
+}
+
+async fn host(folder: &Folder, view: Option<LogView>) -> Arc<Host> {
+    let files = LocalLog::open(folder.path()).await.unwrap();
+    Arc::new(Host { files, view })
 }
 
 async fn join(folder: &Folder, store: &TestStore) -> TieredLog {
     TieredLog::new(local(folder).await, open(store).await).unwrap()
 }
 
-/// A broker's own hot log, whose view does not follow its files.
 struct Host {
-    files: Arc<LocalLog>,
-    view: LogView,
+    files: LocalLog,
+    /// That of a broker's own hot log, which does not follow its files.
+    view: Option<LogView>,
 }
 
 #[async_trait]
@@ -38,11 +69,20 @@ impl LogSource for Host {
     }
 
     async fn view(&self) -> Result<LogView> {
-        Ok(self.view.clone())
+        match &self.view {
+            Some(view) => Ok(view.clone()),
+            None => self.files.view().await,
+        }
     }
 
     async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {
-        self.files.read(offset, max_bytes).await
+        let page = self.files.read(offset, max_bytes).await?;
+        let batches = page.batches.into_iter().map(tested).collect();
+        Ok(Page::new(batches, page.next_offset))
+    }
+
+    async fn changed(&self, seen: &LogView) -> Result<()> {
+        self.files.changed(seen).await
     }
 }
 
@@ -76,11 +116,14 @@ async fn no_offset_is_lost_or_repeated_while_segments_are_tiered_and_deleted() {
         for _ in 0..60 {
             match rng.random_range(0..6_u32) {
                 0 | 1 => {
-                    folder.append(end / SEGMENT * SEGMENT, &batches(end..end + 10, EPOCHS));
+                    folder.append(
+                        end / SEGMENT * SEGMENT,
+                        &fixtures::batches(end..end + 10, EPOCHS),
+                    );
                     end += 10;
                 }
                 2 if end > local_start + SEGMENT => {
-                    upload(&store, &folder).await.unwrap();
+                    upload(&store, local_start..local_start + SEGMENT, EPOCHS).await;
                     folder.remove_segment(local_start);
                     local_start += SEGMENT;
                 }
@@ -107,10 +150,7 @@ async fn files_unlinked_before_the_local_start_moves_are_read_from_the_cold_tier
         Folder::orders(&[0, 20, 40, 60], ONE_EPOCH),
     );
     let view = LogView::new(0..60, history(ONE_EPOCH));
-    let host = Arc::new(Host {
-        files: local(&folder).await,
-        view,
-    });
+    let host = host(&folder, Some(view)).await;
     let logs = [
         join(&folder, &store).await,
         TieredLog::new(host, open(&store).await).unwrap(),
@@ -119,7 +159,8 @@ async fn files_unlinked_before_the_local_start_moves_are_read_from_the_cold_tier
         assert_eq!(log.view().await.unwrap().local_start, 0);
     }
 
-    upload(&store, &folder).await.unwrap();
+    upload(&store, 0..20, ONE_EPOCH).await;
+    upload(&store, 20..40, ONE_EPOCH).await;
     folder.remove_segment(0);
     folder.remove_segment(20);
 
@@ -196,10 +237,7 @@ async fn while_the_catalog_loads_hot_reads_work_and_cold_ones_wait() {
     let (store, folder) = (TestStore::default(), Folder::orders(&[100, 150], ONE_EPOCH));
     put(&store, 0..100, ONE_EPOCH).await;
     let view = LogView::new(0..150, history(ONE_EPOCH)).with_local_start(100);
-    let host = Arc::new(Host {
-        files: local(&folder).await,
-        view,
-    });
+    let host = host(&folder, Some(view)).await;
     let cold = unloaded(&store, &partition());
     let log = TieredLog::new(host, cold).unwrap();
     store.set_rule(|_| Fault::Delay(ms(500)));

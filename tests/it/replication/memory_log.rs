@@ -10,6 +10,8 @@ use segue::storage::TopicIdPartition;
 use segue::{Error, ErrorKind, Result, async_trait};
 use tokio::sync::Notify;
 
+use crate::support::formats::tested;
+
 /// A batch whose records say which epoch and offset they are, so that a misplaced one shows.
 pub fn batch(offsets: Range<i64>, epoch: i32) -> Batch {
     let builder = BatchBuilder::new(offsets.start, epoch);
@@ -17,7 +19,7 @@ pub fn batch(offsets: Range<i64>, epoch: i32) -> Batch {
         let value = format!("epoch {epoch}, offset {offset}");
         builder.record(1000 + offset, None, Some(value.as_bytes()))
     });
-    builder.build().unwrap()
+    tested(builder.build().unwrap())
 }
 
 pub struct MemoryLog {

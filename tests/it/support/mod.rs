@@ -1,5 +1,6 @@
 //! What the tests share: a faulty store, recognisable segments, recorders and S3 servers.
 
+pub mod formats;
 pub mod metrics;
 #[cfg(feature = "s3")]
 pub mod relay;

@@ -74,7 +74,7 @@ async fn a_second_upload_needs_no_key_and_reads_no_data_or_manifest() {
 
 #[tokio::test(start_paused = true)]
 async fn two_writers_at_once_leave_only_segments_that_can_be_read() {
-    for other in [both(), reader()] {
+    for other in [both(), reader().clear_text(true)] {
         let (store, folder) = (TestStore::default(), Folder::orders(&[0, 20], ONE_EPOCH));
         // Whoever stores its data first stores its manifest last.
         store.inject(Fault::Delay(ms(500)), 1, |r| r.key.ends_with(".indexes"));

@@ -2,6 +2,7 @@ package segue.kafka;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 import static org.apache.kafka.common.IsolationLevel.READ_COMMITTED;
+import static org.apache.kafka.common.IsolationLevel.READ_UNCOMMITTED;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertIterableEquals;
@@ -19,6 +20,7 @@ import java.util.Map;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.apache.kafka.clients.consumer.Consumer;
+import org.apache.kafka.common.IsolationLevel;
 import org.junit.jupiter.api.AfterAll;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.Tag;
@@ -120,16 +122,18 @@ final class DamageIT {
       String segment = manifest.getFileName().toString().replace(MANIFEST, "");
       assertContains(verified.out(), segment);
       long next = Host.baseOffset(manifests.get(manifests.indexOf(manifest) + 1));
-      boolean failed = readOrFail(topic, Host.baseOffset(manifest), next, segment);
+      // A committed read of any segment would stop at the damaged transaction index.
+      IsolationLevel level = manifest == damaged.get(4) ? READ_COMMITTED : READ_UNCOMMITTED;
+      boolean failed = readOrFail(topic, level, Host.baseOffset(manifest), next, segment);
       assertTrue(failed || !hasChecksums, segment + " was served");
     }
   }
 
   /** Returns whether the broker refused the segment. What the consumer got must be right. */
-  private static boolean readOrFail(Topic topic, long start, long end, String segment)
-      throws Exception {
+  private static boolean readOrFail(
+      Topic topic, IsolationLevel level, long start, long end, String segment) throws Exception {
     List<Topic.Row> read = new ArrayList<>();
-    try (Consumer<byte[], byte[]> consumer = topic.consumer(READ_COMMITTED, start)) {
+    try (Consumer<byte[], byte[]> consumer = topic.consumer(level, start)) {
       await(
           "the end of " + segment + ", or its refusal",
           () -> {
@@ -140,7 +144,7 @@ final class DamageIT {
             return consumer.position(topic.partition) >= end || isRefused(segment);
           });
     }
-    var expected = topic.expected(READ_COMMITTED).stream().filter(row -> row.offset() >= start);
+    var expected = topic.expected(level).stream().filter(row -> row.offset() >= start);
     assertIterableEquals(expected.limit(read.size()).toList(), read);
     return isRefused(segment);
   }
@@ -153,7 +157,7 @@ final class DamageIT {
     Host.Outcome verified = Host.segue("verify", STORE, topic.partition);
     assertEquals(1, verified.status());
     assertContains(verified.out(), words);
-    if (cluster.kafka.isAtLeast("4.0")) {
+    if (cluster.kafka.isAtLeast("4")) {
       String only = "--topic=" + topic.partition.topic();
       Host.Outcome restored = Host.segue("restore", STORE, target, only, "--dry-run");
       assertEquals(1, restored.status());

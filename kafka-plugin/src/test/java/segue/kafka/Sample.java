@@ -9,6 +9,7 @@ import java.nio.file.Path;
 import java.util.Map;
 import java.util.Optional;
 import java.util.Random;
+import java.util.zip.CRC32C;
 import org.apache.kafka.common.TopicIdPartition;
 import org.apache.kafka.common.Uuid;
 import org.apache.kafka.server.log.remote.storage.LogSegmentData;
@@ -16,7 +17,7 @@ import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentId;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageManager.IndexType;
 
-/** A segment of arbitrary bytes. Each of its indexes holds the name of its type. */
+/** A segment of one batch, whose records are arbitrary bytes. Each of its indexes holds the name of its type. */
 record Sample(RemoteLogSegmentMetadata metadata, LogSegmentData data, byte[] bytes) {
   /** Large enough to take several requests. */
   private static final int SIZE = 3 << 20;
@@ -28,6 +29,11 @@ record Sample(RemoteLogSegmentMetadata metadata, LogSegmentData data, byte[] byt
   static Sample in(Path parent, String topic, boolean aborts) throws IOException {
     byte[] bytes = new byte[SIZE];
     new Random(topic.hashCode()).nextBytes(bytes);
+    ByteBuffer batch = ByteBuffer.wrap(bytes).putLong(100).putInt(SIZE - 12).putInt(2);
+    batch.put((byte) 2).putInt(0).putShort((short) 0).putInt(99).putInt(57, 100);
+    CRC32C crc = new CRC32C();
+    crc.update(bytes, 21, SIZE - 21);
+    batch.putInt(17, (int) crc.getValue());
     Path folder = Files.createTempDirectory(parent, "segment");
     LogSegmentData data =
         new LogSegmentData(
