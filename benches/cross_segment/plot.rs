@@ -49,6 +49,7 @@ pub fn draw(reader: Reader, within: &[f64], across: &[f64]) -> String {
     let who = match reader {
         Reader::Whole => "a streaming reader",
         Reader::Kafka => "a Kafka-like reader",
+        Reader::Pages | Reader::HostPages => "a reader by offset",
     };
     let caption = format!(
         "Wait for each 1 MiB fetch of {who}, by MiB along the log. Each number marks a border. \

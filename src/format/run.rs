@@ -3,9 +3,11 @@
 //! A [`Batch`] on its own takes over 100 bytes beside its data. In a run it takes about 8: the batches' bytes lie back
 //! to back, and then a table of their facts, as varints that are relative to the batch before.
 
+use std::iter::repeat_n;
 use std::ops::Range;
+use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 
 use super::wire::{crc32c, put_varint, take_varint};
 use super::{Batch, Entry};
@@ -13,7 +15,8 @@ use super::{Batch, Entry};
 /// It shares no memory with the batches that it was made of, which may be slices of far larger buffers.
 #[derive(Clone)]
 pub(crate) struct Run {
-    bytes: Bytes,
+    /// With its count in the same allocation: small ones in between would fragment the heap.
+    bytes: Arc<[u8]>,
     /// Where the table begins.
     table: u32,
     crc: u32,
@@ -40,14 +43,15 @@ impl Run {
             before = (batch.next_offset(), batch.max_timestamp(), epoch);
         }
         let data: usize = batches.iter().map(Batch::size).sum();
-        let mut bytes = Vec::with_capacity(data + table.len());
+        let mut bytes = Arc::from_iter(repeat_n(0, data + table.len()));
+        let mut rest = Arc::get_mut(&mut bytes)?;
         batches
             .iter()
-            .for_each(|b| bytes.extend_from_slice(b.bytes()));
-        bytes.extend(table);
+            .for_each(|batch| rest.put_slice(batch.bytes()));
+        rest.put_slice(&table);
         Some(Self {
             crc: crc32c(&bytes),
-            bytes: bytes.into(),
+            bytes,
             table: data as u32,
             offsets,
         })
@@ -73,7 +77,10 @@ impl Run {
         if crc32c(&self.bytes) != self.crc {
             return None;
         }
-        let (mut data, mut table) = (self.bytes.clone(), &self.bytes[self.table as usize..]);
+        let (mut data, mut table) = (
+            Bytes::from_owner(self.bytes.clone()),
+            &self.bytes[self.table as usize..],
+        );
         let (mut batches, mut before) = (Vec::new(), (self.offsets.start, 0_i64, 0));
         while !table.is_empty() {
             let mut next = || take_varint(&mut table);
@@ -95,6 +102,11 @@ impl Run {
             batches.push(Batch::of(entry, data.split_to(size)));
         }
         Some(batches)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn memory(&self) -> std::sync::Weak<[u8]> {
+        Arc::downgrade(&self.bytes)
     }
 
     /// Flips a bit, as faulty memory would.

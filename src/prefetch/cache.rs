@@ -103,6 +103,22 @@ impl ChunkCache {
         })
     }
 
+    /// Gives the bytes below `at` to `front`.
+    pub(super) fn split(&mut self, chunk: ChunkId, at: u64, front: ChunkId) {
+        let pieces = self.pieces.entry(chunk).or_default();
+        let below = pieces.partition_point(|piece| piece.position + piece.bytes.len() as u64 <= at);
+        let mut moved = Vec::from_iter(pieces.drain(..below));
+        if let Some(piece) = pieces.first_mut().filter(|piece| piece.position < at) {
+            moved.push(Piece {
+                bytes: piece.bytes.split_to((at - piece.position) as usize),
+                ends_block: false,
+                ..*piece
+            });
+            piece.position = at;
+        }
+        self.pieces.insert(front, moved);
+    }
+
     pub(super) fn unpin(&mut self, chunk: ChunkId, bytes: u64) {
         self.order.insert(Some(chunk), weight(bytes));
     }

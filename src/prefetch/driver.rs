@@ -258,6 +258,7 @@ impl Driver {
                     .remove(&request)
                     .iter()
                     .for_each(AbortHandle::abort),
+                Action::Split { chunk, at, front } => state.cache.split(chunk, at, front),
                 Action::Unpin { chunk, bytes } => state.cache.unpin(chunk, bytes),
                 Action::Pin(chunk) => state.cache.pin(chunk),
                 Action::Free(chunk) => state.cache.free(chunk),

@@ -1,8 +1,8 @@
 //! Read-ahead that runs on across segment borders.
 //!
 //! A [`Prefetcher`] wraps any [`RemoteStorageManager`]. It recognises readers by position, whether
-//! they read one long stream or many short ones, and keeps a window of downloads ahead of each. The
-//! window follows the reader's rate and the store's latency, and runs over the log and not the
+//! they read one long stream or many short ones, and downloads ahead of each by when it will
+//! want the bytes. That runs over the log and not the
 //! segment: on into `next_meta`, and further where [`Successors`] knows more. Readers stream from
 //! downloads in flight, one download serves all who want it, and one byte budget covers it all.
 
@@ -13,6 +13,8 @@ mod indexes;
 mod options;
 mod planner;
 mod pool;
+#[cfg(test)]
+mod simulation;
 mod stream;
 
 use std::fmt;

@@ -6,32 +6,14 @@ use std::time::Duration;
 /// Enough samples for a 99th percentile, and few enough to follow a store that changes.
 const SAMPLES: usize = 512;
 
-/// Sorting on every sample would cost more than the request's own bookkeeping.
-const SORT_EVERY: usize = 16;
-
 /// Fewer samples than this say nothing about a tail.
 const MIN_SAMPLES: usize = 12;
-
-/// With fewer than this, two or three slow requests set the threshold, so the median must bound it.
-const SURE_SAMPLES: usize = SAMPLES / 2;
 
 /// Each request earns this much of a hedge.
 const HEDGE_SHARE: f64 = 0.06;
 
-/// Late requests come in clusters, so hedges can be saved up, but not without end.
-const MAX_SAVED_HEDGES: f64 = 16.0;
-
-/// Hedges are earned barely faster than they are spent, so a budget that starts empty would stay
-/// empty.
-const FIRST_HEDGES: f64 = 4.0;
-
-/// A reader that is stuck behind one request makes no others, and so earns nothing. So a request
-/// this many times over the threshold can borrow a hedge, which later requests pay back.
-const VERY_LATE: f64 = 1.25;
-const MAX_BORROWED_HEDGES: f64 = 6.0;
-
-/// A little rarer than [`HEDGE_SHARE`] pays for, so that the budget is seldom empty when needed.
-const LATE_QUANTILE: f64 = 0.95;
+/// Late requests come in clusters, so hedges can be saved up, but not without end. The bucket starts full.
+const SAVED_HEDGES: f64 = 16.0;
 
 /// Below this, lateness is the scheduler's and a second request would not help.
 const MIN_LATE: Duration = Duration::from_millis(5);
@@ -54,7 +36,8 @@ impl Samples {
         }
         self.recent.push_back(sample);
         self.unsorted += 1;
-        if self.unsorted >= SORT_EVERY.min(self.sorted.len() / 4) {
+        // Sorting on every sample would cost more than the request's own bookkeeping.
+        if self.unsorted >= self.sorted.len() / 16 {
             self.sorted.clear();
             self.sorted.extend(&self.recent);
             self.sorted.sort_unstable();
@@ -80,7 +63,7 @@ impl Default for Hedging {
     fn default() -> Self {
         Self {
             first_byte: Samples::default(),
-            saved: FIRST_HEDGES,
+            saved: SAVED_HEDGES,
         }
     }
 }
@@ -88,31 +71,29 @@ impl Default for Hedging {
 impl Hedging {
     /// Credits the budget for one original request.
     pub(crate) fn earn(&mut self) {
-        self.saved = (self.saved + HEDGE_SHARE).min(MAX_SAVED_HEDGES);
+        self.saved = (self.saved + HEDGE_SHARE).min(SAVED_HEDGES);
     }
 
     /// How long a first byte may take before it is late.
     pub(crate) fn late(&self) -> Option<Duration> {
         // Where there is no tail, the quantile is the median and a hedge would always lose.
         let median = self.first_byte.quantile(0.5)?;
-        let mut rare = self.first_byte.quantile(LATE_QUANTILE)?;
-        if self.first_byte.sorted.len() < SURE_SAMPLES {
+        // A little rarer than the bucket pays for, so that it is seldom empty.
+        let mut rare = self.first_byte.quantile(1.0 - 0.8 * HEDGE_SHARE)?;
+        // Among few samples, two or three slow requests would set it.
+        if self.first_byte.sorted.len() < SAMPLES / 2 {
             rare = rare.min(median * 2);
         }
         Some(rare.max(median.mul_f64(1.5)).max(MIN_LATE))
     }
 
-    /// Takes one hedge from the budget for a request that has been silent for `waited`, if it can.
+    /// Takes one hedge from the budget for a request that has been silent for `waited`, if it can. The later the
+    /// request, the deeper it may reach, so that the last hedges go to the worst.
     pub(crate) fn spend(&mut self, waited: Duration) -> bool {
-        let very_late = self
+        let lateness = self
             .late()
-            .is_some_and(|late| waited >= late.mul_f64(VERY_LATE));
-        let enough = self.saved
-            >= if very_late {
-                1.0 - MAX_BORROWED_HEDGES
-            } else {
-                1.0
-            };
+            .map_or(1.0, |late| waited.div_duration_f64(late));
+        let enough = self.saved >= (SAVED_HEDGES / 2.0 / lateness.max(1.0).powi(2)).max(1.0);
         self.saved -= f64::from(u8::from(enough));
         enough
     }
@@ -148,6 +129,6 @@ mod tests {
             hedging.earn();
             hedging.spend(Duration::ZERO)
         });
-        assert!((63..=64).contains(&spent.count()));
+        assert!((68..=69).contains(&spent.count()));
     }
 }

@@ -303,15 +303,24 @@ impl Committed {
     }
 
     pub(super) async fn next(&mut self) -> Result<Option<Batch>> {
-        while let Some(batch) = self.walk.next_batch_before(self.end).await? {
-            match self.is_visible(&batch).await {
-                Ok(false) => {}
-                Ok(true) => return Ok(Some(batch)),
-                Err(error) => return Err(undecided(batch.base_offset(), error)),
+        loop {
+            while let Some(batch) = self.walk.next_batch_before(self.end).await? {
+                match self.is_visible(&batch).await {
+                    Ok(false) => {}
+                    Ok(true) => return Ok(Some(batch)),
+                    Err(error) => return Err(undecided(batch.base_offset(), error)),
+                }
             }
+            let Some(lost) = self.lost_end.take() else {
+                return Ok(None);
+            };
+            // A listing that races a writer can show an end whose segments it lacks.
+            let Search { log, snapshot, .. } = &self.search;
+            let fresh = Box::pin(look_again(log, snapshot, lost)).await;
+            let fresh = fresh.map_err(|error| undecided(self.end, error))?;
+            self.walk.go_back_to(self.end);
+            Box::pin(self.start_over(fresh)).await?;
         }
-        let lost = self.lost_end.take();
-        lost.map_or(Ok(None), |error| Err(undecided(self.end, error)))
     }
 
     async fn is_visible(&mut self, batch: &Batch) -> Result<bool> {
@@ -333,7 +342,7 @@ impl Committed {
             }
         };
         // The cleaner may have removed the batch together with its marker, so it is read again.
-        self.walk.go_back(batch);
+        self.walk.go_back_to(batch.last_offset());
         Box::pin(self.start_over(fresh)).await.map(|()| false)
     }
 

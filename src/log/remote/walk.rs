@@ -78,9 +78,9 @@ impl Walk {
         }
     }
 
-    /// Goes back to `last`, the batch that it has just returned, in whichever segment has its offsets now.
-    pub(super) fn go_back(&mut self, last: &Batch) {
-        (self.offset, self.visit) = (last.last_offset(), None);
+    /// Goes back to `offset`, if it has passed that, in whichever segment has it now.
+    pub(super) fn go_back_to(&mut self, offset: i64) {
+        (self.offset, self.visit) = (self.offset.min(offset), None);
     }
 
     /// The next batch, whatever segment it is in.

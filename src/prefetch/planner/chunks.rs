@@ -302,6 +302,49 @@ impl Chunks {
         }
     }
 
+    /// Leaves to the cache what is below `at` of a chunk that has one holder, and has arrived that far.
+    pub(super) fn split(
+        &mut self,
+        id: ChunkId,
+        at: u64,
+        actions: &mut Vec<Action>,
+    ) -> Option<ChunkId> {
+        let chunk = self.by_id.get_mut(&id)?;
+        self.serial += 1;
+        let (front_id, key) = (ChunkId(self.serial), chunk.segment.key());
+        let front = Chunk {
+            segment: chunk.segment.clone(),
+            range: chunk.range.start..at,
+            filled: at,
+            used: chunk.used.min(at),
+            scratch: 0,
+            holders: Vec::new(),
+            requests: Vec::new(),
+            ..*chunk
+        };
+        self.pinned -= chunk.cost();
+        (chunk.range.start, chunk.used) = (at, chunk.used.max(at));
+        chunk
+            .holders
+            .iter_mut()
+            .for_each(|(_, spot)| spot.position = at);
+        self.pinned += chunk.cost();
+        self.cached += front.cost();
+        self.by_start.insert((key, front.range.start), front_id);
+        self.by_start.insert((key, at), id);
+        actions.push(Action::Split {
+            chunk: id,
+            at,
+            front: front_id,
+        });
+        actions.push(Action::Unpin {
+            chunk: front_id,
+            bytes: front.cost(),
+        });
+        self.by_id.insert(front_id, front);
+        Some(front_id)
+    }
+
     /// Drops a chunk that nobody holds.
     pub(super) fn remove(&mut self, id: ChunkId, actions: &mut Vec<Action>) {
         self.end_download(id);

@@ -1,44 +1,28 @@
-//! Finds how many bytes must be in flight to fill the link.
+//! The congestion window: how many bytes may be in flight.
 //!
-//! More than that only makes every request slower, the urgent ones too. So prefetching stops at a
-//! limit, which is never less than the link moves in [`HORIZON`]. If bytes take longer than that,
-//! either the link is full or each connection is slow, and only a trial can tell: the limit is
-//! halved or doubled for one period, and the change is kept if the measured rate justifies it.
+//! More than fill the link only make every request slower, the urgent ones too. So the window is what the link moves in a
+//! [`PERIOD`], or in a few first bytes' time if the store is far away. If bytes take longer than that, either they queue or each
+//! connection is slow. The window is then cut, period
+//! by period, and doubled if the rate turns out to follow it.
 
-use std::time::Duration;
+use super::network::Network;
+use super::{PERIOD, Time, USUAL_REQUEST};
 
-use super::Time;
+/// The window shrinks as the store's throttled share rises, and at this share it is shut.
+const THROTTLED_OUT: f64 = 0.3;
 
-/// Half of Kafka's deadline for a fetch, so that a request which shares a full link is still in time.
-const HORIZON: Duration = Duration::from_millis(250);
-
-/// The link counts as full when the average byte is in flight for this share of the horizon. On an open
-/// link it takes little more than a first byte's time.
-const FULL: f64 = 0.6;
-
-/// Enough for a new reader to reach full speed before anything has been measured.
-const FIRST_LIMIT: u64 = 32 << 20;
-
-/// A few ordinary requests, so that one's first byte is hidden behind another's body.
-const MIN_LIMIT: u64 = 4 << 20;
-
-/// Twice the bytes in flight must raise the rate by this factor, and half must not lower it by as much.
-const GAIN: f64 = 1.25;
-
-/// Periods between trials, once one in each direction has failed.
-const COOLDOWN: u32 = 16;
+/// A few requests, so that one's first byte is hidden behind another's body.
+const LEAST_WINDOW: u64 = 4 * USUAL_REQUEST;
 
 pub(super) struct Link {
-    limit: u64,
-    full: bool,
+    window: u64,
+    pub(super) throttling: f64,
+    /// The highest rate of a period since the link was last full, in bytes a second.
+    best: Option<f64>,
+    /// The highest since the rate last jumped, or the window was not the limit.
+    peak: f64,
+    is_full: bool,
     period: Period,
-    /// The limit before the trial that is running.
-    trial: Option<u64>,
-    /// Whether the next trial raises the limit.
-    raise: bool,
-    cooldown: u32,
-    /// The rate before the last trial.
-    rate_before_trial: f64,
 }
 
 /// A measurement, over the time in which something was in flight.
@@ -50,28 +34,32 @@ struct Period {
     byte_seconds: f64,
 }
 
-impl Default for Link {
-    fn default() -> Self {
+impl Link {
+    /// Until a period has been measured, the window is what one connection and a half would move in it.
+    pub(super) fn new(network: &Network) -> Self {
         Self {
-            limit: FIRST_LIMIT,
-            full: false,
+            window: window_for(1.5 * network.connection_rate(), network),
+            throttling: 0.0,
+            best: None,
+            peak: 0.0,
+            is_full: false,
             period: Period::default(),
-            trial: None,
-            raise: false,
-            cooldown: 0,
-            rate_before_trial: 0.0,
         }
     }
-}
 
-impl Link {
     /// No prefetch starts while this many bytes are in flight.
-    pub(super) fn limit(&self) -> u64 {
-        self.limit
+    pub(super) fn window(&self) -> u64 {
+        (self.window as f64 * (1.0 - self.throttling / THROTTLED_OUT)) as u64
     }
 
+    /// Whether half of the window was in use in the last period, or this one is overrunning.
     pub(super) fn is_full(&self) -> bool {
-        self.full
+        self.is_full || self.period.seconds > 1.25 * PERIOD.as_secs_f64()
+    }
+
+    /// No reader is expected to go faster than this.
+    pub(super) fn top_rate(&self) -> f64 {
+        self.best.map_or(f64::INFINITY, |rate| 2.0 * rate)
     }
 
     /// `time` has passed with `in_flight` bytes asked for and not received.
@@ -82,7 +70,10 @@ impl Link {
         }
     }
 
-    pub(super) fn arrived(&mut self, bytes: u64) {
+    pub(super) fn arrived(&mut self, bytes: u64, network: &Network) {
+        if self.best.is_none() {
+            self.window = Self::new(network).window;
+        }
         self.period.bytes += bytes;
         let Period {
             seconds,
@@ -91,54 +82,51 @@ impl Link {
         } = self.period;
         // A period lasts until all that was in flight has been replaced.
         let in_flight = byte_seconds / seconds;
-        if seconds >= HORIZON.as_secs_f64() && bytes as f64 >= in_flight {
+        if seconds >= PERIOD.as_secs_f64() && bytes as f64 >= in_flight {
             self.period = Period::default();
-            self.adjust(bytes as f64 / seconds, in_flight as u64);
+            self.adjust(bytes as f64 / seconds, in_flight as u64, network);
         }
     }
 
-    fn adjust(&mut self, rate: f64, in_flight: u64) {
-        let in_horizon = rate * HORIZON.as_secs_f64();
-        let floor = MIN_LIMIT.max(in_horizon as u64);
-        self.full = in_flight as f64 >= FULL * in_horizon;
-        let before = self.rate_before_trial;
-        if let Some(limit) = self.trial.take() {
-            let needed = if self.raise {
-                before * GAIN
-            } else {
-                before / GAIN
-            };
-            if rate < needed {
-                self.limit = limit.max(floor);
-                self.cooldown = if self.raise { COOLDOWN } else { 1 };
-                self.raise = !self.raise;
-                return;
-            }
-        } else if rate < before / 2.0 {
-            // Bandwidth has dropped, and what the trials showed no longer holds.
-            (self.raise, self.cooldown, self.rate_before_trial) = (false, 0, rate);
+    fn adjust(&mut self, rate: f64, in_flight: u64, network: &Network) {
+        let (enough, is_limit) = (window_for(rate, network), in_flight >= self.window / 2);
+        let is_slow = in_flight as f64 > rate * delay(network);
+        // A cut that cost rate, or a gain with no cut. A collapse is the link's own.
+        let change = rate / self.peak;
+        let follows = (0.5..0.8).contains(&change) || (1.25..f64::INFINITY).contains(&change);
+        let doubles = is_limit && is_slow && follows;
+        if doubles {
+            self.window = self.window.saturating_mul(2);
+        } else if is_slow {
+            let cut = change.min(0.75) * self.window.min(in_flight) as f64;
+            self.window = enough.max(cut as u64);
+        } else if is_limit {
+            self.window = self.window.max(enough);
         }
-        self.limit = self.limit.max(floor);
-        self.cooldown = self.cooldown.saturating_sub(1);
-        if !self.full || self.cooldown > 0 {
-            return;
-        }
-        self.raise |= self.limit as f64 <= GAIN * floor as f64;
-        if self.raise && in_flight < self.limit / 2 {
-            // The limit is not the bottleneck.
-            (self.raise, self.cooldown) = (false, COOLDOWN);
-            return;
-        }
-        (self.trial, self.rate_before_trial) = (Some(self.limit), rate);
-        self.limit = match self.raise {
-            true => self.limit.saturating_mul(2),
-            false => floor.max(self.limit.min(in_flight) / 2),
-        };
+        let is_steady = is_limit && (0.8..1.25).contains(&change);
+        self.peak = if is_steady { self.peak.max(rate) } else { rate };
+        self.is_full = in_flight >= self.window / 2;
+        self.best = Some(
+            self.best
+                .filter(|_| !self.is_full)
+                .map_or(rate, |best| best.max(rate)),
+        );
     }
+}
+
+/// The seconds that a byte may be in flight.
+fn delay(network: &Network) -> f64 {
+    PERIOD.max(2 * network.late()).as_secs_f64()
+}
+
+fn window_for(rate: f64, network: &Network) -> u64 {
+    LEAST_WINDOW.max((rate * delay(network)) as u64)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     const MIB: f64 = (1 << 20) as f64;
@@ -148,10 +136,10 @@ mod tests {
     fn settled(link: &mut Link, capacity: f64, latency: f64) -> (f64, f64) {
         let (mut rates, mut limits) = (0.0, 0.0);
         for step in 0..6000 {
-            let limit = link.limit() as f64 / MIB;
+            let limit = link.window() as f64 / MIB;
             let rate = capacity.min(limit / latency);
-            link.pass(Duration::from_millis(10), link.limit());
-            link.arrived((rate * MIB / 100.0) as u64);
+            link.pass(Duration::from_millis(10), link.window());
+            link.arrived((rate * MIB / 100.0) as u64, &Network::default());
             if step >= 3000 {
                 (rates, limits) = (rates + rate, limits + limit);
             }
@@ -163,7 +151,7 @@ mod tests {
     fn any_link_is_filled_with_little_more_in_flight_than_that_takes() {
         for capacity in [10.0, 25.0, 100.0, 600.0, 5000.0] {
             for latency in [0.003, 0.04, 0.2, 0.6] {
-                let (rate, limit) = settled(&mut Link::default(), capacity, latency);
+                let (rate, limit) = settled(&mut Link::new(&Network::default()), capacity, latency);
                 let enough = (capacity * f64::max(latency, 0.25)).max(4.0);
                 assert!(
                     rate >= 0.8 * capacity && limit <= 2.0 * enough,
@@ -175,7 +163,7 @@ mod tests {
 
     #[test]
     fn the_limit_follows_a_link_that_changes() {
-        let mut link = Link::default();
+        let mut link = Link::new(&Network::default());
         for capacity in [600.0, 25.0, 600.0] {
             let (rate, limit) = settled(&mut link, capacity, 0.04);
             assert!(

@@ -1,25 +1,46 @@
-//! Decides what to download, keep and give up. It has no I/O and no clock: reads, arrivals and the
-//! time go in, and [`Action`]s come out.
+//! Decides what to download, keep and give up. It has no I/O and no clock: reads, arrivals and the time go in, and
+//! [`Action`]s come out.
 //!
-//! A *chunk* is a byte range of a segment and the one download that fills it. A *reader* holds the
-//! chunks from its position to its frontier, along a *route* of segments. A chunk that any reader
-//! holds is *pinned* and counts whole against the budget from the moment it is started; one that
-//! none holds is cancelled or, if complete, left to the cache.
+//! A *chunk* is a byte range of a segment and the download that fills it. A *reader* is a run of fetches, each of which
+//! starts about where the last one stopped. It holds the chunks from its position to its *frontier*, along a *route* of
+//! segments. A held chunk is *pinned*: it counts against the budget from when it is started until it is read. Then it is
+//! left to the cache.
+//!
+//! # The algorithm
+//!
+//! Every byte has a *deadline*: when its reader is expected to want it, by that reader's [rhythm]. It is now if the
+//! reader waits, and it recedes while the reader is more silent than usual.
+//!
+//! 1. **Fetch the earliest deadline first.** Readers that wait come before all others. The rest are served up to a
+//!    *horizon* of half a second or their next fetch, and to no more than 16 times what they have read. One with more
+//!    than an equal share of the budget goes last.
+//! 2. **Evict the latest deadline first**, and for a prefetch only if it is far later than that one's own. The chunk that
+//!    a stream is reading is never evicted, so every stream makes progress. When waiting readers have had to evict, or
+//!    have found the cache too small, prefetches leave a *reserve* free for a while.
+//! 3. **One [congestion window](link) is the only meaning of "full".** No prefetch starts while that many bytes are in
+//!    flight. It follows the link's rate, and is cut when bytes queue or the store throttles.
+//! 4. **A request is the largest that fits its slack**, so that one connection keeps ahead of the reader even after a
+//!    late first byte. It is no larger than what the reader has read, than its share of the budget, or than a part of
+//!    the window. A request that will miss its deadline is raced by a second one, a *hedge*, from one token bucket.
+//!
+//! The first two are the rules of Cao, Felten, Karlin and Li (1995). Readers of many partitions fall out of step by
+//! themselves: each takes a large request in its turn, while the others are partway through theirs.
+//!
+//! A failed prefetch is dropped, and the reader asks again when it gets there. `prefetch::simulation` scores all this
+//! against an oracle.
 
 mod chunks;
-mod hedge;
 mod link;
 mod network;
 mod reader;
 mod readers;
-mod reclaim;
+mod rhythm;
 mod route;
 mod schedule;
 #[cfg(test)]
 mod tests;
-mod window;
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Weak;
 use std::time::Duration;
@@ -28,8 +49,7 @@ use self::chunks::Chunks;
 pub(super) use self::chunks::{ChunkId, RequestId};
 use self::link::Link;
 use self::network::Network;
-use self::reader::Priority;
-use self::readers::Readers;
+use self::readers::{EXPIRY, Readers};
 use super::PrefetchStats;
 use crate::storage::{RemoteLogSegmentMetadata, SegmentKey, Successor, Successors};
 use crate::{Error, Result};
@@ -40,11 +60,12 @@ pub(super) type Time = Duration;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct ReaderId(u64);
 
-/// How often readers are checked for idleness.
-const SWEEP: Duration = Duration::from_millis(250);
+/// How long bytes may be in flight, and how often rates and deadlines are looked at again. It is half of Kafka's
+/// deadline for a fetch, so that a request which shares a full link is still in time.
+const PERIOD: Duration = Duration::from_millis(250);
 
-/// Kafka asks for a segment's indexes just before its data, so this need not be remembered long.
-const INDEX_MEMORY: Duration = Duration::from_secs(10);
+/// The request for a reader that has no slack. On S3 its transfer takes about half as long as its first byte.
+const USUAL_REQUEST: u64 = 1 << 20;
 
 /// A reader that has waited this long on a prefetch that fails gets the error, and does not retry.
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -58,6 +79,12 @@ pub(super) enum Action {
         range: Range<u64>,
     },
     Cancel(RequestId),
+    /// The chunk's bytes below `at` are now those of `front`.
+    Split {
+        chunk: ChunkId,
+        at: u64,
+        front: ChunkId,
+    },
     /// Nobody holds the chunk: the cache may evict it.
     Unpin {
         chunk: ChunkId,
@@ -117,10 +144,12 @@ pub(super) enum Next {
 type UnitOf = Box<dyn Fn(&RemoteLogSegmentMetadata) -> Option<u64> + Send>;
 
 pub(super) struct Planner {
-    /// Whether windows run on past the end of a segment.
+    /// Whether readers hold chunks past the end of a segment.
     across: bool,
     /// Invariant: `chunks.pinned() <= limit`.
     limit: u64,
+    /// The part of that which prefetches leave free.
+    reserve: u64,
     max_downloads: usize,
     /// The size of the units in which a segment must be read, if it must.
     unit_of: UnitOf,
@@ -130,8 +159,6 @@ pub(super) struct Planner {
     link: Link,
     /// Readers that wait for a chunk that has not been started, in the order they asked.
     demand: VecDeque<ReaderId>,
-    /// Readers whose windows may have room, served a chunk at a time, the most urgent first.
-    prefetch_queue: BTreeSet<(Priority, ReaderId)>,
     /// Segments whose indexes the host has lately asked for.
     indexed: HashMap<SegmentKey, Time>,
     /// Segments whose manifests are being loaded.
@@ -158,14 +185,16 @@ impl Planner {
         Self {
             across,
             limit: budget,
-            max_downloads: schedule::max_downloads(budget),
+            reserve: 0,
+            // Each connection can hold 400 KiB of buffers, which should be a small part of the budget. But a small
+            // budget still gets enough to spend it on usual requests.
+            max_downloads: 32 + (budget / (8 * USUAL_REQUEST) * 3) as usize,
             unit_of: Box::new(|_| None),
             chunks: Chunks::default(),
             readers: Readers::default(),
             network: Network::default(),
-            link: Link::default(),
+            link: Link::new(&Network::default()),
             demand: VecDeque::new(),
-            prefetch_queue: BTreeSet::new(),
             indexed: HashMap::new(),
             warming: HashSet::new(),
             now: Time::ZERO,
@@ -181,7 +210,7 @@ impl Planner {
         self.link
             .pass(now.saturating_sub(self.now), self.chunks.in_flight());
         self.now = self.now.max(now);
-        self.network.throttling = throttling;
+        self.link.throttling = throttling;
     }
 
     /// What the events so far have decided.
@@ -223,8 +252,7 @@ impl Planner {
             }
         }
         self.release_passed(id);
-        self.readers.rebalance(self.limit);
-        self.sweep_at.get_or_insert(self.now + SWEEP);
+        self.sweep_at.get_or_insert(self.now + PERIOD);
         // The chunk at the reader's position comes before any prefetch.
         self.claim(id);
         self.top_up(id);
@@ -233,7 +261,14 @@ impl Planner {
 
     /// A stream asks for more. It must not have reached its end.
     pub(super) fn next(&mut self, id: ReaderId) -> Next {
-        self.readers.touch(id, self.now);
+        if let Some(reader) = self.readers.get_mut(id) {
+            // A stream that takes its time is no short fetch.
+            let taken = reader.taken();
+            let is_slow = reader.rhythm.time_for(taken, Some(0)) >= self.network.late();
+            reader
+                .first
+                .take_if(|first| taken >= *first || (is_slow && taken >= *first / 2));
+        }
         self.claim(id);
         let Some(reader) = self.readers.get_mut(id) else {
             return Next::Failed(crate::task::stopped());
@@ -244,9 +279,8 @@ impl Planner {
         if let Some((chunk, end)) = reader.available(&self.chunks) {
             return Next::Bytes(chunk, reader.position..end);
         }
-        reader.waiting_since.get_or_insert(self.now);
-        if reader.window.stalled() {
-            self.readers.rebalance(self.limit);
+        if reader.waiting_since.is_none() {
+            reader.waiting_since = Some(self.now);
             self.top_up(id);
         }
         Next::Wait
@@ -257,13 +291,9 @@ impl Planner {
         let Some(reader) = self.readers.get_mut(id) else {
             return;
         };
-        reader.advance(bytes);
+        reader.advance(bytes, self.now);
         self.chunks.used(chunk, reader.position);
-        let resized = reader
-            .window
-            .consumed(bytes, self.now, &self.network, self.limit);
-        if self.release_passed(id) || resized {
-            self.readers.rebalance(self.limit);
+        if self.release_passed(id) || !self.readers.rank(id).is_active {
             self.top_up(id);
         }
     }
@@ -271,7 +301,10 @@ impl Planner {
     /// A stream ended or was dropped. Its reader stays, in case the next fetch continues it.
     pub(super) fn close(&mut self, id: ReaderId) {
         self.readers.close(id, self.now);
-        self.release_mostly_read(id);
+        if let Some(twin) = self.readers.twin(id) {
+            self.retire(twin);
+        }
+        self.park(id);
         self.top_up(id);
     }
 
@@ -285,12 +318,9 @@ impl Planner {
         let holders = chunk.holders.clone();
         self.actions.extend(cancelled.map(Action::Cancel));
         self.chunks.arrived(request.chunk, grew);
-        let was_limited = self.chunks.in_flight() + grew >= self.link.limit();
-        self.link.arrived(bytes);
+        let was_limited = self.chunks.in_flight() + grew >= self.link.window();
+        self.link.arrived(bytes, &self.network);
         for (id, _) in holders {
-            if complete {
-                self.release_mostly_read(id);
-            }
             let reader = self.readers.get(id);
             if reader.is_some_and(|r| r.waiting_since.is_some() && !r.is_starved(&self.chunks)) {
                 self.wake(id);
@@ -372,13 +402,13 @@ impl Planner {
     /// The host asked for an index of `segment`.
     pub(super) fn index_asked(&mut self, segment: SegmentKey) {
         self.indexed.insert(segment, self.now);
-        self.sweep_at.get_or_insert(self.now + SWEEP);
+        self.sweep_at.get_or_insert(self.now + PERIOD);
     }
 
     /// Changes the bytes that chunks may pin. Returns false, and changes nothing, if the chunks that
     /// readers are on need more.
     pub(super) fn set_limit(&mut self, limit: u64) -> bool {
-        let fits = self.make_room(self.limit.saturating_sub(limit), true);
+        let fits = self.make_room(self.limit.saturating_sub(limit), None);
         if fits {
             self.limit = limit;
             self.schedule();
@@ -386,20 +416,39 @@ impl Planner {
         fits
     }
 
-    /// Hedges late requests, and marks idle readers.
+    /// A segment's manifest is being loaded. Its bytes wait for that, and a hedge's would too.
+    pub(super) fn warming(&mut self, segment: SegmentKey) {
+        self.warming.insert(segment);
+    }
+
+    /// The manifest load has succeeded or failed.
+    pub(super) fn warmed(&mut self, segment: SegmentKey) {
+        self.warming.remove(&segment);
+    }
+
+    /// A request's first bytes waited this long for a manifest. Counting that as its latency would delay every hedge.
+    pub(super) fn held_back(&mut self, id: RequestId, time: Duration) {
+        let chunk = self.chunks.get_mut(id.chunk);
+        let request = chunk.and_then(|chunk| chunk.requests.iter_mut().find(|r| r.id == id));
+        if let Some(request) = request {
+            request.started = (request.started + time).min(self.now);
+            request.last_arrival = self.now;
+        }
+    }
+
+    /// Hedges late requests, and lets the deadlines of silent readers recede.
     pub(super) fn tick(&mut self) {
         if self.hedge_at.is_some_and(|at| at <= self.now) {
             self.hedge();
         }
         if self.sweep_at.is_some_and(|at| at <= self.now) {
-            for id in self.readers.sweep(self.now, &self.chunks) {
-                self.retire(id);
+            for id in self.readers.ids() {
+                self.review(id);
             }
-            self.indexed
-                .retain(|_, asked| self.now - *asked < INDEX_MEMORY);
+            self.indexed.retain(|_, asked| self.now - *asked < EXPIRY);
+            self.reserve -= self.reserve / 64;
             let busy = self.readers.len() > 0 || !self.indexed.is_empty();
-            self.sweep_at = busy.then(|| self.now + SWEEP);
-            self.readers.reshare(self.limit);
+            self.sweep_at = busy.then(|| self.now + PERIOD);
         }
         self.schedule();
     }
@@ -415,11 +464,10 @@ impl Planner {
     }
 
     fn wake(&mut self, id: ReaderId) {
-        self.readers.touch(id, self.now);
         self.actions.push(Action::Wake(id));
     }
 
-    /// Takes a chunk from its holders, whose windows then stop short of it until they get there.
+    /// Takes a chunk from its holders, which then stop short of it until they get there.
     fn abandon(&mut self, id: ChunkId) {
         let holders = self.chunks.get(id).map(|chunk| chunk.holders.clone());
         for (holder, spot) in holders.unwrap_or_default() {
@@ -434,10 +482,28 @@ impl Planner {
         self.chunks.remove(id, &mut self.actions);
     }
 
+    /// Applies the passing of time to a reader.
+    fn review(&mut self, id: ReaderId) {
+        if let Some(reader) = self
+            .readers
+            .get_mut(id)
+            .filter(|reader| reader.end.is_none())
+        {
+            let silence = self.now - reader.last_active;
+            if silence >= EXPIRY {
+                return self.retire(id);
+            }
+            // A repeat comes with the consumer's next round.
+            if reader.keeps_fetch && silence >= 2 * PERIOD.max(reader.gap) {
+                reader.keeps_fetch = false;
+                self.park(id);
+            }
+        }
+        self.rank(id, true);
+    }
+
     fn retire(&mut self, id: ReaderId) {
         self.release_from(id, route::Spot::default());
-        if let Some(priority) = self.readers.remove(id).and_then(|reader| reader.queued) {
-            self.prefetch_queue.remove(&(priority, id));
-        }
+        self.readers.remove(id);
     }
 }

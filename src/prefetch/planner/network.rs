@@ -1,56 +1,32 @@
-//! Measures how long requests take, which sizes windows and tells when a request is late.
+//! Measures how long requests take, which sizes them and tells when a request is late.
 
 use std::time::Duration;
 
-use super::Time;
 use super::chunks::{Chunk, Request, RequestId};
+use super::{Time, USUAL_REQUEST};
 use crate::storage::latency::{Hedging, Samples};
 
-const MIB: f64 = (1 << 20) as f64;
-
-/// Defaults until there are measurements: a slow first byte on S3, and one connection's time per
-/// MiB.
-pub(super) const FIRST_BYTE_GUESS: Duration = Duration::from_millis(100);
-const PACE_GUESS: Duration = Duration::from_millis(12);
-
-/// A shorter body arrives in a burst or two, and says nothing of the connection's pace.
-const MIN_PACED_BYTES: u64 = 256 << 10;
-
-/// The link is full when requests typically take this many times as long as at the best pace.
-const FULL_LINK: u32 = 3;
-
-/// The best pace decays by this factor per request, in case the network has really got slower.
-const PACE_DRIFT: f64 = 1.0005;
-
-/// A body counts as slow if a new request would finish this many times sooner.
-const SLOW_BODY_FACTOR: f64 = 2.0;
+/// Until there are measurements: a late first byte on S3, and one connection's time for a usual request.
+const GUESS: (Duration, Duration) = (Duration::from_millis(60), Duration::from_millis(12));
 
 #[derive(Default)]
 pub(super) struct Network {
     pub(super) hedging: Hedging,
-    /// The time that a body takes for each MiB.
+    /// The time that a body takes for the bytes of a usual request.
     pace: Samples,
     /// The pace when the link is not the limit.
     best_pace: Option<Duration>,
-    pub(super) throttling: f64,
 }
 
 impl Network {
-    /// How long a request of `bytes` can take, short of the very worst.
-    ///
-    /// It uses the best pace: on a full link a larger window only slows each request, and must not
-    /// grow for that.
-    pub(super) fn latency(&self, bytes: u64) -> Duration {
-        let first_byte = self
-            .hedging
-            .first_byte
-            .quantile(0.99)
-            .unwrap_or(FIRST_BYTE_GUESS);
-        first_byte
-            + self
-                .best_pace
-                .unwrap_or(PACE_GUESS)
-                .mul_f64(bytes as f64 / MIB)
+    /// How long a first byte may take before it is late.
+    pub(super) fn late(&self) -> Duration {
+        self.hedging.late().unwrap_or(GUESS.0)
+    }
+
+    /// The bytes a second of one connection, on a link that is not full.
+    pub(super) fn connection_rate(&self) -> f64 {
+        USUAL_REQUEST as f64 / self.best_pace.unwrap_or(GUESS.1).as_secs_f64()
     }
 
     /// Adds an arrival to its chunk. Returns the request that has now lost the race, if one has.
@@ -75,8 +51,10 @@ impl Network {
             request.position == chunk.range.end,
         );
         chunk.filled = chunk.filled.max(request.position);
-        if done && chunk.range.end - from >= MIN_PACED_BYTES {
-            self.record_pace((now - since).mul_f64(MIB / (chunk.range.end - from) as f64));
+        // A short body arrives in a burst or two, and says nothing of the connection's pace.
+        if done && chunk.range.end - from >= USUAL_REQUEST / 4 {
+            let requests = (chunk.range.end - from) as f64 / USUAL_REQUEST as f64;
+            self.record_pace((now - since).div_f64(requests));
         }
         // An original request that has been slow does not win just by delivering more bytes.
         let wins = done || (overtook && (index > 0 || answered));
@@ -96,29 +74,31 @@ impl Network {
 
     fn record_pace(&mut self, pace: Duration) {
         self.pace.record(pace);
-        if let Some(good) = self.pace.quantile(0.25) {
-            let best = self.best_pace.map_or(good, |best| best.mul_f64(PACE_DRIFT));
-            self.best_pace = Some(best.min(good));
-        }
+        // It drifts, in case the network has really got slower.
+        let best = self.best_pace.map_or(pace, |best| best + best / 2048);
+        self.best_pace = Some(
+            self.pace
+                .quantile(0.25)
+                .map_or(best.min(pace), |good| best.min(good)),
+        );
     }
 
-    /// Whether bodies have slowed down, so that a second one could only take bandwidth from others.
-    pub(super) fn is_saturated(&self) -> bool {
-        let paces = self.pace.quantile(0.5).zip(self.best_pace);
-        paces.is_some_and(|(usual, best)| !best.is_zero() && usual > best * FULL_LINK)
-    }
-
-    /// Whether a request for a chunk that ends at `end` is worth racing.
-    pub(super) fn is_behind(&self, request: &Request, end: u64, late: Duration, now: Time) -> bool {
-        if now - request.last_arrival >= late {
-            return true;
-        }
-        let Some((since, from)) = request.first.filter(|(since, _)| now - *since >= late) else {
+    /// Whether a new request would finish a chunk that ends at `end` well before this one. `others` are under way too.
+    pub(super) fn is_behind(&self, request: &Request, end: u64, others: usize, now: Time) -> bool {
+        let Some(late) = self.hedging.late() else {
             return false;
         };
-        let left = (end - request.position) as f64;
-        let own = (now - since).as_secs_f64() * left / (request.position - from) as f64;
-        let pace = self.pace.quantile(0.5).unwrap_or(PACE_GUESS);
-        own > SLOW_BODY_FACTOR * (late.as_secs_f64() + pace.as_secs_f64() * left / MIB)
+        // Until bodies have been timed, a slow one may only be sharing a narrow link.
+        let pace = self.pace.quantile(0.5).or((others == 0).then_some(GUESS.1));
+        let is_crawling = request
+            .first
+            .zip(pace)
+            .is_some_and(|((since, from), pace)| {
+                let left = (end - request.position) as f64;
+                let own = (now - since).as_secs_f64() * left / (request.position - from) as f64;
+                let new = late.as_secs_f64() + pace.as_secs_f64() * left / USUAL_REQUEST as f64;
+                now - since >= late && own > 2.0 * new
+            });
+        is_crawling || now - request.last_arrival >= late
     }
 }

@@ -1,25 +1,24 @@
 //! One reader: a run of fetches, each starting about where the last one stopped.
 
 use std::collections::BTreeMap;
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 
 use super::chunks::{Chunk, ChunkId, Chunks};
+use super::rhythm::{Rhythm, seconds};
 use super::route::{Leg, Route, Spot};
-use super::window::{MAX_BURST, RAMP_LIMIT, USUAL_REQUEST, Window};
-use super::{Fetch, Time};
+use super::{Fetch, PERIOD, Time, USUAL_REQUEST};
 use crate::Error;
 
-/// Pieces start this small and grow with what the stream has taken, so that the bytes delivered are
-/// a good measure of the bytes that the caller wanted.
-const PIECE: RangeInclusive<u64> = (64 << 10)..=(256 << 10);
+/// Pieces grow with what the stream has taken, and shrink near the usual end of a fetch, since the caller discards the rest
+/// of its last one.
+const PIECE: RangeInclusive<u64> = (16 << 10)..=(256 << 10);
 
-/// The urgency of a reader's next chunk, lowest first: how many ordinary requests' worth of data it
-/// has ahead, then when it last fetched, since a consumer fetches its partitions in rotation.
-pub(super) type Priority = (u64, Time);
+/// A reader may have this many times what it has read: two round trips to full speed, and bounded waste if it stops.
+const SLOW_START: u64 = 16;
 
 pub(super) struct Reader {
     pub(super) route: Route,
-    pub(super) window: Window,
+    pub(super) rhythm: Rhythm,
     /// The next byte of the current segment to deliver.
     pub(super) position: u64,
     /// Where its latest stream began.
@@ -28,42 +27,31 @@ pub(super) struct Reader {
     pub(super) end: Option<u64>,
     /// Nothing is prefetched past this: a lone bounded fetch is no sign of more to come.
     pub(super) prefetch_end: Option<u64>,
-    /// Whether its latest stream is its first, and was opened without an end position.
-    pub(super) first_unbounded: bool,
+    /// What a new reader is expected to take. `None` once it has asked for more, or has come back.
+    pub(super) first: Option<u64>,
+    /// Whether that is a guess, since its fetch named no end.
+    pub(super) is_guessed: bool,
     /// By the spot at which each starts.
     pub(super) held: BTreeMap<Spot, ChunkId>,
     pub(super) held_bytes: u64,
-    /// Where the window is extended next.
+    /// Where its chunks are extended next.
     pub(super) frontier: Spot,
-    /// Where a prefetch failed. The window stops there until the reader has passed it by itself.
+    /// Where a prefetch failed. Its chunks stop there until the reader has passed it by itself.
     barrier: Option<Spot>,
-    /// How far before its position fetches have lately begun. That much stays pinned behind it.
-    pub(super) step_back: u64,
-    /// As `step_back`, without the fetches that only repeat one.
+    /// How far before its position fetches have lately begun, without those that only repeat one.
     overlap: u64,
     /// If its stream repeats the previous fetch, the middle of that.
-    repeated: Option<u64>,
-    /// Whether it has had to download the fetch that it repeats again, on a full link.
-    pub(super) lost_repeat: bool,
-    /// Whether what its stream reads stays pinned until its next one opens.
+    pub(super) repeated: Option<u64>,
+    /// Whether it is expected to repeat its fetch once more, having found it gone from the cache.
     pub(super) keeps_fetch: bool,
-    /// The bytes that it usually reads per stream, if it reads in short fetches.
-    pub(super) fetch_bytes: Option<u64>,
-    /// When its latest stream was opened.
-    opened: Time,
+    /// How long after the last fetch its latest began.
+    pub(super) gap: Time,
     /// When it began to wait for bytes. Cleared once it reads some.
     pub(super) waiting_since: Option<Time>,
     pub(super) failure: Option<Error>,
     pub(super) last_active: Time,
-    /// About its longest recent pause between reads.
-    pub(super) pause: Time,
-    pub(super) idle: bool,
     /// Whether it is in the queue of demands.
     pub(super) demanding: bool,
-    /// Its key in the prefetch queue, if it is queued.
-    pub(super) queued: Option<Priority>,
-    /// Whether it holds all that there is to prefetch, and so wants no more of the budget.
-    pub(super) window_full: bool,
 }
 
 impl Reader {
@@ -76,72 +64,117 @@ impl Reader {
         Self {
             frontier: route.spot(start),
             route,
-            window: Window::new(if fetch.bounded {
-                (end - start).min(RAMP_LIMIT)
-            } else {
-                guess
-            }),
+            rhythm: Rhythm::default(),
             position: start,
             began: start,
             end: Some(end),
             prefetch_end: (!continues).then_some(end),
-            first_unbounded: !fetch.bounded,
+            first: Some(if fetch.bounded { end - start } else { guess }),
+            is_guessed: !fetch.bounded,
             held: BTreeMap::new(),
             held_bytes: 0,
             barrier: None,
-            step_back: 0,
             overlap: 0,
             repeated: None,
-            lost_repeat: false,
             keeps_fetch: false,
-            fetch_bytes: None,
-            opened: now,
+            gap: Time::ZERO,
             waiting_since: None,
             failure: None,
             last_active: now,
-            pause: Time::ZERO,
-            idle: false,
             demanding: false,
-            queued: None,
-            window_full: false,
         }
     }
 
     /// Applies a fetch that continues this reader, in its segment or at the start of the next.
     pub(super) fn resume(&mut self, fetch: &Fetch<'_>, crosses: bool, now: Time) {
         let (start, taken) = (fetch.range.start, self.position - self.began);
-        self.window.continued(taken);
-        self.repeated = None;
+        let back = if crosses {
+            0
+        } else {
+            self.position.saturating_sub(start)
+        };
+        let is_repeat = !crosses && back >= taken - taken / 8;
+        (self.repeated, self.keeps_fetch) = (is_repeat.then_some(start + back / 2), false);
+        self.gap = now - self.last_active;
+        if !is_repeat {
+            self.rhythm.resumed(taken, self.gap);
+            self.overlap = back.max(self.overlap - self.overlap / 16);
+            // A fetch that only repeats an abandoned one is no sign of more to come.
+            (self.first, self.prefetch_end) = (None, None);
+        }
         if crosses {
             self.route.cross();
-        } else {
-            let back = self.position.saturating_sub(start);
-            self.step_back = back.max(self.step_back - self.step_back / 4);
-            if back < taken / 2 {
-                self.overlap = back.max(self.overlap - self.overlap / 16);
-            } else {
-                self.repeated = (back > 0).then_some(start + back / 2);
-            }
-            let longest = taken.max(self.fetch_bytes.map_or(0, |bytes| bytes - bytes / 64));
-            self.fetch_bytes = Some(longest).filter(|bytes| (1..=MAX_BURST).contains(bytes));
         }
-        self.lost_repeat &= self.repeated.is_some();
-        self.keeps_fetch = false;
         // The fetch's metadata may locate the segment better than the hint's did.
         self.route.set_segment(fetch.segment);
-        // A fetch that only repeats an abandoned one is no sign of more to come.
-        let moved_on = crosses || start > self.began || !fetch.bounded;
         self.prefetch_end = self
             .prefetch_end
-            .filter(|_| !moved_on)
+            .filter(|_| fetch.bounded)
             .map(|_| fetch.range.end);
-        (self.first_unbounded, self.opened) = (false, now);
+        self.is_guessed = false;
         (self.position, self.began, self.end) = (start, start, Some(fetch.range.end));
     }
 
-    /// Whether to need `range` shows that the cache has lost the fetch that it repeats.
-    pub(super) fn lost_its_fetch(&self, range: &Range<u64>) -> bool {
-        self.repeated.is_some_and(|middle| range.contains(&middle))
+    /// When it is expected to want the byte that is `ahead` of it. It reads no faster than
+    /// `top_rate`.
+    pub(super) fn deadline(&self, ahead: u64, top_rate: f64, now: Time) -> Time {
+        let taken = self.end.map(|_| self.taken());
+        let time = self
+            .rhythm
+            .time_for(ahead, taken)
+            .max(seconds(ahead as f64 / top_rate));
+        match self.overdue(now) {
+            None if self.waiting_since.is_some() => now + time,
+            None => self.last_active + time,
+            Some(overdue) => now + overdue + time,
+        }
+    }
+
+    /// By how much its silence is longer than its rhythm explains.
+    pub(super) fn overdue(&self, now: Time) -> Option<Time> {
+        let silence = (now - self.last_active).checked_sub(self.rhythm.patience());
+        silence.filter(|_| self.waiting_since.is_none())
+    }
+
+    /// How many bytes it may have ahead: those that are due within two periods or four late first bytes, and at least its next fetch.
+    pub(super) fn horizon(&self, top_rate: f64, late: Time) -> u64 {
+        if let Some(first) = self.first {
+            return first.saturating_sub(self.position - self.began);
+        }
+        let time = (2 * PERIOD).max(4 * late).as_secs_f64();
+        let due = (self.rhythm.rate().min(top_rate) * time) as u64;
+        let least = self
+            .rhythm
+            .burst()
+            .map_or(USUAL_REQUEST, |fetch| fetch - fetch / 16);
+        due.max(least)
+            .min(self.rhythm.total().saturating_mul(SLOW_START))
+    }
+
+    /// The bytes from `ahead` on that it will want at one go, if it reads in fetches or is new.
+    pub(super) fn rest_of_fetch(&self, ahead: u64) -> Option<u64> {
+        if let Some(first) = self.first {
+            return Some(first.saturating_sub(self.position - self.began + ahead));
+        }
+        let (fetch, from) = (self.rhythm.burst()?, self.taken() + ahead);
+        Some(((self.rhythm.fetches(from) + 1) * fetch + fetch / 32).saturating_sub(from))
+    }
+
+    /// Below this, it needs nothing of its segment any more.
+    pub(super) fn passed(&self) -> Spot {
+        let back = if self.keeps_fetch {
+            self.position - self.began
+        } else {
+            0
+        };
+        // A caller may have used little of its last piece.
+        let overlap = if self.overlap > 0 || self.first.is_some() {
+            self.overlap + PIECE.end() / 4
+        } else {
+            0
+        };
+        self.route
+            .spot(self.position.saturating_sub(back + overlap))
     }
 
     pub(super) fn spot(&self) -> Spot {
@@ -168,10 +201,6 @@ impl Reader {
         self.held_bytes - self.held.range(..next).map(passed).sum::<u64>()
     }
 
-    pub(super) fn priority(&self, chunks: &Chunks) -> Priority {
-        (self.ahead(chunks) / USUAL_REQUEST, self.opened)
-    }
-
     /// What it has taken from the stream that is open.
     pub(super) fn taken(&self) -> u64 {
         self.end.map_or(0, |_| self.position - self.began)
@@ -190,12 +219,8 @@ impl Reader {
     pub(super) fn available(&self, chunks: &Chunks) -> Option<(ChunkId, u64)> {
         let id = self.current(chunks)?;
         let taken = self.taken();
-        // Pieces shrink again near the usual end of a fetch, since the caller discards the rest of
-        // the last one.
-        let piece = match self.fetch_bytes.filter(|usual| taken < *usual) {
-            Some(usual) => taken.min((usual - taken) / 2),
-            None => taken,
-        };
+        let usual = self.rhythm.fetch().unwrap_or(USUAL_REQUEST);
+        let piece = taken.max(PIECE.end() / 4).min(usual.abs_diff(taken) / 2);
         let piece = piece.clamp(*PIECE.start(), *PIECE.end());
         let end = chunks
             .get(id)?
@@ -219,9 +244,15 @@ impl Reader {
         self.waiting_since.is_some() && self.failure.is_none() && self.available(chunks).is_none()
     }
 
-    pub(super) fn advance(&mut self, bytes: u64) {
+    pub(super) fn advance(&mut self, bytes: u64, now: Time) {
+        let waited_from = self.waiting_since.take().unwrap_or(now);
         self.position += bytes;
-        self.waiting_since = None;
+        self.rhythm.took(
+            bytes,
+            self.taken(),
+            waited_from.saturating_sub(self.last_active),
+        );
+        self.last_active = now;
         let spot = self.spot();
         self.barrier.take_if(|barrier| *barrier < spot);
     }
@@ -246,13 +277,5 @@ impl Reader {
         let end = self.prefetch_end.unwrap_or(leg.wanted.end);
         let open = spot.position < end && self.barrier.is_none_or(|barrier| spot < barrier);
         open.then_some((spot, leg, end))
-    }
-
-    /// The bytes of the budget that it could use.
-    pub(super) fn wanted_bytes(&self) -> u64 {
-        match self.window_full {
-            true => self.held_bytes.min(self.window.bytes()),
-            false => self.window.bytes(),
-        }
     }
 }

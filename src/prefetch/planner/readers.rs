@@ -1,4 +1,4 @@
-//! The table of readers: recognises them across fetches, shares the budget out, and forgets them.
+//! The table of readers: recognises them across fetches, keeps them in the order of their deadlines, and forgets them.
 //!
 //! Kafka opens a new stream for every fetch, takes about 1 MiB, drops it, and starts the next one
 //! slightly before where it stopped. So a reader whose stream has closed is *parked* at its
@@ -7,9 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::chunks::Chunks;
 use super::reader::Reader;
-use super::{Fetch, Place, ReaderId, Time};
+use super::{Fetch, Place, ReaderId, Time, USUAL_REQUEST};
 use crate::storage::SegmentKey;
 use crate::{Error, ErrorKind, Result, limits};
 
@@ -19,40 +18,38 @@ const MAX_STEP_BACK: u64 = 4 << 20;
 /// How far ahead a fetch may start: a few batches that the caller skips.
 const MAX_STEP_FORWARD: u64 = 16 << 10;
 
-/// A reader is idle, and its window can be reclaimed, once it has paused for this many times as
-/// long as it usually does or as the store keeps readers waiting: it may be waiting for another of
-/// its consumer's partitions.
-const IDLE_PAUSES: u32 = 4;
-pub(super) const MIN_IDLE: Duration = Duration::from_millis(250);
-pub(super) const MAX_IDLE: Duration = Duration::from_secs(30);
-
 /// After this long, a parked reader is not coming back.
-const EXPIRY: Duration = Duration::from_secs(60);
-
-/// What a new reader that names no end is expected to take, until there are measurements: Kafka's
-/// fetch size.
-const FIRST_GUESS: u64 = 1 << 20;
-
-/// Bounds on the learned value that replaces `FIRST_GUESS`.
-pub(super) const GUESSES: std::ops::RangeInclusive<u64> = (64 << 10)..=(2 << 20);
+pub(super) const EXPIRY: Duration = Duration::from_secs(60);
 
 /// Where a parked reader's next fetch may start.
 type Parking = (SegmentKey, u64, ReaderId);
 
+/// Where a reader stands among the others.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Rank {
+    /// That of the first byte that it does not hold.
+    pub(super) deadline: Time,
+    /// Whether it has more than an equal share of the budget, and so waits for those that have less.
+    pub(super) is_over: bool,
+    pub(super) wants_more: bool,
+    pub(super) holds: bool,
+    pub(super) is_active: bool,
+}
+
+struct Entry {
+    reader: Reader,
+    places: Vec<Parking>,
+    rank: Rank,
+}
+
 pub(super) struct Readers {
-    /// With the places at which each is parked.
-    by_id: BTreeMap<ReaderId, (Reader, Vec<Parking>)>,
+    by_id: BTreeMap<ReaderId, Entry>,
     parked: BTreeSet<Parking>,
-    /// Idle readers that may still hold chunks, by when they were last active.
-    idle: BTreeSet<(Time, ReaderId)>,
-    /// About the longest that a reader has lately waited for a download.
-    wait: Time,
+    wanting: BTreeSet<(bool, Time, ReaderId)>,
+    holding: BTreeSet<(Time, ReaderId)>,
     streams: u64,
-    /// Those that were not idle when the budget was last shared.
     active: u64,
-    /// The most that any one reader may hold.
-    share: u64,
-    changes_since_shared: usize,
+    /// What a new reader that names no end is expected to take. It starts a little above Kafka's fetch size.
     guess: u64,
     serial: u64,
 }
@@ -62,13 +59,11 @@ impl Default for Readers {
         Self {
             by_id: BTreeMap::new(),
             parked: BTreeSet::new(),
-            idle: BTreeSet::new(),
-            wait: Time::ZERO,
+            wanting: BTreeSet::new(),
+            holding: BTreeSet::new(),
             streams: 0,
             active: 0,
-            share: 0,
-            changes_since_shared: 0,
-            guess: FIRST_GUESS,
+            guess: USUAL_REQUEST + USUAL_REQUEST / 8,
             serial: 0,
         }
     }
@@ -84,19 +79,15 @@ impl Readers {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (ReaderId, &Reader)> {
-        self.by_id.iter().map(|(id, (reader, _))| (*id, reader))
+        self.by_id.iter().map(|(id, entry)| (*id, &entry.reader))
     }
 
     pub(super) fn get(&self, id: ReaderId) -> Option<&Reader> {
-        self.by_id.get(&id).map(|(reader, _)| reader)
+        self.by_id.get(&id).map(|entry| &entry.reader)
     }
 
     pub(super) fn get_mut(&mut self, id: ReaderId) -> Option<&mut Reader> {
-        self.by_id.get_mut(&id).map(|(reader, _)| reader)
-    }
-
-    pub(super) fn share(&self) -> u64 {
-        self.share
+        self.by_id.get_mut(&id).map(|entry| &mut entry.reader)
     }
 
     /// How many have a stream open.
@@ -104,8 +95,42 @@ impl Readers {
         self.streams
     }
 
+    /// How many are not overdue.
     pub(super) fn active(&self) -> u64 {
         self.active
+    }
+
+    /// Of those that want more, the one to serve next.
+    pub(super) fn earliest(&self) -> Option<ReaderId> {
+        self.wanting.first().map(|(.., id)| *id)
+    }
+
+    /// Those that hold chunks, with the latest deadline first.
+    pub(super) fn latest(&self) -> impl Iterator<Item = (ReaderId, &Reader)> {
+        self.holding
+            .iter()
+            .rev()
+            .filter_map(|(_, id)| Some((*id, self.get(*id)?)))
+    }
+
+    pub(super) fn rank(&self, id: ReaderId) -> Rank {
+        self.by_id
+            .get(&id)
+            .map(|entry| entry.rank)
+            .unwrap_or_default()
+    }
+
+    pub(super) fn set_rank(&mut self, id: ReaderId, new: Rank) {
+        let Some(entry) = self.by_id.get_mut(&id) else {
+            return;
+        };
+        let old = std::mem::replace(&mut entry.rank, new);
+        self.active = self.active - u64::from(old.is_active) + u64::from(new.is_active);
+        self.wanting.remove(&(old.is_over, old.deadline, id));
+        self.holding.remove(&(old.deadline, id));
+        self.wanting
+            .extend(new.wants_more.then_some((new.is_over, new.deadline, id)));
+        self.holding.extend(new.holds.then_some((new.deadline, id)));
     }
 
     /// Finds the reader that `fetch` continues, or makes one.
@@ -113,10 +138,10 @@ impl Readers {
         if let Some((id, place)) = self.recognise(fetch.segment.key(), fetch.range.start) {
             if let Some(reader) = self.get_mut(id) {
                 reader.resume(fetch, place == Place::Border, now);
+                reader.last_active = now;
             }
             self.streams += 1;
             self.reindex(id);
-            self.touch(id, now);
             return Ok((id, place));
         }
         if self.len() as u64 >= limits::READERS {
@@ -126,8 +151,12 @@ impl Readers {
         self.serial += 1;
         self.streams += 1;
         let id = ReaderId(self.serial);
-        self.by_id
-            .insert(id, (Reader::new(fetch, self.guess, now), Vec::new()));
+        let entry = Entry {
+            reader: Reader::new(fetch, self.guess, now),
+            places: Vec::new(),
+            rank: Rank::default(),
+        };
+        self.by_id.insert(id, entry);
         Ok((id, Place::Seek))
     }
 
@@ -161,27 +190,49 @@ impl Readers {
     }
 
     pub(super) fn close(&mut self, id: ReaderId, now: Time) {
-        let Some((reader, _)) = self.by_id.get_mut(&id) else {
+        let Some(Entry { reader, .. }) = self.by_id.get_mut(&id) else {
             return;
         };
-        let taken = reader.position - reader.began;
-        if reader.first_unbounded && taken > 0 {
+        let taken = reader.taken();
+        if reader.is_guessed && taken > 0 {
             // A stream that ran into the end of its segment would have taken more.
             let cut_short = reader.end == Some(reader.position);
-            let wanted = (taken + taken / 2).clamp(*GUESSES.start(), *GUESSES.end());
+            let wanted = (taken + taken / 16).min(2 * USUAL_REQUEST);
             if !cut_short || wanted > self.guess {
                 self.guess = (self.guess * 3 + wanted) / 4;
             }
         }
         self.streams -= u64::from(reader.end.is_some());
         (reader.end, reader.waiting_since, reader.failure) = (None, None, None);
+        reader.last_active = now;
         self.reindex(id);
-        self.touch(id, now);
+    }
+
+    /// A late fetch and its repeat can be open at once, and so make two readers of one. If `id` has parked beside
+    /// another, this is the one that has read less.
+    pub(super) fn twin(&self, id: ReaderId) -> Option<ReaderId> {
+        let reader = self.get(id)?;
+        let (key, near) = (reader.route.current().segment.key(), USUAL_REQUEST / 4);
+        let from = (key, reader.position.saturating_sub(near), ReaderId(0));
+        let beside = self
+            .parked
+            .range(from..(key, reader.position.saturating_add(near), ReaderId(0)));
+        let mut others = beside.filter_map(|(.., other)| Some((*other, self.get(*other)?)));
+        let (other, twin) = others.find(|(other, twin)| {
+            *other != id
+                && twin.began.abs_diff(reader.began) < near
+                && twin.route.current().segment.key() == key
+        })?;
+        Some(if twin.rhythm.total() < reader.rhythm.total() {
+            other
+        } else {
+            id
+        })
     }
 
     /// Updates a reader's entries in `parked`.
     pub(super) fn reindex(&mut self, id: ReaderId) {
-        let Some((reader, places)) = self.by_id.get_mut(&id) else {
+        let Some(Entry { reader, places, .. }) = self.by_id.get_mut(&id) else {
             return;
         };
         for place in places.drain(..) {
@@ -198,62 +249,14 @@ impl Readers {
         self.parked.extend(places.iter().copied());
     }
 
-    pub(super) fn touch(&mut self, id: ReaderId, now: Time) {
-        if let Some((reader, _)) = self.by_id.get_mut(&id) {
-            if reader.waiting_since.is_none() {
-                reader.pause = (now - reader.last_active).max(reader.pause - reader.pause / 64);
+    pub(super) fn remove(&mut self, id: ReaderId) {
+        self.set_rank(id, Rank::default());
+        if let Some(Entry { reader, places, .. }) = self.by_id.remove(&id) {
+            for place in &places {
+                self.parked.remove(place);
             }
-            if std::mem::take(&mut reader.idle) {
-                self.idle.remove(&(reader.last_active, id));
-            }
-            reader.last_active = now;
+            self.streams -= u64::from(reader.end.is_some());
         }
-    }
-
-    pub(super) fn remove(&mut self, id: ReaderId) -> Option<Reader> {
-        let (reader, places) = self.by_id.remove(&id)?;
-        for place in &places {
-            self.parked.remove(place);
-        }
-        self.idle.remove(&(reader.last_active, id));
-        self.streams -= u64::from(reader.end.is_some());
-        Some(reader)
-    }
-
-    /// Of the idle readers that hold a chunk, the one that was active longest ago, and when.
-    pub(super) fn idle_holder(&mut self) -> Option<(Time, ReaderId)> {
-        loop {
-            let (active, id) = *self.idle.first()?;
-            if self.get(id).is_some_and(|reader| !reader.held.is_empty()) {
-                return Some((active, id));
-            }
-            self.idle.pop_first();
-        }
-    }
-
-    /// Marks the readers that have gone idle, and returns those that have expired.
-    pub(super) fn sweep(&mut self, now: Time, chunks: &Chunks) -> Vec<ReaderId> {
-        // One that waits for memory does not count: it may be waiting for others to go idle.
-        let downloading = self.iter().filter(|(_, r)| r.current(chunks).is_some());
-        let waits = downloading.filter_map(|(_, reader)| Some(now - reader.waiting_since?));
-        self.wait = waits.fold(self.wait - self.wait / 4, Time::max);
-        let mut expired = Vec::new();
-        for (id, (reader, _)) in &mut self.by_id {
-            let quiet = now - reader.last_active;
-            let usual = reader
-                .fetch_bytes
-                .map_or(reader.pause, |_| reader.pause.max(self.wait));
-            if reader.end.is_none() && quiet >= EXPIRY {
-                expired.push(*id);
-            } else if !reader.idle
-                && quiet >= (usual * IDLE_PAUSES).clamp(MIN_IDLE, MAX_IDLE)
-                && !reader.is_starved(chunks)
-            {
-                reader.idle = true;
-                self.idle.insert((reader.last_active, *id));
-            }
-        }
-        expired
     }
 
     /// If the table is full, the older half of the parked readers.
@@ -268,34 +271,5 @@ impl Readers {
         parked.sort_unstable();
         parked.truncate(parked.len().div_ceil(2));
         parked.into_iter().map(|(_, id)| id).collect()
-    }
-
-    /// Notes that a reader wants more or fewer bytes. Sharing takes a pass over all readers, so
-    /// with many it waits for many changes.
-    pub(super) fn rebalance(&mut self, limit: u64) {
-        self.changes_since_shared += 1;
-        if self.changes_since_shared > self.len() / 4 {
-            self.reshare(limit);
-        }
-    }
-
-    /// Shares `limit` by max-min fairness: readers that want little get all of it, and the others
-    /// split the rest evenly.
-    pub(super) fn reshare(&mut self, limit: u64) {
-        self.changes_since_shared = 0;
-        let active = self.iter().filter(|(_, reader)| !reader.idle);
-        let mut wants: Vec<_> = active.map(|(_, reader)| reader.wanted_bytes()).collect();
-        wants.sort_unstable();
-        self.active = wants.len() as u64;
-        // Where readers come and go, a little stays free, so that a new one need not cancel a download.
-        let mut left = limit - if wants.len() > 1 { limit / 128 } else { 0 };
-        self.share = left;
-        for (served, wanted_bytes) in wants.iter().enumerate() {
-            self.share = left / (wants.len() - served) as u64;
-            if *wanted_bytes > self.share {
-                break;
-            }
-            left -= wanted_bytes;
-        }
     }
 }

@@ -3,17 +3,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Weak;
-use std::time::Duration;
 
-use super::{Action, Fetch, ReaderId, Time};
+use super::{Action, Fetch, LONG_WAIT, ReaderId, Time};
 use crate::storage::{RemoteLogSegmentMetadata, SegmentKey, Successor, Successors};
 
 /// Twice the concurrent downloads of the default budget, so that even the tiniest segments keep
 /// them all busy.
 const MAX_LEGS: usize = 256;
-
-/// At the end of the log, how long until it is worth asking again whether it has grown.
-const RESOLVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A place on a route.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -148,7 +144,8 @@ impl Route {
         }
         match next {
             Some(next) => self.ahead.push_back(Leg::new(&next)),
-            None => self.resolve_at = now + RESOLVE_INTERVAL,
+            // The log may grow.
+            None => self.resolve_at = now + LONG_WAIT,
         }
     }
 

@@ -1,33 +1,19 @@
-//! Allocates memory, connections and bandwidth: to demand first, in order, then to windows by
-//! priority.
+//! The four rules: which chunk to start, which to give up, how large a request is, and when it is raced.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
-use super::chunks::{ChunkId, Found, cost};
+use super::chunks::{Chunk, ChunkId, Found, cost};
 use super::reader::Reader;
-use super::readers::{GUESSES, MIN_IDLE};
+use super::readers::Rank;
+use super::rhythm::seconds;
 use super::route::Spot;
-use super::window::{MIN_REQUEST, USUAL_REQUEST, far_request, request_size};
-use super::{Planner, ReaderId};
+use super::{LONG_WAIT, PERIOD, Planner, ReaderId, Time, USUAL_REQUEST};
+use crate::prefetch::pool::BLOCK;
 use crate::storage::RemoteLogSegmentMetadata;
+use crate::storage::latency::THROTTLED;
 
-/// How many chunks may download at once. Each connection can hold 400 KiB of buffers, which should be a
-/// small part of the budget; but a small budget still gets enough to spend it on requests of 1 MiB.
-pub(super) fn max_downloads(budget: u64) -> usize {
-    32 + (budget / (8 << 20) * 3) as usize
-}
-
-/// A window needs room for the fetch that is read, the next one, and a chunk that spans the two.
-const FETCHES_IN_A_WINDOW: u64 = 3;
-
-/// A smaller share is not worth its requests, unless it is much of the budget.
-const MIN_SHARE: u64 = 128 << 10;
-
-/// Windows shrink as the store's throttled share rises, and at this share they are gone.
-const THROTTLED_OUT: f64 = 0.3;
-
-/// Manifests and indexes are loaded this many windows ahead, since data can wait on them.
-const WARM_WINDOWS: u64 = 2;
+/// A smaller request's price outweighs the memory that it saves, and a larger one saves little money.
+const REQUESTS: RangeInclusive<u64> = (32 << 10)..=(16 << 20);
 
 /// How an attempt to give a reader one more chunk went.
 #[derive(PartialEq, Eq)]
@@ -46,8 +32,7 @@ enum Target {
 }
 
 impl Planner {
-    /// Ensures that a reader with an open stream holds the chunk at its position, or is queued for
-    /// it.
+    /// Ensures that a reader with an open stream holds the chunk at its position, or is queued for it.
     pub(super) fn claim(&mut self, id: ReaderId) {
         let Some(reader) = self.readers.get_mut(id) else {
             return;
@@ -62,42 +47,68 @@ impl Planner {
         let found = self
             .chunks
             .find(&reader.route.current().segment, reader.position);
-        if matches!(found, Found::Chunk(_)) && self.serve(id) == Step::Done {
-            return self.top_up(id);
-        }
-        if let Some(reader) = self.readers.get_mut(id) {
+        let is_served = matches!(found, Found::Chunk(_)) && self.serve(id) == Step::Done;
+        if let Some(reader) = self.readers.get_mut(id).filter(|_| !is_served) {
             reader.demanding = true;
             self.demand.push_back(id);
         }
         self.top_up(id);
     }
 
-    /// Resolves and warms more of a reader's route, and queues its window to be filled.
+    /// Resolves and warms more of a reader's route, and starts what that allows.
     pub(super) fn top_up(&mut self, id: ReaderId) {
-        let allowance = self.allowance(id);
+        // Data can wait on manifests and indexes, so those are loaded twice as far ahead.
+        let reach = self
+            .readers
+            .get(id)
+            .map_or(0, |reader| 2 * self.horizon(reader));
         let reader = self.readers.get_mut(id);
-        if let Some(reader) = reader.filter(|reader| reader.prefetch_end.is_none() && allowance > 0)
-        {
-            let reach = (reader.position, WARM_WINDOWS * allowance);
+        if let Some(reader) = reader.filter(|reader| reader.prefetch_end.is_none() && reach > 0) {
+            let reach = (reader.position, reach);
             reader
                 .route
                 .look_ahead(id, reach, self.across, self.now, &mut self.actions);
         }
-        self.enqueue(id, true);
+        self.rank(id, true);
         self.schedule();
     }
 
-    /// Puts a reader in the prefetch queue at its current priority, or takes it out.
-    fn enqueue(&mut self, id: ReaderId, wants_more: bool) {
-        let Some(reader) = self.readers.get_mut(id) else {
+    /// Puts a reader in its place among the others.
+    pub(super) fn rank(&mut self, id: ReaderId, wants_more: bool) {
+        let Some(reader) = self.readers.get(id) else {
             return;
         };
-        let priority = wants_more.then(|| reader.priority(&self.chunks));
-        if let Some(old) = std::mem::replace(&mut reader.queued, priority) {
-            self.prefetch_queue.remove(&(old, id));
+        let (ahead, is_active) = (
+            reader.ahead(&self.chunks),
+            reader.overdue(self.now).is_none(),
+        );
+        let rank = Rank {
+            deadline: self.deadline(reader, ahead),
+            is_over: self.is_over(reader),
+            wants_more: wants_more && is_active && ahead < self.horizon(reader),
+            holds: !reader.held.is_empty(),
+            is_active,
+        };
+        self.readers.set_rank(id, rank);
+    }
+
+    /// Whether a reader has more ahead than an equal share of the budget, and than its next fetch.
+    fn is_over(&self, reader: &Reader) -> bool {
+        let share = self.limit / self.readers.active().max(1);
+        reader.ahead(&self.chunks) > share.max(reader.rhythm.burst().unwrap_or(0))
+    }
+
+    fn deadline(&self, reader: &Reader, ahead: u64) -> Time {
+        reader.deadline(ahead, self.link.top_rate(), self.now)
+    }
+
+    fn horizon(&self, reader: &Reader) -> u64 {
+        let horizon = reader.horizon(self.link.top_rate(), self.network.late());
+        if self.link.window() == 0 {
+            0
+        } else {
+            horizon.min(self.limit)
         }
-        self.prefetch_queue
-            .extend(priority.map(|priority| (priority, id)));
     }
 
     /// Starts all that can be started.
@@ -113,62 +124,44 @@ impl Planner {
                     self.wake(id);
                 }
             }
+            self.rank(id, true);
         }
-        while let Some(&(_, id)) = self.prefetch_queue.first() {
+        while let Some(id) = self.readers.earliest() {
             match self.extend(id) {
                 Step::Blocked => return,
-                step => self.enqueue(id, step == Step::Done),
+                step => self.rank(id, step == Step::Done),
             }
         }
     }
 
-    /// If there are too many readers for each to have a window: the bytes of this one's next fetch.
-    ///
-    /// Part of a fetch would save it no round trip. So the readers that come next get a whole one each,
-    /// in one request, and the others none.
-    pub(super) fn single_fetch(&self, reader: &Reader) -> Option<u64> {
-        let bytes = reader.fetch_bytes.filter(|_| self.readers.active() > 1)?;
-        let short = self.readers.share() < FETCHES_IN_A_WINDOW * bytes || self.is_crowded(reader);
-        short.then_some(bytes + bytes / 32)
-    }
-
-    /// Whether a reader is not known to fetch again soon, and there are too many readers for all to
-    /// keep a window between fetches. Idle ones count: in a long round of partitions, nearly all
-    /// seem idle.
-    fn is_crowded(&self, reader: &Reader) -> bool {
-        // A first stream counts as a short Kafka fetch until it has read more than one, unless the
-        // segment ends by then.
-        let first_fetch = reader.began + *GUESSES.end();
-        let undecided =
-            reader.position < first_fetch && first_fetch < reader.route.current().wanted.end;
-        let fetch = match reader.fetch_bytes {
-            Some(bytes) if reader.pause >= MIN_IDLE => bytes,
-            None if reader.first_unbounded && undecided => USUAL_REQUEST,
-            _ => return false,
-        };
-        self.readers.len() as u64 * FETCHES_IN_A_WINDOW * fetch > self.limit
-    }
-
-    /// The most that one request may ask for, so that several share the link, and all readers can.
-    fn largest_request(&self) -> u64 {
-        USUAL_REQUEST.max(self.link.limit() / (self.readers.active() + 3))
-    }
-
-    /// The bytes that a reader may have by prefetching.
-    fn allowance(&self, id: ReaderId) -> u64 {
-        let Some(reader) = self.readers.get(id).filter(|reader| !reader.idle) else {
-            return 0;
-        };
-        let bytes = match (self.single_fetch(reader), self.readers.share()) {
-            (Some(fetch), _) => fetch,
-            (None, _) if self.readers.len() > 1 && self.is_crowded(reader) => 0,
-            (None, share) if share < MIN_SHARE.min(self.limit / 8) => 0,
-            (None, share) => reader.window.bytes().min(share),
-        };
-        match self.network.throttling {
-            0.0 => bytes,
-            share => (bytes as f64 * (1.0 - share / THROTTLED_OUT)) as u64,
+    /// The size of a request for the bytes that are `ahead` of a reader.
+    fn request_size(&self, reader: &Reader, ahead: u64) -> u64 {
+        let late = self.network.late();
+        // Even with no slack, the transfer may take a fair part of the wait for a first byte.
+        let slack = self
+            .deadline(reader, ahead)
+            .saturating_sub(self.now + late)
+            .max(late / 6);
+        let mut largest = (self.limit - self.reserve.min(self.limit)) / (self.readers.active() + 3);
+        let has_room = largest >= 2 * USUAL_REQUEST && reader.first.is_none();
+        // On a full link no size is any faster, so long as several requests share the window.
+        if !self.link.is_full() {
+            largest = largest.min((slack.as_secs_f64() * self.network.connection_rate()) as u64);
         }
+        largest = largest
+            .min(self.link.window() / 6)
+            .min(reader.rhythm.total());
+        // A part of a fetch would save its reader no round trip, and more is not worth the memory where that is short.
+        let size = match reader
+            .rest_of_fetch(ahead)
+            .filter(|rest| *rest <= 2 * USUAL_REQUEST)
+        {
+            Some(rest) if !has_room => rest,
+            rest => largest.max(USUAL_REQUEST).max(rest.unwrap_or(0)),
+        };
+        let at_once = self.readers.streams().clamp(1, self.max_downloads as u64);
+        size.min(self.limit / (at_once + 1))
+            .clamp(*REQUESTS.start(), *REQUESTS.end())
     }
 
     /// Gives a reader the chunk at its position.
@@ -178,90 +171,57 @@ impl Planner {
         else {
             return Step::NotNeeded;
         };
-        // Parked readers have a share, but no stream of theirs needs it now.
-        let mut share = self
-            .readers
-            .share()
-            .max(self.limit / self.readers.streams().max(1));
-        if self.demand.len() > 1 {
-            // While readers queue for connections, each must get all that it can from one: its
-            // whole share in one request, or what memory is free for each connection.
-            let free = (self.limit - self.chunks.pinned()) / self.max_downloads as u64;
-            share = 2 * share.max(free);
-        }
-        let size = match self.single_fetch(reader) {
-            // The rest of its fetch. If it takes more than usual, its requests double.
-            Some(fetch) => {
-                let rest = fetch.abs_diff(reader.taken()).max(fetch / 8);
-                rest.min(share / 2).max(MIN_REQUEST)
-            }
-            None => request_size(reader.window.bytes(), share).min(self.largest_request()),
-        };
         let (spot, segment) = (reader.spot(), &reader.route.current().segment);
         let end = reader.prefetch_end.unwrap_or(segment.size());
-        let target = self.target(segment, spot.position..end, size);
-        if matches!(&target, Target::New(_, range) if reader.lost_its_fetch(range)) {
-            self.protect_repeats(id);
+        let target = self.target(segment, spot.position..end, self.request_size(reader, 0));
+        // A consumer repeats a fetch that came too late. Unless its bytes are still here, the repeat is as late, and so
+        // on for ever.
+        let is_lost = matches!(&target, Target::New(_, range) if reader.repeated.is_some_and(|at| range.contains(&at)));
+        let bytes = cost(&self.range_of(&target));
+        let evicts = self.chunks.pinned() + bytes > self.limit && self.readers.active() > 1;
+        let step = self.acquire(id, spot, target, None);
+        if step == Step::Done && (is_lost || evicts) {
+            self.reserve = (self.reserve + 3 * bytes).min(self.limit);
         }
-        self.acquire(id, spot, target, true)
+        if let Some(reader) = self.readers.get_mut(id) {
+            reader.keeps_fetch |= is_lost;
+        }
+        if is_lost && step == Step::Done {
+            self.make_room(self.reserve.min(self.limit / 2), None);
+        }
+        step
     }
 
-    /// Gives a reader the next chunk of its window.
+    /// Gives a reader the chunk at its frontier.
     fn extend(&mut self, id: ReaderId) -> Step {
-        let allowance = self.allowance(id);
-        let Some(reader) = self.readers.get_mut(id) else {
-            return Step::NotNeeded;
-        };
-        reader.window_full = reader.next_to_prefetch(self.across).is_none();
         let Some(reader) = self.readers.get(id) else {
             return Step::NotNeeded;
         };
         let Some((spot, leg, end)) = reader.next_to_prefetch(self.across) else {
             return Step::NotNeeded;
         };
-        let (ahead, single) = (
-            reader.ahead(&self.chunks),
-            self.single_fetch(reader).is_some(),
+        let ahead = reader.ahead(&self.chunks);
+        let target = self.target(
+            &leg.segment,
+            spot.position..end,
+            self.request_size(reader, ahead),
         );
-        let size = match single {
-            true => allowance.saturating_sub(reader.taken() + ahead),
-            false => request_size(reader.window.bytes(), self.readers.share())
-                .max(far_request(ahead))
-                .min(self.largest_request()),
-        };
-        if single
-            && (size <= allowance / 16 || size > self.limit / (2 * self.readers.streams() + 2))
+        // Its first request was for all of its guess that nobody else had asked for.
+        if reader.is_guessed
+            && reader.first.is_some()
+            && spot.leg == reader.spot().leg
+            && matches!(target, Target::New(..))
         {
             return Step::NotNeeded;
         }
-        let target = self.target(&leg.segment, spot.position..end, size);
         let range = self.range_of(&target);
-        let held = reader.held.contains_key(&Spot {
+        let mut step = Step::Done;
+        if !reader.held.contains_key(&Spot {
             position: range.start,
             ..spot
-        });
-        // A window that is smaller than two units must still reach into the next.
-        let most = match self.unit(&leg.segment).filter(|_| ahead < allowance) {
-            Some(unit) => allowance.max((allowance + 2 * unit).min(self.readers.share())),
-            None => allowance,
-        };
-        if !held && !single && reader.held_bytes + cost(&range) > most {
-            return Step::NotNeeded;
+        }) {
+            step = self.acquire(id, spot, target, Some(self.deadline(reader, ahead)));
         }
-        // The other half of the budget is for demand, and for fetches that were too late and come again.
-        let spares_idle = self.link.is_full() || self.is_crowded(reader);
-        if !held && single && !self.reclaim(cost(&range) + self.limit / 2, false, spares_idle) {
-            return Step::Blocked;
-        }
-        // Making room may have dropped the very chunk.
-        if matches!(target, Target::Existing(chunk) if self.chunks.get(chunk).is_none()) {
-            return self.extend(id);
-        }
-        let step = if held {
-            Step::Done
-        } else {
-            self.acquire(id, spot, target, false)
-        };
         if let Some(reader) = self.readers.get_mut(id).filter(|_| step == Step::Done) {
             reader.frontier = Spot {
                 position: range.end,
@@ -313,53 +273,276 @@ impl Planner {
         }
     }
 
-    /// Has a reader hold `target`, which covers `spot`.
-    fn acquire(&mut self, id: ReaderId, spot: Spot, target: Target, demand: bool) -> Step {
-        let range = self.range_of(&target);
+    /// Has a reader hold `target`, which covers `spot`. A demand has no `deadline`.
+    fn acquire(
+        &mut self,
+        id: ReaderId,
+        spot: Spot,
+        target: Target,
+        deadline: Option<Time>,
+    ) -> Step {
+        let (range, is_prefetch) = (self.range_of(&target), deadline.is_some());
         let chunk = match target {
             Target::Existing(chunk) => {
-                let pinned = self
+                let is_pinned = self
                     .chunks
                     .get(chunk)
                     .is_some_and(|c| !c.holders.is_empty());
-                if !pinned && !self.make_room(cost(&range), demand) {
+                if !is_pinned && !self.make_room(cost(&range), deadline) {
                     return Step::Blocked;
                 }
                 chunk
             }
             Target::New(segment, _) => {
                 // An eighth of the connections are kept for demand.
-                let most = self.max_downloads - if demand { 0 } else { self.max_downloads / 8 };
+                let most = self.max_downloads
+                    - if is_prefetch {
+                        self.max_downloads / 8
+                    } else {
+                        0
+                    };
                 // The chunk's cost is for the decoded bytes. One unit at a time is also held as it is stored.
-                let unit = (self.unit_of)(&segment).unwrap_or(0);
+                let unit = (self.unit_of)(&segment)
+                    .filter(|unit| *unit > BLOCK as u64)
+                    .unwrap_or(0);
                 let scratch = unit.min(segment.size()).min(self.limit / 4);
                 if self.chunks.downloading().len() >= most
-                    || (!demand && self.chunks.in_flight() >= self.link.limit())
-                    || !self.make_room(cost(&range) + scratch, demand)
+                    || (is_prefetch && self.chunks.in_flight() >= self.link.window())
+                    || !self.make_room(cost(&range) + scratch, deadline)
                 {
                     return Step::Blocked;
                 }
                 self.network.hedging.earn();
-                self.schedule_hedge_check(self.now);
-                self.chunks.start(
-                    segment,
-                    range.clone(),
-                    scratch,
-                    !demand,
-                    self.now,
-                    &mut self.actions,
-                )
+                self.watch(self.now);
+                let (range, actions) = (range.clone(), &mut self.actions);
+                self.chunks
+                    .start(segment, range, scratch, is_prefetch, self.now, actions)
             }
         };
-        let spot = Spot {
-            position: range.start,
+        self.hold(
+            id,
+            Spot {
+                position: range.start,
+                ..spot
+            },
+            chunk,
+        );
+        Step::Done
+    }
+
+    /// Unpins until `bytes` more fit, and returns whether they do. A demand has no `deadline`.
+    pub(super) fn make_room(&mut self, bytes: u64, deadline: Option<Time>) -> bool {
+        let needed = bytes + deadline.map_or(0, |_| self.reserve);
+        while self.chunks.pinned() + needed > self.limit {
+            let latest = self
+                .readers
+                .latest()
+                .find_map(|(id, r)| Some((id, r, self.spare(r)?)));
+            let Some((id, reader, spot)) = latest else {
+                return false;
+            };
+            // Deadlines are guesses, and what is evicted must be downloaded again.
+            let own = self.deadline(reader, reader.distance_to(spot, &self.chunks));
+            let is_far =
+                |other: Time| own > self.now + 4 * (other.saturating_sub(self.now) + PERIOD);
+            let is_unneeded = reader.overdue(self.now).is_some() || self.is_over(reader);
+            if !deadline.is_none_or(|other| is_unneeded && is_far(other)) {
+                return false;
+            }
+            let excess = self.chunks.pinned() + needed - self.limit;
+            let spot = self.tail(id, spot, excess);
+            self.release(id, spot);
+            self.rank(id, self.readers.rank(id).wants_more);
+        }
+        true
+    }
+
+    /// Parts a reader's chunk so that its end has at least `bytes`, if it can. Returns where that begins.
+    fn tail(&mut self, id: ReaderId, spot: Spot, bytes: u64) -> Spot {
+        let chunk = self
+            .readers
+            .get(id)
+            .and_then(|r| self.chunks.get(*r.held.get(&spot)?));
+        let at = chunk.map_or(0, |chunk| chunk.range.end.saturating_sub(bytes));
+        let Some((front, tail)) = self.split(id, spot, at, BLOCK as u64) else {
+            return spot;
+        };
+        self.hold(id, spot, front);
+        tail
+    }
+
+    /// Leaves to the cache whole `step`s of the start of a reader's chunk, as far as `at`. Returns them, and where the
+    /// rest begins.
+    fn split(&mut self, id: ReaderId, spot: Spot, at: u64, step: u64) -> Option<(ChunkId, Spot)> {
+        let reader = self.readers.get_mut(id)?;
+        let rest = *reader.held.get(&spot)?;
+        let chunk = self
+            .chunks
+            .get(rest)
+            .filter(|chunk| chunk.holders.len() == 1)?;
+        let bytes = at.min(chunk.filled).checked_sub(spot.position)? / step * step;
+        let at = Spot {
+            position: spot.position + bytes,
             ..spot
         };
+        if bytes == 0 {
+            return None;
+        }
+        reader.held_bytes =
+            reader.held_bytes - chunk.cost() + cost(&(at.position..chunk.range.end));
+        reader.held.remove(&spot);
+        reader.held.insert(at, rest);
+        Some((self.chunks.split(rest, at.position, &mut self.actions)?, at))
+    }
+
+    fn hold(&mut self, id: ReaderId, spot: Spot, chunk: ChunkId) {
         if let Some(reader) = self.readers.get_mut(id) {
             reader.held.insert(spot, chunk);
-            reader.held_bytes += cost(&range);
+            reader.held_bytes += self.chunks.get(chunk).map_or(0, Chunk::cost);
         }
         self.chunks.hold(chunk, (id, spot), &mut self.actions);
-        Step::Done
+    }
+
+    /// A reader's last chunk, unless its stream is reading that.
+    fn spare(&self, reader: &Reader) -> Option<Spot> {
+        let is_stalled =
+            reader.waiting_since.is_none() && self.now - reader.last_active >= LONG_WAIT;
+        let current = reader
+            .current(&self.chunks)
+            .filter(|_| reader.end.is_some() && !is_stalled);
+        let mut spares = reader
+            .held
+            .iter()
+            .filter(|(_, chunk)| Some(**chunk) != current);
+        spares.next_back().map(|(spot, _)| *spot)
+    }
+
+    /// Takes one chunk from a reader. If it is ahead of the reader, it will be planned again.
+    pub(super) fn release(&mut self, id: ReaderId, spot: Spot) {
+        let Some(reader) = self.readers.get_mut(id) else {
+            return;
+        };
+        if let Some(chunk) = reader.held.remove(&spot) {
+            reader.held_bytes -= self.chunks.get(chunk).map_or(0, |chunk| chunk.cost());
+            let end = self.chunks.get(chunk).map_or(0, |chunk| chunk.range.end);
+            if (Spot {
+                position: end,
+                ..spot
+            }) > reader.spot()
+            {
+                reader.frontier = reader.frontier.min(spot);
+            }
+            self.chunks.release(chunk, (id, spot), &mut self.actions);
+        }
+    }
+
+    /// Takes from a reader all that it holds from `spot` on.
+    pub(super) fn release_from(&mut self, id: ReaderId, spot: Spot) {
+        let Some(reader) = self.readers.get_mut(id) else {
+            return;
+        };
+        reader.replan_from(spot);
+        let spots: Vec<_> = reader.held.range(spot..).map(|(spot, _)| *spot).collect();
+        spots.into_iter().for_each(|spot| self.release(id, spot));
+    }
+
+    /// Decides what a reader keeps until its next fetch, by how much of the budget there is for each.
+    pub(super) fn park(&mut self, id: ReaderId) {
+        self.release_passed(id);
+        let share = self.limit / (self.readers.len() as u64).max(1);
+        let Some(reader) = self
+            .readers
+            .get_mut(id)
+            .filter(|reader| !reader.keeps_fetch)
+        else {
+            return;
+        };
+        let taken = reader.position - reader.began;
+        let fetch = reader.rhythm.burst().or(reader.first).unwrap_or(0);
+        // A new reader that took about what Kafka does is likely to come back for as much.
+        if std::mem::take(&mut reader.is_guessed)
+            && taken >= USUAL_REQUEST / 2
+            && share >= 6 * taken
+        {
+            reader.first = reader.first.map(|_| 2 * taken + taken / 16);
+        }
+        // The end of its last fetch is not worth a block of memory.
+        if share < fetch && taken > 0 && reader.ahead(&self.chunks) < fetch / 4 {
+            self.release_from(id, Spot::default());
+        }
+    }
+
+    /// Leaves to the cache what a reader has passed. Returns whether there was any.
+    pub(super) fn release_passed(&mut self, id: ReaderId) -> bool {
+        let mut any = false;
+        while let Some(reader) = self.readers.get_mut(id)
+            && let Some((&spot, &chunk_id)) = reader.held.first_key_value()
+            && let Some(chunk) = self.chunks.get(chunk_id)
+        {
+            let passed = reader.passed();
+            if (Spot {
+                position: chunk.range.end,
+                ..spot
+            }) <= passed
+            {
+                self.release(id, spot);
+                any = true;
+                continue;
+            }
+            // Each part costs the cache an entry, so an open stream gives up larger ones.
+            let step = reader.end.map_or(BLOCK as u64, |_| USUAL_REQUEST);
+            return (spot.leg == passed.leg
+                && self.split(id, spot, passed.position, step).is_some())
+                || any;
+        }
+        any
+    }
+
+    /// Has [`hedge`](Self::hedge) called when a request that has been silent `since` becomes late.
+    fn watch(&mut self, since: Time) {
+        let late = self.network.late();
+        let due = Some(since + late)
+            .filter(|due| *due > self.now)
+            .unwrap_or(self.now + late / 4);
+        self.hedge_at = Some(self.hedge_at.map_or(due, |at| at.min(due)));
+    }
+
+    /// Races the requests that will miss their deadlines, oldest first. A hedge asks only for what its chunk lacks, and
+    /// so takes no more of the budget. Whichever request falls behind is cancelled.
+    pub(super) fn hedge(&mut self) {
+        self.hedge_at = None;
+        for id in self.chunks.downloading().clone() {
+            let Some(chunk) = self.chunks.get(id) else {
+                continue;
+            };
+            let [request] = chunk.requests.as_slice() else {
+                self.watch(self.now);
+                continue;
+            };
+            let (since, others) = (request.last_arrival, self.chunks.downloading().len() - 1);
+            // On a full link every body is slow, and a second one would only take bandwidth from the others.
+            if (request.first.is_none() || !self.link.is_full())
+                && self.link.throttling < THROTTLED
+                && self
+                    .network
+                    .is_behind(request, chunk.range.end, others, self.now)
+                && self.is_urgent(chunk)
+                && !self.warming.contains(&chunk.segment.key())
+                && self.network.hedging.spend(self.now - since)
+            {
+                self.chunks.request(id, self.now, &mut self.actions);
+            }
+            self.watch(since);
+        }
+    }
+
+    /// Whether a chunk is due before a hedge that is late too would have brought it.
+    fn is_urgent(&self, chunk: &Chunk) -> bool {
+        let transfer = (chunk.range.end - chunk.filled) as f64 / self.network.connection_rate();
+        let soon = self.now + 2 * self.network.late() + seconds(transfer);
+        chunk.holders.iter().any(|(id, spot)| {
+            let reader = self.readers.get(*id);
+            reader.is_some_and(|r| self.deadline(r, r.distance_to(*spot, &self.chunks)) <= soon)
+        })
     }
 }

@@ -14,7 +14,7 @@ use crate::replication::budget::{Evict, ReplicationBudget, Ticket};
 
 /// What a run takes beyond its bytes: two slots in a queue that doubles, its reference count, and
 /// the allocator's headers.
-const RUN_OVERHEAD: u64 = 160;
+const RUN_OVERHEAD: u64 = 120;
 
 /// The bytes at which a run is full. Its overhead is then 2%, and a read of one batch checks all of it in under 1 µs.
 const RUN_BYTES: u64 = 8 << 10;

@@ -1,4 +1,4 @@
-//! Tests that need private access: no caller can damage a batch.
+//! Tests that need private access: no caller can damage a batch, or see its memory.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -26,23 +26,40 @@ impl LogSource for OneBatch {
     }
 }
 
-#[tokio::test]
-async fn damaged_data_is_dropped_and_read_again_from_the_source() {
+/// A buffer that has read all of its source.
+async fn filled() -> (ReadBuffer, Arc<OneBatch>) {
     let batch = BatchBuilder::new(0, 0)
         .record(1, None, Some(b"x"))
         .build()
         .unwrap();
     let partition = TopicIdPartition::new(Uuid::default(), "orders", 0).unwrap();
-    let source = Arc::new(OneBatch(partition, batch.clone(), AtomicUsize::new(0)));
+    let source = Arc::new(OneBatch(partition, batch, AtomicUsize::new(0)));
     let buffer = ReadBuffer::new(source.clone());
     buffer.set_capacity(1 << 20);
     buffer.read(Position::at(0), 1).await.unwrap();
+    (buffer, source)
+}
 
+#[tokio::test]
+async fn a_capacity_of_zero_frees_the_memory() {
+    let (buffer, source) = filled().await;
+    let view = source.view().await.unwrap();
+    let memory = buffer.core.state.lock().pages.get(&view, 0, 1).unwrap().0[0].memory();
+    assert!(memory.upgrade().is_some());
+
+    buffer.set_capacity(0);
+    assert!(memory.upgrade().is_none());
+    assert_eq!((buffer.coverage(), buffer.size()), (None, 0));
+}
+
+#[tokio::test]
+async fn damaged_data_is_dropped_and_read_again_from_the_source() {
+    let (buffer, source) = filled().await;
     buffer.core.state.lock().pages.damage();
     for _ in 0..2 {
         assert_eq!(
             buffer.read(Position::at(0), 1).await.unwrap().batches[0],
-            batch
+            source.1
         );
         assert_eq!(source.2.load(SeqCst), 2);
     }

@@ -29,13 +29,15 @@ const RENEW_EVERY: Duration = Duration::from_secs(60);
 type Provider<C> = Arc<dyn CredentialProvider<Credential = C>>;
 type Connect<C> = Box<dyn Fn() -> object_store::Result<Provider<C>> + Send + Sync>;
 
+/// The last token, and when the provider was last asked.
+type Held<C> = (Arc<C>, Instant);
+
 pub(super) struct Tokens<C> {
     /// Makes a provider that has nothing cached.
     connect: Connect<C>,
     bearer: fn(&C) -> Option<&str>,
     provider: Mutex<Provider<C>>,
-    /// The last token, and when the provider was last asked.
-    held: Arc<Mutex<Option<(Arc<C>, Instant)>>>,
+    held: Arc<Mutex<Option<Held<C>>>>,
     renewed: tokio::sync::Mutex<Option<Instant>>,
 }
 

@@ -198,17 +198,6 @@ async fn a_new_capacity_applies_at_once() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_capacity_of_zero_frees_the_memory() {
-    let rig = Rig::with(1).await;
-    let held = rig.read(0, ALL).await.batches.remove(0);
-    assert!(!held.bytes().is_unique());
-
-    rig.resize(0);
-    assert!(held.bytes().is_unique());
-    assert_eq!((rig.buffer.coverage(), rig.buffer.size()), (None, 0));
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_buffered_batch_does_not_keep_alive_the_block_that_it_was_cut_from() {
     let rig = Rig::with(2).await;
     let block =

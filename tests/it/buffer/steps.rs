@@ -44,7 +44,7 @@ const BYTE_LIMITS: [usize; 4] = [1, 300, 700, 1 << 20];
 const MOST_RECORDS: i64 = 3;
 
 /// Above what a batch of [`MOST_RECORDS`] costs the buffer.
-const BATCH_COST: u64 = 350;
+const BATCH_COST: u64 = 320;
 
 /// A hot log that may pause before and after each read, so that its answers can be out of date.
 pub struct Pausing(pub Arc<Broker>, pub Arc<Run>);

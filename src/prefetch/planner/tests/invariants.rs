@@ -43,7 +43,7 @@ pub(super) fn check(rig: &Rig) {
     assert!(pinned <= planner.limit, "over the budget");
     assert!(chunks.downloading().len() <= planner.max_downloads);
 
-    let (mut streams, mut queued) = (0, 0);
+    let (mut streams, mut active) = (0, 0);
     for (id, reader) in planner.readers.iter() {
         let costs = reader
             .held
@@ -51,17 +51,13 @@ pub(super) fn check(rig: &Rig) {
             .map(|id| chunks.get(*id).unwrap().cost());
         assert_eq!(reader.held_bytes, costs.sum::<u64>());
         assert_eq!(reader.demanding, planner.demand.contains(&id));
-        assert!(
-            reader
-                .queued
-                .is_none_or(|priority| planner.prefetch_queue.contains(&(priority, id)))
-        );
+        assert!(reader.held.is_empty() || planner.readers.rank(id).holds);
         holds -= reader.held.len();
         streams += u64::from(reader.end.is_some());
-        queued += reader.queued.iter().count();
+        active += u64::from(planner.readers.rank(id).is_active);
     }
     assert_eq!(
-        (holds, streams, queued),
-        (0, planner.readers.streams(), planner.prefetch_queue.len())
+        (holds, streams, active),
+        (0, planner.readers.streams(), planner.readers.active())
     );
 }

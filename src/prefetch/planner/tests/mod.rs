@@ -1,7 +1,7 @@
 //! Steps the planner by hand and from seeds, with no runtime.
 
 mod invariants;
-mod rounds;
+mod repeats;
 
 use std::collections::BTreeMap;
 
@@ -52,7 +52,10 @@ impl Rig {
                 Action::Pin(chunk) | Action::Free(chunk) => {
                     self.cached.retain(|other| *other != chunk)
                 }
-                Action::Wake(_) | Action::Warm { .. } | Action::Resolve { .. } => {}
+                Action::Split { .. }
+                | Action::Wake(_)
+                | Action::Warm { .. }
+                | Action::Resolve { .. } => {}
             }
         }
         if self.checks {
@@ -81,8 +84,7 @@ impl Rig {
 
     fn pass(&mut self, time: Duration) {
         self.now += time;
-        self.planner
-            .observe(self.now, self.planner.network.throttling);
+        self.planner.observe(self.now, self.planner.link.throttling);
         self.planner.tick();
         self.settle();
     }
@@ -95,6 +97,15 @@ impl Rig {
         self.requests.retain(|request| !request.2.is_empty());
         self.planner.arrived(id, bytes);
         self.settle();
+    }
+
+    /// Completes the requests that are in flight now.
+    fn complete(&mut self) {
+        for (id, ..) in self.requests.clone() {
+            if let Some(index) = self.requests.iter().position(|request| request.0 == id) {
+                self.deliver(index, u64::MAX);
+            }
+        }
     }
 
     /// Takes one piece, if there is one.
@@ -120,7 +131,7 @@ impl Rig {
                 Some(_) => {}
                 None => {
                     self.pass(Duration::from_millis(20));
-                    (0..self.requests.len()).for_each(|_| self.deliver(0, u64::MAX));
+                    self.complete();
                 }
             }
         }
@@ -188,23 +199,49 @@ fn two_readers_in_one_segment_are_told_apart_by_position() {
 }
 
 #[test]
-fn a_window_shrinks_slowly_once_its_reader_slows_down() {
-    let mut rig = Rig::new(256 * MIB, true);
-    let (reader, _) = rig.open(&segment(0, 4096 * MIB), None, 0, None);
-    rig.read(reader, 200 * MIB);
-    let window = |rig: &Rig| rig.planner.readers.get(reader).unwrap().window.bytes();
-    let mut sizes = vec![window(&rig)];
-    for _ in 0..60 {
-        (0..rig.requests.len()).for_each(|_| rig.deliver(0, u64::MAX));
+fn a_reader_that_slows_down_loses_its_far_chunks_to_a_fast_one() {
+    let mut rig = Rig::new(64 * MIB, true);
+    let (slow, _) = rig.open(&segment(0, 4096 * MIB), None, 0, None);
+    rig.read(slow, 100 * MIB);
+    let held = |rig: &Rig, id| rig.planner.readers.get(id).unwrap().held_bytes;
+    for _ in 0..20 {
+        rig.complete();
         rig.pass(Duration::from_millis(300));
-        rig.poll(reader).unwrap().unwrap();
-        sizes.push(window(&rig));
+        rig.poll(slow).unwrap().unwrap();
     }
-    assert!(sizes[0] >= 32 * MIB && sizes[60] == 2 * MIB, "{sizes:?}");
+    assert!(held(&rig, slow) > 48 * MIB);
+
+    let (fast, _) = rig.open(&segment(1, 4096 * MIB), None, 0, None);
+    rig.read(fast, 50 * MIB);
+
     assert!(
-        sizes.windows(2).all(|pair| pair[1] >= pair[0] / 8 * 7),
-        "{sizes:?}"
+        (4 * MIB..=32 * MIB).contains(&held(&rig, slow)),
+        "{}",
+        held(&rig, slow)
     );
+    assert!(rig.poll(slow).unwrap().is_some());
+}
+
+#[test]
+fn a_large_chunk_is_left_to_the_cache_as_it_is_read() {
+    let (mut rig, log) = (Rig::new(64 * MIB, true), segment(0, 4096 * MIB));
+    let mut largest = 0;
+    for start in (0..40).map(|fetch| fetch * MIB) {
+        let (reader, _) = rig.open(&log, None, start.saturating_sub(KIB), None);
+        rig.read(reader, start + MIB);
+        rig.planner.close(reader);
+        rig.pass(Duration::from_millis(50));
+        let sizes = rig
+            .requests
+            .iter()
+            .map(|(.., range)| range.end - range.start);
+        largest = sizes.fold(largest, u64::max);
+        let reader = rig.planner.readers.get(reader).unwrap();
+        let behind = reader.held_bytes - reader.ahead(&rig.planner.chunks);
+        assert!(behind <= 512 * KIB, "{behind}");
+        rig.complete();
+    }
+    assert!(largest >= 4 * MIB, "{largest}");
 }
 
 #[test]
@@ -231,7 +268,7 @@ fn a_late_request_is_not_raced_while_its_reader_is_far_from_it() {
     let (reader, _) = rig.open(&segment(1, 64 * MIB), None, 0, None);
     rig.read(reader, 2 * MIB);
     for _ in 0..3 {
-        (0..rig.requests.len()).for_each(|_| rig.deliver(0, u64::MAX));
+        rig.complete();
         rig.pass(Duration::from_millis(300));
         rig.poll(reader).unwrap().unwrap();
     }
