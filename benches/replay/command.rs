@@ -95,6 +95,38 @@ fn enter(label: &str, stage: &Stage, log: Log, mode: PrefetchMode, seeds: u64) -
     Ok(runs)
 }
 
+/// `segue cat` into the null device, as the peers discard their bytes. Its CPU time is that of this process's children
+/// meanwhile, so nothing else may end.
+pub fn discarding(stage: &Stage, log: Log, budget: u64) -> Result<Run> {
+    let children_seconds = || -> Result<f64> {
+        let stat = std::fs::read_to_string("/proc/self/stat")?;
+        let (_, fields) = stat
+            .rsplit_once(") ")
+            .ok_or("/proc/self/stat is malformed")?;
+        let ticks = fields.split(' ').skip(13).take(2).map(str::parse::<f64>);
+        Ok(ticks.sum::<std::result::Result<f64, _>>()? / 100.0)
+    };
+    let mut command = stage.command(env!("CARGO_BIN_EXE_segue"));
+    command
+        .args(["cat", &format!("s3://{BUCKET}"), &log.name()])
+        .args(["--format", "raw", "--memory", &budget.to_string()])
+        .stdin(Stdio::null())
+        .stdout(Stdio::null());
+    let (before, cpu, began) = (stage.server.stats(), children_seconds()?, Instant::now());
+    let status = command.status()?;
+    let (seconds, server) = (began.elapsed().as_secs_f64(), stage.server.stats() - before);
+    if !status.success() || server.data_bytes < log.bytes() {
+        return Err(format!("segue cat did not read the log ({status})").into());
+    }
+    Ok(Run {
+        delivered: log.bytes(),
+        seconds,
+        cpu_seconds: children_seconds()? - cpu,
+        server,
+        ..Run::default()
+    })
+}
+
 /// What crossing borders gains on small segments.
 pub fn small(options: &Options, targets: &mut Targets) -> Result<()> {
     let log = Log::real(options.pick(384, 192), MIB);

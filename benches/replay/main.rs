@@ -34,8 +34,9 @@ use crate::support::{MIB, Result, mib};
 
 type Workload = fn(&Options, &mut Targets) -> Result<()>;
 
-const WORKLOADS: [(&str, Workload); 21] = [
+const WORKLOADS: [(&str, Workload); 22] = [
     ("flat", throughput::flat),
+    ("command", throughput::command),
     ("link", throughput::link),
     ("rounds", rounds::rounds),
     ("sweep", sweep::sweep),

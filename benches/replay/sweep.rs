@@ -26,7 +26,7 @@ const ROUNDS: f64 = 3.0;
 const SECONDS: f64 = 4.0;
 const BYTES: u64 = GIB;
 
-const LEAST_RATIO: f64 = 0.95;
+const LEAST_RATIO: f64 = 0.97;
 
 struct Cell {
     link: u32,

@@ -279,6 +279,44 @@ pub fn flat(options: &Options, targets: &mut Targets) -> Result<()> {
     Ok(())
 }
 
+/// The whole command, from its start and with manifests to load, beside the best peer's bare loop.
+pub fn command(options: &Options, targets: &mut Targets) -> Result<()> {
+    let about = "`segue cat --format raw` is timed from its start to its exit, and checks all. The pipeline only counts bytes.";
+    report::section("command", format!("{} {about}", terms(options.seeds)));
+    for size in [MIB, 16 * MIB, 128 * MIB] {
+        let log = Log::real(segments(options, size), size);
+        let (stage, model) = (Stage::new([log])?, Model::s3());
+        let job = FlatOut {
+            check_content: false,
+            ..FlatOut::new(log, TIGHT_BUDGET)
+        };
+        let (label, peer) = (
+            format!("Segments of {} MiB", mib(size)),
+            job.tuned(Ranged::Hedged, &stage, &model)?,
+        );
+        header(&label);
+        let hedged = stage.runs(&model, options.seeds, &Job::FlatOut(job.by(peer, None)))?;
+        row(peer, &hedged);
+        let segue = Runs::over(options.seeds, |seed| {
+            stage.server.set_model(model.clone().with_seed(seed));
+            crate::command::discarding(&stage, log, TIGHT_BUDGET)
+        })?;
+        row("`segue cat`", &segue);
+        let ratio = |figure: fn(&Run) -> f64| segue.median(figure) / hedged.median(figure);
+        targets.at_least(
+            format!("{label}: rate, segue cat / hedged"),
+            ratio(Run::rate),
+            1.0,
+        );
+        targets.at_most(
+            format!("{label}: CPU, segue cat / hedged"),
+            ratio(cpu_per_gib),
+            1.2,
+        );
+    }
+    Ok(())
+}
+
 /// The same where segue has little to gain: no tail to hedge, little latency to hide, no borders.
 pub fn profiles(options: &Options, targets: &mut Targets) -> Result<()> {
     let seeds = options.seeds.min(FEW_SEEDS);

@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Result, limits};
 ///
 /// A segment is an optional header, and then entries up to its last byte. An entry has one or more consecutive
 /// offsets, and becomes one [`Batch`](super::Batch). Answers that cannot be true, and your own errors, are reported as
-/// [`Corrupt`](ErrorKind::Corrupt).
+/// [`Corrupt`](ErrorKind::Corrupt). An entry over [`BATCH_BYTES`](limits::BATCH_BYTES) is refused as too large.
 ///
 /// ```
 /// use segue::format::{Batch, Entry, RecordFormat};

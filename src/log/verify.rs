@@ -219,7 +219,7 @@ impl Verification {
     ) -> Result<()> {
         let indexes = Indexes::read(storage, snapshot, segment);
         let in_indexes = |error: Error| error.context(segment).with_offsets(segment.offsets());
-        if segment.packing().is_checked || !segment.is_kafka() {
+        if segment.packing().is_checked || !segment.is_kafka() || !format.is_kafka() {
             let data = self.read((storage, format), segment, successors, progress, |_| {});
             let (indexes, data) = futures::join!(indexes, data);
             return data.and(indexes.map(drop).map_err(in_indexes));

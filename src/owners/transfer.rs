@@ -5,9 +5,11 @@
 //! again puts them back. Nothing is deleted.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use crate::format::Uuid;
-use crate::log::StoredCatalog;
+use crate::format::{EpochHistory, Uuid};
+use crate::log::{BrokerLog, Guards, RemoteLog, StoredCatalog};
 use crate::storage::{Bucket, LEASE, Name, Owner, TopicKey, refuse_read_only};
 use crate::{Error, ErrorKind, Result, limits};
 
@@ -28,8 +30,8 @@ pub struct Transfer {
     pub set_aside: usize,
 }
 
-/// Makes `cluster_id` the owner of the topics with these names. With no names, it gets those that a restore has
-/// taken from it, or from a cluster that left no record. If this is interrupted, call it again.
+/// Makes `cluster_id` the owner of the topics with these names. With no names, it gets those that it has had.
+/// If this is interrupted, nobody can write to them until it is called again.
 ///
 /// # Errors
 ///
@@ -58,13 +60,10 @@ pub async fn set_owner(
         let history = bucket.owners().history(&topic).await?;
         let owners = Vec::from_iter(history.iter().filter_map(|(_, read)| read.clone().ok()));
         let current = owners.last().cloned().unwrap_or_default();
-        let successors = successors(&owners, cluster_id);
-        if current.deleted_at.is_some() || (names.is_empty() && successors.is_none()) {
+        let own = owners.iter().rfind(|owner| is(owner, cluster_id));
+        if current.deleted_at.is_some() || (names.is_empty() && own.is_none()) {
             continue;
         }
-        let own = owners
-            .iter()
-            .rfind(|o| o.cluster_id.as_deref() == Some(cluster_id));
         let new = Owner {
             generation: history.last().map_or(0, |(generation, _)| *generation),
             cluster_id: Some(cluster_id.to_owned()),
@@ -74,14 +73,13 @@ pub async fn set_owner(
             ..current.clone()
         };
         if new != current {
-            bucket.owners().supersede(&topic, new).await?;
+            let pending = Owner {
+                pending: true,
+                ..new
+            };
+            bucket.owners().supersede(&topic, pending).await?;
         }
-        let check = |owner: &mut Owner| owner.claim(Some(cluster_id));
-        bucket
-            .owners()
-            .update(&topic, Default::default(), check)
-            .await?;
-        claimed.push((topic, current.cluster_id, successors.unwrap_or_default()));
+        claimed.push((topic, current.cluster_id, owners));
     }
     if claimed.is_empty() {
         return absent(format!(
@@ -90,9 +88,20 @@ pub async fn set_owner(
     }
     tokio::time::sleep(2 * LEASE).await;
     let mut transfers = Vec::new();
-    for (topic, from, successors) in claimed {
+    for (topic, from, owners) in claimed {
+        let settle = |owner: &mut Owner| {
+            owner.pending = false;
+            owner.claim(Some(cluster_id))
+        };
+        // Another may have been made the owner meanwhile.
+        settle(&mut bucket.owners().get(&topic).await?)?;
+        let set_aside = rearrange(bucket, &topic, cluster_id, &owners).await?;
+        bucket
+            .owners()
+            .update(&topic, Duration::ZERO, settle)
+            .await?;
         transfers.push(Transfer {
-            set_aside: rearrange(bucket, &topic, cluster_id, &successors).await?,
+            set_aside,
             topic: topic.name.to_string(),
             topic_id: topic.id,
             from,
@@ -101,50 +110,62 @@ pub async fn set_owner(
     Ok(transfers)
 }
 
-/// The restored clusters that first had the topic after `cluster` did, oldest first. `None` if it never had it.
-fn successors(history: &[Owner], cluster: &str) -> Option<Vec<Owner>> {
-    let mut owners = Vec::<Owner>::new();
-    for owner in history.iter().filter(|owner| owner.cluster_id.is_some()) {
-        if owners
-            .iter()
-            .all(|seen| seen.cluster_id != owner.cluster_id)
-        {
-            owners.push(owner.clone());
-        }
-    }
-    let is_restored = |owner: &Owner| !owner.restored_epochs.is_empty();
-    match owners
-        .iter()
-        .position(|o| o.cluster_id.as_deref() == Some(cluster))
-    {
-        // One that has no restored epochs is the original, even if it got its first record late.
-        Some(place) if is_restored(&owners[place]) => drop(owners.drain(..=place)),
-        Some(_) => {}
-        None if owners.first().is_some_and(is_restored) => {}
-        None => return None,
-    }
-    owners.retain(is_restored);
-    Some(owners)
+fn is(owner: &Owner, cluster: &str) -> bool {
+    owner.cluster_id.as_deref() == Some(cluster)
 }
 
-/// Sets aside what `successors` wrote, and puts back what `cluster` did. Returns the segments that were set aside.
+/// `cluster`, and the restored clusters whose segments of `partition` it was restored from.
+fn lineage<'a>(history: &'a [Owner], cluster: &'a str, partition: i32) -> Vec<&'a str> {
+    let base = |owner: &Owner| owner.restored_epochs.get(&partition).copied();
+    let first = |cluster: &str| history.iter().position(|owner| is(owner, cluster));
+    let (mut all, mut place) = (vec![cluster], first(cluster));
+    // One with the same first epoch was only another attempt at the same restore.
+    while let Some(own) = place
+        && let Some(parent) = history[..own]
+            .iter()
+            .rfind(|o| base(o) < base(&history[own]))
+        && let Some(id) = parent.cluster_id.as_deref()
+    {
+        all.push(id);
+        place = first(id);
+    }
+    all
+}
+
+/// Sets aside what others have written since `cluster` last had the topic, and puts back what it and its lineage did.
+/// Returns the segments that were set aside.
 async fn rearrange(
     bucket: &Bucket,
     topic: &TopicKey,
     cluster: &str,
-    successors: &[Owner],
+    history: &[Owner],
 ) -> Result<usize> {
+    let last = history
+        .iter()
+        .rposition(|owner| is(owner, cluster) && !owner.pending);
+    let since = &history[last.map_or(0, |last| last + 1)..];
     let suffix = |cluster: &str| format!("{SET_ASIDE}{}", Uuid::from_name(cluster.as_bytes()));
     let mut segments = 0;
     for partition in bucket.partitions_of(topic).await? {
-        let contents = StoredCatalog::new(bucket, &partition)
-            .contents(i64::MAX)
-            .await?;
-        let begins = |owner: &'_ Owner| {
-            let epoch = owner.restored_epochs.get(&partition.partition())?;
-            Some((*epoch, suffix(owner.cluster_id.as_deref()?)))
+        let open = || {
+            let catalog = StoredCatalog::new(bucket, &partition);
+            RemoteLog::in_bucket(
+                Arc::new(bucket.clone()),
+                catalog,
+                partition.clone(),
+                Guards::default(),
+            )
         };
-        let writers = BTreeMap::from_iter(successors.iter().filter_map(begins));
+        let (before, number) = (open().known_snapshot().await?, partition.partition());
+        let (contents, lineage) = (&before.contents, lineage(history, cluster, number));
+        let begins = |owner: &'_ Owner| {
+            let other = owner
+                .cluster_id
+                .as_deref()
+                .filter(|id| !lineage.contains(id))?;
+            Some((*owner.restored_epochs.get(&number)?, suffix(other)))
+        };
+        let writers = BTreeMap::from_iter(since.iter().filter_map(begins));
         let set_aside = |epoch: i32, key: String| {
             let (_, suffix) = writers.range(..=epoch).next_back()?;
             Some((key.clone(), key + suffix))
@@ -153,16 +174,20 @@ async fn rearrange(
         let records = contents.record_keys.iter();
         let mut moves =
             Vec::from_iter(records.filter_map(|r| set_aside(r.epoch, r.key(&partition))));
-        let before = moves.len();
+        let records = moves.len();
         moves.extend(contents.starting(0..i64::MAX).filter_map(|segment| {
             set_aside(
                 segment.leader_epochs().latest_epoch()?,
                 Name::of(segment).manifest_key(),
             )
         }));
-        segments += moves.len() - before;
-        let put_back =
-            |key: &String| Some((key.clone(), key.strip_suffix(&suffix(cluster))?.to_owned()));
+        segments += moves.len() - records;
+        let put_back = |key: &String| {
+            let own = lineage
+                .iter()
+                .find_map(|id| key.strip_suffix(&suffix(id)))?;
+            Some((key.clone(), own.to_owned()))
+        };
         moves.extend(contents.foreign.keys().filter_map(put_back));
         for (from, to) in moves {
             let client = bucket.client();
@@ -171,6 +196,13 @@ async fn rearrange(
                 .await?;
             client.put(&client.path(&to)?, object.bytes).await?;
             bucket.delete_keys([from]).await?;
+        }
+        // The records that were set aside may have been the only ones to say where the log starts.
+        let log = BrokerLog(open());
+        let offsets = log.0.known_snapshot().await?.offsets();
+        let start = before.offsets().start.min(offsets.end);
+        if records > 0 && start > offsets.start {
+            log.record(start, &EpochHistory::default()).await?;
         }
     }
     Ok(segments)

@@ -15,7 +15,7 @@ use super::{BrokerState, Host, REST, TICK};
 use crate::format::{EpochHistory, parse_partition_metadata};
 use crate::log::BrokerLog;
 use crate::log::kafka::{PARTITION_METADATA, read_optional};
-use crate::storage::{LEASE, TopicIdPartition, TopicKey, TopicPartition};
+use crate::storage::{LEASE, Owner, TopicIdPartition, TopicKey, TopicPartition};
 use crate::{Error, ErrorKind, Result};
 
 /// Partitions that are brought up to date at once. The first time, each lists its keys.
@@ -66,6 +66,11 @@ impl Keeper {
         }
     }
 
+    /// The log start at the last report.
+    pub(super) fn start(&self, partition: &TopicPartition) -> Option<i64> {
+        self.led.lock().get(partition).map(|led| led.start)
+    }
+
     /// The log of a partition that Kafka tiers, and whether it has only now been opened.
     pub(super) fn log(&self, partition: &TopicIdPartition) -> (BrokerLog, bool) {
         let mut all = self.led.lock();
@@ -79,7 +84,14 @@ impl Keeper {
     /// Drops what is known of a partition.
     pub(super) fn forget(&self, partition: &TopicIdPartition) {
         if let Some(led) = self.led.lock().get_mut(partition.name()) {
-            (led.log, led.due) = (None, None);
+            led.due = None;
+        }
+        self.close(partition);
+    }
+
+    fn close(&self, partition: &TopicIdPartition) {
+        if let Some(led) = self.led.lock().get_mut(partition.name()) {
+            led.log = None;
         }
         self.host.segue.forget_partition(partition);
     }
@@ -87,7 +99,7 @@ impl Keeper {
     /// Another cluster may change a partition in ways that no refresh expects.
     pub(super) fn note_failure(&self, partition: &TopicIdPartition, error: &Error) {
         if error.kind() == ErrorKind::Conflict {
-            self.forget(partition);
+            self.close(partition);
         }
     }
 
@@ -141,11 +153,11 @@ impl Keeper {
             let (partition, start, history) = &due;
             if is_tiered || stored.contains(&TopicKey::of(partition)) {
                 match self.record(partition, *start, history, is_tiered).await {
-                    Err(error) if error.is_damage() || error.kind() == ErrorKind::Conflict => {
+                    Err(error) if error.is_damage() => {
                         tracing::warn!(%partition, %error, "the log start is not recorded");
-                        self.note_failure(partition, &error);
                     }
-                    recorded => recorded?,
+                    // The topic may be given back to this cluster.
+                    recorded => recorded.inspect_err(|e| self.note_failure(partition, e))?,
                 }
             }
             if let Some(led) = self.led.lock().get_mut(partition.name()) {
@@ -167,12 +179,13 @@ impl Keeper {
         is_tiered: bool,
     ) -> Result<()> {
         let (segue, topic) = (&self.host.segue, TopicKey::of(partition));
+        let cluster = self.host.cluster_id();
+        let check = |owner: &mut Owner| owner.clone().claim(cluster.as_deref());
+        let owner = segue.bucket().owners().update(&topic, LEASE, check).await?;
         let unknown = BrokerLog(segue.unloaded_log(partition.clone()));
-        if !is_tiered && !unknown.is_kafkas().await? {
-            let restored = segue.bucket().owners().get(&topic).await?.restored_epochs;
-            if !restored.contains_key(&partition.partition()) {
-                return Ok(());
-            }
+        let is_restored = owner.restored_epochs.contains_key(&partition.partition());
+        if !is_tiered && !is_restored && !unknown.is_kafkas().await? {
+            return Ok(());
         }
         let (log, _) = self.log(partition);
         if log.is_recorded(start, history).await? {

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::future::{OptionFuture, join_all};
 use futures::{FutureExt, stream};
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -39,6 +40,9 @@ const TICK: Duration = Duration::from_secs(1);
 
 /// How long background work rests after a failure that the store's own retries did not cure.
 const REST: Duration = Duration::from_secs(10);
+
+/// A consumer's default fetch, and the batch that it may cut.
+const FIRST_FETCH: u64 = 9 << 17;
 
 /// What a broker knows of itself.
 #[derive(Debug, Clone, Default)]
@@ -72,7 +76,7 @@ pub struct Plugin {
     host: Arc<Host>,
     keeper: Arc<Keeper>,
     deletions: Arc<Deletions>,
-    _tasks: Tasks,
+    tasks: Tasks,
 }
 
 /// The bucket, and the broker that is using it.
@@ -139,7 +143,7 @@ impl Plugin {
             host,
             keeper,
             deletions,
-            _tasks: tasks,
+            tasks,
         }
     }
 
@@ -275,9 +279,33 @@ impl Plugin {
         unchecked::batches(segue, segment, range, bytes).await
     }
 
+    /// Kafka asks for a segment's three indexes and then its data, one after another. This asks for them at once. The
+    /// position of the data is known only at the start of the log, where a new consumer begins.
+    fn anticipate(&self, segment: &Segment) {
+        let (segue, segment) = (self.host.segue.clone(), segment.clone());
+        if !segue.prefetcher().keeps_bytes() {
+            return;
+        }
+        let is_first =
+            self.keeper.start(segment.partition().name()) == Some(segment.start_offset());
+        self.tasks.detach(async move {
+            let aborts = (!segment.is_transaction_index_empty()).then_some(IndexType::Transaction);
+            let indexes = aborts.into_iter().chain([IndexType::Timestamp]);
+            let indexes = join_all(indexes.map(|index| segue.fetch_index(&segment, index)));
+            let data =
+                is_first.then(|| segue.fetch_log_segment(&segment, None, 0, Some(FIRST_FETCH - 1)));
+            // Kafka's own calls report what fails.
+            drop(tokio::join!(indexes, OptionFuture::from(data)));
+            Ok(())
+        });
+    }
+
     /// Reads an index. One that the segment lacks is [`NotFound`](ErrorKind::NotFound).
     pub async fn fetch_index(&self, segment: &Segment, index: IndexType) -> Result<Bytes> {
         let segue = &self.host.segue;
+        if index == IndexType::Offset {
+            self.anticipate(segment);
+        }
         let read = async {
             let stored = segue.fetch_index(segment, index).await?;
             if segue

@@ -111,7 +111,14 @@ pub(super) async fn index(
         IndexType::Timestamp => Ok(Hints::Times.cautious(&stored)),
         IndexType::Transaction if !stored.is_empty() => {
             let aborts = confirmed_aborts(segue, segment, &stored).await;
-            aborts.inspect_err(|_| segue.forget(segment))
+            aborts.map_err(|error| {
+                segue.forget(segment);
+                // Kafka takes "not found" for "no aborts", and remembers it.
+                if error.kind() == ErrorKind::NotFound {
+                    return Error::corrupt(format!("its aborts cannot be confirmed: {error}"));
+                }
+                error
+            })
         }
         _ => Ok(stored),
     }

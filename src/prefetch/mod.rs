@@ -49,7 +49,7 @@ pub struct Prefetcher {
 pub struct PrefetchStats {
     /// Bytes held against the budget: downloads in flight, unread and cached data, and indexes.
     pub bytes_held: u64,
-    /// The part of those that is in readers' windows.
+    /// The part of those that readers hold.
     pub bytes_pinned: u64,
     /// Readers that are tracked, with or without an open stream.
     pub readers: usize,
@@ -79,6 +79,11 @@ impl Prefetcher {
     /// Its memory, readers and requests.
     pub fn stats(&self) -> PrefetchStats {
         self.driver.stats()
+    }
+
+    /// Whether what one call has downloaded serves the next.
+    pub(crate) fn keeps_bytes(&self) -> bool {
+        self.mode != PrefetchMode::Off
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(segment = %segment, start = start, end = end))]

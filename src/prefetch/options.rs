@@ -50,7 +50,7 @@ impl FromStr for PrefetchMode {
     }
 }
 
-/// Settings for a [`Prefetcher`](super::Prefetcher). Windows, request sizes and hedging adapt by
+/// Settings for a [`Prefetcher`](super::Prefetcher). How far it reads ahead, request sizes and hedging adapt by
 /// themselves and have no settings.
 #[derive(Clone)]
 #[must_use]

@@ -100,7 +100,7 @@ impl Takeover {
                     return Err(changed());
                 }
                 owner.cluster_id = Some(cluster_id.to_owned());
-                owner.restored_epochs = epochs.clone();
+                (owner.restored_epochs, owner.pending) = (epochs.clone(), false);
                 Ok(())
             })
         };

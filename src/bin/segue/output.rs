@@ -6,6 +6,7 @@
 
 use std::io::{self, BufWriter, Write};
 use std::mem;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -34,22 +35,26 @@ pub fn print_json(value: &impl Serialize) -> Outcome {
 pub struct Output {
     buffer: Vec<u8>,
     chunks: mpsc::Sender<Bytes>,
+    /// Buffers that have been written. A new one for each chunk would cost a page fault for each page.
+    spares: Receiver<Bytes>,
     written: oneshot::Receiver<io::Result<()>>,
 }
 
 impl Output {
     pub fn open() -> Outcome<Self> {
         let (chunks, queue) = mpsc::channel(QUEUE);
+        let (spent, spares) = sync_channel(QUEUE);
         let (done, written) = oneshot::channel();
         // Not one of the runtime's threads, whose shutdown would wait for a stalled pipe.
         let writer = std::thread::Builder::new().name("stdout".into());
         let spawned = writer.spawn(move || {
-            let _ = done.send(write_chunks(queue));
+            let _ = done.send(write_chunks(queue, &spent));
         });
         spawned.map_err(failure)?;
         Ok(Self {
             buffer: Vec::new(),
             chunks,
+            spares,
             written,
         })
     }
@@ -73,7 +78,11 @@ impl Output {
         }
         // Leaves room for the append that exceeds `CHUNK`.
         let room = 2 * CHUNK;
-        let mut bytes = Bytes::from(mem::replace(&mut self.buffer, Vec::with_capacity(room)));
+        let mut next = self.spares.try_recv().map(Vec::from).unwrap_or_default();
+        next.clear();
+        next.shrink_to(room);
+        next.reserve(room);
+        let mut bytes = Bytes::from(mem::replace(&mut self.buffer, next));
         // In pieces, so that the queue's length bounds its bytes whatever the size of a record.
         while !bytes.is_empty() {
             let piece = bytes.split_to(bytes.len().min(room));
@@ -124,10 +133,13 @@ impl Write for Chunks {
     }
 }
 
-fn write_chunks(mut queue: mpsc::Receiver<Bytes>) -> io::Result<()> {
+fn write_chunks(mut queue: mpsc::Receiver<Bytes>, spent: &SyncSender<Bytes>) -> io::Result<()> {
     let mut stdout = unbuffered_stdout()?;
     while let Some(chunk) = queue.blocking_recv() {
         stdout.write_all(&chunk)?;
+        if chunk.is_unique() {
+            let _ = spent.try_send(chunk);
+        }
     }
     stdout.flush()
 }

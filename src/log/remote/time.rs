@@ -33,7 +33,8 @@ async fn find(log: &RemoteLog, snapshot: &Snapshot, timestamp: i64) -> Result<Op
         }
         let span = snapshot.require(offset)?;
         // A segment has no greatest timestamp if a broker tiered batches that have none.
-        if !(0..timestamp).contains(&span.segment.max_timestamp()) {
+        let least = span.segment.format().map_or(0, |_| i64::MIN);
+        if !(least..timestamp).contains(&span.segment.max_timestamp()) {
             let mut walk = match skip_by_index(log, &span, timestamp).await? {
                 Some(walk) => walk,
                 None => Walk::new(log.clone(), offset).await?,

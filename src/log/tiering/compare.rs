@@ -250,6 +250,20 @@ impl Pair {
         if segment.id().is_copy_of(whole.id(&epochs)) {
             return Ok(None);
         }
+        // The id of an opaque segment covers the header too.
+        if segment.is_opaque() && is_twin && !is_opaque && whole.size == segment.size() {
+            let Outline {
+                path,
+                memory,
+                offsets,
+                ..
+            } = whole.clone();
+            let (plain, _) =
+                blocking(move || Outline::of_opaque(&path, memory, offsets, |_| {})).await?;
+            if segment.id().is_copy_of(plain.id(&epochs)) {
+                return Ok(None);
+            }
+        }
         let notes = segment.notes();
         if notes.is_none() && files.len() == 1 && files[0].size == segment.size() && is_kafka {
             let old = blocking(move || files[0].id_by_last_batch(&epochs)).await;

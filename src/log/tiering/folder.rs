@@ -67,7 +67,7 @@ impl Round {
         let same_log = async {
             let branch = Branch::of(&local, &earlier)?;
             let runner = Runner::new(&log, &branch);
-            runner.check_owner(&local).await?;
+            runner.check_owner(local.cluster_id.clone()).await?;
             let findings = compare(&log, &local, &branch, false, &mut self.cache.compared).await?;
             Ok::<_, Error>(findings.share_records || local.offsets.start == earlier.offsets().end)
         };

@@ -177,6 +177,7 @@ impl RemoteLog {
         let runner = Runner::new(self, &branch);
         runner.check_broker(None)?;
         if is_due(&branch, &expiry) {
+            runner.check_owner(None).await?;
             let mut bounds = branch.snapshot.bounds();
             bounds.start = expiry.start;
             runner.expire(bounds, &expiry.garbage, progress).await?;
@@ -257,6 +258,7 @@ pub(crate) async fn delete_orphans(log: &RemoteLog, age: Duration) -> Result<Vec
     let branch = log.branch(log.fresh_snapshot(Depth::WHOLE).await?)?;
     let (runner, contents) = (Runner::new(log, &branch), &branch.snapshot.contents);
     runner.check_broker(None)?;
+    runner.check_owner(None).await?;
     let (mut gaps, mut garbage) = (branch.snapshot.gaps(), Garbage::default());
     gaps.extend(branch.snapshot.lost_start().map(|hole| hole.offsets));
     for orphan in &contents.orphans {

@@ -50,7 +50,7 @@ impl Round {
             Err(error) if self.settings.dry_run => self.report.warn([error.to_string()]),
             checked => checked?,
         }
-        runner.check_owner(local).await?;
+        runner.check_owner(local.cluster_id.clone()).await?;
         let compared = &mut self.cache.compared;
         let findings = compare(log, local, &branch, self.settings.repair, compared).await?;
         branch.snapshot = branch.snapshot.without_damaged(&findings.damage);

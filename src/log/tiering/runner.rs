@@ -77,19 +77,29 @@ impl<'a> Runner<'a> {
         Err(Error::new(ErrorKind::Conflict, message))
     }
 
-    /// Fails if the writer is of a Kafka cluster, and another owns the topic.
+    /// Fails if the writer is of a Kafka `cluster`, and another owns the topic. A writer that knows of none must leave a
+    /// restored topic alone, since its brokers serve segments that none of them tiered.
     pub(super) fn check_owner(
         &self,
-        local: &Inventory,
+        cluster: Option<String>,
     ) -> impl Future<Output = Result<()>> + use<> {
-        let (bucket, cluster) = (
-            self.stored.map(|s| s.bucket().clone()),
-            local.cluster_id.clone(),
-        );
+        let is_guarded = cluster.is_some() || !self.log.guards.overrides_broker;
+        let bucket = self
+            .stored
+            .filter(|_| is_guarded)
+            .map(|s| s.bucket().clone());
         let topic = TopicKey::of(self.branch.snapshot.partition());
+        let check = move |owner: &mut Owner| match &cluster {
+            None if owner.restored_epochs.is_empty() => Ok(()),
+            None => {
+                let message = "a restored cluster serves it, which would not learn of the change; use --force only \
+                               if no broker uses these segments any more";
+                Err(Error::new(ErrorKind::Conflict, message))
+            }
+            Some(cluster) => owner.clone().claim(Some(cluster)),
+        };
         async move {
-            if let Some((bucket, cluster)) = bucket.zip(cluster) {
-                let check = |owner: &mut Owner| owner.clone().claim(Some(&cluster));
+            if let Some(bucket) = bucket {
                 bucket.owners().update(&topic, LEASE, check).await?;
             }
             Ok(())

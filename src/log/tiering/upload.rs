@@ -234,7 +234,7 @@ impl<'a> Uploader<'a> {
     async fn copy(&self, upload: Upload, scan: Described, gate: Option<Gate>) -> Result<Segment> {
         let (log, (segment, Scanned { file, data, .. })) = (self.runner.log, scan);
         let (storage, catalog) = (log.storage(), &log.timeline.catalog);
-        let is_owner = self.runner.check_owner(self.local);
+        let is_owner = self.runner.check_owner(self.local.cluster_id.clone());
         let gate = OptionFuture::from(gate).map(|open| open.unwrap_or(Ok(())));
         let gate = gate.and_then(|()| is_owner).boxed().shared();
         let data = data.checked(file.clone(), gate.clone());

@@ -15,13 +15,13 @@
 //!    *horizon* of half a second or their next fetch, and to no more than 16 times what they have read. One with more
 //!    than an equal share of the budget goes last.
 //! 2. **Evict the latest deadline first**, and for a prefetch only if it is far later than that one's own. The chunk that
-//!    a stream is reading is never evicted, so every stream makes progress. When waiting readers have had to evict, or
+//!    a stream is in stays until that has been silent for a second, so every stream makes progress. When waiting readers have had to evict, or
 //!    have found the cache too small, prefetches leave a *reserve* free for a while.
 //! 3. **One [congestion window](link) is the only meaning of "full".** No prefetch starts while that many bytes are in
 //!    flight. It follows the link's rate, and is cut when bytes queue or the store throttles.
 //! 4. **A request is the largest that fits its slack**, so that one connection keeps ahead of the reader even after a
-//!    late first byte. It is no larger than what the reader has read, than its share of the budget, or than a part of
-//!    the window. A request that will miss its deadline is raced by a second one, a *hedge*, from one token bucket.
+//!    late first byte. Beyond 1 MiB or a fetch, it is no larger than twice what the reader has read, than its share of the
+//!    budget, or than a part of the window. A request that will miss its deadline is raced by a second one, a *hedge*, from one token bucket.
 //!
 //! The first two are the rules of Cao, Felten, Karlin and Li (1995). Readers of many partitions fall out of step by
 //! themselves: each takes a large request in its turn, while the others are partway through theirs.
@@ -262,12 +262,7 @@ impl Planner {
     /// A stream asks for more. It must not have reached its end.
     pub(super) fn next(&mut self, id: ReaderId) -> Next {
         if let Some(reader) = self.readers.get_mut(id) {
-            // A stream that takes its time is no short fetch.
-            let taken = reader.taken();
-            let is_slow = reader.rhythm.time_for(taken, Some(0)) >= self.network.late();
-            reader
-                .first
-                .take_if(|first| taken >= *first || (is_slow && taken >= *first / 2));
+            reader.polled(self.network.late(), self.now);
         }
         self.claim(id);
         let Some(reader) = self.readers.get_mut(id) else {
@@ -321,10 +316,7 @@ impl Planner {
         let was_limited = self.chunks.in_flight() + grew >= self.link.window();
         self.link.arrived(bytes, &self.network);
         for (id, _) in holders {
-            let reader = self.readers.get(id);
-            if reader.is_some_and(|r| r.waiting_since.is_some() && !r.is_starved(&self.chunks)) {
-                self.wake(id);
-            }
+            self.end_wait(id);
         }
         if complete || cancelled.is_some() || was_limited {
             self.schedule();
@@ -405,7 +397,7 @@ impl Planner {
         self.sweep_at.get_or_insert(self.now + PERIOD);
     }
 
-    /// Changes the bytes that chunks may pin. Returns false, and changes nothing, if the chunks that
+    /// Changes the bytes that chunks may pin. Returns false, and keeps the old limit, if the chunks that
     /// readers are on need more.
     pub(super) fn set_limit(&mut self, limit: u64) -> bool {
         let fits = self.make_room(self.limit.saturating_sub(limit), None);
@@ -461,6 +453,16 @@ impl Planner {
         }
         self.warming.clear();
         (self.sweep_at, self.hedge_at) = (None, None);
+    }
+
+    fn end_wait(&mut self, id: ReaderId) {
+        if self
+            .readers
+            .get_mut(id)
+            .is_some_and(|reader| reader.end_wait(&self.chunks, self.now))
+        {
+            self.wake(id);
+        }
     }
 
     fn wake(&mut self, id: ReaderId) {

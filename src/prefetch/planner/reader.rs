@@ -46,7 +46,9 @@ pub(super) struct Reader {
     pub(super) keeps_fetch: bool,
     /// How long after the last fetch its latest began.
     pub(super) gap: Time,
-    /// When it began to wait for bytes. Cleared once it reads some.
+    /// The time that it has spent since its last piece, without its waits.
+    spent: Time,
+    /// When it began to wait for bytes. Cleared once there are some.
     pub(super) waiting_since: Option<Time>,
     pub(super) failure: Option<Error>,
     pub(super) last_active: Time,
@@ -78,6 +80,7 @@ impl Reader {
             repeated: None,
             keeps_fetch: false,
             gap: Time::ZERO,
+            spent: Time::ZERO,
             waiting_since: None,
             failure: None,
             last_active: now,
@@ -239,20 +242,32 @@ impl Reader {
         self.held.range(..spot).filter_map(unread).sum()
     }
 
-    /// Whether it is inactive only because it is waiting for bytes.
-    pub(super) fn is_starved(&self, chunks: &Chunks) -> bool {
-        self.waiting_since.is_some() && self.failure.is_none() && self.available(chunks).is_none()
+    /// Its stream asks for more.
+    pub(super) fn polled(&mut self, late: Time, now: Time) {
+        if self.waiting_since.is_none() {
+            self.spent += now - std::mem::replace(&mut self.last_active, now);
+        }
+        // A stream that takes its time is no short fetch.
+        let taken = self.taken();
+        let is_slow = self.rhythm.time_for(taken, Some(0)) >= late;
+        self.first
+            .take_if(|first| taken >= *first || (is_slow && taken >= *first / 2));
+    }
+
+    /// Ends its wait if it has bytes to take, and returns whether it did. Its caller may never come for them.
+    pub(super) fn end_wait(&mut self, chunks: &Chunks, now: Time) -> bool {
+        let ends = self.waiting_since.is_some() && self.available(chunks).is_some();
+        if ends {
+            (self.waiting_since, self.last_active) = (None, now);
+        }
+        ends
     }
 
     pub(super) fn advance(&mut self, bytes: u64, now: Time) {
-        let waited_from = self.waiting_since.take().unwrap_or(now);
         self.position += bytes;
-        self.rhythm.took(
-            bytes,
-            self.taken(),
-            waited_from.saturating_sub(self.last_active),
-        );
-        self.last_active = now;
+        let spent = std::mem::take(&mut self.spent);
+        self.rhythm.took(bytes, self.taken(), spent);
+        (self.waiting_since, self.last_active) = (None, now);
         let spot = self.spot();
         self.barrier.take_if(|barrier| *barrier < spot);
     }

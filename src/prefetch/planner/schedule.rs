@@ -120,10 +120,8 @@ impl Planner {
             self.demand.pop_front();
             if let Some(reader) = self.readers.get_mut(id) {
                 reader.demanding = false;
-                if reader.waiting_since.is_some() && !reader.is_starved(&self.chunks) {
-                    self.wake(id);
-                }
             }
+            self.end_wait(id);
             self.rank(id, true);
         }
         while let Some(id) = self.readers.earliest() {
@@ -150,7 +148,7 @@ impl Planner {
         }
         largest = largest
             .min(self.link.window() / 6)
-            .min(reader.rhythm.total());
+            .min(2 * reader.rhythm.total());
         // A part of a fetch would save its reader no round trip, and more is not worth the memory where that is short.
         let size = match reader
             .rest_of_fetch(ahead)

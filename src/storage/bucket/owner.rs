@@ -41,6 +41,9 @@ pub(crate) struct Owner {
     pub(crate) deleted_at: Option<i64>,
     /// If the cluster was restored: the first leader epoch that is its own, by partition.
     pub(crate) restored_epochs: BTreeMap<i32, i32>,
+    /// Whether the objects of the owners before it are still being set aside.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) pending: bool,
 }
 
 impl Owner {
@@ -49,6 +52,11 @@ impl Owner {
         refuse_read_only(cluster)?;
         match (&self.cluster_id, cluster) {
             (None, _) => self.cluster_id = cluster.map(str::to_owned),
+            (Some(owner), _) if self.pending => {
+                return Err(refusal(format!(
+                    "it is being given to the cluster {owner}; if `segue owner` was interrupted, run it again"
+                )));
+            }
             (Some(owner), Some(cluster)) if owner == cluster => {}
             (Some(owner), Some(cluster)) => {
                 return Err(refusal(format!(

@@ -15,7 +15,7 @@ use crate::log::harness::{FORKED, from_offset, open, paged, streamed};
 use crate::replication::memory_log::MemoryLog;
 use crate::support::assert_fails;
 use crate::support::formats::{Framed, HEADER, SWITCH, framed};
-use crate::support::segments::{LOG, key, keys, put_object};
+use crate::support::segments::{LOG, delete_object, key, keys, put_object};
 
 fn entries(offsets: Range<i64>, epochs: Epochs<'_>) -> Vec<Batch> {
     batches(offsets, epochs).iter().map(framed).collect()
@@ -416,6 +416,13 @@ async fn opaque_segments_are_read_through_a_format_and_continued_in_it() {
         .unwrap();
     let bytes = fetched.bytes.into_bytes().await.unwrap();
     assert_eq!(bytes, joined(&entries(0..100, ONE_EPOCH)));
+
+    delete_object(&store.objects(), &key(&names[0], LOG)).await;
+    tier(&store, &[0, 100], ONE_EPOCH).await;
+    assert_eq!(
+        streamed(&self::log(&store).await, 0).await,
+        entries(0..200, ONE_EPOCH)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -455,4 +462,15 @@ async fn a_buffer_holds_small_entries_in_little_more_than_their_bytes() {
             buffer.size()
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_search_by_time_reads_no_data_of_a_format_that_has_no_times() {
+    let store = TestStore::default();
+    let log = open(&store).await.format(&Lines);
+    give(Tiering::new(&log), b"0\n1\n", 0..2, ONE_EPOCH)
+        .await
+        .unwrap();
+    assert_eq!(log.offset_for_timestamp(5).await.unwrap(), None);
+    assert!(store.gets(LOG).is_empty());
 }

@@ -2,6 +2,7 @@
 
 mod deletions;
 mod owners;
+mod reads;
 mod records;
 mod unchecked;
 
@@ -65,6 +66,8 @@ impl Broker {
         let segment = describe(offsets, epochs, bytes.len() as u64).to_builder();
         let segment = segment.broker_id(1).event_timestamp(1).build()?;
         let data = LogSegmentData::from_bytes(bytes)
+            .with_index(IndexType::Offset, vec![0; 8])
+            .with_index(IndexType::Timestamp, vec![0; 12])
             .with_index(IndexType::LeaderEpoch, checkpoint(epochs));
         let start = Some(self.state.log_starts[0].1);
         self.plugin

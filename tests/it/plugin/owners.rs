@@ -1,13 +1,14 @@
 //! Who may write a topic.
 
 use segue::ErrorKind::{Conflict, NotFound, NotReady};
+use segue::log::Retention;
 use segue::metrics::REFUSED_WRITES;
 use segue::owners::{set_owner, status};
 use segue::plugin::Deletion;
 
 use super::{Broker, restore, restoring, settle, verify};
-use crate::log::fixtures::{Epochs, ONE_EPOCH, batches};
-use crate::log::harness::{open, streamed};
+use crate::log::fixtures::{Epochs, Folder, ONE_EPOCH, batches};
+use crate::log::harness::{open, streamed, upload};
 use crate::support::metrics::Metrics;
 use crate::support::segments::{INDEXES, MANIFEST, get_object, keys, put_object, segment_keys};
 use crate::support::store::{Fault, Operation, TestStore};
@@ -237,5 +238,125 @@ async fn an_encrypted_topic_takes_clear_text_only_if_that_is_asked_for() {
         assert_eq!(segment_keys(&store.objects()).await, before);
         let broker = Broker::start_with(&store, "a", &reader().clear_text(true)).await;
         broker.copy(10..20).await.unwrap();
+    }
+}
+
+async fn take_over(store: &TestStore, groups: i32) -> String {
+    let id = restore(store, |r| r.take_over(true).metadata_partitions(groups));
+    id.await.unwrap().to_string()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cluster_never_loses_its_own_segments_to_an_earlier_attempt_at_its_restore() {
+    const TWICE: Epochs<'static> = &[(0, 0), (1001, 20), (2002, 40)];
+    let (store, log) = (TestStore::default(), async |store| {
+        streamed(&open(store).await, 0).await
+    });
+    Broker::start(&store, "old").await.fill(2).await;
+    let ids = [
+        take_over(&store, 1).await,
+        take_over(&store, 2).await,
+        take_over(&store, 1).await,
+    ];
+    let (bucket, id) = (store.bucket(), &ids[0]);
+    assert!(ids[1] != *id && ids[2] == *id);
+    Broker::start(&store, id)
+        .await
+        .copy_on(20..40, RESTORED)
+        .await
+        .unwrap();
+    let later = take_over(&store, 1).await;
+    Broker::start(&store, &later)
+        .await
+        .copy_on(40..50, TWICE)
+        .await
+        .unwrap();
+
+    for (cluster, set_aside, expected) in [
+        (&**id, 1, batches(0..40, RESTORED)),
+        (id, 0, batches(0..40, RESTORED)),
+        ("old", 1, batches(0..20, ONE_EPOCH)),
+        (&later, 0, batches(0..50, TWICE)),
+    ] {
+        let transfers = set_owner(&bucket, cluster, &[]).await.unwrap();
+        assert_eq!(
+            (transfers[0].set_aside, log(&store).await),
+            (set_aside, expected)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_interrupted_change_of_owner_stops_writes_until_it_is_finished() {
+    let store = TestStore::default();
+    let (bucket, live) = (store.bucket(), Broker::start(&store, "live").await);
+    live.fill(2).await;
+    let mistake = Broker::start(&store, &take_over(&store, 1).await).await;
+    mistake.copy_on(20..40, RESTORED).await.unwrap();
+
+    assert!(
+        tokio::time::timeout(secs(1), set_owner(&bucket, "live", &[]))
+            .await
+            .is_err()
+    );
+    assert_fails(live.copy(20..30).await, Conflict, "run it again");
+    assert_eq!(
+        set_owner(&bucket, "live", &[]).await.unwrap()[0].set_aside,
+        1
+    );
+    live.copy(20..30).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_topic_is_left_alone_by_whoever_is_not_known_to_have_had_it() {
+    let (store, folder) = (
+        TestStore::default(),
+        Folder::orders(&[0, 10, 20, 20], ONE_EPOCH),
+    );
+    upload(&store, &folder).await.unwrap();
+    let id = take_over(&store, 1).await;
+    let before = keys(&store.objects()).await;
+
+    assert_fails(
+        set_owner(&store.bucket(), "mistyped", &[]).await,
+        NotFound,
+        "name the topics",
+    );
+    let expired = open(&store)
+        .await
+        .apply_retention(Retention::BelowOffset(10))
+        .await;
+    assert_fails(expired, Conflict, "a restored cluster serves it");
+    let longer = Folder::orders(&[0, 10, 20, 30, 30], ONE_EPOCH);
+    assert_fails(
+        upload(&store, &longer).await,
+        Conflict,
+        "a restored cluster serves it",
+    );
+    assert_eq!(
+        (keys(&store.objects()).await, owner(&store).await),
+        (before, Some(id))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn deleted_records_stay_deleted_when_a_topic_is_given_back() {
+    for (before, meanwhile) in [(3, 3), (0, 7)] {
+        let store = TestStore::default();
+        let mut live = Broker::start(&store, "live").await;
+        live.fill(2).await;
+        live.set_start(before);
+        settle().await;
+        let mut mistake = Broker::start(&store, &take_over(&store, 1).await).await;
+        mistake.set_start(before);
+        for start in (20..140).step_by(10) {
+            mistake.copy_on(start..start + 10, RESTORED).await.unwrap();
+        }
+        live.set_start(meanwhile);
+        settle().await;
+
+        set_owner(&store.bucket(), "live", &[]).await.unwrap();
+        settle().await;
+        assert_eq!(verify(&store).await.offsets, Some(meanwhile..20));
     }
 }

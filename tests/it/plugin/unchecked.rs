@@ -152,3 +152,12 @@ async fn no_flipped_bit_in_an_index_skips_a_record_or_shows_an_aborted_one() {
     };
     flip_each(INDEXES, bits).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_segment_whose_data_is_lost_is_not_taken_to_have_no_aborts() {
+    let (store, segment) = stored().await;
+    crate::support::segments::delete_object(&store.objects(), &key(&segment, LOG)).await;
+    let plugin = Plugin::start(stack(&store)).await;
+    let error = aborts(&plugin, &segment).await.unwrap_err();
+    assert_eq!(error.kind(), segue::ErrorKind::Corrupt, "{error}");
+}

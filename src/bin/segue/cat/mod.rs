@@ -7,12 +7,14 @@ mod encode;
 
 use std::io::{self, IsTerminal};
 use std::ops::Range;
+use std::time::Duration;
 
-use futures::{FutureExt, StreamExt};
+use futures::StreamExt;
 use indicatif::ProgressBar;
 use segue::format::{Batch, Record};
 use segue::log::{LogSource, RemoteLog};
 use segue::{Error, ErrorKind};
+use tokio::time::timeout;
 
 use self::encode::Encoder;
 use crate::console::{Console, Unit};
@@ -21,6 +23,9 @@ use crate::output::Output;
 use crate::select::PartitionArgs;
 use crate::store::{PrefetchFlags, StoreArgs};
 use crate::values::Place;
+
+/// What has been read is written once the store has kept it waiting this long. A write for every wait would be costly.
+const LINGER: Duration = Duration::from_millis(50);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -188,10 +193,9 @@ impl Transfer {
             false => log.batches(from),
         };
         while self.offsets.start < end && self.remaining != Some(0) {
-            let next = match batches.next().now_or_never() {
-                Some(next) => next,
-                // Flushes what has been read before waiting for the store.
-                None => {
+            let next = match timeout(LINGER, batches.next()).await {
+                Ok(next) => next,
+                Err(_) => {
                     self.output.flush().await?;
                     batches.next().await
                 }

@@ -449,3 +449,41 @@ fn churn(rng: &mut SmallRng) {
     );
     assert_eq!(rig.planner.next_tick(), None);
 }
+
+#[test]
+fn streams_that_gave_up_on_a_wait_do_not_keep_others_waiting() {
+    let mut rig = Rig::new(4 * MIB, true);
+    let mut open = |number| {
+        let (reader, _) = rig.open(&segment(number, 64 * MIB), None, 0, None);
+        assert_eq!(rig.poll(reader).unwrap(), None);
+        reader
+    };
+    let last = (0..40).map(&mut open).last().unwrap();
+
+    for _ in 0..40 {
+        rig.complete();
+        if rig.poll(last).unwrap().is_some() {
+            return;
+        }
+        rig.pass(Duration::from_secs(1));
+    }
+    panic!("it is starved");
+}
+
+#[test]
+fn a_stream_that_lost_its_chunk_keeps_the_one_that_it_then_asks_for() {
+    let mut rig = Rig::new(4 * MIB, true);
+    let (paused, _) = rig.open(&segment(0, 64 * MIB), None, 0, None);
+    rig.read(paused, 1);
+    let (busy, _) = rig.open(&segment(1, 4096 * MIB), None, 0, None);
+    rig.read(busy, 400 * MIB);
+    rig.pass(Duration::from_secs(10));
+    rig.read(busy, 420 * MIB);
+    assert!(rig.planner.readers.get(paused).unwrap().held.is_empty());
+    rig.planner.forget(segment(0, 64 * MIB).key());
+    rig.settle();
+
+    assert_eq!(rig.poll(paused).unwrap(), None);
+    rig.complete();
+    assert!(rig.poll(paused).unwrap().is_some());
+}

@@ -34,6 +34,8 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
   /** 0 before {@link #configure} and after {@link #close}. */
   private volatile long storage;
 
+  private volatile boolean isObserved;
+
   private volatile Broker broker;
 
   /** Kafka calls this, and then {@link #configure}. */
@@ -116,7 +118,10 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
       call(
           metadata,
           (handle, segment) -> {
-            Native.delete(handle, segment, Broker.deletion(), logStart(handle, metadata));
+            String why = Broker.deletion();
+            // A deleted topic has no log start, and its segments are deleted on the metadata thread.
+            boolean needsStart = why.equals("SEGMENT") || !isObserved;
+            Native.delete(handle, segment, why, needsStart ? logStart(handle, metadata) : -1);
             return null;
           });
     } catch (IOException e) {
@@ -139,7 +144,7 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
   private void watch(long handle) {
     while (storage == handle) {
       try {
-        Native.observe(handle, broker.describe());
+        observe(handle);
       } catch (IOException | RuntimeException e) {
         if (storage == handle) {
           LoggerFactory.getLogger(Broker.class).warn("Could not read the broker's state", e);
@@ -149,11 +154,16 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
     }
   }
 
+  private void observe(long handle) throws IOException {
+    Native.observe(handle, broker.describe());
+    isObserved = true;
+  }
+
   /** Also makes sure that the library knows the cluster before its first write. */
   private long logStart(long handle, RemoteLogSegmentMetadata metadata) throws IOException {
     TopicPartition partition = metadata.topicIdPartition().topicPartition();
     if (broker.logStart(partition) < 0) {
-      Native.observe(handle, broker.describe());
+      observe(handle);
     }
     return broker.logStart(partition);
   }

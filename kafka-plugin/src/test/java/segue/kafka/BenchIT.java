@@ -3,11 +3,8 @@ package segue.kafka;
 import static org.apache.kafka.common.IsolationLevel.READ_UNCOMMITTED;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
-import static segue.kafka.Checks.assertContains;
 
-import java.io.BufferedReader;
 import java.io.IOException;
-import java.io.Writer;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
@@ -40,7 +37,7 @@ import org.junit.jupiter.api.Test;
 final class BenchIT {
   private static final int MIB = 1 << 20;
   private static final int SEGMENT_BYTES = 16 * MIB;
-  private static final int RECORD_BYTES = 1024;
+  static final int RECORD_BYTES = 1024;
 
   /** Four times the plugin's default memory, so that no pass is served from the last one. */
   private static final int LOG_MIB = 1024;
@@ -50,25 +47,16 @@ final class BenchIT {
 
   private static final int REPLAYS = 5;
 
-  private static final int PARTITIONS = 32;
-
   /** The model's link, in MiB/s. */
   private static final double LINK = 600;
 
   /** An eighth of the plugin's memory, and under 1% of what is read after the first replay. */
   private static final int FLAT_MIB = 32;
 
-  /** A heap that is fixed and touched, so that what changes in the resident size is native. */
-  private static final List<String> JVM =
-      List.of("-Xms1g", "-Xmx1g", "-XX:+AlwaysPreTouch", "-XX:TieredStopAtLevel=4");
-
-  private final Path bucket = Host.WORK.resolve("s3/bench");
+  private final ModelledS3 model = new ModelledS3("bench");
+  private final Path bucket = model.bucket;
   private final Cluster cluster = new Cluster("broker", 1, 1);
   private final Node broker = cluster.broker(1);
-  private final Process model;
-  private final Writer commands;
-  private final BufferedReader answers;
-  private final String endpoint;
 
   /** A topic that is remote below {@code end}, and the offsets at which its segments start. */
   private record Log(Topic topic, long end, Set<Long> starts) {}
@@ -76,19 +64,11 @@ final class BenchIT {
   private record Pass(double mibPerSecond, List<Double> borderMs, List<Double> insideMs) {}
 
   BenchIT() throws IOException {
-    String s3Model = System.getProperty("s3.model");
-    broker.jvmOptions.addAll(JVM);
-    Files.createDirectories(bucket);
-    ProcessBuilder builder = new ProcessBuilder(s3Model, bucket.getParent().toString(), "instant");
-    model = builder.redirectError(ProcessBuilder.Redirect.INHERIT).start();
-    commands = model.outputWriter();
-    answers = model.inputReader();
-    endpoint = answers.readLine();
-    assertTrue(endpoint != null, "the S3 model did not start");
+    broker.jvmOptions.addAll(List.of(ModelledS3.BROKER_JVM));
   }
 
   @Test
-  void measure() throws Exception {
+  void measureOnePartition() throws Exception {
     Locale.setDefault(Locale.ROOT);
     String seed = System.getProperty("seed");
     start("off");
@@ -118,7 +98,7 @@ final class BenchIT {
         "%n| Partitions | From | MiB/s | Cores busy | CPU ms a MiB: %s |%n|---|---|--:|--:|%s%n",
         String.join(" | ", CpuProfile.PARTS), "--:|".repeat(CpuProfile.PARTS.size()));
     double one = compareWithDisk(1, seed);
-    double many = compareWithDisk(PARTITIONS, seed);
+    cluster.close();
 
     double shorter = quantile(within.borderMs(), 0.5) / quantile(across.borderMs(), 0.5);
     double faster = across.mibPerSecond() / within.mibPerSecond();
@@ -127,7 +107,6 @@ final class BenchIT {
     target("Median border wait, within / across", shorter, "at least 5", shorter >= 5);
     target("Throughput, across / within", faster, "at least 1.5", faster >= 1.5);
     target("1 partition: % of the disk's or the link's rate", one, "at least 80", one >= 80);
-    target(PARTITIONS + " partitions: % of that rate", many, "at least 80", many >= 80);
     target(
         "Resident MiB gained after the first GiB",
         growth,
@@ -136,22 +115,11 @@ final class BenchIT {
   }
 
   private void start(String mode) throws Exception {
-    String store = "s3://" + bucket.getFileName();
-    cluster
-        .tiering(
-            Map.of(
-                "store",
-                store,
-                "s3.endpoint",
-                endpoint,
-                "s3.region",
-                "us-east-1",
-                "prefetch",
-                mode))
-        .start();
+    cluster.tiering(model.settings(mode)).start();
   }
 
-  private Topic write(String name, Map<String, String> settings, int mib) throws Exception {
+  static Topic write(Cluster cluster, String name, Map<String, String> settings, int mib)
+      throws Exception {
     Topic topic = new Topic(cluster, name, settings, SEGMENT_BYTES, List.of(List.of(1)));
     byte[] value = new byte[RECORD_BYTES];
     new Random(0).nextBytes(value);
@@ -170,12 +138,12 @@ final class BenchIT {
   private double compareWithDisk(int partitions, String seed) throws Exception {
     Map<Topic, Long> ends = new HashMap<>();
     for (int number = 0; number < partitions; number++) {
-      Topic topic = write(partitions + "-" + number, Map.of(), LOG_MIB / partitions);
+      Topic topic = write(cluster, partitions + "-" + number, Map.of(), LOG_MIB / partitions);
       List<Path> files = Host.files(topic.folder(1), ".log");
       ends.put(topic, Host.baseOffset(files.get(files.size() - 1)));
     }
     double disk = medianRate(ends, "disk");
-    setModel("instant", seed);
+    model.setModel("instant", seed);
     for (Topic topic : ends.keySet()) {
       topic.set("remote.storage.enable", "true");
       topic.set("local.retention.bytes", "1");
@@ -183,7 +151,7 @@ final class BenchIT {
     for (Topic topic : ends.keySet()) {
       topic.awaitTiered();
     }
-    setModel("s3", seed);
+    model.setModel("s3", seed);
     double bucket = medianRate(ends, "bucket");
     return 100 * bucket / Math.min(disk, LINK);
   }
@@ -232,7 +200,7 @@ final class BenchIT {
   }
 
   private Log fill(String name, int mib) throws Exception {
-    Topic topic = write(name, Topic.TIERED, mib);
+    Topic topic = write(cluster, name, Topic.TIERED, mib);
     long end = topic.awaitTiered();
     assertTrue(end * RECORD_BYTES >= (long) mib * MIB - SEGMENT_BYTES, "records were lost");
     try (Stream<Path> files = Files.walk(bucket)) {
@@ -250,9 +218,9 @@ final class BenchIT {
     broker.stop();
     broker.emptyIndexCache();
     start(mode);
-    setModel("s3", seed);
+    model.setModel("s3", seed);
     read(warmUp);
-    setModel("s3", seed);
+    model.setModel("s3", seed);
     Pass pass = read(log);
     assertEquals(log.starts().size() - 1, pass.borderMs().size());
     System.out.printf(
@@ -264,12 +232,6 @@ final class BenchIT {
         quantile(pass.insideMs(), 0.5),
         pass.mibPerSecond());
     return pass;
-  }
-
-  private void setModel(String name, String seed) throws IOException {
-    commands.write("model " + name + " " + seed + "\n");
-    commands.flush();
-    assertContains(String.valueOf(answers.readLine()), "\"requests\"");
   }
 
   /** The clock starts at the first records, and so leaves out the consumer's own start. */

@@ -17,7 +17,10 @@ import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentId;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageManager.IndexType;
 
-/** A segment of one batch, whose records are arbitrary bytes. Each of its indexes holds the name of its type. */
+/**
+ * A segment of one batch, whose records are arbitrary bytes. Each of its indexes holds the name of
+ * its type.
+ */
 record Sample(RemoteLogSegmentMetadata metadata, LogSegmentData data, byte[] bytes) {
   /** Large enough to take several requests. */
   private static final int SIZE = 3 << 20;
