@@ -274,8 +274,8 @@ impl Planner {
         if let Some((chunk, end)) = reader.available(&self.chunks) {
             return Next::Bytes(chunk, reader.position..end);
         }
-        if reader.waiting_since.is_none() {
-            reader.waiting_since = Some(self.now);
+        reader.waiting_since.get_or_insert(self.now);
+        if !std::mem::replace(&mut reader.is_starved, true) {
             self.top_up(id);
         }
         Next::Wait

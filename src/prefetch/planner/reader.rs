@@ -48,8 +48,10 @@ pub(super) struct Reader {
     pub(super) gap: Time,
     /// The time that it has spent since its last piece, without its waits.
     spent: Time,
-    /// When it began to wait for bytes. Cleared once there are some.
+    /// When it began to wait for bytes. Cleared once it reads some.
     pub(super) waiting_since: Option<Time>,
+    /// Whether it still has none to take.
+    pub(super) is_starved: bool,
     pub(super) failure: Option<Error>,
     pub(super) last_active: Time,
     /// Whether it is in the queue of demands.
@@ -82,6 +84,7 @@ impl Reader {
             gap: Time::ZERO,
             spent: Time::ZERO,
             waiting_since: None,
+            is_starved: false,
             failure: None,
             last_active: now,
             demanding: false,
@@ -127,7 +130,7 @@ impl Reader {
             .time_for(ahead, taken)
             .max(seconds(ahead as f64 / top_rate));
         match self.overdue(now) {
-            None if self.waiting_since.is_some() => now + time,
+            None if self.is_starved => now + time,
             None => self.last_active + time,
             Some(overdue) => now + overdue + time,
         }
@@ -136,7 +139,7 @@ impl Reader {
     /// By how much its silence is longer than its rhythm explains.
     pub(super) fn overdue(&self, now: Time) -> Option<Time> {
         let silence = (now - self.last_active).checked_sub(self.rhythm.patience());
-        silence.filter(|_| self.waiting_since.is_none())
+        silence.filter(|_| !self.is_starved)
     }
 
     /// How many bytes it may have ahead: those that are due within two periods or four late first bytes, and at least its next fetch.
@@ -244,7 +247,7 @@ impl Reader {
 
     /// Its stream asks for more.
     pub(super) fn polled(&mut self, late: Time, now: Time) {
-        if self.waiting_since.is_none() {
+        if !self.is_starved {
             self.spent += now - std::mem::replace(&mut self.last_active, now);
         }
         // A stream that takes its time is no short fetch.
@@ -256,9 +259,9 @@ impl Reader {
 
     /// Ends its wait if it has bytes to take, and returns whether it did. Its caller may never come for them.
     pub(super) fn end_wait(&mut self, chunks: &Chunks, now: Time) -> bool {
-        let ends = self.waiting_since.is_some() && self.available(chunks).is_some();
+        let ends = self.is_starved && self.available(chunks).is_some();
         if ends {
-            (self.waiting_since, self.last_active) = (None, now);
+            (self.is_starved, self.last_active) = (false, now);
         }
         ends
     }
@@ -267,7 +270,7 @@ impl Reader {
         self.position += bytes;
         let spent = std::mem::take(&mut self.spent);
         self.rhythm.took(bytes, self.taken(), spent);
-        (self.waiting_since, self.last_active) = (None, now);
+        (self.waiting_since, self.is_starved, self.last_active) = (None, false, now);
         let spot = self.spot();
         self.barrier.take_if(|barrier| *barrier < spot);
     }

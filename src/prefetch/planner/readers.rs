@@ -204,7 +204,7 @@ impl Readers {
         }
         self.streams -= u64::from(reader.end.is_some());
         (reader.end, reader.waiting_since, reader.failure) = (None, None, None);
-        reader.last_active = now;
+        (reader.is_starved, reader.last_active) = (false, now);
         self.reindex(id);
     }
 

@@ -403,8 +403,7 @@ impl Planner {
 
     /// A reader's last chunk, unless its stream is reading that.
     fn spare(&self, reader: &Reader) -> Option<Spot> {
-        let is_stalled =
-            reader.waiting_since.is_none() && self.now - reader.last_active >= LONG_WAIT;
+        let is_stalled = !reader.is_starved && self.now - reader.last_active >= LONG_WAIT;
         let current = reader
             .current(&self.chunks)
             .filter(|_| reader.end.is_some() && !is_stalled);

@@ -388,7 +388,9 @@ fn runs_on_each_node_get_one_cluster_id_only_if_their_plans_agree() {
         assert!(shell.path(&format!("{node}/orders-0")).exists());
     }
 
-    shell.upload(Folder::orders(&[60, 80], ONE_EPOCH).path());
+    let later = Folder::orders(&[60, 80], ONE_EPOCH);
+    let upload = "upload {} store --include-active --force";
+    shell.run_on(upload, later.path()).ok();
     assert_ne!(id_of("--log-dir", "2"), id);
 }
 
@@ -505,7 +507,7 @@ fn status_shows_the_owner_that_a_restore_made_until_another_is_set() {
         .exits(1)
         .says("no topic other");
     shell
-        .run("owner store --set -old")
+        .run("owner store --set -old --topic orders")
         .ok()
         .prints(&format!("orders: the owner is -old, and was {id}"));
     assert_eq!(topic()["owner"], "-old");
