@@ -119,7 +119,8 @@ public final class SegueRemoteStorageManager implements RemoteStorageManager {
           metadata,
           (handle, segment) -> {
             String why = Broker.deletion();
-            // A deleted topic has no log start, and its segments are deleted on the metadata thread.
+            // A deleted topic has no log start, and its segments are deleted on the metadata
+            // thread.
             boolean needsStart = why.equals("SEGMENT") || !isObserved;
             Native.delete(handle, segment, why, needsStart ? logStart(handle, metadata) : -1);
             return null;
