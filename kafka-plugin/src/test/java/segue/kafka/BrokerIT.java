@@ -15,6 +15,8 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
 import org.apache.kafka.clients.consumer.Consumer;
 import org.apache.kafka.common.IsolationLevel;
 import org.junit.jupiter.api.AfterAll;
@@ -127,11 +129,11 @@ final class BrokerIT {
   }
 
   @Test
-  void retentionRemovesTheObjects() throws Exception {
+  void retentionLeavesOnlyThePartitionRecord() throws Exception {
     Topic topic = tiered("retention");
     assertTrue(hasObjects(topic), "nothing is in the bucket");
     topic.set("retention.ms", "1");
-    await("retention", () -> !hasObjects(topic));
+    await("retention", () -> keys(topic).size() == 1 && keys(topic).get(0).endsWith(".record"));
   }
 
   @Test
@@ -235,9 +237,14 @@ final class BrokerIT {
 
   /** Asks LocalStack itself, so that an object which segue would not list counts too. */
   private static boolean hasObjects(Topic topic) throws Exception {
+    return !keys(topic).isEmpty();
+  }
+
+  private static List<String> keys(Topic topic) throws Exception {
     String query = "?list-type=2&prefix=" + PREFIX + topic.partition.topic() + "-";
     HttpResponse<String> response = Host.get(ENDPOINT + "/" + BUCKET + query);
     assertEquals(200, response.statusCode());
-    return response.body().contains("<Key>");
+    Matcher found = Pattern.compile("<Key>(.*?)</Key>").matcher(response.body());
+    return found.results().map(key -> key.group(1)).toList();
   }
 }
