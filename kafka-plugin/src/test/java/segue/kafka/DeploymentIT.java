@@ -9,6 +9,7 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
 import java.util.Map;
+import java.util.regex.Pattern;
 import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 
@@ -79,16 +80,19 @@ final class DeploymentIT {
       expired.set("retention.ms", "1");
       deleted.delete();
       growing.write(500);
-      for (String topic : List.of("expired-\\S+/0{20}-", "deleted-", "growing-")) {
-        await(
-            "a refusal for " + topic,
-            () ->
-                broker.log().lines().anyMatch(l -> l.matches(".*/" + topic + ".*read-only, so.*")));
-      }
+      awaitRefusal(broker, "expired", "deleteLogSegmentData");
+      awaitRefusal(broker, "deleted", "deleteLogSegmentData");
+      awaitRefusal(broker, "growing", "copyLogSegmentData");
       growing.checkRead(READ_UNCOMMITTED);
       broker.stop();
       assertEquals(before, Host.contents(Path.of(store)));
     }
+  }
+
+  /** Kafka logs a line that names the partition, and under it the exception with its frames. */
+  private static void awaitRefusal(Node broker, String topic, String call) throws Exception {
+    Pattern refusal = Pattern.compile(topic + "-0.*\\R.*read-only, so.*(\\R.*){1,3}" + call);
+    await("a refusal for " + topic, () -> refusal.matcher(broker.log()).find());
   }
 
   private static String store(String name) {
