@@ -8,6 +8,7 @@ import static segue.kafka.Checks.assertContains;
 import static segue.kafka.Checks.await;
 
 import java.nio.file.Path;
+import java.time.Duration;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
@@ -15,6 +16,7 @@ import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
 import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.admin.RecordsToDelete;
+import org.apache.kafka.clients.consumer.Consumer;
 import org.apache.kafka.clients.producer.Producer;
 import org.apache.kafka.common.config.ConfigResource;
 import org.junit.jupiter.api.Tag;
@@ -43,7 +45,12 @@ final class OwnersIT {
       Map<Path, String> before = Host.contents(folder);
 
       restore(store, drill, "--read-only").orFail();
-      new Topic(drill.start(), topic.partition).delete();
+      Topic copy = new Topic(drill.start(), topic.partition);
+      // Kafka tells the plugin of a deletion only once it has loaded the segments' metadata.
+      try (Consumer<byte[], byte[]> consumer = copy.consumer(READ_UNCOMMITTED, 0)) {
+        await("a tiered record", () -> !consumer.poll(Duration.ofMillis(100)).isEmpty());
+      }
+      copy.delete();
       await("a refusal", () -> drill.broker(1).log().contains("comes from a read-only restore"));
       drill.broker(1).kill();
       assertContains(restore(store, restored, "--quiet").err(), "is still writing");
