@@ -19,8 +19,8 @@ const LABELS: [&str; 7] = [
     "partition:",
 ];
 
-/// Beyond what any cluster has, and small enough to plan in memory.
-pub(super) const MOST_PARTITIONS: i32 = 1_000_000;
+/// In one restore, whose plan takes a few KiB of memory for each.
+pub(super) const MOST_PARTITIONS: i32 = 200_000;
 
 /// What the lost cluster said of a topic.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,9 +35,28 @@ pub(super) struct Described {
 pub(super) fn parse(text: &str) -> Result<BTreeMap<String, Described>> {
     let (mut topics, mut after_topic) = (BTreeMap::new(), false);
     let text = text.replace("\r\n", "\n");
-    for (line, number) in text.split(['\n', '\r']).zip(1_usize..) {
-        let read = read_line(line, after_topic, &mut topics);
+    let (mut lines, mut last) = (text.split(['\n', '\r']).zip(1_usize..), 0);
+    while let Some((line, number)) = lines.next() {
+        let mut line = line.to_owned();
+        // A setting's value can be JSON, with line breaks of its own.
+        while fields(&line)
+            .get("configs:")
+            .is_some_and(|text| depth(text) > 0)
+        {
+            let more = lines
+                .next()
+                .filter(|(more, _)| !fields(more).contains_key("topic:"));
+            line += more
+                .ok_or_else(|| cut().context(format_args!("line {number}")))?
+                .0;
+        }
+        let read = read_line(&line, after_topic, &mut topics);
         after_topic = read.map_err(|error| error.context(format_args!("line {number}")))?;
+        last = number;
+    }
+    if after_topic {
+        let message = "the file ends inside it, so its last value may be cut; if it is whole, end it with a line break";
+        return Err(Error::invalid(message).context(format_args!("line {last}")));
     }
     if topics.is_empty() {
         return Err(Error::invalid(
@@ -45,6 +64,15 @@ pub(super) fn parse(text: &str) -> Result<BTreeMap<String, Described>> {
         ));
     }
     Ok(topics)
+}
+
+fn cut() -> Error {
+    Error::invalid("it is cut short or wrapped; each topic needs its whole line")
+}
+
+/// The braces that are open at the end of `text`.
+fn depth(text: &str) -> isize {
+    text.matches('{').count() as isize - text.matches('}').count() as isize
 }
 
 /// Returns whether it is a topic's line.
@@ -59,7 +87,6 @@ fn read_line(
             .get(label)
             .and_then(|text: &&str| text.split_whitespace().next())
     };
-    let cut = || Error::invalid("it is cut short or wrapped; each topic needs its whole line");
     let Some(name) = first_word("topic:") else {
         let is_settings = |c: char| c.is_ascii_alphanumeric() || "._=,:-*".contains(c);
         let rest = line.trim();
@@ -91,7 +118,7 @@ fn read_line(
             .filter(|n| (1..=MOST_PARTITIONS).contains(n));
         count.ok_or_else(|| {
             Error::invalid(format!(
-                "{text:?} is not a number of partitions or replicas"
+                "{text:?} is not a number of partitions or replicas, from 1 to {MOST_PARTITIONS}"
             ))
         })
     };
@@ -137,7 +164,11 @@ fn settings(text: &str) -> Result<BTreeMap<String, String>> {
         .map(str::trim)
         .filter(|piece| !piece.is_empty())
     {
-        match (piece.split_once('='), pairs.last_mut()) {
+        let is_inside = pairs.last().is_some_and(|(_, value)| depth(value) > 0);
+        match (
+            piece.split_once('=').filter(|_| !is_inside),
+            pairs.last_mut(),
+        ) {
             (Some((name, value)), _) => {
                 pairs.push((name.trim().to_ascii_lowercase(), value.trim().to_owned()));
             }

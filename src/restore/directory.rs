@@ -6,12 +6,12 @@
 //! and mark the directory as one whose partitions a later run may replace.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use super::bootstrap::{Added, Bootstrap, CHECKPOINT, SNAPSHOT};
 use super::folder::Folder;
-use crate::disk;
+use crate::disk::{self, Locked};
 use crate::format::{Offsets, encode_offsets};
 use crate::log::kafka::{
     CLUSTER_METADATA, HIGH_WATERMARKS, LOG_STARTS, META_PROPERTIES, parse_properties, read_optional,
@@ -112,6 +112,20 @@ impl Directory {
             sign.strip_prefix(&self.path).unwrap_or(&sign).display()
         );
         Err(Error::new(ErrorKind::Conflict, message))
+    }
+
+    /// Keeps other restores out: one could finish while the other has deleted its partitions.
+    pub(super) fn lock(&self) -> Result<Locked> {
+        let failed = |error| Error::io("lock", &self.path, error);
+        let directory = File::open(&self.path).map_err(failed)?;
+        match directory.try_lock() {
+            Ok(()) => Ok(Locked(directory)),
+            Err(TryLockError::Error(error)) => Err(failed(error)),
+            Err(TryLockError::WouldBlock) => {
+                let error = Error::new(ErrorKind::Conflict, "another restore is writing it");
+                Err(error.context(self.path.display()))
+            }
+        }
     }
 
     /// Keeps Kafka from starting, until [`finish`](Self::finish).

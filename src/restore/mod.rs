@@ -37,7 +37,7 @@ mod topics;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 
 use self::cluster::Cluster;
 use self::described::MOST_PARTITIONS;
@@ -201,15 +201,24 @@ impl Restore {
             .wanted
             .choose(self.segue.bucket(), brokers.len())
             .await?;
-        let mut reads = Vec::new();
-        for topic in &topics {
-            for number in 0..topic.partitions {
-                let partition = TopicIdPartition::new(topic.id, &topic.name, number)?;
-                let adopted = partition::adopt(&self.segue, partition.clone(), topic);
-                reads.push(adopted.map_err(|error| error.context(partition)));
-            }
+        let count: i64 = topics.iter().map(|topic| i64::from(topic.partitions)).sum();
+        if count > i64::from(MOST_PARTITIONS) {
+            let message =
+                format!("the topics have {count} partitions, and the limit is {MOST_PARTITIONS}");
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        let reads = stream::iter(reads).buffered(READS_AT_ONCE);
+        let places = topics.iter().enumerate();
+        let places =
+            places.flat_map(|(place, topic)| (0..topic.partitions).map(move |n| (place, n)));
+        let all = &topics;
+        let adopt = |(place, number): (usize, i32)| async move {
+            let partition = TopicIdPartition::new(all[place].id, &all[place].name, number)?;
+            let adopted = partition::adopt(&self.segue, partition.clone(), &all[place]).await;
+            adopted.map_err(|error| error.context(partition))
+        };
+        let reads = stream::iter(Vec::from_iter(places))
+            .map(adopt)
+            .buffered(READS_AT_ONCE);
         let adopted: Vec<_> = reads.try_collect().await?;
 
         let mut warnings = Vec::new();
@@ -316,11 +325,13 @@ impl Plan {
     ///
     /// # Errors
     ///
-    /// [`Conflict`](ErrorKind::Conflict) if the old cluster is running, unless it is to be
+    /// [`Conflict`](ErrorKind::Conflict) if another restore is writing a directory, or if the old cluster is running, unless it is to be
     /// [replaced](Restore::take_over); [`NotReady`](ErrorKind::NotReady) if the bucket has changed, so that a new
     /// plan is needed.
     pub async fn apply(self) -> Result<()> {
         self.check()?;
+        let locks = self.directories.iter().map(Directory::lock);
+        let _held = locks.collect::<Result<Vec<_>>>()?;
         if let Some(takeover) = &self.takeover {
             takeover.run(&self.cluster_id.to_string()).await?;
         }

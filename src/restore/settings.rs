@@ -3,9 +3,9 @@
 //! Nothing validates what a controller is bootstrapped with, and a bad value stops the brokers that hold the
 //! topic. So each is checked here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use self::Values::{Choice, Integer, Ratio};
+use self::Values::{Choice, Integer, List, Ratio};
 use crate::{Error, Result};
 
 pub(super) type Settings = BTreeMap<String, String>;
@@ -15,6 +15,8 @@ enum Values {
     Integer(i64, i64),
     Ratio,
     Choice(&'static [&'static str]),
+    /// Any of these, with commas between.
+    List(&'static [&'static str]),
 }
 
 const INT: i64 = i32::MAX as i64;
@@ -25,10 +27,7 @@ const FLAG: Values = Choice(&["true", "false"]);
 const SMALLEST_SEGMENT: i64 = 1 << 20;
 
 const KNOWN: [(&str, Values); 28] = [
-    (
-        "cleanup.policy",
-        Choice(&["delete", "compact", "compact,delete", "delete,compact"]),
-    ),
+    ("cleanup.policy", List(&["compact", "delete"])),
     ("compression.gzip.level", Integer(-1, 9)),
     ("compression.lz4.level", Integer(1, 17)),
     (
@@ -79,6 +78,11 @@ impl Values {
             Choice(all) => {
                 let found = all.iter().find(|choice| choice.eq_ignore_ascii_case(text));
                 found.map(ToString::to_string)
+            }
+            List(all) => {
+                let items = text.split(',').map(|item| Choice(all).check(item));
+                let items = items.collect::<Option<BTreeSet<_>>>()?;
+                Some(Vec::from_iter(items).join(","))
             }
         }
     }

@@ -91,6 +91,8 @@ pub(crate) struct Notes {
 #[derive(Debug, Clone, Copy, Default, Eq)]
 pub(crate) struct Packing {
     pub(crate) size: u64,
+    /// What its `.indexes` must have. 0 unless its manifest was read.
+    pub(crate) index_bytes: u32,
     /// Whether its manifest has checksums.
     pub(crate) is_checked: bool,
     pub(crate) is_encrypted: bool,

@@ -107,7 +107,7 @@ impl Restore {
             let advice = "repair the store, or accept the loss with --accept-holes";
             return Err(Failure::from(refusal).advise(advice));
         }
-        let report = report + &self.next_steps(&plan);
+        let report = report + &self.next_steps(&plan)?;
         let partitions = count(plan.partitions.len(), "partition");
         let brokers = Vec::from_iter(plan.brokers.iter().map(i32::to_string)).join(", ");
         if !self.dry_run {
@@ -157,31 +157,65 @@ impl Restore {
         Ok(described.map_err(|error| error.context(file.display()))?)
     }
 
-    fn next_steps(&self, plan: &Plan) -> String {
-        let mut text = format!(
-            "\n{NOT_RESTORED}Topics keep everything until you set retention.ms or retention.bytes.\n"
-        );
+    fn next_steps(&self, plan: &Plan) -> Outcome<String> {
         let id = plan.cluster_id;
-        text += &format!(
-            "The cluster id is now {id}. Kafka refuses a node that does not get this one.\n"
+        let mut text = format!(
+            "\n{NOT_RESTORED}Topics keep everything until you set retention.ms or retention.bytes.\n\
+             The cluster id is now {id}. Kafka refuses a node that does not get this one.\n\n\
+             Every broker needs tiered storage with segue's plugin, and these settings:\n  \
+             rlmm.config.remote.log.metadata.topic.num.partitions={}\n",
+            plan.metadata_partitions
         );
-        let mut settings = vec![
-            format!(
-                "rlmm.config.remote.log.metadata.topic.num.partitions={}",
-                plan.metadata_partitions
-            ),
-            format!("rsm.config.store={}", self.store.store),
-        ];
-        let prefix = self.store.flags.key_prefix.iter();
-        settings.extend(prefix.map(|prefix| format!("rsm.config.key.prefix={prefix}")));
-        settings.extend(
-            self.read_only
-                .then(|| "rsm.config.read.only=true".to_owned()),
-        );
-        text + "\nEvery broker needs tiered storage with segue's plugin, and these settings:\n  "
-            + &settings.join("\n  ")
-            + "\n"
+        for (name, value) in self.plugin_settings()? {
+            text += &format!("  rsm.config.{}={}\n", property(&name), property(&value));
+        }
+        Ok(text)
     }
+
+    /// A broker has another working directory, so its paths are absolute.
+    fn plugin_settings(&self) -> Outcome<Vec<(String, String)>> {
+        let absolute = |path: &str| -> Outcome<String> {
+            let path = std::path::absolute(path).map_err(|e| Failure::io("find a path", &e))?;
+            Ok(path.display().to_string())
+        };
+        let (store, flags, mut settings) = (&self.store.store, &self.store.flags, Vec::new());
+        let mut set = |name: &str, value: String| settings.push((name.to_owned(), value));
+        set(
+            "store",
+            if store.contains("://") {
+                store.clone()
+            } else {
+                absolute(store)?
+            },
+        );
+        if let Some(prefix) = &flags.key_prefix {
+            set("key.prefix", prefix.clone());
+        }
+        if self.read_only {
+            set("read.only", true.to_string());
+        }
+        let keys = Vec::from_iter(flags.keys.iter().filter_map(|key| key.split_once('=')));
+        for (id, file) in &keys {
+            set(
+                &format!("encryption.key.pairs.{id}.private.key.file"),
+                absolute(file)?,
+            );
+        }
+        if let Some((id, _)) = keys.last() {
+            set("encryption.key.pair.id", (*id).to_owned());
+            set("encryption.enabled", true.to_string());
+        }
+        Ok(settings)
+    }
+}
+
+/// `text` as Java's properties have it. Kafka reads them as Latin-1.
+fn property(text: &str) -> String {
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte) if byte.is_ascii_graphic() && byte != b'\\' => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    text.encode_utf16().map(escape).collect()
 }
 
 /// A table, and under it a line for each hole, dead branch and aborted transaction.

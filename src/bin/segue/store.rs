@@ -51,7 +51,7 @@ pub struct StoreFlags {
 
     /// An RSA key in PEM form, and the id that manifests know it by; repeat it for more
     #[arg(long = "key", value_name = "ID=FILE", help_heading = "Store")]
-    keys: Vec<String>,
+    pub keys: Vec<String>,
 
     #[command(flatten)]
     pub client: ClientFlags,

@@ -212,6 +212,10 @@ fn damage_of(segment: &Segment, listed: &ListedSegment) -> Option<Damage> {
             Part::Data.damaged(Error::corrupt(message))
         }
         (_, None) => Part::Indexes.damaged(Error::corrupt(gone("indexes"))),
+        (_, Some(size)) if size < segment.packing().index_bytes.into() => {
+            let message = format!("{segment}.indexes is cut short, to {size} bytes");
+            Part::Indexes.damaged(Error::corrupt(message))
+        }
         _ => return None,
     })
 }

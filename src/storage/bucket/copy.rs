@@ -163,6 +163,7 @@ impl Copier<'_> {
         });
         data.packing.get_or_init(|| Packing {
             size: data_bytes,
+            index_bytes: 0,
             is_checked: true,
             is_encrypted: form.key.is_some(),
         });

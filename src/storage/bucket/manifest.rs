@@ -159,6 +159,7 @@ impl Manifest {
         let table = stored.iter().flatten().map(|stored| &stored.table).next();
         let packing = Packing {
             size: table.map_or(size, Table::stored_size),
+            index_bytes: u32::try_from(json.segment_indexes.size()).unwrap_or(u32::MAX),
             is_checked: checksums.is_some(),
             is_encrypted,
         };

@@ -120,6 +120,7 @@ fn segment(partition: &TopicIdPartition, row: Row) -> Result<RemoteLogSegmentMet
     let Row(.., epochs, opaque, stored, notes, (is_checked, is_encrypted), format) = row;
     let packing = Packing {
         size: stored,
+        index_bytes: 0,
         is_checked,
         is_encrypted,
     };

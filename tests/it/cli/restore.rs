@@ -150,6 +150,11 @@ fn a_description_gives_the_same_restore_however_it_was_saved_or_pasted() {
             .replace("Topic:", "> TOPIC:")
             .replace("compact", "Compact"),
         DESCRIBED.repeat(2),
+        DESCRIBED.replace("=compact,delete", "=delete,compact,delete"),
+        DESCRIBED.replace(
+            "=0:1,1:2",
+            "={\n  \"a\": [1,\n2], \"b\": \"x,max.message.bytes=1\"\n}",
+        ),
         format!("\u{feff}Topics of east\n```\n$ kafka-topics.sh --describe\n{DESCRIBED}```\n$ \n"),
     ];
     for text in texts {
@@ -172,6 +177,19 @@ fn a_description_that_is_cut_or_wrong_is_refused_by_its_line() {
         (
             DESCRIBED.replace("Count: 50", "Count: 5\n0"),
             "line 5: it is cut",
+        ),
+        (
+            DESCRIBED[..DESCRIBED.find("00000\n").unwrap()].to_owned(),
+            "line 1: the file ends inside it",
+        ),
+        (DESCRIBED.replace("=0:1,1:2", "={"), "line 1: it is cut"),
+        (
+            DESCRIBED.replace("Count: 3", "Count: 1000000"),
+            "from 1 to 200000",
+        ),
+        (
+            DESCRIBED.replace("Count: 3", "Count: 200000"),
+            "the limit is 200000",
         ),
         (headless, "line 1: no line above it"),
         (DESCRIBED.replace("Count: 3", "Count: three"), "\"three\""),
@@ -460,7 +478,7 @@ fn a_brokers_retention_is_no_hole_but_lost_data_at_the_start_is() {
 fn two_topics_of_one_id_are_refused() {
     let shell = with_node();
     let twin = DESCRIBED.lines().nth(3).unwrap().replace("idle", "twin");
-    fs::write(shell.path("topics"), format!("{DESCRIBED}{twin}")).unwrap();
+    fs::write(shell.path("topics"), format!("{DESCRIBED}{twin}\n")).unwrap();
     refused(&shell, "--log-dir node --topics topics").says("both have the id");
 }
 
@@ -511,4 +529,57 @@ fn status_shows_the_owner_that_a_restore_made_until_another_is_set() {
         .ok()
         .prints(&format!("orders: the owner is -old, and was {id}"));
     assert_eq!(topic()["owner"], "-old");
+}
+
+#[test]
+fn a_manifest_that_is_junk_or_indexes_that_are_empty_are_a_hole_even_under_a_summary() {
+    let folder = Folder::orders(&Vec::from_iter((0..=40).map(|n| n * 10)), ONE_EPOCH);
+    for (suffix, content) in [(MANIFEST, "junk"), (".indexes", "")] {
+        for base in [200, 390] {
+            let shell = Shell::new();
+            shell.upload(folder.path());
+            format(&shell, "node", 1);
+            assert!(
+                files(&shell.objects(), "")
+                    .iter()
+                    .any(|f| f.to_string_lossy().contains("summary"))
+            );
+            fs::write(shell.object(base, suffix), content).unwrap();
+            refused(&shell, "--log-dir node").says("--accept-holes");
+            let restored = shell
+                .run("restore store --log-dir node --accept-holes")
+                .ok();
+            restored.prints(&format!("{base} to {}", base + 9));
+            assert!(
+                read(&shell, "node/replication-offset-checkpoint").contains("\norders 0 400\n")
+            );
+        }
+    }
+}
+
+#[test]
+fn a_folder_that_another_restore_is_writing_is_refused() {
+    let shell = with_node();
+    let other = fs::File::open(shell.path("node")).unwrap();
+    other.lock().unwrap();
+    refused(&shell, "--log-dir node").says("another restore is writing it");
+    other.unlock().unwrap();
+    shell.run("restore store --log-dir node").ok();
+}
+
+#[cfg(all(feature = "zstd", feature = "encryption"))]
+#[test]
+fn the_printed_settings_have_the_keys_and_absolute_paths() {
+    let shell = with_node();
+    fs::write(shell.path("clé.pem"), &crate::transforms::PAIRS[0].0).unwrap();
+    let here = fs::canonicalize(shell.path("")).unwrap();
+    let here = here.display();
+    shell
+        .run("restore store --log-dir node --key main=clé.pem")
+        .ok()
+        .prints(&format!("  rsm.config.store={here}/store\n"))
+        .prints(&format!(
+            "pairs.main.private.key.file={here}/cl\\u00e9.pem\n"
+        ))
+        .prints("  rsm.config.encryption.key.pair.id=main\n  rsm.config.encryption.enabled=true\n");
 }

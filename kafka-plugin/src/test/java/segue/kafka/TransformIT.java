@@ -54,7 +54,10 @@ final class TransformIT {
         assertEquals(
             "offsets",
             new String(
-                manager.fetchIndex(sample.metadata(), IndexType.OFFSET).readAllBytes(), UTF_8));
+                manager.fetchIndex(sample.metadata(), IndexType.LEADER_EPOCH).readAllBytes(),
+                UTF_8));
+        // It has no checksum and no whole entry, so Kafka is left to scan.
+        assertEquals(-1, manager.fetchIndex(sample.metadata(), IndexType.OFFSET).read());
         assertEquals(-1, manager.fetchIndex(sample.metadata(), IndexType.TIMESTAMP).read());
       }
     }
