@@ -129,11 +129,12 @@ final class BrokerIT {
   }
 
   @Test
-  void retentionLeavesOnlyThePartitionRecord() throws Exception {
+  void retentionLeavesOnlyPartitionRecords() throws Exception {
     Topic topic = tiered("retention");
     assertTrue(hasObjects(topic), "nothing is in the bucket");
     topic.set("retention.ms", "1");
-    await("retention", () -> keys(topic).size() == 1 && keys(topic).get(0).endsWith(".record"));
+    await("retention", () -> keys(topic).stream().allMatch(key -> key.endsWith(".record")));
+    assertTrue(hasObjects(topic), "no record says where the log starts");
   }
 
   @Test
