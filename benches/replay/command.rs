@@ -113,7 +113,14 @@ pub fn discarding(stage: &Stage, log: Log, budget: u64) -> Result<Run> {
         .stdin(Stdio::null())
         .stdout(Stdio::null());
     let (before, cpu, began) = (stage.server.stats(), children_seconds()?, Instant::now());
-    let status = command.status()?;
+    let (mut child, mut peak_rss) = (command.spawn()?, 0);
+    let status = loop {
+        peak_rss = resident(child.id(), "VmHWM").unwrap_or(peak_rss);
+        match child.try_wait()? {
+            Some(status) => break status,
+            None => std::thread::sleep(std::time::Duration::from_millis(5)),
+        }
+    };
     let (seconds, server) = (began.elapsed().as_secs_f64(), stage.server.stats() - before);
     if !status.success() || server.data_bytes < log.bytes() {
         return Err(format!("segue cat did not read the log ({status})").into());
@@ -122,6 +129,7 @@ pub fn discarding(stage: &Stage, log: Log, budget: u64) -> Result<Run> {
         delivered: log.bytes(),
         seconds,
         cpu_seconds: children_seconds()? - cpu,
+        peak_rss,
         server,
         ..Run::default()
     })
