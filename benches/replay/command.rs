@@ -1,7 +1,7 @@
 //! The real `segue cat`, from the start of its process to its exit, with every byte compared.
 
 use std::io::Read;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 use segue::prefetch::PrefetchMode;
@@ -18,12 +18,19 @@ use crate::{DEFAULT_BUDGET, check_memory};
 /// A process's peak memory is gone once it exits, so it is read after each this many bytes.
 const SAMPLE_EVERY: u64 = 4 * MIB;
 
-fn cat(stage: &Stage, log: Log, mode: PrefetchMode) -> Result<Run> {
+fn raw_cat(stage: &Stage, log: Log) -> Command {
     let mut command = stage.command(env!("CARGO_BIN_EXE_segue"));
     command
         .args(["cat", &format!("s3://{BUCKET}"), &log.name()])
-        .args(["--format", "raw", "--prefetch", &mode.to_string()])
-        .stdin(Stdio::null())
+        .args(["--format", "raw"])
+        .stdin(Stdio::null());
+    command
+}
+
+fn cat(stage: &Stage, log: Log, mode: PrefetchMode) -> Result<Run> {
+    let mut command = raw_cat(stage, log);
+    command
+        .args(["--prefetch", &mode.to_string()])
         .stdout(Stdio::piped());
     let (before, began) = (stage.server.stats(), Instant::now());
     let mut child = command.spawn()?;
@@ -106,11 +113,9 @@ pub fn discarding(stage: &Stage, log: Log, budget: u64) -> Result<Run> {
         let ticks = fields.split(' ').skip(13).take(2).map(str::parse::<f64>);
         Ok(ticks.sum::<std::result::Result<f64, _>>()? / 100.0)
     };
-    let mut command = stage.command(env!("CARGO_BIN_EXE_segue"));
+    let mut command = raw_cat(stage, log);
     command
-        .args(["cat", &format!("s3://{BUCKET}"), &log.name()])
-        .args(["--format", "raw", "--memory", &budget.to_string()])
-        .stdin(Stdio::null())
+        .args(["--memory", &budget.to_string()])
         .stdout(Stdio::null());
     let (before, cpu, began) = (stage.server.stats(), children_seconds()?, Instant::now());
     let (mut child, mut peak_rss) = (command.spawn()?, 0);

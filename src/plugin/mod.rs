@@ -267,16 +267,16 @@ impl Plugin {
         }
         let end = end.or(live).map(|_| range.end.saturating_sub(1));
         let bytes = segue.fetch_log_segment(segment, None, start, end).await?;
-        if segue
-            .bucket()
-            .described(segment)
-            .await?
-            .packing()
-            .is_checked
-        {
+        if self.is_checked(segment).await? {
             return Ok(bytes);
         }
         unchecked::batches(segue, segment, range, bytes).await
+    }
+
+    /// Whether it has checksums, which only its manifest says.
+    async fn is_checked(&self, segment: &Segment) -> Result<bool> {
+        let described = self.host.segue.bucket().described(segment).await?;
+        Ok(described.packing().is_checked)
     }
 
     /// Kafka asks for a segment's three indexes and then its data, one after another. This asks for them at once. The
@@ -308,13 +308,7 @@ impl Plugin {
         }
         let read = async {
             let stored = segue.fetch_index(segment, index).await?;
-            if segue
-                .bucket()
-                .described(segment)
-                .await?
-                .packing()
-                .is_checked
-            {
+            if self.is_checked(segment).await? {
                 return Ok::<_, Error>(stored);
             }
             unchecked::index(segue, segment, index, stored).await
