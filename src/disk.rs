@@ -1,6 +1,6 @@
 //! Durable writes to local files. All of this blocks.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -28,6 +28,17 @@ pub(crate) fn replace(path: &Path, temp: &Path, bytes: &[u8]) -> Result<()> {
 /// another thread is spawning shares it.
 #[derive(Debug)]
 pub(crate) struct Locked(pub(crate) File);
+
+impl Locked {
+    /// Locks `file`, which stands for `dir`. `None` if another holds the lock.
+    pub(crate) fn try_new(file: File, dir: &Path) -> Result<Option<Self>> {
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Self(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(Error::io("lock", dir, error)),
+        }
+    }
+}
 
 impl Drop for Locked {
     fn drop(&mut self) {

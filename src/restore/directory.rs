@@ -6,7 +6,7 @@
 //! and mark the directory as one whose partitions a later run may replace.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use super::bootstrap::{Added, Bootstrap, CHECKPOINT, SNAPSHOT};
@@ -116,16 +116,11 @@ impl Directory {
 
     /// Keeps other restores out: one could finish while the other has deleted its partitions.
     pub(super) fn lock(&self) -> Result<Locked> {
-        let failed = |error| Error::io("lock", &self.path, error);
-        let directory = File::open(&self.path).map_err(failed)?;
-        match directory.try_lock() {
-            Ok(()) => Ok(Locked(directory)),
-            Err(TryLockError::Error(error)) => Err(failed(error)),
-            Err(TryLockError::WouldBlock) => {
-                let error = Error::new(ErrorKind::Conflict, "another restore is writing it");
-                Err(error.context(self.path.display()))
-            }
-        }
+        let directory = File::open(&self.path).map_err(|e| Error::io("lock", &self.path, e))?;
+        Locked::try_new(directory, &self.path)?.ok_or_else(|| {
+            Error::new(ErrorKind::Conflict, "another restore is writing it")
+                .context(self.path.display())
+        })
     }
 
     /// Keeps Kafka from starting, until [`finish`](Self::finish).

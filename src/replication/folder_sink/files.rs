@@ -1,6 +1,6 @@
 //! A sink folder's lock, and the files that it guards. All of this blocks.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
@@ -47,12 +47,9 @@ impl Lock {
     }
 
     fn hold(dir: &Path, file: File) -> Result<Self> {
-        match file.try_lock() {
-            Ok(()) => Ok(Self {
-                _held: Locked(file),
-            }),
-            Err(TryLockError::Error(error)) => Err(Error::io("lock", dir, error)),
-            Err(TryLockError::WouldBlock) => {
+        match Locked::try_new(file, dir)? {
+            Some(held) => Ok(Self { _held: held }),
+            None => {
                 let dir = dir.display();
                 let message = format!("{dir} is in use by another replicator; stop that one first");
                 Err(Error::new(ErrorKind::Conflict, message))
