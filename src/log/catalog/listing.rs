@@ -127,8 +127,16 @@ impl Difference {
         Ok(())
     }
 
-    pub(super) fn apply(mut self, contents: &mut Contents) -> Signs {
-        let mut signs = Signs::default();
+    /// The start offset of the last compacted segment that it adds.
+    pub(super) fn last_compacted(&self) -> Option<i64> {
+        let new = self.described.iter().filter_map(|(_, found)| match found {
+            Described::Segment(segment) => segment.is_compacted().then(|| segment.start_offset()),
+            _ => None,
+        });
+        new.max()
+    }
+
+    pub(super) fn apply(mut self, contents: &mut Contents, signs: &mut Signs) {
         let recorded = contents.newest_record().map(|record| record.bounds.head());
         self.apply_pages(contents);
         for record in self.records {
@@ -164,7 +172,6 @@ impl Difference {
         let is_ahead = newest > recorded && newest > contents.head().map(|(head, _)| head);
         signs.relist |= is_ahead;
         signs.overtaken |= is_ahead && contents.len() > 0;
-        signs
     }
 
     /// Takes over all that the keys themselves say.

@@ -233,7 +233,7 @@ impl Mirror {
         let pages = pages(others).chain(pages(last)).boxed();
         let difference = Difference::find(&self.bucket, &known, pages, is_whole).await?;
         drop(known);
-        let mut signs = self.apply(difference, None);
+        let mut signs = self.apply(difference, None).await?;
         if is_whole {
             let mut state = self.state.lock();
             (state.checked, state.relisted, signs.relist) = (Checked::All, began, false);
@@ -257,7 +257,7 @@ impl Mirror {
         let pages = pages.chain(rest).boxed();
         let difference = Difference::find(&self.bucket, &seeded, pages, true).await?;
         let is_partial = !seeded.summaries.is_empty();
-        let mut signs = self.apply(difference, Some(seeded));
+        let mut signs = self.apply(difference, Some(seeded)).await?;
 
         let mut state = self.state.lock();
         // A read in a segment goes on to its end, so all that starts before that must be known.
@@ -300,21 +300,35 @@ impl Mirror {
         state.contents.clone()
     }
 
-    fn apply(&self, difference: Difference, seeded: Option<Contents>) -> Signs {
+    /// Compacted copies are stored oldest first, but a listing takes time: it can pass a place before its copy is
+    /// there, and still show a later one. Together those would bring deleted records back. So all that precedes a new
+    /// copy is listed again before a reader sees it.
+    async fn apply(
+        &self,
+        mut difference: Difference,
+        mut seeded: Option<Contents>,
+    ) -> Result<Signs> {
+        let mut signs = Signs::default();
         let sizes = Vec::from_iter(difference.pages.iter().filter_map(|page| page.page_size));
         // A store may cut one page short, but seldom two.
         if let [_, _, ..] = sizes[..] {
             self.state.lock().page_size = sizes.into_iter().fold(0, usize::max);
         }
+        while let Some(start) = difference.last_compacted().filter(|start| *start > 0) {
+            let known = seeded.get_or_insert_with(|| Contents::clone(&self.contents()));
+            difference.apply(known, &mut signs);
+            let pages = KeyListing::new(&self.bucket, &known.partition, 0..start).pages();
+            difference = Difference::find(&self.bucket, known, pages.boxed(), false).await?;
+        }
         self.change(|contents, edits| {
             if let Some(seeded) = seeded {
                 *contents = seeded;
             }
-            let signs = difference.apply(contents);
+            difference.apply(contents, &mut signs);
             for edit in edits.take().unwrap_or_default() {
                 edit(contents);
             }
-            signs
-        })
+        });
+        Ok(signs)
     }
 }

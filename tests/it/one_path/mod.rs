@@ -33,11 +33,13 @@ table! {
     tiering::a_fork_at_offset_0_is_like_any_other: folder segment tiers command;
     tiering::a_partition_that_a_broker_tiered_is_refused: folder segment tiers command;
     retention::an_old_history_hides_no_young_record: segment tiers command;
+    retention::a_deposed_leader_gives_up_no_record: segment;
     retention::a_cursor_holds_it_and_is_named: segment tiers command;
     retention::a_cursor_on_a_dead_branch_holds_it_at_the_fork: segment tiers command;
     retention::it_keeps_the_copy_that_an_upload_would_keep: segment tiers command;
     // Only the library's store can be given faults.
     tiering::a_slow_sweep_cannot_hit_a_new_upload: folder segment tiers;
+    tiering::a_listing_that_a_cleaned_upload_overtakes_brings_no_key_back: folder segment tiers;
     retention::it_frees_space_on_a_full_store: folder segment tiers;
     // Only a folder has a cluster id, a topic id that can appear, and checkpoints.
     folders::a_second_cluster_is_refused: folder command;

@@ -1,7 +1,7 @@
 use segue::format::Position;
 use segue::log::Retention::{BelowOffset, OlderThan};
 
-use super::site::Site;
+use super::site::{Site, assert_says};
 use crate::log::fixtures::{Folder, ONE_EPOCH, batches, timestamp};
 use crate::log::harness::{FORKED, history};
 use crate::support::segments::{LOG, keys, partition};
@@ -22,6 +22,19 @@ pub async fn an_old_history_hides_no_young_record(mut site: Site) {
 
     let start = outcome.map_or_else(|error| i64::from(!error.contains("deposed")), |_| 100);
     assert_eq!(site.read().await.unwrap(), batches(start..250, FORKED));
+}
+
+pub async fn a_deposed_leader_gives_up_no_record(mut site: Site) {
+    let disk = Folder::orders(&[0, 100, 250, 250], FORKED);
+    site.tier(&disk).await.unwrap();
+    let (log, before) = (site.log().await, keys(&site.objects()).await);
+
+    log.set_history(history(ONE_EPOCH));
+
+    assert_says(log.expired_segments(BelowOffset(100)).await, "deposed");
+    assert_says(log.apply_retention(BelowOffset(100)).await, "deposed");
+    assert_says(log.accept_hole(0..100).await, "deposed");
+    assert_eq!(keys(&site.objects()).await, before);
 }
 
 pub async fn a_cursor_holds_it_and_is_named(mut site: Site) {

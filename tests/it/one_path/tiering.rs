@@ -1,5 +1,7 @@
 use std::fs;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use segue::RemoteStorageManager;
 use segue::format::{Batch, BatchBuilder, Uuid};
@@ -9,11 +11,11 @@ use tokio::time::{sleep, timeout};
 
 use super::site::{Site, assert_says};
 use crate::log::fixtures::Entry::{Abort, Commit, Data, Plain};
-use crate::log::fixtures::{Folder, ONE_EPOCH, batches, joined, stored_batches, written};
-use crate::log::harness::{FORKED, describe, streamed};
-use crate::support::secs;
-use crate::support::segments::{INDEXES, LOG, MANIFEST, keys, partition, put_object};
+use crate::log::fixtures::{Folder, ONE_EPOCH, batches, joined, offsets, stored_batches, written};
+use crate::log::harness::{FORKED, describe, stack, streamed};
+use crate::support::segments::{INDEXES, LOG, MANIFEST, key, keys, partition, put_object};
 use crate::support::store::{Fault, Operation};
+use crate::support::{ms, secs};
 
 pub async fn a_lost_object_is_put_back_and_later_segments_follow(site: Site) {
     for suffix in [LOG, INDEXES, MANIFEST] {
@@ -89,6 +91,36 @@ pub async fn a_key_whose_tombstone_was_cleaned_before_it_was_tiered_is_gone(site
 
         assert_eq!(site.committed().await.unwrap(), [0, 3]);
     }
+}
+
+pub async fn a_listing_that_a_cleaned_upload_overtakes_brings_no_key_back(mut site: Site) {
+    let (disk, clean) = before_the_cleaner();
+    site.is_compacted = true;
+    site.tier(&disk).await.unwrap();
+    // The first page ends after the uncleaned segment's keys, and the next comes after the upload.
+    put_object(
+        &site.objects(),
+        &key(&describe(1..2, ONE_EPOCH, 1), LOG),
+        vec![0],
+    )
+    .await;
+    let store = site.store.clone().with_pages(4);
+    let reader = stack(&store).log_through(Arc::new(store.bucket()), partition());
+    let pages = AtomicUsize::new(0);
+    store.set_rule(move |request| match request.operation {
+        Operation::List if pages.fetch_add(1, SeqCst) == 1 => Fault::Delay(secs(1)),
+        Operation::Delete => Fault::Delay(secs(3)),
+        _ => Fault::None,
+    });
+
+    let upload = async {
+        sleep(ms(10)).await;
+        clean(&disk);
+        site.tier(&disk).await.unwrap();
+    };
+    let (read, ()) = tokio::join!(streamed(&reader, 0), upload);
+
+    assert_eq!(offsets(&read), [0, 3]);
 }
 
 pub async fn deleted_records_are_not_served(mut site: Site) {
