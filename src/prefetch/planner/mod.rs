@@ -18,7 +18,8 @@
 //!    a stream is in stays until that has been silent for a second, so every stream makes progress. When waiting readers have had to evict, or
 //!    have found the cache too small, prefetches leave a *reserve* free for a while.
 //! 3. **One [congestion window](link) is the only meaning of "full".** No prefetch starts while that many bytes are in
-//!    flight. It follows the link's rate, and is cut when bytes queue or the store throttles.
+//!    flight. It follows the link's rate, and is cut when bytes queue or the store throttles. While it is in use, what is
+//!    due beyond the horizon waits.
 //! 4. **A request is the largest that fits its slack**, so that one connection keeps ahead of the reader even after a
 //!    late first byte. Beyond 1 MiB or a fetch, it is no larger than twice what the reader has read, than its share of the
 //!    budget, or than a part of the window. A request that will miss its deadline is raced by a second one, a *hedge*, from one token bucket.

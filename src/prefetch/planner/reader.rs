@@ -16,6 +16,11 @@ const PIECE: RangeInclusive<u64> = (16 << 10)..=(256 << 10);
 /// A reader may have this many times what it has read: two round trips to full speed, and bounded waste if it stops.
 const SLOW_START: u64 = 16;
 
+/// How long before its deadline a byte is fetched, if a late first byte takes `late`.
+pub(super) fn look_ahead(late: Time) -> Time {
+    (2 * PERIOD).max(4 * late)
+}
+
 pub(super) struct Reader {
     pub(super) route: Route,
     pub(super) rhythm: Rhythm,
@@ -142,12 +147,12 @@ impl Reader {
         silence.filter(|_| !self.is_starved)
     }
 
-    /// How many bytes it may have ahead: those that are due within two periods or four late first bytes, and at least its next fetch.
+    /// How many bytes it may have ahead: those that are [due soon](look_ahead), and at least its next fetch.
     pub(super) fn horizon(&self, top_rate: f64, late: Time) -> u64 {
         if let Some(first) = self.first {
             return first.saturating_sub(self.position - self.began);
         }
-        let time = (2 * PERIOD).max(4 * late).as_secs_f64();
+        let time = look_ahead(late).as_secs_f64();
         let due = (self.rhythm.rate().min(top_rate) * time) as u64;
         let least = self
             .rhythm

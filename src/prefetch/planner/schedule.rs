@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::chunks::{Chunk, ChunkId, Found, cost};
-use super::reader::Reader;
+use super::reader::{Reader, look_ahead};
 use super::readers::Rank;
 use super::rhythm::seconds;
 use super::route::Spot;
@@ -142,8 +142,10 @@ impl Planner {
             .max(late / 6);
         let mut largest = (self.limit - self.reserve.min(self.limit)) / (self.readers.active() + 3);
         let has_room = largest >= 2 * USUAL_REQUEST && reader.first.is_none();
-        // On a full link no size is any faster, so long as several requests share the window.
-        if !self.link.is_full() {
+        // On a full link no size is any faster, and bytes that are not due yet only keep other readers waiting.
+        if self.link.is_full() {
+            largest = largest.min(self.horizon(reader));
+        } else {
             largest = largest.min((slack.as_secs_f64() * self.network.connection_rate()) as u64);
         }
         largest = largest
@@ -305,7 +307,7 @@ impl Planner {
                     .unwrap_or(0);
                 let scratch = unit.min(segment.size()).min(self.limit / 4);
                 if self.chunks.downloading().len() >= most
-                    || (is_prefetch && self.chunks.in_flight() >= self.link.window())
+                    || deadline.is_some_and(|deadline| !self.link_has_room(deadline))
                     || !self.make_room(cost(&range) + scratch, deadline)
                 {
                     return Step::Blocked;
@@ -326,6 +328,13 @@ impl Planner {
             chunk,
         );
         Step::Done
+    }
+
+    /// Whether a prefetch may start that is due at `deadline`.
+    fn link_has_room(&self, deadline: Time) -> bool {
+        let in_flight = self.chunks.in_flight();
+        let can_wait = deadline > self.now + look_ahead(self.network.late());
+        in_flight < self.link.window() && !(can_wait && in_flight > 0 && self.link.is_full())
     }
 
     /// Unpins until `bytes` more fit, and returns whether they do. A demand has no `deadline`.
