@@ -58,6 +58,7 @@
 //! | Serve many replicas from one read of the log | [`replication::ReadBuffer`] |
 //! | Feed another cluster from a durable cursor | [`replication::Replicator`] |
 //! | Bring a lost Kafka cluster back from its bucket | [`restore::Restore`] |
+//! | See which times a cluster can be restored to | [`backup`] |
 //! | See or change which cluster writes a topic | [`owners`] |
 //! | Decode records | [`format::Batch`] |
 //! | Do without tokio | [`blocking`] |
@@ -71,6 +72,7 @@
 //! `s3`, `gcs` and `azure` add `s3://`, `gs://` and `az://` stores, `zstd` compression and a faster
 //! decoder, `encryption` what it says, and `cli` the `segue` command. All are on by default; with none, the crate builds no C code.
 
+pub mod backup;
 pub mod blocking;
 pub mod broker;
 mod disk;
@@ -98,6 +100,7 @@ pub mod fuzzing {
         crate::storage::fuzz(data);
         crate::replication::fuzz(data);
         crate::restore::fuzz(data);
+        crate::backup::fuzz(data);
     }
 }
 

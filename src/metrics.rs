@@ -40,6 +40,10 @@ catalog! {
     STORE_BYTES = describe_counter("segue_store_bytes_total", Bytes);
     /// Writes that were refused: the topic has another owner, is deleted, or would get clear text.
     REFUSED_WRITES = describe_counter("segue_refused_writes_total", Count);
+    /// The age of the oldest record that a broker has not backed up. It is a second or two while all is well.
+    BACKUP_LAG = describe_gauge("segue_backup_lag_seconds", Seconds);
+    /// Offsets that a broker deleted before they were backed up.
+    BACKUP_MISSED = describe_counter("segue_backup_missed_offsets_total", Count);
     /// Reads that a read buffer served from memory, or from a fetch that another reader began.
     BUFFER_HITS = describe_counter("segue_buffer_hits_total", Count);
     /// Pages that a read buffer fetched. `tier` is `hot` or `cold`.

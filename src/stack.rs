@@ -127,16 +127,18 @@ impl Segue {
         .in_format(self.format)
     }
 
+    pub(crate) fn storage(&self) -> Arc<dyn RemoteStorageManager> {
+        Arc::new(self.prefetcher.clone())
+    }
+
     pub(crate) fn unloaded_log(&self, partition: TopicIdPartition) -> RemoteLog {
-        self.log_through(Arc::new(self.prefetcher.clone()), partition)
+        self.log_through(self.storage(), partition)
     }
 
     /// A log whose catalog has read every manifest, and so knows of any that is damaged.
     pub(crate) async fn checked_log(&self, partition: &TopicIdPartition) -> Result<RemoteLog> {
-        let (storage, catalog) = (
-            Arc::new(self.prefetcher.clone()),
-            StoredCatalog::read_all(&self.bucket, partition).await?,
-        );
+        let catalog = StoredCatalog::read_all(&self.bucket, partition).await?;
+        let storage = self.storage();
         Ok(
             RemoteLog::in_bucket(storage, catalog, partition.clone(), self.guards.clone())
                 .in_format(self.format),

@@ -14,6 +14,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Another cluster owns a topic, or an encrypted one would get clear text, so nothing of it is tiered. The broker log says which.
+      - alert: SegueBackupBehind
+        expr: segue_backup_lag_seconds > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A restore would lose more than a minute of records. The broker log says why.
+      - alert: SegueBackupMissedRecords
+        expr: increase(segue_backup_missed_offsets_total[10m]) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: Kafka deleted records before they were backed up. `segue status` lists them.
       - alert: SegueStoreFailing
         expr: sum without (cause) (rate(segue_store_request_failures_total{cause="failed"}[5m])) / (sum without (operation) (rate(segue_store_requests_total[5m])) + 0.001) > 0.2
         for: 10m

@@ -39,6 +39,12 @@ rules:
   - pattern: 'segue.kafka<type=StorageMetrics, name=UnreadableFetches><>Count'
     name: segue_unreadable_fetches_total
     type: COUNTER
+  - pattern: 'segue.kafka<type=StorageMetrics, name=BackupLagSeconds><>Value'
+    name: segue_backup_lag_seconds
+    type: GAUGE
+  - pattern: 'segue.kafka<type=StorageMetrics, name=BackupMissedOffsets><>Count'
+    name: segue_backup_missed_offsets_total
+    type: COUNTER
   - pattern: 'segue.kafka<type=StorageMetrics, name=HeldBytes><>Value'
     name: segue_held_bytes
     type: GAUGE

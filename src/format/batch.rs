@@ -230,7 +230,7 @@ impl Batch {
         self.attributes() & attribute::LOG_APPEND_TIME != 0
     }
 
-    pub(super) fn producer_epoch(&self) -> i16 {
+    pub(crate) fn producer_epoch(&self) -> i16 {
         self.field(at::PRODUCER_EPOCH).get_i16()
     }
 

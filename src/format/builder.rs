@@ -145,12 +145,12 @@ impl BatchBuilder {
         Self::new(offset, epoch).marker(Marker::Abort, producer_id, timestamp)
     }
 
-    pub(super) fn producer_epoch(mut self, epoch: i16) -> Self {
+    pub(crate) fn producer_epoch(mut self, epoch: i16) -> Self {
         self.producer_epoch = epoch;
         self
     }
 
-    pub(super) fn marker(
+    pub(crate) fn marker(
         mut self,
         marker: Marker,
         producer_id: i64,

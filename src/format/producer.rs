@@ -250,12 +250,29 @@ impl ProducerState {
 
     /// A marker that aborts each open transaction, oldest first, at the offsets from `offset` on.
     pub(crate) fn abort_markers(&self, offset: i64, epoch: i32, time: i64) -> Result<Vec<Batch>> {
+        self.end_markers(offset, epoch, time, |_| None)
+    }
+
+    /// The same, where `commits` gives the producer epoch for each producer whose transaction is to be committed.
+    pub(crate) fn end_markers(
+        &self,
+        offset: i64,
+        epoch: i32,
+        time: i64,
+        commits: impl Fn(i64) -> Option<i16>,
+    ) -> Result<Vec<Batch>> {
         let marker = |(&(_, id), index): (&(i64, i64), i64)| {
-            let producer_epoch = self.producers.get(&id).map_or(0, |p| p.epoch);
+            let (marker, producer_epoch) = match commits(id) {
+                Some(producer_epoch) => (Marker::Commit, producer_epoch),
+                None => (
+                    Marker::Abort,
+                    self.producers.get(&id).map_or(0, |p| p.epoch),
+                ),
+            };
             let builder = BatchBuilder::new(offset.saturating_add(index), epoch);
             builder
                 .producer_epoch(producer_epoch)
-                .marker(Marker::Abort, id, time)
+                .marker(marker, id, time)
         };
         self.open.iter().zip(0..).map(marker).collect()
     }

@@ -1,5 +1,7 @@
 //! The primitives that Kafka's binary formats share: varints, compact and tagged fields, and CRC-32C.
 
+use bytes::Buf;
+
 use crate::{Error, Result};
 
 /// Bytes in the longest varint: 64 bits at seven a byte.
@@ -63,6 +65,29 @@ pub(crate) fn take_compact<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     input.split_off(..usize::try_from(length).ok()?)
 }
 
+/// Takes a string of a message that is `flexible`, or else one with a length of two bytes. The inner `None` is null.
+pub(crate) fn take_text<'a>(input: &mut &'a [u8], flexible: bool) -> Option<Option<&'a str>> {
+    let length = if flexible {
+        take_unsigned(input)?.cast_signed().wrapping_sub(1)
+    } else {
+        input.try_get_i16().ok()?.into()
+    };
+    let Ok(length) = usize::try_from(length) else {
+        return Some(None);
+    };
+    std::str::from_utf8(input.split_off(..length)?)
+        .ok()
+        .map(Some)
+}
+
+/// Takes the length of an array, likewise. A null one is empty.
+pub(crate) fn take_count(input: &mut &[u8], flexible: bool) -> Option<u64> {
+    if flexible {
+        return Some(take_unsigned(input)?.saturating_sub(1));
+    }
+    Some(u64::try_from(input.try_get_i32().ok()?).unwrap_or(0))
+}
+
 /// Kafka's tagged fields: a count, then the tag, size and value of each.
 pub(crate) fn put_tagged(output: &mut Vec<u8>, fields: &[(u64, Vec<u8>)]) {
     put_unsigned(output, fields.len() as u64);
@@ -73,15 +98,19 @@ pub(crate) fn put_tagged(output: &mut Vec<u8>, fields: &[(u64, Vec<u8>)]) {
     }
 }
 
+/// Takes what [`put_tagged`] wrote.
+pub(crate) fn take_tagged<'a>(input: &mut &'a [u8]) -> Option<Vec<(u64, &'a [u8])>> {
+    let count = take_unsigned(input)?;
+    let field = |_| {
+        let (tag, size) = (take_unsigned(input)?, take_unsigned(input)?);
+        Some((tag, input.split_off(..usize::try_from(size).ok()?)?))
+    };
+    (0..count).map(field).collect()
+}
+
 /// Reads bytes that are tagged fields and nothing else.
 pub(crate) fn parse_tagged(mut bytes: &[u8]) -> Option<Vec<(u64, &[u8])>> {
-    let count = take_unsigned(&mut bytes)?;
-    let field = |_| {
-        let (tag, size) = (take_unsigned(&mut bytes)?, take_unsigned(&mut bytes)?);
-        Some((tag, bytes.split_off(..usize::try_from(size).ok()?)?))
-    };
-    let fields = (0..count).map(field).collect::<Option<_>>()?;
-    bytes.is_empty().then_some(fields)
+    take_tagged(&mut bytes).filter(|_| bytes.is_empty())
 }
 
 pub(super) fn put_field(output: &mut Vec<u8>, field: Option<&[u8]>) {

@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 use futures::{StreamExt, TryStreamExt, stream};
 
 pub use self::transfer::{Transfer, set_owner};
+use crate::backup::REMOTE_LOG_METADATA;
 use crate::format::Uuid;
 use crate::log::StoredCatalog;
 use crate::storage::{Bucket, Heartbeats, Owner, TopicKey};
@@ -42,7 +43,10 @@ pub struct TopicStatus {
 
 /// The topics that have an owner or any objects, in order. Deleted ones are left out once nothing is left of them.
 pub async fn status(bucket: &Bucket) -> Result<Vec<TopicStatus>> {
-    let mut owners = bucket.owners().all(|_| true).await?;
+    let mut owners = bucket
+        .owners()
+        .all(|topic| *topic.name != *REMOTE_LOG_METADATA)
+        .await?;
     let stored = BTreeSet::from_iter(bucket.topics(None).await?);
     for topic in &stored {
         owners.entry(topic.clone()).or_insert(Ok(Owner::default()));

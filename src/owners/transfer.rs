@@ -70,6 +70,7 @@ pub async fn set_owner(
             restored_epochs: own
                 .map(|own| own.restored_epochs.clone())
                 .unwrap_or_default(),
+            heir: own.and_then(|own| own.heir),
             ..current.clone()
         };
         if new != current {

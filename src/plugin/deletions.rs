@@ -13,10 +13,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
+use super::backup::duration;
 use super::{Host, REST, TICK};
+use crate::backup::window::Window;
 use crate::storage::{LEASE, Owner, TopicKey};
 use crate::task::blocking;
-use crate::{Error, ErrorKind, Result, disk, time};
+use crate::{Error, ErrorKind, Result, disk};
 
 /// Before the topic's id, in the name of the file. Its content is the topic's name.
 const NOTE: &str = "segue-deleted-";
@@ -27,15 +29,18 @@ const SWEEP: Duration = Duration::from_secs(3600);
 #[derive(Debug)]
 pub(super) struct Deletions {
     host: Arc<Host>,
+    /// That of the backup, which keeps a deleted topic.
+    window: Option<Window>,
     log_dirs: Mutex<Vec<PathBuf>>,
     /// Each with its file.
     noted: Mutex<BTreeMap<TopicKey, PathBuf>>,
 }
 
 impl Deletions {
-    pub(super) fn new(host: Arc<Host>) -> Self {
+    pub(super) fn new(host: Arc<Host>, window: Option<Window>) -> Self {
         Self {
             host,
+            window,
             log_dirs: Mutex::default(),
             noted: Mutex::default(),
         }
@@ -81,6 +86,7 @@ impl Deletions {
 
     pub(super) async fn run(self: Arc<Self>) -> Result<()> {
         let mut sweep_at = Instant::now();
+        let interval = self.window.map_or(SWEEP, |window| duration(window.hour()));
         loop {
             sleep(TICK).await;
             if self.host.cluster_id().is_none() || self.host.require_writable().is_err() {
@@ -91,7 +97,7 @@ impl Deletions {
                 outcome = self
                     .sweep()
                     .await
-                    .inspect(|()| sweep_at = Instant::now() + SWEEP);
+                    .inspect(|()| sweep_at = Instant::now() + interval);
             }
             if let Err(error) = outcome {
                 tracing::warn!(%error, "deleted topics are not cleared from the bucket yet");
@@ -106,17 +112,17 @@ impl Deletions {
         let mut marked = Vec::new();
         for (topic, file) in noted {
             match self.mark(&topic).await {
-                Ok(()) => marked.push((topic, file, true)),
+                Ok(owner) => marked.push((topic, file, owner.is_gone(self.host.now()))),
                 Err(error) if error.kind() == ErrorKind::Conflict => {
                     tracing::error!(%error, "a deleted topic's objects are kept");
                     marked.push((topic, file, false));
                 }
                 Err(error) if error.is_retryable() => return Err(error),
-                failed => outcome = failed,
+                Err(error) => outcome = Err(error),
             }
         }
-        for (topic, file, is_ours) in marked {
-            if is_ours {
+        for (topic, file, is_gone) in marked {
+            if is_gone {
                 self.clear(&topic).await?;
             }
             self.noted.lock().remove(&topic);
@@ -126,21 +132,26 @@ impl Deletions {
         outcome
     }
 
-    async fn mark(&self, topic: &TopicKey) -> Result<()> {
-        let (cluster, now) = (self.host.cluster_id(), time::now());
+    async fn mark(&self, topic: &TopicKey) -> Result<Owner> {
+        let (cluster, now) = (self.host.cluster_id(), self.host.now());
         let mark = |owner: &mut Owner| {
-            owner.deleted_at.get_or_insert(now);
+            if owner.deleted_at.is_none() {
+                owner.deleted_at = Some(now);
+                owner.kept_until = self.window.map(|window| now + window.kept());
+            }
             owner.claim(cluster.as_deref())
         };
         let owners = self.host.segue.bucket().owners();
-        owners.update(topic, LEASE, mark).await.map(drop)
+        owners.update(topic, LEASE, mark).await
     }
 
     async fn sweep(&self) -> Result<()> {
         let bucket = self.host.segue.bucket();
         let stored = BTreeSet::from_iter(bucket.topics(None).await?);
         for (topic, owner) in bucket.owners().all(|t| stored.contains(t)).await? {
-            if owner.is_ok_and(|owner| owner.deleted_at.is_some()) {
+            // A restore may have brought it back while the others were cleared.
+            let is_gone = |owner: Owner| owner.is_gone(self.host.now());
+            if owner.is_ok_and(is_gone) && is_gone(bucket.owners().get(&topic).await?) {
                 self.clear(&topic).await?;
             }
         }

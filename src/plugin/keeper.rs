@@ -49,7 +49,11 @@ impl Keeper {
     }
 
     pub(super) fn observe(&self, broker: &BrokerState) {
-        let starts = HashMap::<_, _>::from_iter(broker.log_starts.iter().cloned());
+        let starts = broker
+            .led
+            .iter()
+            .map(|(name, log)| (name.clone(), log.start));
+        let starts = HashMap::<_, _>::from_iter(starts);
         self.led.lock().retain(|name, _| starts.contains_key(name));
         for (name, start) in starts {
             if self.led.lock().entry(name.clone()).or_default().start == start {

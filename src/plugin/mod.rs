@@ -5,13 +5,16 @@
 //! - writes a topic only while its cluster [owns](crate::owners) it;
 //! - checks what can be checked of segments that were stored with no checksums;
 //! - keeps each partition's record and summary, with Kafka's log start;
-//! - deletes a deleted topic in the background, since Kafka's metadata thread waits for every call.
+//! - deletes a deleted topic in the background, since Kafka's metadata thread waits for every call;
+//! - if it is asked to, keeps a [backup](crate::backup) of all that Kafka does not tier.
 
 pub(crate) mod amendment;
+mod backup;
 mod deletions;
 mod keeper;
 mod unchecked;
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,12 +22,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::{OptionFuture, join_all};
 use futures::{FutureExt, stream};
-use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
 
 use self::amendment::Amendment;
 use self::deletions::Deletions;
 use self::keeper::Keeper;
+use crate::backup::window::Window;
 use crate::format::EpochHistory;
 use crate::log::BrokerLog;
 use crate::storage::{
@@ -33,7 +37,7 @@ use crate::storage::{
     refuse_read_only,
 };
 use crate::task::Tasks;
-use crate::{Error, ErrorKind, Result, Segue};
+use crate::{Error, ErrorKind, Result, Segue, time};
 
 /// How soon background work follows its cause.
 const TICK: Duration = Duration::from_secs(1);
@@ -44,18 +48,32 @@ const REST: Duration = Duration::from_secs(10);
 /// A consumer's default fetch, and the batch that it may cut.
 const FIRST_FETCH: u64 = 9 << 17;
 
-/// What a broker knows of itself.
-#[derive(Debug, Clone, Default)]
+/// What a broker knows of itself at one moment. The default has the time of its making.
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct BrokerState {
+    /// Just before the rest was read, in milliseconds since the Unix epoch.
+    pub time: i64,
     /// Its cluster's id.
     pub cluster_id: Option<String>,
     /// Its own.
     pub node_id: i32,
     /// Its `log.dirs`.
     pub log_dirs: Vec<PathBuf>,
-    /// The partitions that it leads, each with its log start.
-    pub log_starts: Vec<(TopicPartition, i64)>,
+    /// The partitions that it leads, each with the offsets from its log start to its log end.
+    pub led: Vec<(TopicPartition, Range<i64>)>,
+}
+
+impl Default for BrokerState {
+    fn default() -> Self {
+        Self {
+            time: time::now(),
+            cluster_id: None,
+            node_id: 0,
+            log_dirs: Vec::new(),
+            led: Vec::new(),
+        }
+    }
 }
 
 /// Why Kafka deletes a segment.
@@ -76,6 +94,7 @@ pub struct Plugin {
     host: Arc<Host>,
     keeper: Arc<Keeper>,
     deletions: Arc<Deletions>,
+    backup: Option<Arc<backup::Shared>>,
     tasks: Tasks,
 }
 
@@ -83,13 +102,23 @@ pub struct Plugin {
 #[derive(Debug)]
 struct Host {
     segue: Segue,
-    /// The cluster id and the node id.
-    ids: Mutex<(Option<String>, i32)>,
+    /// The broker's last report, and when it came.
+    report: watch::Sender<(Instant, Arc<BrokerState>)>,
 }
 
 impl Host {
     fn cluster_id(&self) -> Option<String> {
-        self.ids.lock().0.clone()
+        self.report.borrow().1.cluster_id.clone()
+    }
+
+    fn node_id(&self) -> i32 {
+        self.report.borrow().1.node_id
+    }
+
+    /// The time by the broker's clock.
+    fn now(&self) -> i64 {
+        let (at, broker) = &*self.report.borrow();
+        broker.time + at.elapsed().as_millis() as i64
     }
 
     /// Fails if the settings, or the restore that made this cluster, forbid every write.
@@ -113,7 +142,7 @@ impl Host {
 
     async fn beat(self: Arc<Self>) -> Result<()> {
         loop {
-            let (cluster, node) = self.ids.lock().clone();
+            let (cluster, node) = (self.cluster_id(), self.node_id());
             let Some(cluster) = cluster.filter(|_| self.require_writable().is_ok()) else {
                 sleep(TICK).await;
                 continue;
@@ -129,12 +158,31 @@ impl Host {
 impl Plugin {
     /// Starts its background work, on the current tokio runtime.
     pub async fn start(segue: Segue) -> Self {
-        let host = Arc::new(Host {
-            segue,
-            ids: Mutex::default(),
-        });
+        Self::new(segue, None)
+    }
+
+    /// The same, with a [backup](crate::backup) that can be restored to any time within `window`. Whatever Kafka deletes
+    /// then stays in the bucket for that long.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a window under 10 s, or if it encrypts with only a public key.
+    pub async fn start_with_backup(segue: Segue, window: Duration) -> Result<Self> {
+        let window = Window::new(window)?;
+        let mut plugin = Self::new(segue, Some(window));
+        plugin.backup = Some(backup::Shared::start(
+            plugin.host.clone(),
+            window,
+            &plugin.tasks,
+        )?);
+        Ok(plugin)
+    }
+
+    fn new(segue: Segue, window: Option<Window>) -> Self {
+        let report = watch::Sender::new((Instant::now(), Arc::default()));
+        let host = Arc::new(Host { segue, report });
         let keeper = Arc::new(Keeper::new(host.clone()));
-        let deletions = Arc::new(Deletions::new(host.clone()));
+        let deletions = Arc::new(Deletions::new(host.clone(), window));
         let tasks = Tasks::default();
         tasks.detach(host.clone().beat());
         tasks.detach(keeper.clone().run());
@@ -143,13 +191,19 @@ impl Plugin {
             host,
             keeper,
             deletions,
+            backup: None,
             tasks,
         }
     }
 
     /// Call this before any copy or delete, and about once a second. It reads a few small files, so it blocks.
     pub fn observe(&self, broker: &BrokerState) {
-        *self.host.ids.lock() = (broker.cluster_id.clone(), broker.node_id);
+        self.host
+            .report
+            .send_replace((Instant::now(), Arc::new(broker.clone())));
+        if let Some(backup) = &self.backup {
+            backup.report_lag(broker.time);
+        }
         self.keeper.observe(broker);
         self.deletions.observe(&broker.log_dirs);
     }
@@ -226,6 +280,9 @@ impl Plugin {
                     _ => self.host.claim(&topic, LEASE).await?,
                 };
             }
+            if self.is_left_to_backup(segment).await? {
+                return Ok(());
+            }
             segue.delete_log_segment_data(segment).await?;
             log.enter(segment, SegmentState::DeleteFinished).await?;
             if why != Deletion::Segment && log.is_empty().await? {
@@ -237,6 +294,18 @@ impl Plugin {
         delete
             .await
             .inspect_err(|e| self.keeper.note_failure(partition, e))
+    }
+
+    /// A backup deletes a segment once its window has passed it. What a failed copy has left is no segment.
+    async fn is_left_to_backup(&self, segment: &Segment) -> Result<bool> {
+        let bucket = self.host.segue.bucket();
+        if self.backup.is_none() || bucket.is_relocated(segment)? {
+            return Ok(false);
+        }
+        match bucket.described(segment).await {
+            Err(error) if error.is_damage() => Ok(false),
+            described => described.map(|_| true),
+        }
     }
 
     /// The owner is asked for afresh when this broker has just become the leader.

@@ -15,11 +15,17 @@ pub(super) const CHECKPOINT: &str = "bootstrap.checkpoint";
 pub(super) const SNAPSHOT: &str = "__cluster_metadata-0/00000000000000000000-0000000000.checkpoint";
 
 /// Each version that has served a restore in the tests, with its file and its `metadata.version`.
-const TESTED: [(&str, &str, i16); 3] = [
+const TESTED: [(&str, &str, i16); 5] = [
     ("4.0", CHECKPOINT, 25),
+    ("4.1", CHECKPOINT, KAFKA_4_1),
     ("4.2", CHECKPOINT, 29),
-    ("4.4", SNAPSHOT, 33),
+    ("4.3", CHECKPOINT, KAFKA_4_3),
+    ("4.4", SNAPSHOT, KAFKA_4_4),
 ];
+
+pub(super) const KAFKA_4_1: i16 = 27;
+pub(super) const KAFKA_4_3: i16 = 30;
+pub(super) const KAFKA_4_4: i16 = 33;
 
 #[derive(Debug)]
 pub(super) struct Bootstrap {
@@ -28,6 +34,7 @@ pub(super) struct Bootstrap {
     /// What Kafka wrote before the footer.
     formatted: Vec<Batch>,
     footer: Batch,
+    level: i16,
     has_elr: bool,
 }
 
@@ -38,6 +45,8 @@ pub(super) struct Added {
     pub(super) always: Vec<Record>,
     /// Those for a cluster with eligible leader replicas.
     pub(super) with_elr: Vec<Record>,
+    /// Each with the first `metadata.version` whose Kafka knows it.
+    pub(super) since: Vec<(i16, Record)>,
 }
 
 impl Bootstrap {
@@ -80,6 +89,7 @@ impl Bootstrap {
             file,
             formatted,
             footer,
+            level,
             has_elr: level_of("eligible.leader.replicas.version") > Some(0),
         }))
     }
@@ -88,7 +98,13 @@ impl Bootstrap {
     pub(super) fn with(&self, added: &Added) -> Result<Vec<u8>> {
         let next = self.formatted.last().map_or(0, Batch::next_offset);
         let with_elr = added.with_elr.iter().filter(|_| self.has_elr);
-        let added = records::batches(next, added.always.iter().chain(with_elr))?;
+        let known = added.since.iter().filter(|(level, _)| *level <= self.level);
+        let all = added
+            .always
+            .iter()
+            .chain(with_elr)
+            .chain(known.map(|(_, record)| record));
+        let added = records::batches(next, all)?;
         let next = added.last().map_or(next, Batch::next_offset);
         let footer = self.footer.assigned(next, self.footer.epoch())?;
         let batches = self.formatted.iter().chain(&added).chain([&footer]);

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use crate::format::{encode_transaction_index, parse_transaction_index};
-use crate::log::snapshot::{Snapshot, Span, offset_set};
+use crate::log::snapshot::{Snapshot, Span};
 use crate::log::{RemoteLog, Scanner};
-use crate::storage::{IndexType, Mark};
+use crate::storage::{IndexType, Mark, RemoteLogSegmentMetadata};
 use crate::{Error, Result};
 
 /// What a segment has of the offsets below the end of its span.
@@ -14,8 +14,6 @@ pub(super) struct LivePart {
     pub(super) data_bytes: u64,
     pub(super) transaction_index_bytes: u64,
     pub(super) max_timestamp: i64,
-    /// The offset after its last batch.
-    pub(super) next_offset: i64,
 }
 
 #[derive(Debug)]
@@ -26,10 +24,6 @@ pub(super) struct Chain {
     pub(super) links: Vec<Span>,
     /// An error, with its offsets, for each stretch whose loss nobody has accepted.
     pub(super) holes: Vec<Error>,
-    /// The offsets that are also stored under epochs that lost an election.
-    pub(super) dead_branches: Vec<Range<i64>>,
-    /// Of all that is stored, live or dead. -1 if nothing is.
-    pub(super) highest_epoch: i32,
     /// Offsets at the log start that are gone, in a log that a plugin tiers which keeps no record. Kafka's
     /// retention then does not raise a start that an upload recorded, so they are no hole.
     pub(super) expired: Option<Range<i64>>,
@@ -52,19 +46,11 @@ impl Chain {
         let is_brokers = snapshot
             .segments()
             .next_back()
-            .is_some_and(|last| last.broker_id() != -1 && !last.packing().is_checked);
+            .is_some_and(is_tiered_without_record);
         let expired = holes.extract_if(.., |hole| {
             is_brokers && !hole.is_damage && hole.offsets.start == offsets.start
         });
         let expired = expired.last().map(|hole| hole.offsets);
-        let dead = snapshot
-            .segments()
-            .map(|segment| snapshot.live(segment).end..segment.offsets().end);
-        let epochs = snapshot
-            .segments()
-            .map(|s| s.leader_epochs())
-            .chain([history])
-            .map(|h| h.latest_epoch());
         let (epoch, start, end) = (
             history.latest_epoch().unwrap_or(-1),
             offsets.start,
@@ -75,8 +61,6 @@ impl Chain {
             holes: (snapshot.lost_start().into_iter().chain(holes))
                 .map(|hole| hole.error)
                 .collect(),
-            dead_branches: offset_set(dead).into_iter().collect(),
-            highest_epoch: epochs.max().flatten().unwrap_or(-1),
             expired,
             snapshot: snapshot.changed(|contents| {
                 contents
@@ -85,20 +69,11 @@ impl Chain {
             }),
         }
     }
+}
 
-    /// Ends it at its last batch, if compaction has removed what followed that.
-    pub(super) async fn trim_to_last_batch(&mut self, log: &RemoteLog) -> Result<()> {
-        while let Some(last) = self.links.last_mut() {
-            if log.read(last.offsets.end - 1, 1).await?.batches.is_empty() {
-                last.offsets.end = live_part(log, last).await?.next_offset;
-            }
-            if !last.offsets.is_empty() {
-                break;
-            }
-            self.links.pop();
-        }
-        Ok(())
-    }
+/// Whether a plugin tiered it that keeps no partition record and no heartbeat: Aiven's, or segue's before 0.3.
+pub(super) fn is_tiered_without_record(segment: &RemoteLogSegmentMetadata) -> bool {
+    segment.broker_id() != -1 && !segment.packing().is_checked
 }
 
 /// It reads the segment's data.
@@ -108,7 +83,6 @@ pub(super) async fn live_part(log: &RemoteLog, link: &Span) -> Result<LivePart> 
         data_bytes: 0,
         transaction_index_bytes: 0,
         max_timestamp: -1,
-        next_offset: segment.start_offset(),
     };
     let mut scanner = Scanner::of_kafka(storage, segment).await?;
     while let Some(batch) = scanner.next_batch().await?
@@ -116,7 +90,6 @@ pub(super) async fn live_part(log: &RemoteLog, link: &Span) -> Result<LivePart> 
     {
         part.data_bytes += batch.size() as u64;
         part.max_timestamp = part.max_timestamp.max(batch.max_timestamp());
-        part.next_offset = batch.next_offset();
     }
     if !segment.is_transaction_index_empty() {
         let index = storage.fetch_index(segment, IndexType::Transaction).await?;

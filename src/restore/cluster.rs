@@ -1,4 +1,4 @@
-//! Lays the partitions out on the brokers, and writes the new cluster's directories.
+//! Lays the partitions out on the brokers, and makes the new cluster's first metadata.
 //!
 //! Kafka deletes the remote segments that are older than a leader's first epoch, so a leader with an empty
 //! folder would delete all. Two things keep that from happening:
@@ -8,24 +8,18 @@
 //! - The cluster id is derived from all that any node is given. Kafka then refuses a node or a directory
 //!   that was left out, or restored from another state of the bucket.
 
-use std::fs;
-use std::sync::Arc;
-
-use futures::{StreamExt, TryStreamExt, stream};
-
-use super::bootstrap::Added;
+use super::bootstrap::{Added, KAFKA_4_3};
 use super::directory::Directory;
-use super::folder::{Folder, Segment};
+use super::folder::Folder;
+use super::origin::Origin;
 use super::partition::Adopted;
-use super::records;
-use super::topics::{REMOTE_LOG_METADATA, Topic, USUAL_REPLICAS};
-use crate::format::{EpochHistory, Uuid};
+use super::topics::{MIN_IN_SYNC, Topic, USUAL_REPLICAS};
+use super::{records, settings};
+use crate::Result;
+use crate::backup::REMOTE_LOG_METADATA;
+use crate::backup::metadata::{Metadata, TOPIC_RESOURCE, kind};
+use crate::format::Uuid;
 use crate::storage::{READ_ONLY, TopicIdPartition};
-use crate::task::blocking;
-use crate::{Result, disk};
-
-/// Folders that are written at once. Each waits for several syncs.
-const WRITES_AT_ONCE: usize = 32;
 
 /// Producers that never reached a snapshot in the bucket may still be running. New ids are well above theirs.
 const PRODUCER_MARGIN: i64 = 1 << 32;
@@ -38,11 +32,14 @@ const METADATA_SETTINGS: [(&str, &str); 4] = [
     ("retention.ms", "-1"),
 ];
 
+/// Its `min.insync.replicas`, from Kafka 4.3 on.
+const METADATA_IN_SYNC: usize = 2;
+
 #[derive(Debug)]
 struct Placed {
     folder: Folder,
     replicas: Vec<i32>,
-    /// Its partition of `__remote_log_metadata`, or its own number if it is one.
+    /// Decides its brokers and their directories. If it is tiered, this is its partition of `__remote_log_metadata`.
     group: usize,
 }
 
@@ -50,8 +47,12 @@ struct Placed {
 #[derive(Debug)]
 pub(super) struct Cluster {
     brokers: Vec<i32>,
-    metadata: Added,
+    pub(super) metadata: Added,
     partitions: Vec<Placed>,
+    /// That of its `__remote_log_metadata`, and so of its own backup.
+    pub(super) backup_id: Uuid,
+    /// What could not be taken from the old cluster's metadata.
+    pub(super) warnings: Vec<String>,
 }
 
 impl Cluster {
@@ -61,13 +62,17 @@ impl Cluster {
         brokers: Vec<i32>,
         groups: usize,
         topics: Vec<(&Topic, Vec<Adopted>)>,
+        origin: Option<&Origin>,
     ) -> Result<Self> {
         let mut cluster = Self {
             brokers,
             metadata: Added::default(),
             partitions: Vec::new(),
+            backup_id: Uuid::default(),
+            warnings: Vec::new(),
         };
-        let (mut events, mut highest_producer) = (vec![Vec::new(); groups], None);
+        let (mut events, mut untiered) = (vec![Vec::new(); groups], 0..);
+        let mut highest_producer = origin.map(|origin| origin.metadata.next_producer_id);
         for (topic, partitions) in topics {
             let settings = topic
                 .settings
@@ -75,22 +80,27 @@ impl Cluster {
                 .map(|(name, value)| (&**name, &**value));
             cluster.add_topic(&topic.name, topic.id, settings);
             for adopted in partitions {
-                let group = records::metadata_partition(&adopted.folder.partition, groups);
-                events[group].extend(adopted.events);
+                let listed_in = records::metadata_partition(&adopted.folder.partition, groups);
+                events[listed_in].extend(adopted.events);
                 highest_producer = highest_producer.max(adopted.highest_producer);
-                cluster.place(adopted.folder, group, topic.replicas, adopted.leader_epoch);
+                let group = if topic.is_tiered {
+                    listed_in
+                } else {
+                    untiered.next().unwrap_or(0)
+                };
+                cluster.place(adopted.folder, group, topic.replicas, adopted.epoch + 1);
             }
         }
 
-        let id = usable_id(format!("{REMOTE_LOG_METADATA} of {formatted_id}").as_bytes());
+        let id = cluster.digest(formatted_id.as_bytes());
+        cluster.backup_id = id;
         cluster.add_topic(REMOTE_LOG_METADATA, id, METADATA_SETTINGS);
+        let in_sync = cluster.brokers.len().min(METADATA_IN_SYNC).to_string();
+        let in_sync = records::setting(TOPIC_RESOURCE, REMOTE_LOG_METADATA, MIN_IN_SYNC, &in_sync);
+        cluster.metadata.since.push((KAFKA_4_3, in_sync));
         for (group, events) in events.iter().enumerate() {
             let partition = TopicIdPartition::new(id, REMOTE_LOG_METADATA, group as i32)?;
-            let segment = Segment {
-                batches: records::batches(0, events)?,
-                ..Segment::default()
-            };
-            let (folder, _) = Folder::new(partition, &EpochHistory::new([(0, 0)])?, segment)?;
+            let folder = Folder::made_up(partition, 0, 0, records::batches(0, events)?)?;
             cluster.place(folder, group, USUAL_REPLICAS, 1);
         }
         let next = highest_producer
@@ -101,6 +111,9 @@ impl Cluster {
             .first()
             .map(|broker| records::producer_ids(*broker, next));
         cluster.metadata.always.extend(taken);
+        origin
+            .iter()
+            .for_each(|origin| cluster.add_others(&origin.metadata));
         Ok(cluster)
     }
 
@@ -111,10 +124,45 @@ impl Cluster {
         settings: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) {
         self.metadata.always.push(records::topic(name, id));
-        let settings = settings
-            .into_iter()
-            .map(|(key, value)| records::setting(name, key, value));
-        self.metadata.always.extend(settings);
+        for (key, value) in settings {
+            let record = records::setting(TOPIC_RESOURCE, name, key, value);
+            match settings::known_since(key) {
+                Some(level) => self.metadata.since.push((level, record)),
+                None => self.metadata.always.push(record),
+            }
+        }
+    }
+
+    /// Adds all of the old cluster's metadata that is not a topic's.
+    fn add_others(&mut self, old: &Metadata) {
+        for (resource, owners) in old
+            .settings
+            .iter()
+            .filter(|(resource, _)| **resource != TOPIC_RESOURCE)
+        {
+            for (owner, settings) in owners {
+                let records = settings
+                    .iter()
+                    .map(|(name, value)| records::setting(*resource, owner, name, value));
+                self.metadata.always.extend(records);
+            }
+        }
+        for (kind, what) in [
+            (kind::ACL, "ACLs"),
+            (kind::QUOTA, "quotas"),
+            (kind::USER, "users"),
+        ] {
+            let (known, newer): (Vec<_>, Vec<_>) = old
+                .records(kind)
+                .partition(|record| records::is_portable(record));
+            self.metadata.always.extend(known);
+            if !newer.is_empty() {
+                self.warnings.push(format!(
+                    "{} {what} are not restored: a later Kafka wrote them",
+                    newer.len()
+                ));
+            }
+        }
     }
 
     fn place(&mut self, folder: Folder, group: usize, replicas: usize, epoch: i32) {
@@ -133,84 +181,60 @@ impl Cluster {
         });
     }
 
-    /// An id that changes with any byte that any node is given.
-    pub(super) fn derived_id(&self, is_read_only: bool) -> Result<Uuid> {
-        let files = self
+    /// An id that changes with `name`, and with anything that any node is given so far. Kafka's tools do not take it for an
+    /// option.
+    fn digest(&self, name: &[u8]) -> Uuid {
+        let folders = self
             .partitions
             .iter()
-            .flat_map(|placed| &placed.folder.files);
-        let parts = files
-            .map(|(_, bytes)| &bytes[..])
-            .chain(self.metadata.always.iter().map(Vec::as_slice));
-        let digests = parts.flat_map(|part| Uuid::from_name(part).as_u128().to_be_bytes());
-        let brokers = self.brokers.iter().flat_map(|broker| broker.to_be_bytes());
-        let mut id = usable_id(&Vec::from_iter(digests.chain(brokers))).to_string();
+            .map(|placed| Uuid::from_name(&placed.folder.fingerprint()));
+        let records = self
+            .metadata
+            .always
+            .iter()
+            .map(|record| Uuid::from_name(record));
+        let mut bytes = Vec::from_iter(
+            folders
+                .chain(records)
+                .flat_map(|id| id.as_u128().to_be_bytes()),
+        );
+        bytes.extend(
+            self.brokers
+                .iter()
+                .flat_map(|broker| broker.to_be_bytes())
+                .chain(name.iter().copied()),
+        );
+        Uuid::from_u128(Uuid::from_name(&bytes).as_u128() & u128::MAX >> 1)
+    }
+
+    pub(super) fn derived_id(&self, is_read_only: bool) -> Result<Uuid> {
+        let mut id = self.digest(&[]).to_string();
         if is_read_only {
             id.replace_range(..READ_ONLY.len(), READ_ONLY);
         }
         id.parse()
     }
 
-    /// Writes `directories`. None can be started until all are written.
-    pub(super) async fn write(self, directories: Vec<Directory>, cluster_id: Uuid) -> Result<()> {
-        let (cluster, directories) = (Arc::new(self), Arc::new(directories));
-        let all = directories.clone();
-        blocking(move || {
-            // Again, since a node may have been started while the bucket was read.
-            let earlier = all.iter().map(Directory::restored_partitions);
-            let earlier = earlier.collect::<Result<Vec<_>>>()?;
-            all.iter().try_for_each(Directory::begin)?;
-            earlier.iter().flatten().try_for_each(|folder| {
-                fs::remove_dir_all(folder).map_err(|error| disk::write_error(folder, error))
-            })
-        })
-        .await?;
-
-        let mut writes = Vec::new();
-        for directory in directories.iter() {
-            for index in cluster.held_by(directory, &directories) {
-                let (cluster, path) = (cluster.clone(), directory.path.clone());
-                writes.push(blocking(move || {
-                    cluster.partitions[index].folder.write(&path)
-                }));
-            }
-        }
-        let writes = stream::iter(writes).buffer_unordered(WRITES_AT_ONCE);
-        writes.try_collect::<()>().await?;
-
-        blocking(move || {
-            for directory in directories.iter() {
-                let held = cluster.held_by(directory, &directories).into_iter();
-                let folders = Vec::from_iter(held.map(|index| &cluster.partitions[index].folder));
-                directory.write(&cluster.metadata, &folders)?;
-            }
-            directories
-                .iter()
-                .try_for_each(|directory| directory.finish(&cluster_id.to_string()))
-        })
-        .await
-    }
-
-    /// The indexes of the partitions that belong in `directory`, which is one of `all`.
-    fn held_by(&self, directory: &Directory, all: &[Directory]) -> Vec<usize> {
-        let own = Vec::from_iter(
-            all.iter()
-                .filter(|d| d.node == directory.node && d.holds_logs),
-        );
-        let Some(slot) = own.iter().position(|d| d.path == directory.path) else {
-            return Vec::new();
+    /// The folders that belong in any of `directories`, each with the places of those.
+    pub(super) fn held_by(&self, directories: &[Directory]) -> Vec<(&Folder, Vec<usize>)> {
+        let place_on = |node: &i32, placed: &Placed| {
+            let own = (0..directories.len())
+                .filter(|at| directories[*at].node == *node && directories[*at].holds_logs);
+            let slot = (placed.group / self.brokers.len()).checked_rem(own.clone().count())?;
+            own.clone().nth(slot)
         };
-        let belongs = |placed: &Placed| {
-            placed.replicas.contains(&directory.node)
-                && placed.group / self.brokers.len() % own.len() == slot
+        let places = |placed: &Placed| {
+            Vec::from_iter(
+                placed
+                    .replicas
+                    .iter()
+                    .filter_map(|node| place_on(node, placed)),
+            )
         };
-        (0..self.partitions.len())
-            .filter(|index| belongs(&self.partitions[*index]))
-            .collect()
+        let all = self
+            .partitions
+            .iter()
+            .map(|placed| (&placed.folder, places(placed)));
+        all.filter(|(_, places)| !places.is_empty()).collect()
     }
-}
-
-/// An id that depends on `name` alone, and that Kafka's tools do not take for an option.
-fn usable_id(name: &[u8]) -> Uuid {
-    Uuid::from_u128(Uuid::from_name(name).as_u128() & u128::MAX >> 1)
 }

@@ -9,12 +9,14 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use super::SCRIPT;
 use super::bootstrap::{Added, Bootstrap, CHECKPOINT, SNAPSHOT};
-use super::folder::Folder;
+use super::folder::Written;
 use crate::disk::{self, Locked};
 use crate::format::{Offsets, encode_offsets};
 use crate::log::kafka::{
-    CLUSTER_METADATA, HIGH_WATERMARKS, LOG_STARTS, META_PROPERTIES, parse_properties, read_optional,
+    CLUSTER_METADATA, HIGH_WATERMARKS, LOG_STARTS, META_PROPERTIES, RECOVERY_POINTS,
+    parse_properties, read_optional,
 };
 use crate::storage::TopicPartition;
 use crate::{Error, ErrorKind, Result};
@@ -95,9 +97,12 @@ impl Directory {
                 _ if name == format!("{CLUSTER_METADATA}-0") => {
                     signs.extend(list(&path)?.into_iter().filter(|f| !f.ends_with(SNAPSHOT)));
                 }
-                HIGH_WATERMARKS | LOG_STARTS if is_ours => {}
+                HIGH_WATERMARKS | LOG_STARTS | RECOVERY_POINTS if is_ours => {}
                 _ if is_ours && name.parse::<TopicPartition>().is_ok() => ours.push(path),
-                _ if path.is_dir() || name == ".lock" || name.ends_with("-checkpoint") => {
+                _ if path.is_dir()
+                    || [".lock", ".kafka_cleanshutdown"].contains(&&*name)
+                    || name.ends_with("-checkpoint") =>
+                {
                     signs.push(path)
                 }
                 _ => {}
@@ -129,16 +134,27 @@ impl Directory {
     }
 
     /// Writes all but the partition folders.
-    pub(super) fn write(&self, metadata: &Added, folders: &[&Folder]) -> Result<()> {
+    pub(super) fn write(
+        &self,
+        metadata: &Added,
+        folders: &[&Written],
+        script: Option<&str>,
+    ) -> Result<()> {
+        match script {
+            Some(script) => self.replace(SCRIPT, script.as_bytes())?,
+            // An earlier run may have left one.
+            None => _ = fs::remove_file(self.path.join(SCRIPT)),
+        }
         if let Some(bootstrap) = &self.bootstrap {
             self.replace(bootstrap.file, &bootstrap.with(metadata)?)?;
         }
-        let rows = |offset: fn(&Folder) -> i64| {
+        let rows = |offset: fn(&Written) -> i64| {
             let key = |p: &TopicPartition| (p.topic().to_owned(), p.partition());
             let rows = folders.iter().map(|f| (key(f.partition.name()), offset(f)));
             encode_offsets(&Offsets::from_iter(rows))
         };
         self.replace(LOG_STARTS, &rows(|folder| folder.start))?;
+        self.replace(RECOVERY_POINTS, &rows(|folder| folder.active))?;
         // Kafka takes the segments' metadata to be complete once it has read up to the high watermark. With
         // less, it raises the log start past the bucket, and then deletes every segment that it learns of.
         self.replace(HIGH_WATERMARKS, &rows(|folder| folder.end))

@@ -1,8 +1,8 @@
-//! Brings a lost Kafka cluster back from its bucket, with no segment copied.
+//! Brings a lost Kafka cluster back from its bucket.
 //!
-//! A [`Restore`] prepares the formatted, never started directories of a new KRaft cluster, so that Kafka
-//! finds the old topics in them and serves their records from the bucket. It changes no segment, and makes the
-//! new cluster the topics' [owner](crate::owners).
+//! A [`Restore`] prepares the formatted, never started directories of a new KRaft cluster. With a [backup](crate::backup), the
+//! whole cluster comes back, as it was at its last cut or at a [chosen time](Restore::until). Without one, the tiered records
+//! do. Tiered segments stay where they are, and the new cluster becomes the topics' [owner](crate::owners).
 //!
 //! ```no_run
 //! use segue::Segue;
@@ -27,12 +27,19 @@ mod chain;
 mod cluster;
 mod described;
 mod directory;
+mod download;
 mod folder;
+mod groups;
+mod origin;
 mod partition;
+mod plan;
 mod records;
+mod script;
 mod settings;
 mod takeover;
 mod topics;
+mod transactions;
+mod writer;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -42,9 +49,15 @@ use futures::{StreamExt, TryStreamExt, stream};
 use self::cluster::Cluster;
 use self::described::MOST_PARTITIONS;
 use self::directory::Directory;
+use self::origin::{Choice, Origin};
+use self::partition::Adopted;
 pub use self::partition::RestoredPartition;
+pub use self::plan::{Plan, RestoredBackup};
+pub use self::script::SCRIPT;
 use self::takeover::Takeover;
-use self::topics::{REMOTE_LOG_METADATA, Wanted};
+use self::topics::{INTERNAL, Topic, Wanted};
+use self::writer::Writer;
+use crate::backup::REMOTE_LOG_METADATA;
 use crate::format::Uuid;
 use crate::storage::TopicIdPartition;
 use crate::task::blocking;
@@ -65,31 +78,10 @@ pub struct Restore {
     directories: Vec<(PathBuf, bool)>,
     brokers: BTreeSet<i32>,
     wanted: Wanted,
+    choice: Choice,
     metadata_partitions: Option<i32>,
     accept_holes: bool,
     take_over: bool,
-}
-
-/// What a restore will do. Nothing is written before [`apply`](Self::apply).
-#[derive(Debug)]
-#[must_use]
-pub struct Plan {
-    /// Every partition that the new cluster gets, by topic and number.
-    pub partitions: Vec<RestoredPartition>,
-    /// What had to be assumed or changed, for a person to read.
-    pub warnings: Vec<String>,
-    /// The node ids that the partitions are spread over.
-    pub brokers: Vec<i32>,
-    /// The id that the directories get in place of the formatted one. It is derived from the whole plan, so
-    /// Kafka refuses a node or a directory that was left out, or restored differently.
-    pub cluster_id: Uuid,
-    /// What `rlmm.config.remote.log.metadata.topic.num.partitions` must be on every broker.
-    pub metadata_partitions: i32,
-    refusal: Option<Error>,
-    cluster: Cluster,
-    /// `None` for a read-only cluster.
-    takeover: Option<Takeover>,
-    directories: Vec<Directory>,
 }
 
 impl Restore {
@@ -100,6 +92,7 @@ impl Restore {
             directories: Vec::new(),
             brokers: BTreeSet::new(),
             wanted: Wanted::default(),
+            choice: Choice::default(),
             metadata_partitions: None,
             accept_holes: false,
             take_over: false,
@@ -126,7 +119,25 @@ impl Restore {
         self
     }
 
-    /// Takes ids, partition counts and settings from the output of `kafka-topics.sh --describe`. Topics that
+    /// Restores the cluster as it was at this time, in milliseconds since the Unix epoch. The default is the backup's last cut.
+    pub fn until(mut self, time: i64) -> Self {
+        self.choice.until = Some(time);
+        self
+    }
+
+    /// Chooses among the backups of clusters that share the bucket, by [id](crate::backup::Backup::id).
+    pub fn backup(mut self, id: Uuid) -> Self {
+        self.choice.backup = Some(id);
+        self
+    }
+
+    /// Whether to restore only segments, as from a bucket with no backup. That is for a backup that stopped long ago.
+    pub fn no_backup(mut self, ignore: bool) -> Self {
+        self.choice.is_ignored = ignore;
+        self
+    }
+
+    /// With no backup, takes ids, partition counts and settings from the output of `kafka-topics.sh --describe`. Topics that
     /// are there and not in the bucket are created empty.
     ///
     /// # Errors
@@ -168,7 +179,7 @@ impl Restore {
         self
     }
 
-    /// The partitions of `__remote_log_metadata`. The default is as [described](Self::topics), or else 50.
+    /// The partitions of `__remote_log_metadata`. The default is the lost cluster's if that is known, or else 50.
     pub fn metadata_partitions(mut self, count: i32) -> Self {
         self.metadata_partitions = Some(count);
         self
@@ -180,48 +191,27 @@ impl Restore {
     ///
     /// [`Conflict`](ErrorKind::Conflict) for a directory that has been started;
     /// [`Unsupported`](ErrorKind::Unsupported) for a Kafka that was not tested;
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a topic with several ids and no choice.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a time outside the backup's window, or for several backups or topic ids
+    /// and no choice.
     pub async fn plan(&self) -> Result<Plan> {
         let given = self.directories.clone();
         let open = |(path, holds_logs): (PathBuf, bool)| Directory::open(&path, holds_logs);
-        let directories = blocking(move || given.into_iter().map(open).collect()).await?;
-        let (formatted_id, brokers) = self.check_nodes(Vec::as_slice(&directories))?;
-        let described = self.wanted.described.get(REMOTE_LOG_METADATA);
-        let groups = self
-            .metadata_partitions
-            .or(described.map(|topic| topic.partitions));
-        let groups = groups.unwrap_or(METADATA_PARTITIONS);
-        if !(1..=MOST_PARTITIONS).contains(&groups) {
-            return Err(Error::invalid(format!(
-                "{REMOTE_LOG_METADATA} cannot have {groups} partitions"
-            )));
-        }
-
-        let topics = self
-            .wanted
-            .choose(self.segue.bucket(), brokers.len())
-            .await?;
-        let count: i64 = topics.iter().map(|topic| i64::from(topic.partitions)).sum();
-        if count > i64::from(MOST_PARTITIONS) {
-            let message =
-                format!("the topics have {count} partitions, and the limit is {MOST_PARTITIONS}");
-            return Err(Error::new(ErrorKind::LimitExceeded, message));
-        }
-        let places = topics.iter().enumerate();
-        let places =
-            places.flat_map(|(place, topic)| (0..topic.partitions).map(move |n| (place, n)));
-        let all = &topics;
-        let adopt = |(place, number): (usize, i32)| async move {
-            let partition = TopicIdPartition::new(all[place].id, &all[place].name, number)?;
-            let adopted = partition::adopt(&self.segue, partition.clone(), &all[place]).await;
-            adopted.map_err(|error| error.context(partition))
+        let directories: Vec<_> = blocking(move || given.into_iter().map(open).collect()).await?;
+        let (formatted_id, brokers) = self.check_nodes(&directories)?;
+        let (bucket, scratch) = (self.segue.bucket(), &directories[0].path);
+        let mut origin = Origin::load(&self.segue, self.choice, scratch).await?;
+        let groups = self.metadata_partitions_of(origin.as_ref())?;
+        let (topics, mut warnings) = match &origin {
+            Some(origin) => self.wanted.of_backup(bucket, origin, brokers.len()).await?,
+            None => (self.wanted.choose(bucket, brokers.len()).await?, Vec::new()),
         };
-        let reads = stream::iter(Vec::from_iter(places))
-            .map(adopt)
-            .buffered(READS_AT_ONCE);
-        let adopted: Vec<_> = reads.try_collect().await?;
-
-        let mut warnings = Vec::new();
+        let mut adopted = self.adopt(&topics, origin.as_ref()).await?;
+        let (mut backup, mut losses) = (None, Vec::new());
+        if let Some(origin) = &mut origin {
+            backup = Some(RestoredBackup::new(origin, &self.segue, &mut adopted, scratch).await?);
+            warnings.extend(origin.left_out());
+            losses.clone_from(&origin.problems);
+        }
         for topic in &topics {
             warnings.extend(
                 topic
@@ -231,8 +221,26 @@ impl Restore {
             );
         }
         warnings.extend(adopted.iter().filter_map(|adopted| adopted.warning.clone()));
-        let partitions = Vec::from_iter(adopted.iter().map(|adopted| adopted.report.clone()));
-        let takeover = Takeover::new(self.segue.bucket(), &adopted, self.take_over);
+        let (internal, partitions): (Vec<_>, Vec<_>) = adopted
+            .iter()
+            .map(|adopted| adopted.report.clone())
+            .partition(|restored| INTERNAL.contains(&restored.partition.topic()));
+        let holes = |all: &[RestoredPartition]| {
+            Vec::from_iter(all.iter().flat_map(|p| {
+                p.holes
+                    .iter()
+                    .map(|hole| hole.clone().context(&p.partition))
+            }))
+        };
+        losses.extend(holes(&internal));
+        warnings.extend(losses.iter().map(Error::to_string));
+        losses.extend(holes(&partitions));
+        let refusal = losses.first().filter(|_| !self.accept_holes).map(|first| {
+            let message = format!("records are lost, so nothing is restored: {first}");
+            Error::new(ErrorKind::Missing, message)
+        });
+
+        let takeover = Takeover::new(bucket, &adopted, self.take_over);
         let mut adopted = adopted.into_iter();
         let by_topic = topics
             .iter()
@@ -242,23 +250,73 @@ impl Restore {
             brokers.clone(),
             groups as usize,
             by_topic.collect(),
+            origin.as_ref(),
         )?;
-        let mut holes = partitions.iter().flat_map(|restored| &restored.holes);
-        let refusal = holes.next().filter(|_| !self.accept_holes).map(|first| {
-            let message = format!("records are lost, so nothing is restored: {first}");
-            Error::new(ErrorKind::Missing, message)
-        });
+        warnings.extend(cluster.warnings.clone());
         Ok(Plan {
             cluster_id: cluster.derived_id(self.wanted.read_only)?,
             takeover: Some(takeover).filter(|_| !self.wanted.read_only),
-            warnings,
+            script: script::script(&topics, origin.is_some()),
             metadata_partitions: groups,
+            writer: Writer {
+                segue: self.segue.clone(),
+                directories: directories.into(),
+                accepts_holes: self.accept_holes,
+                origin,
+                cluster,
+            },
+            warnings,
+            backup,
             refusal,
             partitions,
             brokers,
-            cluster,
-            directories,
         })
+    }
+
+    fn metadata_partitions_of(&self, origin: Option<&Origin>) -> Result<i32> {
+        let mut saved = origin
+            .iter()
+            .flat_map(|origin| origin.metadata.topics.values());
+        let saved = saved
+            .find(|topic| topic.name == REMOTE_LOG_METADATA)
+            .map(|topic| topic.partitions);
+        let described = self
+            .wanted
+            .described
+            .get(REMOTE_LOG_METADATA)
+            .map(|topic| topic.partitions);
+        match self
+            .metadata_partitions
+            .or(saved)
+            .or(described)
+            .unwrap_or(METADATA_PARTITIONS)
+        {
+            count @ 1..=MOST_PARTITIONS => Ok(count),
+            count => Err(Error::invalid(format!(
+                "{REMOTE_LOG_METADATA} cannot have {count} partitions"
+            ))),
+        }
+    }
+
+    /// Every partition of `topics`, in order.
+    async fn adopt(&self, topics: &[Topic], origin: Option<&Origin>) -> Result<Vec<Adopted>> {
+        let count: i64 = topics.iter().map(|topic| i64::from(topic.partitions)).sum();
+        if count > i64::from(MOST_PARTITIONS) {
+            let message =
+                format!("the topics have {count} partitions, and the limit is {MOST_PARTITIONS}");
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        let places = topics.iter().enumerate();
+        let places =
+            places.flat_map(|(place, topic)| (0..topic.partitions).map(move |n| (place, n)));
+        let adopt = |(place, number): (usize, i32)| async move {
+            let topic = &topics[place];
+            let partition = TopicIdPartition::new(topic.id, &topic.name, number)?;
+            let adopted = partition::adopt(&self.segue, partition.clone(), topic, origin).await;
+            adopted.map_err(|error| error.context(partition))
+        };
+        let reads = stream::iter(Vec::from_iter(places)).map(adopt);
+        reads.buffered(READS_AT_ONCE).try_collect().await
     }
 
     /// Returns the cluster id that the directories were formatted with, and the brokers.
@@ -308,34 +366,6 @@ impl Restore {
             return Err(Error::invalid(format!("{id} is not a node id")));
         }
         Ok((first.cluster_id.clone(), brokers.into_iter().collect()))
-    }
-}
-
-impl Plan {
-    /// Fails as [`Missing`](ErrorKind::Missing) if there are holes that were not
-    /// [accepted](Restore::accept_holes).
-    pub fn check(&self) -> Result<()> {
-        self.refusal.clone().map_or(Ok(()), Err)
-    }
-
-    /// Takes the topics over and writes the directories, if [`check`](Self::check) allows. If it is interrupted,
-    /// Kafka refuses to start in them, and another restore finishes the job.
-    ///
-    /// If the old cluster ran a moment ago, it first waits up to 75 s to be sure that it has stopped.
-    ///
-    /// # Errors
-    ///
-    /// [`Conflict`](ErrorKind::Conflict) if another restore is writing a directory, or if the old cluster is running, unless it is to be
-    /// [replaced](Restore::take_over); [`NotReady`](ErrorKind::NotReady) if the bucket has changed, so that a new
-    /// plan is needed.
-    pub async fn apply(self) -> Result<()> {
-        self.check()?;
-        let locks = self.directories.iter().map(Directory::lock);
-        let _held = locks.collect::<Result<Vec<_>>>()?;
-        if let Some(takeover) = &self.takeover {
-            takeover.run(&self.cluster_id.to_string()).await?;
-        }
-        self.cluster.write(self.directories, self.cluster_id).await
     }
 }
 

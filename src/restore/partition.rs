@@ -3,12 +3,15 @@
 use std::ops::Range;
 
 use super::chain::{Chain, live_part};
-use super::folder::{Folder, Segment};
+use super::download::Download;
+use super::folder::{Content, Folder};
+use super::origin::Origin;
 use super::records::{self, Record};
 use super::takeover::Seen;
 use super::topics::Topic;
-use crate::format::{AbortedTransaction, BatchBuilder, EpochHistory};
-use crate::log::snapshot::{Snapshot, Span};
+use crate::backup::source::Source;
+use crate::format::{AbortedTransaction, EpochHistory};
+use crate::log::snapshot::{Snapshot, Span, offset_set};
 use crate::log::{RemoteLog, transactions_at};
 use crate::plugin::amendment::Amendment;
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
@@ -24,17 +27,19 @@ const EPOCH_MARGIN: i32 = 1000;
 pub struct RestoredPartition {
     /// Which it is.
     pub partition: TopicIdPartition,
-    /// From the log start to the offset after the last that was tiered.
+    /// From the log start to the offset after the last that comes back.
     pub offsets: Range<i64>,
     /// The segments in the bucket that Kafka is told of.
     pub segments: usize,
-    /// The time of its newest record, in milliseconds since the Unix epoch, or -1.
+    /// The time of the newest record in those, in milliseconds since the Unix epoch, or -1.
     pub max_timestamp: i64,
+    /// With a backup: all that it had by this time comes back. `None` if its first backup had not caught up.
+    pub as_of: Option<i64>,
     /// An error, with its [offsets](Error::offsets), for each stretch that is lost. Consumers skip them.
     pub holes: Vec<Error>,
     /// Offsets that the bucket also has as a deposed leader wrote them. Those records are not served.
     pub dead_branches: Vec<Range<i64>>,
-    /// The transactions that were open at the tiered end. Their markers follow `offsets`.
+    /// With no backup: the transactions that were open at the tiered end. Their markers follow `offsets`.
     pub aborted: Vec<AbortedTransaction>,
 }
 
@@ -44,7 +49,8 @@ pub(super) struct Adopted {
     pub(super) folder: Folder,
     /// For `__remote_log_metadata`.
     pub(super) events: Vec<Record>,
-    pub(super) leader_epoch: i32,
+    /// That of what the restore writes. The first leader's is the next.
+    pub(super) epoch: i32,
     pub(super) highest_producer: Option<i64>,
     pub(super) warning: Option<String>,
     pub(super) seen: Seen,
@@ -54,83 +60,163 @@ pub(super) async fn adopt(
     segue: &Segue,
     partition: TopicIdPartition,
     topic: &Topic,
+    origin: Option<&Origin>,
 ) -> Result<Adopted> {
     let (log, stored) = if topic.stored.contains(&partition.partition()) {
         let log = segue.checked_log(&partition).await?;
-        let stored = log.snapshot(i64::MAX).await?;
+        let stored = log.known_snapshot().await?;
         (log, stored)
     } else {
         (
             segue.unloaded_log(partition.clone()),
-            Snapshot::empty(partition),
+            Snapshot::empty(partition.clone()),
         )
     };
-    let mut chain = Chain::of(&stored);
-    // Kafka gives a consumer nothing, for good, between the last remote batch and the local log.
-    if topic.was_compacted {
-        chain.trim_to_last_batch(&log).await?;
+    let (source, as_of) = match origin {
+        Some(origin) => origin.source(&stored, topic.is_tiered)?,
+        None => (stored.view().map(|_| Source::of_segments(&stored))?, 0),
+    };
+    let (whole, mut offsets) = (&source.snapshot, source.snapshot.offsets());
+    if let Some(foreign) = whole
+        .spans(offsets.clone())
+        .find(|span| !span.segment.is_kafka())
+    {
+        let message = format!(
+            "{} is in a broker's own format, which Kafka cannot read",
+            foreign.segment
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message));
     }
-    let (links, end) = (&chain.links, chain.snapshot.offsets().end);
-    let start = links.first().map_or(end, |link| link.offsets.start);
-    let base = links.last().map_or(end, |link| link.offsets.end);
-    let transactions = transactions_at(&log, &chain.snapshot, base).await?;
+    let own_from = origin.map_or(offsets.end, |origin| origin.first_in_doubt(whole));
+    let left = if topic.is_tiered {
+        left_in_bucket(&source, own_from)
+    } else {
+        offsets.start
+    };
+    let chain = if origin.is_none() && left > offsets.start {
+        Chain::of(whole)
+    } else {
+        Chain::of(&whole.cut(offsets.start..left, whole.history()))
+    };
+    let (links, reader) = (
+        &chain.links,
+        RemoteLog::of_snapshot(segue.storage(), &chain.snapshot),
+    );
+    offsets.start = links.first().map_or(left, |link| link.offsets.start);
+    let base = links.last().map_or(left, |link| link.offsets.end);
+    let transactions = transactions_at(&reader, &chain.snapshot, base).await?;
 
-    let mut history = chain.snapshot.history().slice(start..end);
+    let epoch = highest_epoch(&stored, whole, origin.filter(|_| !topic.is_read_only));
+    let epoch = epoch.saturating_add(EPOCH_MARGIN).min(i32::MAX - 1);
+    let history = whole
+        .history()
+        .slice(offsets.start..own_from)
+        .with_epoch(epoch, own_from)?;
     let (mut events, mut max_timestamp) = (Vec::new(), -1);
     for (index, link) in links.iter().enumerate() {
         let until = links.get(index + 1).map_or(base, |next| next.offsets.start);
-        let segment = as_adopted(&log, link, until, &history, &transactions.aborted).await?;
+        let segment = as_adopted(&reader, link, until, &history, &transactions.aborted).await?;
         max_timestamp = max_timestamp.max(segment.max_timestamp());
         events.extend(records::copied(&segment));
     }
-    let epoch = chain
-        .highest_epoch
-        .saturating_add(EPOCH_MARGIN)
-        .min(i32::MAX - 1);
 
-    let mut segment = Segment {
-        base,
-        producers: transactions.producers,
-        ..Segment::default()
+    let (mut open, mut aborted) = (transactions.producers.clone(), Vec::new());
+    for marker in open
+        .abort_markers(offsets.end, epoch, 0)?
+        .iter()
+        .filter(|_| origin.is_none())
+    {
+        aborted.extend(open.apply(marker)?);
+    }
+    let dead = whole
+        .segments()
+        .map(|segment| whole.live(segment).end..segment.offsets().end);
+    let report = RestoredPartition {
+        partition: partition.clone(),
+        offsets: offsets.clone(),
+        segments: links.len(),
+        max_timestamp,
+        as_of: Some(as_of).filter(|time| *time > 0),
+        holes: [chain.holes, source.holes(chain.snapshot.offsets().end)].concat(),
+        dead_branches: offset_set(dead.filter(|_| origin.is_none()))
+            .into_iter()
+            .collect(),
+        aborted,
     };
-    // Empty batches lead a consumer over a gap at the end, whose offsets must not be used again.
-    for (epoch, lost) in history.runs(base..end) {
-        let span = u32::try_from(lost.end - lost.start).unwrap_or(u32::MAX);
-        segment
-            .batches
-            .push(BatchBuilder::new(lost.start, epoch).skip(span).build()?);
-    }
-    let markers = segment
-        .producers
-        .abort_markers(end, epoch, max_timestamp.max(0))?;
-    if !markers.is_empty() {
-        history = history.with_epoch(epoch, end)?;
-    }
-    segment.batches.extend(markers);
-    let highest_producer = segment.producers.highest_id();
-    let (folder, indexes) = Folder::new(log.partition().clone(), &history, segment)?;
-    Ok(Adopted {
-        report: RestoredPartition {
-            partition: log.partition().clone(),
-            offsets: start..end,
-            segments: links.len(),
-            max_timestamp,
-            holes: chain.holes,
-            dead_branches: chain.dead_branches,
-            aborted: indexes.aborted().to_vec(),
+    let download = Download {
+        // What Kafka cannot be given of the segments at the end is a hole.
+        source: if base < left {
+            Source::of_segments(&chain.snapshot)
+        } else {
+            source.clone()
         },
-        folder,
-        events,
-        leader_epoch: epoch + 1,
-        highest_producer,
-        seen: Seen::of(&log, &stored),
+        offsets: base..offsets.end,
+        history: history.clone(),
+        producers: transactions.producers,
+        verdicts: origin
+            .map(|origin| origin.verdicts.clone())
+            .unwrap_or_default(),
+        time: origin.map_or(max_timestamp.max(0), |origin| origin.point.time),
+    };
+    Ok(Adopted {
         warning: chain.expired.map(|gone| {
-            let (partition, first, last) = (log.partition(), gone.start, gone.end - 1);
+            let (first, last) = (gone.start, gone.end - 1);
             format!(
                 "{partition}: offsets {first} to {last} are gone, presumably by Kafka's retention"
             )
         }),
+        highest_producer: download.producers.highest_id(),
+        folder: Folder {
+            partition,
+            history,
+            segment_bytes: topic.segment_bytes(),
+            content: Content::Download(Box::new(download)),
+        },
+        seen: Seen::of(&log, &stored),
+        report,
+        events,
+        epoch,
     })
+}
+
+/// The offset below which Kafka is to read a tiered topic from the bucket. It is where a segment ends, by `own_from`, and
+/// before anything that only packs have.
+fn left_in_bucket(source: &Source, own_from: i64) -> i64 {
+    let (log, offsets) = (&source.snapshot, source.snapshot.offsets());
+    // Kafka gives a consumer nothing, for good, between the last remote batch and the local log.
+    if log
+        .spans(offsets.clone())
+        .any(|span| span.segment.is_compacted())
+    {
+        return offsets.start;
+    }
+    let packed = source.wanted(offsets.clone()).offsets;
+    let limit = packed
+        .first()
+        .map_or(own_from, |first| first.start.min(own_from));
+    if limit == offsets.end && source.packed.is_empty() {
+        return limit;
+    }
+    let whole = log
+        .spans(offsets.start..limit)
+        .filter(|span| span.offsets.end == log.live(&span.segment).end);
+    let has_indexes = |span: &Span| log.has(span.offsets.clone());
+    whole
+        .filter(has_indexes)
+        .last()
+        .map_or(offsets.start, |span| span.offsets.end)
+}
+
+/// Of all that is stored of a partition, live or dead.
+fn highest_epoch(stored: &Snapshot, restored: &Snapshot, origin: Option<&Origin>) -> i32 {
+    let tiered = stored.segments().map(|segment| segment.leader_epochs());
+    let newest = origin.and_then(|origin| origin.newest.logs.get(stored.partition()));
+    let all = tiered
+        .chain([restored.history()])
+        .chain(newest.map(|log| &log.history));
+    all.filter_map(EpochHistory::latest_epoch)
+        .max()
+        .unwrap_or(-1)
 }
 
 /// The segment as Kafka is to know it. Its epochs are those of `history`, since Kafka deletes or ignores
@@ -143,10 +229,6 @@ async fn as_adopted(
     unindexed: &[AbortedTransaction],
 ) -> Result<RemoteLogSegmentMetadata> {
     let stored = &link.segment;
-    if !stored.is_kafka() {
-        let message = format!("{stored} is in a broker's own format, which Kafka cannot read");
-        return Err(Error::new(ErrorKind::Unsupported, message));
-    }
     let (mut amendment, mut max_timestamp) = (Amendment::default(), stored.max_timestamp());
     if link.offsets.end < stored.offsets().end {
         let part = live_part(log, link).await?;

@@ -6,6 +6,9 @@
 use bytes::{Buf, BufMut};
 
 use crate::Result;
+use crate::backup::metadata::kind::{
+    CONFIG, FEATURE_LEVEL, PARTITION, PARTITION_CHANGE, PRODUCER_IDS, TOPIC,
+};
 use crate::format::wire::{put_compact, put_tagged, put_unsigned, take_compact};
 use crate::format::{Batch, BatchBuilder, Uuid};
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
@@ -13,15 +16,6 @@ use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
 pub(super) type Record = Vec<u8>;
 
 const FRAME_VERSION: u8 = 1;
-
-const TOPIC: u8 = 2;
-const PARTITION: u8 = 3;
-const CONFIG: u8 = 4;
-const PARTITION_CHANGE: u8 = 5;
-const FEATURE_LEVEL: u8 = 12;
-const PRODUCER_IDS: u8 = 15;
-/// What a setting belongs to.
-const TOPIC_RESOURCE: u8 = 2;
 
 const SEGMENT: u8 = 0;
 const SEGMENT_UPDATE: u8 = 1;
@@ -49,6 +43,11 @@ pub(super) fn topic(name: &str, id: Uuid) -> Record {
         put_compact(record, name);
         record.put_u128(id.as_u128());
     })
+}
+
+/// Whether every tested Kafka reads a record that an earlier cluster wrote.
+pub(super) fn is_portable(record: &[u8]) -> bool {
+    matches!(record, [FRAME_VERSION, _, 0, ..])
 }
 
 pub(super) fn is_topic(record: &[u8]) -> bool {
@@ -85,10 +84,10 @@ pub(super) fn last_known_leader(partition: &TopicIdPartition, replicas: &[i32]) 
     record
 }
 
-pub(super) fn setting(topic: &str, name: &str, value: &str) -> Record {
+pub(super) fn setting(resource: u8, owner: &str, name: &str, value: &str) -> Record {
     record(CONFIG, &[], |record| {
-        record.put_u8(TOPIC_RESOURCE);
-        for text in [topic, name, value] {
+        record.put_u8(resource);
+        for text in [owner, name, value] {
             put_compact(record, text);
         }
     })

@@ -1,4 +1,4 @@
-//! A restored topic's settings: the old ones that every tested Kafka accepts, with retention turned off.
+//! A restored topic's settings: the old ones that every tested Kafka accepts, perhaps with retention held.
 //!
 //! Nothing validates what a controller is bootstrapped with, and a bad value stops the brokers that hold the
 //! topic. So each is checked here.
@@ -6,9 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::Values::{Choice, Integer, List, Ratio};
+use super::bootstrap::{KAFKA_4_1, KAFKA_4_4};
+use crate::backup::metadata::Settings;
 use crate::{Error, Result};
 
-pub(super) type Settings = BTreeMap<String, String>;
+/// The settings to put back once the cluster has been checked. `None` is the brokers' default.
+pub(super) type Held = BTreeMap<String, Option<String>>;
 
 enum Values {
     /// The least and the most.
@@ -26,7 +29,7 @@ const FLAG: Values = Choice(&["true", "false"]);
 /// Kafka 4.1 raised the least `segment.bytes` to this.
 const SMALLEST_SEGMENT: i64 = 1 << 20;
 
-const KNOWN: [(&str, Values); 28] = [
+const KNOWN: [(&str, Values); 34] = [
     ("cleanup.policy", List(&["compact", "delete"])),
     ("compression.gzip.level", Integer(-1, 9)),
     ("compression.lz4.level", Integer(1, 17)),
@@ -40,6 +43,7 @@ const KNOWN: [(&str, Values); 28] = [
     ("flush.messages", Integer(1, LONG)),
     ("flush.ms", Integer(0, LONG)),
     ("index.interval.bytes", Integer(0, INT)),
+    ("internal.segment.bytes", Integer(14, INT)),
     ("local.retention.bytes", Integer(-2, LONG)),
     ("local.retention.ms", Integer(-2, LONG)),
     ("max.compaction.lag.ms", Integer(1, LONG)),
@@ -54,6 +58,10 @@ const KNOWN: [(&str, Values); 28] = [
     ("min.compaction.lag.ms", Integer(0, LONG)),
     ("min.insync.replicas", Integer(1, INT)),
     ("preallocate", FLAG),
+    ("remote.copy.lag.bytes", Integer(-1, LONG)),
+    ("remote.copy.lag.ms", Integer(-1, LONG)),
+    ("remote.log.copy.disable", FLAG),
+    ("remote.log.delete.on.disable", FLAG),
     ("remote.storage.enable", FLAG),
     ("retention.bytes", Integer(i64::MIN, LONG)),
     ("retention.ms", Integer(-1, LONG)),
@@ -61,7 +69,29 @@ const KNOWN: [(&str, Values); 28] = [
     ("segment.index.bytes", Integer(4, INT)),
     ("segment.jitter.ms", Integer(0, LONG)),
     ("segment.ms", Integer(1, LONG)),
+    ("unclean.leader.election.enable", FLAG),
 ];
+
+/// The first `metadata.version` whose Kafka has a setting, if not all have. An earlier one refuses to alter a topic with it.
+pub(super) fn known_since(name: &str) -> Option<i16> {
+    match name {
+        "internal.segment.bytes" => Some(KAFKA_4_1),
+        "remote.copy.lag.bytes" | "remote.copy.lag.ms" => Some(KAFKA_4_4),
+        _ => None,
+    }
+}
+
+pub(super) fn is_on(settings: &Settings, name: &str) -> bool {
+    settings
+        .get(name)
+        .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+}
+
+pub(super) fn is_compacted(settings: &Settings) -> bool {
+    settings
+        .get("cleanup.policy")
+        .is_some_and(|policy| policy.to_ascii_lowercase().contains("compact"))
+}
 
 impl Values {
     /// The value as Kafka spells it.
@@ -80,7 +110,7 @@ impl Values {
                 found.map(ToString::to_string)
             }
             List(all) => {
-                let items = text.split(',').map(|item| Choice(all).check(item));
+                let items = text.split(',').map(|item| Choice(all).check(item.trim()));
                 let items = items.collect::<Option<BTreeSet<_>>>()?;
                 Some(Vec::from_iter(items).join(","))
             }
@@ -90,13 +120,15 @@ impl Values {
 
 /// How a topic is to be served.
 pub(super) struct Needs {
-    pub(super) in_bucket: bool,
+    /// Whether Kafka is to read it from the bucket.
+    pub(super) is_tiered: bool,
+    pub(super) holds_retention: bool,
     pub(super) read_only: bool,
     pub(super) replicas: usize,
 }
 
-/// Returns the settings, and a line for each way in which they differ from `old`, other than retention.
-pub(super) fn restored(old: &Settings, needs: &Needs) -> Result<(Settings, Vec<String>)> {
+/// Returns the settings, those that are held back, and a line for each other way in which they differ from `old`.
+pub(super) fn restored(old: &Settings, needs: &Needs) -> Result<(Settings, Held, Vec<String>)> {
     let (mut new, mut dropped, mut changes) = (Settings::new(), Vec::new(), Vec::new());
     for (name, text) in old {
         // An empty `cleanup.policy` is allowed only from Kafka 4.2 on.
@@ -107,7 +139,7 @@ pub(super) fn restored(old: &Settings, needs: &Needs) -> Result<(Settings, Vec<S
         {
             Some((_, values)) => {
                 let bad = || Error::invalid(format!("{name} cannot be {text:?}"));
-                new.insert(name.clone(), values.check(text).ok_or_else(bad)?);
+                new.insert(name.clone(), values.check(text.trim()).ok_or_else(bad)?);
             }
             None => dropped.push(name.as_str()),
         }
@@ -138,39 +170,44 @@ pub(super) fn restored(old: &Settings, needs: &Needs) -> Result<(Settings, Vec<S
         }
     }
 
-    let is_tiered = needs.in_bucket
-        || new
-            .get("remote.storage.enable")
-            .is_some_and(|on| on == "true");
-    for unit in ["ms", "bytes"] {
+    let (before, mut held) = (new.clone(), Held::new());
+    let expires = new
+        .get("cleanup.policy")
+        .is_none_or(|policy| policy != "compact");
+    for unit in ["ms", "bytes"]
+        .into_iter()
+        .filter(|_| needs.holds_retention && expires)
+    {
         let (total, local) = (
             format!("retention.{unit}"),
             format!("local.retention.{unit}"),
         );
         // The disk keeps what it did before. Local retention deletes only what is tiered.
-        let limits = [new.remove(&local), new.insert(total, "-1".to_owned())];
+        let limits = [
+            new.remove(&local),
+            new.insert(total.clone(), "-1".to_owned()),
+        ];
         let limit = limits
             .into_iter()
             .flatten()
             .find(|limit| !limit.starts_with('-'));
-        new.extend(
-            limit
-                .filter(|_| is_tiered && !needs.read_only)
-                .map(|limit| (local, limit)),
+        let copies = needs.is_tiered && !needs.read_only && !is_on(&new, "remote.log.copy.disable");
+        new.extend(limit.filter(|_| copies).map(|limit| (local.clone(), limit)));
+        let changed = [total, local]
+            .into_iter()
+            .filter(|name| new.get(name) != before.get(name));
+        held.extend(
+            changed
+                .filter(|_| !needs.read_only)
+                .map(|name| (name.clone(), before.get(&name).cloned())),
         );
     }
-    if is_tiered {
+    if needs.is_tiered {
         new.insert("remote.storage.enable".to_owned(), "true".to_owned());
-        let policy = new.insert("cleanup.policy".to_owned(), "delete".to_owned());
-        if policy.is_some_and(|policy| policy != "delete") {
-            changes.push(
-                "cleanup.policy is delete, since Kafka reads no compacted topic from a bucket"
-                    .to_owned(),
-            );
-        }
+        new.insert("cleanup.policy".to_owned(), "delete".to_owned());
         if needs.read_only {
             new.insert("remote.log.copy.disable".to_owned(), "true".to_owned());
         }
     }
-    Ok((new, changes))
+    Ok((new, held, changes))
 }

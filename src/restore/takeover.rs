@@ -11,10 +11,16 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep};
 
 use super::READS_AT_ONCE;
+use super::chain::is_tiered_without_record;
+use super::origin::Origin;
 use super::partition::Adopted;
+use crate::backup::cut::{self, Cut, LogState, LogStates};
+use crate::backup::journal::{Journal, RESTORE};
+use crate::backup::{Backup, owner_key};
+use crate::format::{EpochHistory, Uuid};
 use crate::log::snapshot::{Key, Snapshot};
-use crate::log::{Depth, RemoteLog};
-use crate::storage::{Bucket, Heartbeats, LEASE, Owner, TopicKey};
+use crate::log::{BrokerLog, Depth, RemoteLog};
+use crate::storage::{Bucket, Heartbeats, Heir, LEASE, Owner, TopicKey};
 use crate::{Error, ErrorKind, Result, time};
 
 /// A cluster has stopped once it has missed two heartbeats, and half of the time to a third has passed.
@@ -40,7 +46,7 @@ impl Seen {
             .for_each(|s| Key::of(s).hash(&mut digest));
         snapshot.offsets().hash(&mut digest);
         let last = contents.head().map(|(_, last)| last);
-        let last = last.filter(|last| last.broker_id() != -1 && !last.packing().is_checked);
+        let last = last.filter(|last| is_tiered_without_record(last));
         Self {
             log: log.clone(),
             digest: digest.finish(),
@@ -55,8 +61,8 @@ pub(super) struct Takeover {
     bucket: Bucket,
     /// Whether to go ahead even if the old cluster is running.
     is_forced: bool,
-    /// Each with its partitions, and the first leader epoch of the new cluster's in each.
-    topics: BTreeMap<TopicKey, Vec<(Seen, i32)>>,
+    /// Each with its partitions, and the history of each. Its latest epoch is the new cluster's first.
+    topics: BTreeMap<TopicKey, Vec<(Seen, EpochHistory)>>,
 }
 
 impl Takeover {
@@ -64,7 +70,7 @@ impl Takeover {
         let mut topics = BTreeMap::<_, Vec<_>>::new();
         for adopted in adopted {
             let partitions = topics.entry(TopicKey::of(&adopted.report.partition));
-            let partition = (adopted.seen.clone(), adopted.leader_epoch - 1);
+            let partition = (adopted.seen.clone(), adopted.folder.history.clone());
             partitions.or_default().push(partition);
         }
         Self {
@@ -74,7 +80,12 @@ impl Takeover {
         }
     }
 
-    pub(super) async fn run(&self, cluster_id: &str) -> Result<()> {
+    pub(super) async fn run(
+        &self,
+        cluster_id: &str,
+        origin: Option<&Origin>,
+        backup_id: Uuid,
+    ) -> Result<()> {
         let owners = self.bucket.owners();
         let known = owners.all(|topic| self.topics.contains_key(topic)).await?;
         // `None` is a cluster that has left no record.
@@ -87,18 +98,26 @@ impl Takeover {
                 other => others.extend((!others.contains(&other)).then_some(other)),
             }
         }
+        let lost = origin
+            .and_then(|origin| origin.backup.cluster_id())
+            .filter(|id| *id != cluster_id);
+        others.extend(lost.map(|id| Some(id.to_owned())));
         if !others.is_empty() && !self.is_forced {
             self.await_silence(&others).await?;
         }
-        let claim = |(topic, partitions): (_, &Vec<(Seen, i32)>)| {
-            let epochs = partitions
-                .iter()
-                .map(|(s, epoch)| (s.log.partition().partition(), *epoch));
+        if let Some(origin) = origin {
+            self.inherit(cluster_id, origin, backup_id).await?;
+        }
+        let claim = |(topic, partitions): (_, &Vec<(Seen, EpochHistory)>)| {
+            let epochs = partitions.iter().filter_map(|(s, history)| {
+                Some((s.log.partition().partition(), history.latest_epoch()?))
+            });
             let epochs = BTreeMap::from_iter(epochs);
             owners.update(topic, LEASE, move |owner: &mut Owner| {
-                if owner.deleted_at.is_some() {
+                if owner.is_gone(time::now()) || (owner.deleted_at.is_some() && origin.is_none()) {
                     return Err(changed());
                 }
+                (owner.deleted_at, owner.kept_until) = (None, None);
                 owner.cluster_id = Some(cluster_id.to_owned());
                 (owner.restored_epochs, owner.pending) = (epochs.clone(), false);
                 Ok(())
@@ -114,7 +133,74 @@ impl Takeover {
         if self.has_changed().await? {
             return Err(changed());
         }
+        match origin {
+            Some(origin) => self.branch_off(origin, backup_id).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Makes the new cluster's backup the heir of the old one's.
+    async fn inherit(&self, cluster_id: &str, origin: &Origin, backup: Uuid) -> Result<()> {
+        let (owners, old) = (self.bucket.owners(), origin.backup.id());
+        let was_encrypted = origin.backup.owners().values().any(|owner| owner.encrypted);
+        let last_cut = origin.newest.time;
+        for (id, heir) in [(backup, None), (old, Some(Heir { backup, last_cut }))] {
+            let claim = |owner: &mut Owner| {
+                owner.cluster_id = Some(cluster_id.to_owned());
+                owner.encrypted |= was_encrypted;
+                (owner.heir, owner.pending) = (heir.filter(|_| id != backup), false);
+                Ok(())
+            };
+            owners.update(&owner_key(id), LEASE, claim).await?;
+        }
         Ok(())
+    }
+
+    /// Records where the new cluster's logs leave the old ones: in its backup, for its brokers to go on from, and for readers of
+    /// the segments.
+    async fn branch_off(&self, origin: &Origin, backup: Uuid) -> Result<()> {
+        let all = Backup::all(&self.bucket).await?;
+        let own = all
+            .iter()
+            .find(|own| own.id() == backup)
+            .ok_or_else(changed)?;
+        // A cut that was under way may have landed since.
+        let point = own.point(origin.until.unwrap_or(i64::MAX)).await?;
+        if point.is_none_or(|point| {
+            (point.time, point.logs) != (origin.point.time, origin.point.logs.clone())
+        }) {
+            return Err(changed());
+        }
+        let (time, mut logs) = (origin.point.time, LogStates::new());
+        for (seen, history) in self.topics.values().flatten() {
+            let log = LogState {
+                offsets: history.start().unwrap_or(0)..history.latest_start().unwrap_or(0),
+                history: history.clone(),
+                as_of: origin.verdicts.doubt_from.unwrap_or(time),
+                is_current: false,
+            };
+            logs.insert(seen.log.partition().clone(), log);
+        }
+        let rows = cut::rows(&LogStates::new(), &logs);
+        let first = Cut {
+            time,
+            rows,
+            ..Cut::default()
+        };
+        Journal::new(&self.bucket, backup, RESTORE, time)
+            .put_cuts(vec![first])
+            .await?;
+
+        let stored = self
+            .topics
+            .values()
+            .flatten()
+            .filter(|(seen, _)| seen.is_stored);
+        let rewind = |(seen, history): (Seen, EpochHistory)| async move {
+            BrokerLog::rewind(&self.bucket, &seen.log.known_snapshot().await?, &history).await
+        };
+        let rewinds = stream::iter(Vec::from_iter(stored.cloned())).map(rewind);
+        rewinds.buffer_unordered(READS_AT_ONCE).try_collect().await
     }
 
     /// Fails as soon as one of `clusters` shows that it is running.

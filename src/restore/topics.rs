@@ -3,20 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::described::{Described, MOST_PARTITIONS};
-use super::settings::{self, Needs, Settings};
+use super::origin::Origin;
+use super::settings::{self, Held, Needs};
+use crate::backup::metadata::{BROKER_RESOURCE, Settings, TOPIC_RESOURCE};
+use crate::backup::{REMOTE_LOG_METADATA, SHARE_GROUP_STATE};
 use crate::format::Uuid;
-use crate::storage::{Bucket, TopicIdPartition};
-use crate::{Error, ErrorKind, Result};
+use crate::storage::{Bucket, TopicIdPartition, TopicKey};
+use crate::{Error, ErrorKind, Result, time};
 
-pub(super) const REMOTE_LOG_METADATA: &str = "__remote_log_metadata";
+pub(super) const CONSUMER_OFFSETS: &str = "__consumer_offsets";
+pub(super) const TRANSACTION_STATE: &str = "__transaction_state";
+pub(super) const MIN_IN_SYNC: &str = "min.insync.replicas";
 
 /// Kafka makes these itself, and never reads them from a bucket.
-const INTERNAL: [&str; 5] = [
+pub(super) const INTERNAL: [&str; 5] = [
     REMOTE_LOG_METADATA,
     "__cluster_metadata",
-    "__consumer_offsets",
-    "__share_group_state",
-    "__transaction_state",
+    CONSUMER_OFFSETS,
+    SHARE_GROUP_STATE,
+    TRANSACTION_STATE,
 ];
 
 /// For a topic that is not described.
@@ -40,14 +45,145 @@ pub(super) struct Topic {
     /// The partitions that are in the bucket.
     pub(super) stored: BTreeSet<i32>,
     pub(super) replicas: usize,
-    pub(super) was_compacted: bool,
+    /// Whether Kafka reads its segments from the bucket.
+    pub(super) is_tiered: bool,
+    pub(super) is_read_only: bool,
     pub(super) settings: Settings,
+    pub(super) held: Held,
     /// What was assumed or changed.
     pub(super) warnings: Vec<String>,
 }
 
+impl Topic {
+    fn new(
+        name: &str,
+        id: Uuid,
+        old: &Described,
+        stored: BTreeSet<i32>,
+        needs: &Needs,
+    ) -> Result<Self> {
+        let (settings, held, mut warnings) = settings::restored(&old.settings, needs)?;
+        if needs.replicas < old.replicas {
+            let (new, old) = (needs.replicas, old.replicas);
+            warnings.push(format!(
+                "its replication factor is {new} in place of {old}, since there are no more brokers"
+            ));
+        }
+        Ok(Self {
+            name: name.to_owned(),
+            id,
+            partitions: old.partitions,
+            stored,
+            replicas: needs.replicas,
+            is_tiered: needs.is_tiered,
+            is_read_only: needs.read_only,
+            settings,
+            held,
+            warnings,
+        })
+    }
+
+    pub(super) fn segment_bytes(&self) -> Option<u64> {
+        let mut names = ["internal.segment.bytes", "segment.bytes"].into_iter();
+        names.find_map(|name| self.settings.get(name)?.parse().ok())
+    }
+}
+
 impl Wanted {
-    /// The topics in order, for a cluster of so many brokers. Deleted ones are left out.
+    /// The topics that the cluster had, in order, and a line for each that does not come back.
+    pub(super) async fn of_backup(
+        &self,
+        bucket: &Bucket,
+        origin: &Origin,
+        brokers: usize,
+    ) -> Result<(Vec<Topic>, Vec<String>)> {
+        let (metadata, now) = (&origin.metadata, time::now());
+        if let Some(name) = self
+            .names
+            .iter()
+            .find(|name| metadata.topics.values().all(|t| t.name != **name))
+        {
+            let message = format!(
+                "the cluster had no topic {name} at {}",
+                time::show(origin.point.time)
+            );
+            return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        self.check_ids(metadata.topics.keys())?;
+        let is_ours = |topic: &TopicKey| metadata.topics.contains_key(&topic.id);
+        let (stored, owners) =
+            futures::try_join!(bucket.partitions(None), bucket.owners().all(is_ours))?;
+        let gone = owners
+            .iter()
+            .filter(|(_, owner)| owner.as_ref().is_ok_and(|owner| owner.is_gone(now)));
+        let gone = BTreeSet::from_iter(gone.map(|(topic, _)| topic.id));
+        // With eligible leader replicas, a new controller overwrites the cluster's own.
+        let in_sync = metadata
+            .settings_of(BROKER_RESOURCE, "")
+            .and_then(|all| all.get(MIN_IN_SYNC));
+        let (mut topics, mut left_out) = (Vec::new(), Vec::new());
+        if !self.described.is_empty() {
+            left_out.push(
+                "the description of the topics is not used, since the backup has them".to_owned(),
+            );
+        }
+        for (&id, old) in &metadata.topics {
+            let (name, is_internal) = (old.name.as_str(), INTERNAL.contains(&old.name.as_str()));
+            let is_coordinators = [CONSUMER_OFFSETS, TRANSACTION_STATE].contains(&name);
+            if !is_coordinators && (is_internal || !self.includes(name)) {
+                continue;
+            }
+            if gone.contains(&id) {
+                left_out.push(format!(
+                    "{name} is not restored: it was deleted, and its objects have been given up"
+                ));
+                continue;
+            }
+            let mut own = metadata
+                .settings_of(TOPIC_RESOURCE, name)
+                .cloned()
+                .unwrap_or_default();
+            if let Some(count) = in_sync.filter(|count| *count != "1") {
+                own.entry(MIN_IN_SYNC.to_owned()).or_insert(count.clone());
+            }
+            let described = Described {
+                id: Some(id),
+                partitions: old.partitions,
+                replicas: old.replication_factor(),
+                settings: own,
+            };
+            let needs = Needs {
+                is_tiered: settings::is_on(&described.settings, "remote.storage.enable"),
+                // Retention would at once delete much of what may be the only copy.
+                holds_retention: !is_internal
+                    && (self.read_only || now - origin.point.time > time::DAY),
+                read_only: self.read_only,
+                replicas: described.replicas.min(brokers),
+            };
+            let numbers = stored
+                .iter()
+                .filter(|p| p.topic_id() == id)
+                .map(|p| p.partition());
+            topics.push(
+                Topic::new(name, id, &described, numbers.collect(), &needs)
+                    .map_err(|e| e.context(name))?,
+            );
+        }
+        topics.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        Ok((topics, left_out))
+    }
+
+    fn check_ids<'a>(&self, ids: impl Iterator<Item = &'a Uuid>) -> Result<()> {
+        let ids = BTreeSet::from_iter(ids.copied());
+        let unknown = |id| {
+            Err(Error::invalid(format!(
+                "no topic that is restored has the id {id}"
+            )))
+        };
+        self.ids.difference(&ids).next().map_or(Ok(()), unknown)
+    }
+
+    /// The topics of a bucket with no backup, in order, for a cluster of so many brokers. Deleted ones are left out.
     pub(super) async fn choose(&self, bucket: &Bucket, brokers: usize) -> Result<Vec<Topic>> {
         let mut deleted = BTreeSet::new();
         for (topic, owner) in bucket.owners().all(|t| self.includes(&t.name)).await? {
@@ -131,16 +267,8 @@ impl Wanted {
         }
         let mut topics = Vec::from_iter(topics.into_values());
         topics.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        match self
-            .ids
-            .iter()
-            .find(|id| topics.iter().all(|t| t.id != **id))
-        {
-            Some(id) => Err(Error::invalid(format!(
-                "no topic that is restored has the id {id}"
-            ))),
-            None => Ok(topics),
-        }
+        self.check_ids(topics.iter().map(|topic| &topic.id))
+            .map(|()| topics)
     }
 
     /// `ids` are those that have a log in the bucket. `None` if nothing is known of the topic.
@@ -178,48 +306,45 @@ impl Wanted {
             let message = format!("it has more than {MOST_PARTITIONS} partitions");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        let needs = Needs {
-            in_bucket: !stored.is_empty(),
-            read_only: self.read_only,
-            replicas: described
-                .map_or(USUAL_REPLICAS, |t| t.replicas)
-                .min(brokers),
+        let assumed = Described {
+            id: None,
+            partitions: seen,
+            replicas: USUAL_REPLICAS.min(brokers),
+            settings: Settings::new(),
         };
-        let (replicas, none) = (needs.replicas, Settings::new());
-        let (settings, mut warnings) =
-            settings::restored(described.map_or(&none, |t| &t.settings), &needs)?;
-        match described {
-            None => warnings.push(format!(
-                "it is not described, so it gets partitions 0 to {}, a replication factor of {replicas} and \
+        let mut old = described.unwrap_or(&assumed).clone();
+        let is_on = settings::is_on(&old.settings, "remote.storage.enable");
+        let needs = Needs {
+            // Kafka reads no compacted topic from a bucket.
+            is_tiered: (is_on || !stored.is_empty()) && !settings::is_compacted(&old.settings),
+            holds_retention: true,
+            read_only: self.read_only,
+            replicas: old.replicas.min(brokers),
+        };
+        let warning = match described {
+            None => Some(format!(
+                "it is not described, so it gets partitions 0 to {}, a replication factor of {} and \
                  the brokers' default settings. If it had later partitions that never tiered a segment, \
                  keys now go to other partitions",
-                seen - 1
+                seen - 1,
+                needs.replicas
             )),
-            Some(old) => {
-                if seen > old.partitions {
-                    let old = old.partitions;
-                    warnings.push(format!("it gets the bucket's {seen} partitions in place of the {old} described"));
-                }
-                if replicas < old.replicas {
-                    let old = old.replicas;
-                    warnings.push(format!("its replication factor is {replicas} in place of {old}, since there are no more brokers"));
-                }
-                if stored.is_empty() {
-                    warnings.push("nothing of it is in the bucket, so it comes back empty".to_owned());
-                }
+            Some(_) if stored.is_empty() => {
+                Some("nothing of it is in the bucket, so it comes back empty".to_owned())
             }
+            Some(old) => (seen > old.partitions).then(|| {
+                format!(
+                    "it gets the bucket's {seen} partitions in place of the {} described",
+                    old.partitions
+                )
+            }),
+        };
+        old.partitions = old.partitions.max(seen);
+        if !needs.is_tiered {
+            old.settings.retain(|name, _| !name.starts_with("remote."));
         }
-        Ok(Topic {
-            name: name.to_owned(),
-            id,
-            partitions: described.map_or(0, |t| t.partitions).max(seen),
-            stored,
-            replicas,
-            was_compacted: described
-                .and_then(|t| t.settings.get("cleanup.policy"))
-                .is_some_and(|policy| policy.to_ascii_lowercase().contains("compact")),
-            settings,
-            warnings,
-        })
+        let mut topic = Topic::new(name, id, &old, stored, &needs)?;
+        topic.warnings.extend(warning);
+        Ok(topic)
     }
 }

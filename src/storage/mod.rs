@@ -26,8 +26,8 @@ mod turns;
 #[cfg(fuzzing)]
 pub(crate) use bucket::fuzz;
 pub(crate) use bucket::{
-    BULK_READS, Bounds, Described, Heartbeats, KeyListing, Keys, LEASE, ListedSegment, Mark, Name,
-    Orphan, Owner, READ_ONLY, SummaryPart, refuse_read_only,
+    BULK_READS, Bounds, Bundle, Described, Heartbeats, Heir, KeyListing, Keys, LEASE,
+    ListedSegment, Mark, Name, Orphan, Owner, READ_ONLY, SummaryPart, refuse_read_only,
 };
 pub use bucket::{Bucket, Capability};
 pub(crate) use checked::{CheckedFile, Gate, PartChecksums};

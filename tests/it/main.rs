@@ -2,6 +2,8 @@
 //!
 //! Those that need LocalStack, MinIO or Azurite, or a minute of real time, are ignored here, and `localstack/test` runs them.
 
+#[cfg(all(feature = "cli", unix))]
+mod backup;
 mod broker;
 mod buffer;
 mod checksums;

@@ -86,9 +86,10 @@ pub(crate) fn pairs<'l>(
 
 /// Reads what `Broker.describe` returns.
 pub(crate) fn broker(facts: Vec<(String, String)>) -> BrokerState {
-    let log_start = |line: &str| {
-        let (partition, start) = line.split_once(' ')?;
-        Some((partition.parse().ok()?, start.parse().ok()?))
+    let led = |line: &str| {
+        let mut words = line.split(' ');
+        let (partition, mut offset) = (words.next()?.parse().ok()?, || words.next()?.parse().ok());
+        Some((partition, offset()?..offset()?))
     };
     let mut broker = BrokerState::default();
     for (name, value) in facts {
@@ -96,9 +97,8 @@ pub(crate) fn broker(facts: Vec<(String, String)>) -> BrokerState {
             "cluster.id" => broker.cluster_id = Some(value),
             "node.id" => broker.node_id = value.parse().unwrap_or(-1),
             "log.dir" => broker.log_dirs.push(value.into()),
-            _ => broker
-                .log_starts
-                .extend(value.lines().filter_map(log_start)),
+            "time" => broker.time = value.parse().unwrap_or(broker.time),
+            _ => broker.led.extend(value.lines().filter_map(led)),
         }
     }
     broker

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use jni::objects::{JByteArray, JClass, JObject, JObjectArray, JString};
 use jni::sys::{jboolean, jbyte, jint, jlong};
 use jni::{EnvUnowned, JavaVM, jni_sig, jni_str};
-use segue::plugin::Plugin;
 
 use crate::failure::guard;
 use crate::handles::Storage;
@@ -60,7 +59,7 @@ extern "system" fn Java_segue_kafka_Native_open<'l>(
     guard(&mut env, |env| {
         let settings = Settings::parse(&arguments::pairs(env, &settings)?)?;
         let runtime = settings.open()?;
-        let start = async { Ok(Plugin::start(runtime.segue().clone()).await) };
+        let start = settings.start(runtime.segue().clone());
         Ok(handles::add_storage(Storage {
             plugin: Arc::new(runtime.block_on(start)?),
             runtime: runtime.with_interrupt(interrupted),

@@ -26,8 +26,16 @@ pub(crate) fn install() {
         return;
     }
     describe();
-    gauge!(HELD_BYTES).increment(0.0);
-    for name in [PREFETCHED_BYTES, USED_BYTES, WASTED_BYTES, REFUSED_WRITES] {
+    for name in [HELD_BYTES, BACKUP_LAG] {
+        gauge!(name).increment(0.0);
+    }
+    for name in [
+        PREFETCHED_BYTES,
+        USED_BYTES,
+        WASTED_BYTES,
+        REFUSED_WRITES,
+        BACKUP_MISSED,
+    ] {
         counter!(name).increment(0);
     }
     let labelled: [(_, _, &[_]); 4] = [

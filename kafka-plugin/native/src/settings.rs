@@ -6,6 +6,7 @@ use std::time::Duration;
 use segue::blocking::BlockingStorage;
 use segue::log::ListedSuccessors;
 use segue::object_store::path::Path;
+use segue::plugin::Plugin;
 use segue::prefetch::{PrefetchMode, PrefetchOptions};
 use segue::storage::{Bucket, StoreOptions};
 use segue::{Result, Segue};
@@ -16,8 +17,10 @@ use crate::transforms::Transforms;
 use crate::values::{duration, flag, full, invalid, size};
 
 const KNOWN: &str = "store, key.prefix, memory, prefetch, read.deadline, read.only, upload.rate, \
-                     s3.endpoint, s3.region, store.*, native.dir, jmx.max.topics, chunk.size, \
+                     backup, backup.window, s3.endpoint, s3.region, store.*, native.dir, jmx.max.topics, chunk.size, \
                      compression.*, encryption.* and custom.metadata.fields.include";
+
+const BACKUP_WINDOW: Duration = Duration::from_secs(24 * 3600);
 
 /// `None` leaves segue's default.
 #[derive(Default, PartialEq)]
@@ -30,6 +33,8 @@ pub(crate) struct Settings {
     deadline: Option<Duration>,
     read_only: bool,
     upload_rate: Option<u64>,
+    backup: bool,
+    backup_window: Option<Duration>,
     endpoint: Option<String>,
     region: Option<String>,
     /// Those under `store.`, which may be secrets.
@@ -78,6 +83,8 @@ impl Settings {
             "read.deadline" => self.deadline = Some(duration(value)?),
             "read.only" => self.read_only = flag(value)?,
             "upload.rate" => self.upload_rate = Some(size(value.trim_end_matches("/s"))?),
+            "backup" => self.backup = flag(value)?,
+            "backup.window" => self.backup_window = Some(duration(value)?),
             "s3.endpoint" => self.endpoint = Some(value.to_owned()),
             "s3.region" => self.region = Some(value.to_owned()),
             // The Java half reads these.
@@ -125,6 +132,17 @@ impl Settings {
             tracing::info!(target: logs::TARGET, "ignoring what only Aiven's plugin uses: {}", self.ignored.join(", "));
         }
         Ok(storage)
+    }
+
+    pub(crate) async fn start(&self, segue: Segue) -> Result<Plugin> {
+        if !self.backup {
+            return Ok(Plugin::start(segue).await);
+        }
+        let window = self.backup_window.unwrap_or(BACKUP_WINDOW);
+        let started = Plugin::start_with_backup(segue, window).await;
+        let plugin = started.map_err(|error| error.context(full("backup.window")))?;
+        tracing::info!(target: logs::TARGET, "the cluster is backed up, with a window of {}", humantime::format_duration(window));
+        Ok(plugin)
     }
 
     fn store_options(&self) -> StoreOptions {

@@ -1,5 +1,6 @@
-//! `segue status`: who owns each topic, whether it is encrypted, and when it was last written.
+//! `segue status`: who owns each topic and when it was last written, and which times a backup can be restored to.
 
+use segue::backup::{Backup, BackupStatus};
 use segue::format::Uuid;
 use segue::owners::{self, TopicStatus};
 use serde::Serialize;
@@ -31,9 +32,28 @@ impl Status {
         let bucket = self.store.open().await?;
         let topics = owners::status(&bucket).await?;
         let rows = Vec::from_iter(topics.iter().map(Row::of));
+        let (mut backups, mut unread) = (Vec::new(), Vec::new());
+        match Backup::all(&bucket).await {
+            Err(error) => unread.push(error),
+            Ok(all) => {
+                for backup in all {
+                    match backup.status().await {
+                        Ok(None) => {}
+                        Ok(Some(status)) => {
+                            backups.push(BackupRow::of(&backup, &status));
+                            unread.extend(status.problems);
+                        }
+                        Err(error) => unread.push(error),
+                    }
+                }
+            }
+        }
         if self.json {
-            print_json(&Report { topics: rows })?;
-        } else if rows.is_empty() {
+            print_json(&Report {
+                topics: rows,
+                backups: &backups,
+            })?;
+        } else if rows.is_empty() && backups.is_empty() {
             console.note(format_args!("{bucket} has no topics"));
         } else {
             let headings = [
@@ -44,12 +64,29 @@ impl Status {
                 "ENCRYPTED",
                 "NEWEST WRITE",
             ];
-            print(table(headings, rows.iter().map(Row::cells)))?;
+            let topics = (!rows.is_empty()).then(|| table(headings, rows.iter().map(Row::cells)));
+            print(
+                Vec::from_iter(
+                    topics
+                        .into_iter()
+                        .chain(backups.iter().map(BackupRow::text)),
+                )
+                .join("\n"),
+            )?;
         }
         let problems = Vec::from_iter(topics.iter().filter_map(|topic| topic.problem.as_ref()));
-        problems.iter().for_each(|problem| console.error(problem));
+        problems
+            .iter()
+            .copied()
+            .chain(&unread)
+            .for_each(|problem| console.error(problem));
         if problems.is_empty() {
-            return Ok(());
+            let failure = || Failure::Failed("part of the backup cannot be read".to_owned());
+            return if unread.is_empty() {
+                Ok(())
+            } else {
+                Err(failure())
+            };
         }
         let failure = Failure::Failed(format!(
             "{} cannot be read",
@@ -62,6 +99,7 @@ impl Status {
 #[derive(Serialize)]
 struct Report<'a> {
     topics: Vec<Row<'a>>,
+    backups: &'a [BackupRow],
 }
 
 #[derive(Serialize)]
@@ -98,5 +136,83 @@ impl<'a> Row<'a> {
             if self.encrypted { "yes" } else { "no" }.to_owned(),
             or_unknown(self.newest_write.map(time)),
         ]
+    }
+}
+
+#[derive(Serialize)]
+struct BackupRow {
+    id: Uuid,
+    cluster_id: Option<String>,
+    from: i64,
+    to: i64,
+    brokers: Vec<BrokerRow>,
+    missed: Vec<MissedRow>,
+}
+
+#[derive(Serialize)]
+struct BrokerRow {
+    node_id: i32,
+    last_cut: i64,
+    complete_to: i64,
+}
+
+#[derive(Serialize)]
+struct MissedRow {
+    topic: String,
+    partition: i32,
+    start_offset: i64,
+    next_offset: i64,
+}
+
+impl BackupRow {
+    fn of(backup: &Backup, status: &BackupStatus) -> Self {
+        let brokers = status.brokers.iter().map(|broker| BrokerRow {
+            node_id: broker.node_id,
+            last_cut: broker.last_cut,
+            complete_to: broker.complete_to,
+        });
+        let missed = status.missed.iter().map(|(partition, offsets)| MissedRow {
+            topic: partition.topic().to_owned(),
+            partition: partition.partition(),
+            start_offset: offsets.start,
+            next_offset: offsets.end,
+        });
+        Self {
+            id: backup.id(),
+            cluster_id: backup.cluster_id().map(str::to_owned),
+            from: *status.window.start(),
+            to: *status.window.end(),
+            brokers: brokers.collect(),
+            missed: missed.collect(),
+        }
+    }
+
+    fn text(&self) -> String {
+        let cluster = or_unknown(self.cluster_id.as_ref().map(|id| printable(id.as_bytes())));
+        // Times are shown in whole seconds, and both must be within the window.
+        let (id, from, to) = (self.id, time(self.from + 999), time(self.to));
+        let cells = |broker: &BrokerRow| {
+            let lag = (broker.last_cut - broker.complete_to).max(0) as f64 / 1000.0;
+            [
+                broker.node_id.to_string(),
+                time(broker.last_cut),
+                format!("{lag:.1} s"),
+            ]
+        };
+        let mut text = format!(
+            "The backup {id} of the cluster {cluster} can be restored to any time from {from} to {to}.\n"
+        );
+        text += &table(
+            ["BROKER", "LAST CUT", "LAG"],
+            self.brokers.iter().map(cells),
+        );
+        for missed in &self.missed {
+            let (topic, partition) = (&missed.topic, missed.partition);
+            let (first, last) = (missed.start_offset, missed.next_offset - 1);
+            text += &format!(
+                "{topic}-{partition}: offsets {first} to {last} were deleted before they were backed up\n"
+            );
+        }
+        text
     }
 }

@@ -35,11 +35,15 @@ pub struct ClientFlags {
 impl ClientFlags {
     pub fn options(&self) -> StoreOptions {
         let options = StoreOptions::default().deadline(self.deadline);
-        self.settings.iter().fold(options, |options, setting| {
-            // A name alone is a flag, or else is refused when the store is opened.
-            let (name, value) = setting.split_once('=').unwrap_or((setting, "true"));
-            options.set(name, value)
-        })
+        self.settings()
+            .fold(options, |options, (name, value)| options.set(name, value))
+    }
+
+    /// A name alone is a flag, or else is refused when the store is opened.
+    pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.settings
+            .iter()
+            .map(|setting| setting.split_once('=').unwrap_or((setting, "true")))
     }
 }
 

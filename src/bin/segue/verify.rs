@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use segue::ErrorKind::{Corrupt, Missing, NotFound};
+use segue::backup::Backup;
 use segue::format::Uuid;
 use segue::log::Verification;
 use segue::storage::TopicIdPartition;
@@ -94,16 +95,42 @@ impl Verify {
             printed = print_json(&Vec::from_iter(all.iter().map(Checked::row)));
         }
 
+        let is_whole_store = self.selection.partition.is_none() && self.selection.topic.is_none();
+        let (mut of_backups, mut has_backup) = (Vec::new(), false);
+        if is_whole_store && printed.is_ok() {
+            for backup in Backup::all(bucket).await? {
+                let check = backup.verify(&segue).await?;
+                let (packs, bytes) = (count(check.packs, "pack"), size(check.bytes));
+                let verdict = if check.problems.is_empty() {
+                    "ok".to_owned()
+                } else {
+                    count(check.problems.len(), "problem")
+                };
+                if !self.json {
+                    printed = print(format!(
+                        "backup {}: {verdict}; read {packs}, {bytes}\n",
+                        backup.id()
+                    ));
+                }
+                check
+                    .problems
+                    .iter()
+                    .for_each(|problem| console.error(problem));
+                of_backups.extend(check.problems);
+                has_backup = true;
+            }
+        }
+
         let problems = all.iter().flat_map(|checked| &checked.found.problems);
         let problems: Vec<ErrorKind> = problems.map(segue::Error::kind).collect();
-        if problems.is_empty() {
-            return match all.iter().all(Checked::is_absent) {
+        if problems.is_empty() && of_backups.is_empty() {
+            return match all.iter().all(Checked::is_absent) && !has_backup {
                 true => Err(self.selection.nothing_found(bucket)),
                 false => printed,
             };
         }
         // Even if the pipe has closed: what was found must not pass for success.
-        let found = count(problems.len(), "problem");
+        let found = count(problems.len() + of_backups.len(), "problem");
         let failure = Failure::Failed(format!("found {found} in {bucket}"));
         // What is only of an unknown version, or over a limit, may be sound and must not be replaced.
         let damaged = |kind: &ErrorKind| matches!(kind, Corrupt | Missing | NotFound);

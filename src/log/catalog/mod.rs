@@ -27,6 +27,8 @@ const POLL: Duration = Duration::from_secs(2);
 pub(crate) enum Catalog {
     Stored(Arc<StoredCatalog>),
     Host(HostCatalog),
+    /// It never changes.
+    Fixed(Arc<Contents>),
 }
 
 impl Catalog {
@@ -35,6 +37,7 @@ impl Catalog {
         match self {
             Self::Stored(stored) => stored.contents(through).await,
             Self::Host(host) => host.contents().await,
+            Self::Fixed(contents) => Ok(contents.clone()),
         }
     }
 
@@ -43,6 +46,7 @@ impl Catalog {
         match self {
             Self::Stored(stored) => stored.refresh(depth).await,
             Self::Host(host) => host.refresh().await,
+            Self::Fixed(_) => Ok(()),
         }
     }
 
@@ -50,7 +54,7 @@ impl Catalog {
     pub(super) fn stored(&self) -> Option<&StoredCatalog> {
         match self {
             Self::Stored(stored) => Some(stored),
-            Self::Host(_) => None,
+            _ => None,
         }
     }
 
@@ -69,7 +73,7 @@ impl Catalog {
             (Self::Stored(stored), SegmentState::DeleteFinished) => {
                 stored.edit(move |contents| contents.remove(Key::of(&segment)));
             }
-            (Self::Stored(_), _) => {}
+            _ => {}
         }
         Ok(())
     }
@@ -78,11 +82,12 @@ impl Catalog {
     /// All waiters share one timer, so neither their number nor their time-outs affect it.
     pub(super) fn changed(&self) -> impl Future<Output = Result<()>> {
         let change = self.stored().map(|stored| stored.changed());
-        let polled: &Mutex<Instant> = match self {
-            Self::Stored(stored) => stored.polled(),
-            Self::Host(host) => &host.polled,
-        };
         async move {
+            let polled: &Mutex<Instant> = match self {
+                Self::Stored(stored) => stored.polled(),
+                Self::Host(host) => &host.polled,
+                Self::Fixed(_) => return std::future::pending().await,
+            };
             let last = *polled.lock();
             tokio::select! {
                 biased;

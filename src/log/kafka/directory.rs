@@ -23,7 +23,7 @@ pub(crate) const LOG_STARTS: &str = "log-start-offset-checkpoint";
 pub(super) const CLEANED: &str = "cleaner-offset-checkpoint";
 
 /// Unlike the high watermarks, it loses a partition's row as soon as that is deleted or moved.
-const RECOVERY_POINTS: &str = "recovery-point-offset-checkpoint";
+pub(crate) const RECOVERY_POINTS: &str = "recovery-point-offset-checkpoint";
 
 /// KRaft's own log, which is no topic.
 pub(crate) const CLUSTER_METADATA: &str = "__cluster_metadata";

@@ -7,14 +7,20 @@ use std::sync::Arc;
 
 use super::directory::{CLEANED, CLUSTER_METADATA, HIGH_WATERMARKS, LOG_STARTS, LogDirectory, Row};
 use super::files::{EPOCH_CHECKPOINT, Listing, PARTITION_METADATA, read_optional, segment_file};
-use crate::format::{EpochHistory, ProducerState, Uuid, parse_partition_metadata};
+use crate::format::{
+    EpochHistory, ProducerState, Uuid, offset_index_floor, parse_partition_metadata,
+};
 use crate::log::SegmentFile;
+use crate::log::bookmarks::Bookmark;
 use crate::storage::{TopicIdPartition, TopicPartition};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
 /// Kafka gives these endings to folders that are being deleted or moved, or that are strays.
 const NOT_LIVE: [&str; 3] = ["-delete", "-future", "-stray"];
+
+/// A file of this size is sooner scanned than its index is read, which Kafka pads to 10 MiB while it is active.
+const SCANNED: u64 = 1 << 20;
 
 /// A Kafka partition folder, `<topic>-<partition>`. segue never writes to it.
 #[derive(Debug, Clone)]
@@ -90,7 +96,7 @@ impl PartitionFolder {
         Ok(found)
     }
 
-    fn read(path: &Path, directory: Option<&Arc<LogDirectory>>) -> Result<Self> {
+    pub(super) fn read(path: &Path, directory: Option<&Arc<LogDirectory>>) -> Result<Self> {
         let failed = |error| Error::io("open", path, error);
         let real = path.canonicalize().map_err(failed)?;
         // The folder may be a link to another disk. Its name and its checkpoints are then the link's.
@@ -126,6 +132,32 @@ impl PartitionFolder {
     /// The file of the segment at `base`.
     pub(super) fn log(&self, base: i64) -> PathBuf {
         segment_file(&self.path, base, "log")
+    }
+
+    /// Opens the segment that has `offsets`, after some batch that ends below `offset` or else at its start. The `bookmark`
+    /// is at such a batch, unless the file has been replaced.
+    pub(super) fn seek(
+        &self,
+        offsets: Range<i64>,
+        offset: i64,
+        bookmark: Option<Bookmark>,
+    ) -> Result<SegmentFile> {
+        let (base, path) = (offsets.start, self.log(offsets.start));
+        let anchored = |position: u64| {
+            let mut file = SegmentFile::open_at(&path, position, offsets.clone()).ok()?;
+            (file.next_batch().ok()??.last_offset() < offset).then_some(file)
+        };
+        let exact = bookmark.filter(|mark| mark.offset == offset);
+        if let Some(file) = exact.and_then(|mark| anchored(mark.position)) {
+            return Ok(file);
+        }
+        let file = SegmentFile::open_at(&path, 0, offsets.clone())?;
+        let needs_index = offset > base && file.size() > SCANNED;
+        let index = needs_index.then(|| read_optional(&segment_file(&self.path, base, "index")));
+        let hints = index.and_then(|index| index.ok().flatten());
+        let indexed = offset_index_floor(&hints.unwrap_or_default(), base, offset);
+        let nearest = indexed.max(bookmark.map(|mark| mark.position));
+        Ok(nearest.and_then(anchored).unwrap_or(file))
     }
 
     fn row(&self, checkpoint: &'static str) -> Result<Row> {

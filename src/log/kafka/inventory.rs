@@ -22,6 +22,8 @@ pub(crate) struct Scope {
     pub(crate) follow_deletes: Option<bool>,
     /// Whether the caller says that the log is compacted.
     pub(crate) compacted: bool,
+    /// The files that end by this offset are known to be tiered, and are not read unless the log is compacted.
+    pub(crate) tiered_below: i64,
 }
 
 /// A folder's listing and checkpoints.
@@ -57,7 +59,10 @@ impl FolderState {
     fn read(folder: PartitionFolder, scope: Scope) -> Result<Self> {
         // Read before the listing, so that every offset below it is in a listed file.
         let high_watermark = folder.high_watermark()?;
-        let listing = Listing::read(folder.path())?;
+        let (mut listing, cleaned_below) = (Listing::read(folder.path())?, folder.cleaned_below());
+        if !scope.compacted && cleaned_below.is_none() {
+            listing.bases.drain(..listing.index_of(scope.tiered_below));
+        }
         let stamp = |base: &i64| Stamp::of(&folder.log(*base)).ok();
         let active = listing.bases.last().filter(|_| scope.include_active);
         let version = Version {
@@ -65,7 +70,7 @@ impl FolderState {
             active: active.map(|base| (stamp(base), high_watermark)),
             checkpoint: folder.checkpoint()?,
             start: folder.checkpointed_start()?,
-            cleaned_below: folder.cleaned_below(),
+            cleaned_below,
             listing,
         };
         Ok(Self {

@@ -14,8 +14,8 @@ use tokio::time::Instant;
 
 use super::PartitionFolder;
 use super::directory::Row;
-use super::files::{Listing, read_optional, segment_file};
-use crate::format::{Batch, EpochHistory, Format, Position, offset_index_floor};
+use super::files::Listing;
+use crate::format::{Batch, EpochHistory, Format, Position};
 use crate::log::bookmarks::{Bookmark, Bookmarks};
 use crate::log::source::check_epoch;
 use crate::log::tiering::Outline;
@@ -243,27 +243,9 @@ impl Files {
         self.bookmarks.add(base, Bookmark { offset, position });
     }
 
-    /// Opens a segment after some batch that ends below `offset`, or else at its start.
     fn seek(&self, listing: &Listing, index: usize, offset: i64) -> Result<SegmentFile> {
-        let offsets = listing.offsets(index);
-        let (dir, base) = (self.folder.path(), offsets.start);
-        let path = segment_file(dir, base, "log");
-        let anchored = |position: u64| {
-            let mut file = SegmentFile::open_at(&path, position, offsets.clone()).ok()?;
-            (file.next_batch().ok()??.last_offset() < offset).then_some(file)
-        };
-        let bookmark = self.bookmarks.floor(&base, offset);
-        let exact = bookmark.filter(|mark| mark.offset == offset);
-        if let Some(file) = exact.and_then(|mark| anchored(mark.position)) {
-            return Ok(file);
-        }
-        let index = (offset > base).then(|| read_optional(&segment_file(dir, base, "index")));
-        let hints = index.and_then(|index| index.ok().flatten());
-        let indexed = offset_index_floor(&hints.unwrap_or_default(), base, offset);
-        let nearest = indexed.max(bookmark.map(|mark| mark.position));
-        nearest
-            .and_then(anchored)
-            .map_or_else(|| SegmentFile::open_at(&path, 0, offsets.clone()), Ok)
+        let bookmark = self.bookmarks.floor(&listing.bases[index], offset);
+        self.folder.seek(listing.offsets(index), offset, bookmark)
     }
 }
 

@@ -96,6 +96,17 @@ impl RemoteLog {
         Self::on(storage, Catalog::Stored(catalog), partition, guards)
     }
 
+    /// The log that `snapshot` shows, whatever becomes of the bucket.
+    pub(crate) fn of_snapshot(storage: Arc<dyn RemoteStorageManager>, snapshot: &Snapshot) -> Self {
+        let (catalog, partition) = (
+            Catalog::Fixed(snapshot.contents.clone()),
+            snapshot.partition(),
+        );
+        let log = Self::on(storage, catalog, partition.clone(), Guards::default());
+        log.set_history(snapshot.history().clone());
+        log
+    }
+
     fn on(
         storage: Arc<dyn RemoteStorageManager>,
         catalog: Catalog,
@@ -202,7 +213,7 @@ impl RemoteLog {
     }
 
     /// The batches that have any of `offsets`.
-    pub(super) fn batches_within(&self, offsets: Range<i64>) -> BoxStream<'static, Result<Batch>> {
+    pub(crate) fn batches_within(&self, offsets: Range<i64>) -> BoxStream<'static, Result<Batch>> {
         let end = offsets.end;
         let batches = move |mut walk: Walk| {
             walk.ends_transactions = end == i64::MAX;

@@ -16,7 +16,7 @@ use super::producers::{stored_producers, transactions_at};
 use super::walk::{Walk, is_gone, lost};
 use super::{RemoteLog, confirm_aborts};
 use crate::format::{AbortedTransaction, Batch, Position, parse_transaction_index};
-use crate::log::catalog::Depth;
+use crate::log::catalog::{Catalog, Depth};
 use crate::log::snapshot::{Snapshot, Span};
 use crate::storage::IndexType;
 use crate::task::TaskLock;
@@ -228,7 +228,8 @@ impl Search {
             let index = storage.fetch_index(segment, IndexType::Transaction).await?;
             let aborts = parse_transaction_index(&index)?;
             // A host's catalog does not say whether a segment has checksums.
-            if segment.packing().is_checked || self.log.timeline.catalog.stored().is_none() {
+            let is_hosts = matches!(self.log.timeline.catalog, Catalog::Host(_));
+            if segment.packing().is_checked || is_hosts {
                 return Ok::<_, Error>(aborts);
             }
             Box::pin(confirm_aborts(&self.log, &self.snapshot, segment, aborts)).await

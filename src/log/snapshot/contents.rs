@@ -86,7 +86,7 @@ pub(crate) struct Contents {
     pub(super) index: Index,
     damage: BTreeMap<Key, Damage>,
     /// The records that no other covers. They stay even if a listing misses them.
-    records: Vec<Record>,
+    pub(super) records: Vec<Record>,
     /// The keys of all records, covered or not.
     pub(crate) record_keys: Vec<Bounds>,
     pub(crate) marks: BTreeSet<Mark>,

@@ -110,6 +110,40 @@ impl Snapshot {
         self.changed(|contents| contents.add_record(Record { bounds, history }))
     }
 
+    /// The same segments as a log of `offsets` under `history`, whatever has been recorded.
+    pub(crate) fn cut(&self, offsets: Range<i64>, history: &EpochHistory) -> Self {
+        let mut contents = Contents::clone(&self.contents);
+        let bounds = Bounds {
+            start: offsets.start,
+            deleted_below: 0,
+            epoch: history.latest_epoch().unwrap_or(-1),
+            next_offset: offsets.end,
+        };
+        let history = history.clone();
+        contents.records = vec![Record {
+            bounds,
+            history: Ok(history.clone()),
+        }];
+        let mut layout = Layout::new(&contents, history, 0);
+        layout.view.high_watermark = offsets.end;
+        Self {
+            contents: Arc::new(contents),
+            layout: Arc::new(layout),
+        }
+    }
+
+    /// Without the compacted copies that were stored after `time`.
+    pub(crate) fn as_of(&self, time: i64) -> Self {
+        let later = self
+            .segments()
+            .filter(|s| s.is_compacted() && s.event_timestamp() > time);
+        let later = Vec::from_iter(later.map(Key::of));
+        if later.is_empty() {
+            return self.clone();
+        }
+        self.changed(|contents| later.into_iter().for_each(|key| contents.remove(key)))
+    }
+
     /// What it would be after `change`.
     pub(crate) fn changed(&self, change: impl FnOnce(&mut Contents)) -> Self {
         let mut contents = Contents::clone(&self.contents);
@@ -354,4 +388,9 @@ pub(crate) fn overlaps(one: &Range<i64>, other: &Range<i64>) -> bool {
 /// The set of all offsets in `ranges`, of which some may be empty.
 pub(crate) fn offset_set(ranges: impl IntoIterator<Item = Range<i64>>) -> RangeSet<i64> {
     ranges.into_iter().filter(|r| !r.is_empty()).collect()
+}
+
+/// The offsets of `set` that `other` lacks.
+pub(crate) fn without(set: &RangeSet<i64>, other: &RangeSet<i64>) -> RangeSet<i64> {
+    set.iter().flat_map(|offsets| other.gaps(offsets)).collect()
 }

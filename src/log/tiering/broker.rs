@@ -2,12 +2,13 @@
 
 use super::Inventory;
 use super::branch::Branch;
+use super::expiry::leftovers;
 use super::runner::{Runner, note_encryption};
-use crate::Result;
 use crate::format::EpochHistory;
-use crate::log::snapshot::Span;
+use crate::log::snapshot::{Snapshot, Span};
 use crate::log::{Depth, RemoteLog};
-use crate::storage::{Bucket, RemoteLogSegmentMetadata as Segment, SegmentState};
+use crate::storage::{Bounds, Bucket, RemoteLogSegmentMetadata as Segment, SegmentState};
+use crate::{Result, time};
 
 /// A partition that this broker leads. Its catalog is listed only when it proves to be behind.
 #[derive(Debug, Clone)]
@@ -37,6 +38,48 @@ impl BrokerLog {
 
     pub(crate) async fn enter(&self, segment: &Segment, state: SegmentState) -> Result<()> {
         self.0.timeline.catalog.enter(segment, state).await
+    }
+
+    /// Deletes `segments` of `stored`, and what killed uploads have left below `start`. `history` is the leader's.
+    pub(crate) async fn delete(
+        &self,
+        stored: &Snapshot,
+        history: &EpochHistory,
+        segments: Vec<Segment>,
+        start: i64,
+    ) -> Result<()> {
+        let branch = Branch::of(&Inventory::of_history(history), stored)?;
+        let mut garbage = leftovers(&branch.snapshot, start, time::now());
+        garbage.segments = segments;
+        if garbage.is_empty() {
+            return Ok(());
+        }
+        Runner::new(&self.0, &branch).clean_up(&garbage).await
+    }
+
+    /// Takes the log back to a restored cluster's `history`, and that one's start. Nothing else lowers a start, so every other record
+    /// is deleted.
+    pub(crate) async fn rewind(
+        bucket: &Bucket,
+        stored: &Snapshot,
+        history: &EpochHistory,
+    ) -> Result<()> {
+        let start = history.start().unwrap_or(0);
+        let (partition, old) = (stored.partition(), &stored.contents.record_keys);
+        let live = stored.under(history).layout.live.last().cloned();
+        let bounds = Bounds {
+            start,
+            deleted_below: stored.bounds().deleted_below.min(start),
+            epoch: history.latest_epoch().unwrap_or(-1),
+            next_offset: live.map_or(0, |live| live.end),
+        };
+        if (&old[..], stored.history()) != (&[bounds], history) {
+            bounds.put(bucket, partition, history).await?;
+        }
+        let others = old.iter().filter(|old| **old != bounds);
+        bucket
+            .delete_keys(Vec::from_iter(others.map(|old| old.key(partition))))
+            .await
     }
 
     /// Whether a listing shows no segment.

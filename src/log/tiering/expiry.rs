@@ -83,7 +83,7 @@ pub(super) fn plan_expiry(
 }
 
 /// What lies below `start` and is no sound segment.
-fn leftovers(snapshot: &Snapshot, start: i64, now: i64) -> Garbage {
+pub(super) fn leftovers(snapshot: &Snapshot, start: i64, now: i64) -> Garbage {
     let (contents, mut garbage) = (&snapshot.contents, Garbage::default());
     for (key, damage) in contents.damage().range(Key::within(0..start)) {
         // An unreadable segment is known to end by the start only if another begins by then.

@@ -138,6 +138,19 @@ impl Tiering {
         self
     }
 
+    /// For a backup, which has the files below `tiered_below` already. It deletes no segment, and records no log start.
+    pub(crate) fn for_backup(
+        mut self,
+        tiered_below: i64,
+        follows_cleaner: bool,
+        clock: impl Fn() -> i64 + Send + Sync + 'static,
+    ) -> Self {
+        self.scope.tiered_below = tiered_below;
+        self.settings.follows_cleaner = follows_cleaner;
+        self.settings.backup_clock = Some(Arc::new(clock));
+        self.follow_deletes(false)
+    }
+
     /// Tiers `folder`, up to its high watermark. If it is interrupted, a second call finishes the job
     /// with no duplicates.
     ///

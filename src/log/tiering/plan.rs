@@ -52,7 +52,12 @@ impl Plan {
 }
 
 /// Damaged segments must serve nothing in the snapshot of `branch`.
-pub(super) fn plan_upload(local: &Inventory, branch: &Branch, findings: &Findings) -> Plan {
+pub(super) fn plan_upload(
+    local: &Inventory,
+    branch: &Branch,
+    findings: &Findings,
+    follows_cleaner: bool,
+) -> Plan {
     let (snapshot, layout) = (&branch.snapshot, &*branch.snapshot.layout);
     let (mut plan, is_current) = (Plan::default(), branch.dead_from.is_none());
     plan.bounds = snapshot.bounds();
@@ -68,7 +73,11 @@ pub(super) fn plan_upload(local: &Inventory, branch: &Branch, findings: &Finding
     let sides = Sides::new(local, snapshot, findings, belongs);
 
     // A deposed leader's cleaner may have removed records for the sake of its dead branch.
-    let is_new = |f: &&Outline| is_current && f.is_sparse() && sides.first_gap(f).is_some();
+    let is_ahead = follows_cleaner && findings.only_local.is_empty();
+    let is_cleaner = |f: &Outline| is_ahead && findings.only_tiered.overlaps(&f.offsets);
+    let is_new = |f: &&Outline| {
+        is_current && f.is_sparse() && (sides.first_gap(f).is_some() || is_cleaner(f))
+    };
     let is_safe = |file: &&Outline| sides.objection(file).is_none() && !sides.restores(file);
     let cleaned = local.files.iter().filter(is_new).rfind(is_safe);
     let cleaned_below = cleaned.map_or(0, |file| file.offsets.end);
@@ -227,7 +236,8 @@ pub(super) fn plan_cleanup(
     let replaced = contents.damaged().filter(|s| is_served(snapshot.live(s)));
     let mut garbage = Garbage::default();
     garbage.segments.extend(redundant.chain(replaced).cloned());
-    garbage.segments.retain(|s| overlaps(&s.offsets(), offsets));
+    let is_due = |s: &Segment| settings.backup_clock.is_none() && overlaps(&s.offsets(), offsets);
+    garbage.segments.retain(is_due);
 
     let restored = offset_set(uploaded.iter().map(Segment::offsets));
     for (key, damage) in contents.damage() {

@@ -16,6 +16,10 @@ pub(super) struct Settings {
     pub(super) broker_id: Option<i32>,
     pub(super) repair: bool,
     pub(super) dry_run: bool,
+    /// A backup keeps the segments that it replaces, and dates its own by the clock of its cuts.
+    pub(super) backup_clock: Option<Arc<dyn Fn() -> i64 + Send + Sync>>,
+    /// Whether tiered segments are replaced as the cleaner works, and not only when that must be.
+    pub(super) follows_cleaner: bool,
     pub(super) progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
 }
 
@@ -54,7 +58,7 @@ impl Round {
         let compared = &mut self.cache.compared;
         let findings = compare(log, local, &branch, self.settings.repair, compared).await?;
         branch.snapshot = branch.snapshot.without_damaged(&findings.damage);
-        let plan = plan_upload(local, &branch, &findings);
+        let plan = plan_upload(local, &branch, &findings, self.settings.follows_cleaner);
         self.report.note_plan(local, &branch, &plan);
 
         branch.snapshot = self.carry_out(local, &branch, &findings, &plan).await?;

@@ -135,10 +135,11 @@ impl<'a> Uploader<'a> {
         let times = overlapped.map(|span| span.segment.event_timestamp().saturating_add(1));
         let epochs = snapshot.history().slice(start..end);
         let partition = snapshot.partition().clone();
+        let clock = self.settings.backup_clock.as_ref();
         Segment::builder(partition, id, start..=end - 1, file.size, epochs)
             .max_timestamp(file.max_timestamp)
             .broker_id(self.settings.broker_id.unwrap_or(-1))
-            .event_timestamp(times.fold(now(), i64::max))
+            .event_timestamp(times.fold(clock.map_or_else(now, |clock| clock()), i64::max))
             .format(file.format.stored_name())
             .opaque(!file.is_kafka())
             .notes(Some(Notes {

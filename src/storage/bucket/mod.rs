@@ -3,6 +3,7 @@
 //! The manifest is written last and deleted first, so a segment exists exactly when its manifest
 //! does.
 
+mod bundle;
 mod check;
 mod checksums;
 mod copy;
@@ -29,6 +30,7 @@ use bytes::Bytes;
 use object_store::ObjectStore;
 use object_store::list::PaginatedListStore;
 
+pub(crate) use self::bundle::Bundle;
 pub use self::check::Capability;
 use self::copy::Copier;
 pub(crate) use self::heartbeat::Heartbeats;
@@ -40,7 +42,7 @@ pub(crate) use self::manifests::BULK_READS;
 use self::manifests::Manifests;
 pub(crate) use self::mark::Mark;
 use self::owner::Owners;
-pub(crate) use self::owner::{LEASE, Owner, READ_ONLY, refuse_read_only};
+pub(crate) use self::owner::{Heir, LEASE, Owner, READ_ONLY, refuse_read_only};
 use self::read::{Reader, no_such_index};
 pub(crate) use self::record::Bounds;
 pub(crate) use self::summary::SummaryPart;
@@ -140,11 +142,20 @@ impl Bucket {
         &self.0.owners
     }
 
+    /// Whether it encrypts, if its settings say so either way.
+    pub(crate) fn encryption(&self) -> Option<bool> {
+        self.0.reader.transforms.encryption()
+    }
+
+    /// Whether it has the key to read what it writes.
+    pub(crate) fn reads_its_writes(&self) -> bool {
+        self.0.reader.transforms.decrypts_its_own()
+    }
+
     /// Fails unless `topic` takes a segment with these settings, by an answer that is younger than `max_age`.
     pub(crate) async fn admit(&self, topic: &TopicKey, max_age: Duration) -> Result<()> {
         self.client().require_writable()?;
-        let encrypts = self.0.reader.transforms.encryption();
-        let admit = |owner: &mut Owner| owner.admit(encrypts);
+        let admit = |owner: &mut Owner| owner.admit(self.encryption());
         self.owners().update(topic, max_age, admit).await.map(drop)
     }
 

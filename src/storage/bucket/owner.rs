@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{BULK_READS, layout, sealed};
+use crate::format::Uuid;
 use crate::storage::TopicKey;
 use crate::storage::client::Client;
 use crate::{Error, ErrorKind, Result, limits, metrics};
@@ -39,6 +40,12 @@ pub(crate) struct Owner {
     pub(crate) encrypted: bool,
     /// In milliseconds since the Unix epoch.
     pub(crate) deleted_at: Option<i64>,
+    /// A backup's window may keep a deleted topic's objects until this time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) kept_until: Option<i64>,
+    /// In the record of a backup that a restore has taken over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) heir: Option<Heir>,
     /// If the cluster was restored: the first leader epoch that is its own, by partition.
     pub(crate) restored_epochs: BTreeMap<i32, i32>,
     /// Whether the objects of the owners before it are still being set aside.
@@ -46,7 +53,21 @@ pub(crate) struct Owner {
     pub(crate) pending: bool,
 }
 
+/// The backup of a restored cluster, which goes on from that of the lost one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Heir {
+    pub(crate) backup: Uuid,
+    /// The lost cluster's last cut that counts. It may have written more before it learned of the restore.
+    pub(crate) last_cut: i64,
+}
+
 impl Owner {
+    /// Whether it is deleted, and its objects may go.
+    pub(crate) fn is_gone(&self, now: i64) -> bool {
+        self.deleted_at.is_some() && self.kept_until <= Some(now)
+    }
+
     /// Fails unless `cluster` may change the topic. One with no owner goes to it.
     pub(crate) fn claim(&mut self, cluster: Option<&str>) -> Result<()> {
         refuse_read_only(cluster)?;

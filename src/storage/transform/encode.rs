@@ -53,10 +53,11 @@ impl Encoder {
 
     /// For a log of `size` bytes whose chunks were stored with these sizes.
     pub(in crate::storage) fn chunk_index(&self, size: u64, stored: &[u32]) -> Result<ChunkIndex> {
-        match self.compresses {
-            true => ChunkIndex::variable(size, self.chunk_size, stored),
-            false => Ok(ChunkIndex::fixed(size, self.chunk_size, SEAL_BYTES)),
+        if self.compresses {
+            return ChunkIndex::variable(size, self.chunk_size, stored);
         }
+        let overhead = self.sealing.as_ref().map_or(0, |_| SEAL_BYTES);
+        Ok(ChunkIndex::fixed(size, self.chunk_size, overhead))
     }
 
     pub(in crate::storage) fn wrapped_key(&self) -> Option<Wrapped> {

@@ -118,6 +118,10 @@ impl Transforms {
         (self.encrypts() || self.clear_text).then(|| self.encrypts())
     }
 
+    pub(super) fn decrypts_its_own(&self) -> bool {
+        self.encrypt_with.iter().all(EncryptionKey::is_private)
+    }
+
     pub(super) fn changes_uploads(&self) -> bool {
         self.encrypts() || self.compression != Compression::Off
     }
@@ -142,6 +146,12 @@ impl Transforms {
             .transpose()?;
         Ok((compresses || sealing.is_some())
             .then(|| Encoder::new(self.chunk_size, compresses, sealing)))
+    }
+
+    /// As [`encoder`](Self::encoder), with one that only cuts chunks in place of none.
+    pub(super) fn chunker(&self, head: &[u8]) -> Result<Encoder> {
+        let plain = || Encoder::new(DEFAULT_CHUNK, false, None);
+        Ok(self.encoder(head)?.unwrap_or_else(plain))
     }
 }
 

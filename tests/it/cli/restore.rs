@@ -101,11 +101,19 @@ fn a_dry_run_writes_nothing_and_reports_what_a_real_one_does() {
 #[test]
 fn described_topics_keep_their_partitions_and_settings_and_lose_their_retention() {
     let shell = with_node();
-    fs::write(shell.path("topics"), DESCRIBED).unwrap();
+    fs::write(
+        shell.path("topics"),
+        DESCRIBED.replace("=compact,delete", "=delete"),
+    )
+    .unwrap();
     let run = shell
         .run("restore store --log-dir node --topics topics")
         .ok();
+    let script = read(&shell, "node/segue-finish.sh");
+    assert!(script.contains("--topic='orders' --add-config 'retention.ms=86400000' --delete-config 'local.retention.ms,retention.bytes'"), "{script}");
     run.prints("orders-2")
+        .prints("node/segue-finish.sh")
+        .prints("a transaction may be back in only some")
         .prints("idle-0")
         .prints("num.partitions=4")
         .says("replication factor is 1 in place of 3")
@@ -233,7 +241,7 @@ fn a_folder_that_was_started_or_is_not_kafkas_or_not_tested_is_refused() {
             let shell = with_node();
             if restored {
                 shell.run("restore store --log-dir node").ok();
-                fs::write(shell.path("node/recovery-point-offset-checkpoint"), "").unwrap();
+                fs::write(shell.path("node/.kafka_cleanshutdown"), "").unwrap();
             }
             let file = shell.path("node").join(sign);
             fs::create_dir_all(file.parent().unwrap()).unwrap();
@@ -250,7 +258,7 @@ fn a_folder_that_was_started_or_is_not_kafkas_or_not_tested_is_refused() {
     refused(&shell, "--log-dir node --key-prefix east/").says("key prefix");
     for (dir, bootstrap) in [
         ("a", (CHECKPOINT, 21)),
-        ("b", (CHECKPOINT, 27)),
+        ("b", (CHECKPOINT, 26)),
         ("c", (SNAPSHOT, 29)),
     ] {
         format_as(&shell, dir, 1, Some(bootstrap));
@@ -320,7 +328,7 @@ fn a_dead_branch_is_reported() {
         .prints("0    44");
     assert_eq!(
         read(&shell, "node/orders-0/leader-epoch-checkpoint"),
-        "0\n2\n0 0\n3 30\n"
+        "0\n3\n0 0\n3 30\n1003 45\n"
     );
 }
 
@@ -437,7 +445,7 @@ fn the_time_of_a_dead_tail_is_not_the_newest_records() {
 }
 
 #[test]
-fn the_local_log_of_a_compacted_topic_begins_after_the_last_tiered_batch() {
+fn a_compacted_topic_comes_back_compacted_on_the_brokers_disks() {
     let (shell, folder) = (Shell::new(), Folder::orders(&[0, 20, 35], ONE_EPOCH));
     folder.append(40, &[]);
     shell
@@ -448,9 +456,9 @@ fn the_local_log_of_a_compacted_topic_begins_after_the_last_tiered_batch() {
     shell
         .run("restore store --log-dir node --topics topics")
         .ok();
-    let [filler] = stored_batches(&shell.path("node/orders-0"))
-        .try_into()
-        .unwrap();
+    let mut batches = stored_batches(&shell.path("node/orders-0"));
+    let filler = batches.pop().unwrap();
+    assert_eq!(batches, stored_batches(folder.path()));
     assert_eq!(
         (
             filler.base_offset(),
@@ -459,6 +467,23 @@ fn the_local_log_of_a_compacted_topic_begins_after_the_last_tiered_batch() {
         ),
         (35, 40, 0)
     );
+    assert!(has_setting(&shell, "cleanup.policy", "compact,delete"));
+    assert!(!has_setting(&shell, "remote.storage.enable", "true"));
+}
+
+#[test]
+fn the_topic_of_segments_has_the_least_replicas_in_sync_that_its_kafka_would_give_it() {
+    for (level, has_least) in [(29, false), (30, true)] {
+        let shell = Shell::with_orders();
+        format_as(&shell, "node", 1, Some((CHECKPOINT, level)));
+        shell
+            .run("restore store --log-dir node --brokers 1,2,3")
+            .ok();
+        assert_eq!(
+            has_setting(&shell, "__remote_log_metadata\x14min.insync.replicas", "2"),
+            has_least
+        );
+    }
 }
 
 #[test]

@@ -40,7 +40,7 @@ impl Broker {
         disk.set_topic_id(partition().topic_id());
         state.cluster_id = Some(cluster.to_owned());
         state.log_dirs = vec![disk.path().parent().unwrap().to_owned()];
-        state.log_starts = vec![(partition().name().clone(), 0)];
+        state.led = vec![(partition().name().clone(), 0..0)];
         let segue = segue::Segue::new(store.bucket_with(options), &PrefetchOptions::default());
         let plugin = Plugin::start(segue.unwrap()).await;
         plugin.observe(&state);
@@ -57,7 +57,7 @@ impl Broker {
     }
 
     fn set_start(&mut self, start: i64) {
-        self.state.log_starts[0].1 = start;
+        self.state.led[0].1.start = start;
         self.plugin.observe(&self.state);
     }
 
@@ -69,7 +69,7 @@ impl Broker {
             .with_index(IndexType::Offset, vec![0; 8])
             .with_index(IndexType::Timestamp, vec![0; 12])
             .with_index(IndexType::LeaderEpoch, checkpoint(epochs));
-        let start = Some(self.state.log_starts[0].1);
+        let start = Some(self.state.led[0].1.start);
         self.plugin
             .copy(&segment, &data, start)
             .await

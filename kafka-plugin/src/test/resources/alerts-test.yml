@@ -5,6 +5,8 @@ tests:
       # One broker is in trouble, and the other has had one failed copy.
       - {series: 'segue_unreadable_fetches_total{instance="bad"}', values: 0+1x90}
       - {series: 'segue_refused_writes_total{instance="bad"}', values: 0+1x90}
+      - {series: 'segue_backup_lag_seconds{instance="bad"}', values: 0+60x90}
+      - {series: 'segue_backup_missed_offsets_total{instance="bad"}', values: 0+1x90}
       - {series: 'segue_store_requests_total{instance="bad",operation="get"}', values: 0+600x90}
       - {series: 'segue_store_request_failures_total{instance="bad",cause="failed"}', values: 0+300x90}
       - {series: 'segue_store_request_failures_total{instance="bad",cause="throttled"}', values: 0+300x90}
@@ -16,4 +18,4 @@ tests:
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 80m
-        exp_samples: [{labels: '{instance="bad"}', value: 8}]
+        exp_samples: [{labels: '{instance="bad"}', value: 10}]

@@ -28,8 +28,10 @@ final class Broker {
 
   /** Names and values in turn, for {@link Native#observe}. */
   String[] describe() {
-    List<String> facts = new ArrayList<>(List.of("node.id", nodeId));
+    List<String> facts =
+        new ArrayList<>(List.of("node.id", nodeId, "time", "" + System.currentTimeMillis()));
     Map<String, Gauge<?>> starts = new HashMap<>();
+    Map<String, Gauge<?>> ends = new HashMap<>();
     List<String> led = new ArrayList<>();
     for (var metric : KafkaYammerMetrics.defaultRegistry().allMetrics().entrySet()) {
       String name = metric.getKey().getName();
@@ -46,16 +48,18 @@ final class Broker {
             List.of("log.dir", folder.startsWith("\"") ? ObjectName.unquote(folder) : folder));
       } else if (name.equals("LogStartOffset") && !bean.contains(",is-future=")) {
         starts.put(partitionIn(bean), gauge);
+      } else if (name.equals("LogEndOffset") && !bean.contains(",is-future=")) {
+        ends.put(partitionIn(bean), gauge);
       } else if (name.equals("ReplicasCount") && number(gauge) > 0) {
         led.add(partitionIn(bean));
       }
     }
     logStarts = starts;
-    facts.add("log.starts");
+    facts.add("led");
     facts.add(
         led.stream()
-            .filter(starts::containsKey)
-            .map(partition -> partition + " " + number(starts.get(partition)))
+            .filter(name -> starts.containsKey(name) && ends.containsKey(name))
+            .map(name -> name + " " + number(starts.get(name)) + " " + number(ends.get(name)))
             .collect(Collectors.joining("\n")));
     return facts.toArray(new String[0]);
   }

@@ -39,11 +39,8 @@ public final class Cluster implements AutoCloseable {
   /** Every wait between a segment's roll and its local deletion is cut short. */
   private static final String TIERING =
       """
-      remote.log.storage.system.enable=true
-      remote.log.storage.manager.class.name=segue.kafka.SegueRemoteStorageManager
       remote.log.storage.manager.class.path=%s
       remote.log.metadata.manager.listener.name=PLAINTEXT
-      rlmm.config.remote.log.metadata.topic.num.partitions=1
       rlmm.config.remote.log.metadata.topic.replication.factor=%d
       rlmm.config.remote.log.metadata.topic.min.isr=1
       socket.send.buffer.bytes=-1
@@ -118,7 +115,39 @@ public final class Cluster implements AutoCloseable {
       node.settings.keySet().removeIf(name -> name.startsWith("rsm.config."));
       plugin.forEach((name, value) -> node.settings.put("rsm.config." + name, value));
     }
+    return installPlugin()
+        .set(
+            """
+            remote.log.storage.system.enable=true
+            remote.log.storage.manager.class.name=segue.kafka.SegueRemoteStorageManager
+            rlmm.config.remote.log.metadata.topic.num.partitions=1
+            """);
+  }
+
+  /** Sets only what {@code segue restore} cannot print. */
+  Cluster installPlugin() throws IOException {
     return set(TIERING.formatted(Host.JAR, brokers().size()));
+  }
+
+  /** Formats it with a dynamic quorum. Its first node must be its only controller. */
+  Cluster formatDynamic() throws Exception {
+    set("controller.quorum.bootstrap.servers=127.0.0.1:" + nodes.get(0).controllerPort);
+    for (Node node : nodes) {
+      node.settings.remove("controller.quorum.voters");
+      node.format(id, List.of(node.isController ? "--standalone" : "--no-initial-controllers"));
+    }
+    return this;
+  }
+
+  /** Kills every node at once, and deletes its disk. Returns when that was. */
+  long destroy() throws IOException {
+    long time = System.currentTimeMillis();
+    nodes.stream().filter(Node::isRunning).forEach(Node::beginKill);
+    close();
+    for (Node node : nodes) {
+      Host.delete(node.data());
+    }
+    return time;
   }
 
   Cluster format(String... flags) throws Exception {

@@ -88,10 +88,7 @@ final class LostCluster {
             "--bootstrap-server",
             cluster.bootstrap(),
             "--describe"));
-    cluster.close();
-    for (Node node : cluster.nodes) {
-      Host.delete(node.data());
-    }
+    cluster.destroy();
     objects = segmentObjects();
     assertFalse(objects.isEmpty());
   }

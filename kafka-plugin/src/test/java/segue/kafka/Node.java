@@ -90,6 +90,10 @@ public final class Node {
     }
   }
 
+  void beginKill() {
+    process.destroyForcibly();
+  }
+
   boolean isRunning() {
     return process != null && process.isAlive();
   }
@@ -118,7 +122,7 @@ public final class Node {
     return Long.parseLong(Host.run("ps", "-o", "rss=", "-p", "" + pid()).orFail().strip()) * 1024;
   }
 
-  private String writeSettings() throws IOException {
+  String writeSettings() throws IOException {
     List<String> lines = new ArrayList<>();
     settings.forEach((name, value) -> lines.add(name + "=" + value));
     return Files.write(folder.resolve("server.properties"), lines).toString();

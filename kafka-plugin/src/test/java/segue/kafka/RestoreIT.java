@@ -149,7 +149,7 @@ final class RestoreIT {
   }
 
   @Test
-  @Tag("drill")
+  @Tag("soak")
   void tenMinutesOfRunningChangeNoObject() throws Exception {
     List<LostCluster> lost = new ArrayList<>();
     List<Cluster> running = new ArrayList<>();

@@ -1,0 +1,108 @@
+//! A cluster at a point in time, from the journals of its brokers.
+
+use std::collections::{HashMap, hash_map};
+
+use futures::future::try_join_all;
+
+use super::cut::{self, Cut, LogState, LogStates};
+use super::journal::{Journal, Kind, RESTORE};
+use super::metadata::Metadata;
+use crate::storage::TopicIdPartition;
+use crate::{Error, Result};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Point {
+    /// That of its newest cut.
+    pub(crate) time: i64,
+    /// That of the cluster's oldest cut.
+    pub(crate) first: i64,
+    /// The oldest time of which no broker had deleted anything by then.
+    pub(crate) earliest: i64,
+    pub(crate) logs: LogStates,
+    /// For each partition, the place among `journals` of the one whose state holds.
+    pub(crate) sources: HashMap<TopicIdPartition, usize>,
+    /// The last cut of each broker's journal and its node, oldest journal first.
+    pub(crate) cuts: Vec<(i32, Cut)>,
+    /// The cuts that cannot be read. Their brokers count with an earlier one.
+    pub(crate) problems: Vec<Error>,
+    pub(crate) journals: Vec<Journal>,
+    /// The place of the journal that knows most of the cluster's metadata, and the time of its cut.
+    pub(crate) informed: (usize, i64),
+}
+
+impl Point {
+    /// `journals` are those of one cluster. `None` if no broker had written a cut by `until`.
+    pub(crate) async fn load(journals: Vec<Journal>, until: i64) -> Result<Option<Self>> {
+        let states =
+            try_join_all(journals.iter().map(|journal| last_state(journal, until))).await?;
+        let mut best = HashMap::<TopicIdPartition, (LogState, usize)>::new();
+        let (mut cuts, mut problems, mut informed) = (Vec::new(), Vec::new(), None);
+        for (place, (mut chain, unread)) in states.into_iter().enumerate() {
+            problems.extend(unread);
+            for (partition, log) in cut::replay(&chain) {
+                match best.entry(partition) {
+                    hash_map::Entry::Occupied(known) if known.get().0.rank() > log.rank() => {}
+                    entry => _ = entry.insert_entry((log, place)),
+                }
+            }
+            if let Some(cut) = chain.pop().filter(|_| journals[place].node != RESTORE) {
+                informed = informed.max(Some((cut.metadata_offset, cut.time, place)));
+                cuts.push((journals[place].node, cut));
+            }
+        }
+        let Some((_, informed_at, informed)) = informed else {
+            return problems.into_iter().next().map_or(Ok(None), Err);
+        };
+        let brokers = journals.iter().filter(|journal| journal.node != RESTORE);
+        let first = brokers
+            .filter_map(|journal| journal.bases().first().copied())
+            .min();
+        let latest =
+            |time: fn(&Cut) -> i64| cuts.iter().map(|(_, cut)| time(cut)).fold(0, i64::max);
+        Ok(Some(Self {
+            time: latest(|cut| cut.time),
+            first: first.unwrap_or(0),
+            earliest: latest(|cut| cut.time.saturating_sub(cut.window)),
+            sources: best
+                .iter()
+                .map(|(p, (_, place))| (p.clone(), *place))
+                .collect(),
+            logs: best.into_iter().map(|(p, (log, _))| (p, log)).collect(),
+            cuts,
+            problems,
+            journals,
+            informed: (informed, informed_at),
+        }))
+    }
+
+    pub(crate) fn journal(&self) -> &Journal {
+        &self.journals[self.informed.0]
+    }
+
+    pub(crate) async fn metadata(&self) -> Result<Metadata> {
+        let (journal, time) = (self.journal(), self.informed.1);
+        let object = journal
+            .of(Kind::Metadata)
+            .rfind(|object| object.time <= time);
+        let absent = || Error::corrupt("it has cuts, and no metadata").context(journal.folder());
+        Metadata::read(&journal.bucket, object.ok_or_else(absent)?).await
+    }
+}
+
+/// The last chain of cuts by `until` that can be read, and why any later ones cannot.
+async fn last_state(journal: &Journal, until: i64) -> Result<(Vec<Cut>, Vec<Error>)> {
+    let mut problems = Vec::new();
+    for base in journal
+        .bases()
+        .into_iter()
+        .rev()
+        .filter(|base| *base <= until)
+    {
+        let chain = journal.chain(base, until).await?;
+        problems.extend(chain.problem);
+        if !chain.cuts.is_empty() {
+            return Ok((chain.cuts, problems));
+        }
+    }
+    Ok((Vec::new(), problems))
+}

@@ -1,0 +1,90 @@
+//! Where the records of one partition are, at a cut: in segments, in packs, or nowhere.
+
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+use super::cut::LogState;
+use super::spool::{Packs, Wanted};
+use crate::log::RemoteLog;
+use crate::log::snapshot::{Snapshot, covers, offset_set, without};
+use crate::{Error, Segue};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Source {
+    /// The segments, as the log that the cut names.
+    pub(crate) snapshot: Snapshot,
+    /// The offsets that packs have.
+    pub(crate) packed: RangeSet<i64>,
+}
+
+impl Source {
+    /// A compacted log is taken as it was at `cleaned_by`, since the cleaner may have removed a record for the sake of one
+    /// that is not restored. If the backup had not yet got all of it then, it is taken from as soon after as it had.
+    pub(crate) fn new(stored: &Snapshot, log: &LogState, packs: &Packs, cleaned_by: i64) -> Self {
+        let at = |time| stored.as_of(time).cut(log.offsets.clone(), &log.history);
+        let packed = packs.offsets(stored.partition(), &log.history);
+        let lost = |snapshot: &Snapshot| without(&snapshot.gaps(), &packed);
+        let mut snapshot = at(cleaned_by);
+        if !lost(&snapshot).is_empty() {
+            let mut times = Vec::from_iter(
+                stored
+                    .segments()
+                    .map(|s| s.event_timestamp().max(cleaned_by)),
+            );
+            times.sort_unstable();
+            let least = lost(&at(i64::MAX));
+            let first = times.partition_point(|time| lost(&at(*time)) != least);
+            snapshot = at(times.get(first).copied().unwrap_or(i64::MAX));
+        }
+        Self { snapshot, packed }
+    }
+
+    /// A log that has only segments.
+    pub(crate) fn of_segments(stored: &Snapshot) -> Self {
+        Self {
+            snapshot: stored.clone(),
+            packed: RangeSet::new(),
+        }
+    }
+
+    /// With the segments that have been stored since.
+    pub(crate) fn with_segments_of(self, stored: &Snapshot) -> Self {
+        let (old, cleaned) = (
+            &self.snapshot,
+            self.snapshot.segments().map(|s| s.event_timestamp()).max(),
+        );
+        let snapshot = stored
+            .as_of(cleaned.unwrap_or(0))
+            .cut(old.offsets(), old.history());
+        Self { snapshot, ..self }
+    }
+
+    /// Reads its segments.
+    pub(crate) fn log(&self, segue: &Segue) -> RemoteLog {
+        RemoteLog::of_snapshot(segue.storage(), &self.snapshot)
+    }
+
+    /// What must come from packs, of `offsets`.
+    pub(crate) fn wanted(&self, offsets: Range<i64>) -> Wanted {
+        Wanted {
+            partition: self.snapshot.partition().clone(),
+            history: self.snapshot.history().clone(),
+            offsets: &(&self.snapshot.gaps() & &self.packed) & &offset_set([offsets]),
+        }
+    }
+
+    /// An error, with its offsets, for each stretch from `from` on that is nowhere, unless its loss was accepted.
+    pub(crate) fn holes(&self, from: i64) -> Vec<Error> {
+        let mut holes = Vec::new();
+        for hole in self.snapshot.holes() {
+            let rest = hole.offsets.start.max(from)..hole.offsets.end;
+            if rest == hole.offsets && !self.packed.overlaps(&rest) {
+                holes.push(hole.error);
+            } else if !covers(&self.packed, &rest) {
+                holes.extend(self.packed.gaps(&rest).map(crate::log::source::hole));
+            }
+        }
+        holes
+    }
+}

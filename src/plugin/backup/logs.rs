@@ -1,0 +1,340 @@
+//! How far each partition that the broker leads is backed up, and what goes into the next pack. All of this blocks.
+//!
+//! A log is read to its end, and not to its high watermark. If an election cuts that end off, the next leader's cut has a
+//! later epoch, and holds.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::PACK_BYTES;
+use super::segments::{Stored, Visits};
+use crate::backup::cut::{LogState, LogStates, Missed};
+use crate::backup::metadata::Metadata;
+use crate::backup::pack::Draft;
+use crate::backup::{REMOTE_LOG_METADATA, SHARE_GROUP_STATE};
+use crate::log::kafka::{LogDirectories, Tail};
+use crate::plugin::BrokerState;
+use crate::storage::{TopicIdPartition, TopicPartition};
+use crate::{Error, ErrorKind, Result, Segue, metrics};
+
+/// A restore makes the first afresh, and has no share groups.
+const LEFT_OUT: [&str; 2] = [REMOTE_LOG_METADATA, SHARE_GROUP_STATE];
+
+/// Every cut names this many of the latest stretches that were missed.
+const MISSED: usize = 16;
+
+#[derive(Debug, Default)]
+pub(super) struct Logs {
+    directories: LogDirectories,
+    pub(super) led: HashMap<TopicPartition, Led>,
+    /// Of every partition that this run has led. One that it has lost stays, since its next leader may not write.
+    pub(super) states: LogStates,
+    pub(super) missed: Vec<Missed>,
+    /// Whether it has seen the stored state. From then on, a partition that has had no election is new.
+    has_resumed: bool,
+    /// The partitions that it leads and cannot read, each with since when, and the last error.
+    pub(super) failing: HashMap<TopicPartition, (i64, Error)>,
+}
+
+#[derive(Debug)]
+pub(super) struct Led {
+    pub(super) tail: Tail,
+    /// The broker's log start and end, at its last report.
+    pub(super) offsets: Range<i64>,
+    /// Whether Kafka tiers it.
+    pub(super) is_tiered: bool,
+    pub(super) is_compacted: bool,
+    /// Whether its state is known to go on from the last leader's.
+    is_resumed: bool,
+    /// Whether its next records are left to segments.
+    pub(super) waits: bool,
+    since: i64,
+    pub(super) visits: Visits,
+}
+
+impl Led {
+    pub(super) fn partition(&self) -> &TopicIdPartition {
+        self.tail.folder().partition()
+    }
+}
+
+impl Logs {
+    /// Takes note of what the broker leads. Returns whether any partition needs to [resume](Self::resume) from another
+    /// leader's state.
+    pub(super) fn observe(
+        &mut self,
+        broker: &BrokerState,
+        metadata: &Metadata,
+        segue: &Segue,
+    ) -> bool {
+        self.directories.set(&broker.log_dirs);
+        let exists =
+            |partition: &TopicIdPartition| metadata.topics.contains_key(&partition.topic_id());
+        self.states.retain(|partition, _| exists(partition));
+        self.states
+            .values_mut()
+            .for_each(|log| log.is_current = false);
+        let (mut before, failed) = (
+            std::mem::take(&mut self.led),
+            std::mem::take(&mut self.failing),
+        );
+        for (name, offsets) in broker
+            .led
+            .iter()
+            .filter(|(name, _)| !LEFT_OUT.contains(&name.topic()))
+        {
+            let known = before.remove(name).filter(|led| exists(led.partition()));
+            let led = known.map_or_else(|| self.open(name, broker.time, segue), Ok);
+            let led = led.and_then(|mut led| {
+                let setting = |setting| metadata.setting(name.topic(), setting).unwrap_or_default();
+                let is_on = |name| setting(name).trim().eq_ignore_ascii_case("true");
+                led.is_tiered = is_on("remote.storage.enable") && !is_on("remote.log.copy.disable");
+                led.is_compacted = setting("cleanup.policy").contains("compact");
+                led.offsets = offsets.clone();
+                self.check_history(&mut led).map(|()| led)
+            });
+            match led {
+                Ok(led) if exists(led.partition()) => _ = self.led.insert(name.clone(), led),
+                Ok(_) => {}
+                Err(error) => {
+                    let since = failed.get(name).map_or(broker.time, |(since, _)| *since);
+                    self.failing.insert(name.clone(), (since, error));
+                }
+            }
+        }
+        self.led.values().any(|led| !led.is_resumed)
+    }
+
+    fn open(&self, name: &TopicPartition, now: i64, segue: &Segue) -> Result<Led> {
+        let tail = self.directories.open(name)?;
+        Ok(Led {
+            visits: Visits::new(segue, tail.folder().partition()),
+            tail,
+            offsets: 0..0,
+            is_tiered: false,
+            is_compacted: false,
+            is_resumed: false,
+            waits: false,
+            since: now,
+        })
+    }
+
+    /// After any election, another broker may have led the partition for a while.
+    fn check_history(&mut self, led: &mut Led) -> Result<()> {
+        let epoch = led.tail.history()?.latest_epoch();
+        let own = self.states.get(led.partition());
+        led.is_resumed = own.is_some_and(|own| own.history.latest_epoch() == epoch);
+        if own.is_none() && epoch <= Some(0) && self.has_resumed {
+            self.go_on(led, None)?;
+        }
+        Ok(())
+    }
+
+    /// Lets each new leader go on from `stored`, the state of the whole cluster.
+    pub(super) fn resume(&mut self, stored: &LogStates, now: i64) {
+        self.has_resumed = true;
+        for (name, mut led) in std::mem::take(&mut self.led) {
+            let resumed = if led.is_resumed {
+                Ok(())
+            } else {
+                let before = stored.get(led.partition());
+                self.go_on(&mut led, before)
+            };
+            match resumed {
+                Ok(()) => _ = self.led.insert(name, led),
+                Err(error) => _ = self.failing.insert(name, (now, error)),
+            }
+        }
+    }
+
+    fn go_on(&mut self, led: &mut Led, stored: Option<&LogState>) -> Result<()> {
+        let (history, start) = (led.tail.history()?.clone(), led.offsets.start);
+        let known = [stored, self.states.get(led.partition())]
+            .into_iter()
+            .flatten();
+        let known = known.max_by_key(|log| log.rank()).cloned();
+        if known
+            .as_ref()
+            .is_some_and(|log| log.history.latest_epoch() > history.latest_epoch())
+        {
+            return Err(Error::new(
+                ErrorKind::Diverged,
+                "the backup has a later leader's log",
+            ));
+        }
+        // Its closed files may be in the bucket already.
+        led.waits = known.is_none()
+            && led
+                .tail
+                .bases()
+                .last()
+                .is_some_and(|active| *active > start);
+        let mut log = known.unwrap_or(LogState {
+            offsets: start..start,
+            history: history.clone(),
+            ..LogState::default()
+        });
+        log.follow(&history, start);
+        log.is_current = false;
+        self.states.insert(led.partition().clone(), log);
+        led.is_resumed = true;
+        Ok(())
+    }
+
+    /// Moves a partition on over what its segments have.
+    pub(super) fn advance(&mut self, name: &TopicPartition, stored: &Stored, now: i64) {
+        let Some(led) = self
+            .led
+            .get_mut(name)
+            .filter(|led| *led.partition() == stored.partition)
+        else {
+            return;
+        };
+        led.waits = false;
+        let log = self.states.get_mut(&stored.partition);
+        let Some(log) =
+            log.filter(|log| log.history.latest_epoch() == stored.history.latest_epoch())
+        else {
+            return;
+        };
+        // Replicas of a compacted log can differ on where an epoch starts. The segments' word holds.
+        if log
+            .history
+            .first_difference(&stored.history, log.offsets.start..i64::MAX)
+            .is_some()
+        {
+            log.history = stored.history.clone();
+        }
+        log.offsets.end = log.offsets.end.max(log.offsets.start);
+        loop {
+            let end = log.offsets.end;
+            log.offsets.end = stored.offsets.get(&end).map_or(end, |stretch| stretch.end);
+            // What is neither in the bucket nor on the disk any more is a hole, and must not hold back the rest.
+            let lost = log.offsets.end..stored.first_file.max(log.offsets.end);
+            let Some(lost) = stored
+                .offsets
+                .gaps(&lost)
+                .next()
+                .filter(|lost| !lost.is_empty())
+            else {
+                return;
+            };
+            log.offsets.end = lost.end;
+            miss(&mut self.missed, &stored.partition, lost, now);
+        }
+    }
+
+    /// Reads what the logs have gained by `now`, the time of the broker's report. Also returns whether there is more.
+    pub(super) fn pack(&mut self, now: i64) -> (Draft, bool) {
+        let mut all = Vec::from_iter(self.led.iter_mut().filter(|(_, led)| led.is_resumed));
+        let behind = |led: &Led| {
+            self.states
+                .get(led.partition())
+                .map(|log| led.offsets.end - log.offsets.end)
+        };
+        // Each gets an equal share of the room that those with less to say have left.
+        all.sort_by_cached_key(|(name, led)| (behind(led), (*name).clone()));
+        let (mut draft, mut has_more, mut failed) = (Draft::default(), false, Vec::new());
+        for (left, (name, led)) in (1..=all.len()).rev().zip(all) {
+            let Some(log) = self.states.get_mut(led.partition()) else {
+                continue;
+            };
+            let start = log.offsets.start.max(led.offsets.start);
+            if log.offsets.end < start && log.as_of > 0 {
+                miss(
+                    &mut self.missed,
+                    led.partition(),
+                    log.offsets.end..start,
+                    now,
+                );
+            }
+            log.offsets = start..log.offsets.end.max(start);
+            let until =
+                draft.body.len() + PACK_BYTES.saturating_sub(draft.body.len()).div_ceil(left);
+            match read(led, log, &mut draft, until, now) {
+                Ok(()) if log.offsets.end >= led.offsets.end => {
+                    (log.as_of, log.is_current) = (now, true)
+                }
+                Ok(()) => has_more |= !led.waits,
+                Err(error) => {
+                    failed.push((name.clone(), (now.min(log.as_of.max(led.since)), error)))
+                }
+            }
+        }
+        for (name, failure) in failed {
+            self.led.remove(&name);
+            self.failing.insert(name, failure);
+        }
+        (draft, has_more)
+    }
+
+    /// All that its partitions had by this time is packed.
+    pub(super) fn complete_to(&self, now: i64) -> i64 {
+        let as_of = |led: &Led| {
+            let known = self.states.get(led.partition()).filter(|log| log.as_of > 0);
+            known.map_or(led.since, |log| log.as_of)
+        };
+        let failing = self.failing.values().map(|(since, _)| *since);
+        self.led
+            .values()
+            .map(as_of)
+            .chain(failing)
+            .fold(now, i64::min)
+    }
+}
+
+/// Adds a log's next batches to `draft`, while that has fewer than `until` bytes.
+fn read(
+    led: &mut Led,
+    log: &mut LogState,
+    draft: &mut Draft,
+    until: usize,
+    now: i64,
+) -> Result<()> {
+    let rest = log.offsets.end..led.offsets.end;
+    if rest.is_empty() {
+        led.waits = false;
+        return Ok(());
+    }
+    // A long way behind, whole files are quicker, and go up only once.
+    led.waits |= !led.is_tiered && led.tail.closed_after(rest.start) > PACK_BYTES as u64;
+    if led.waits {
+        return Ok(());
+    }
+    let (partition, mut packed) = (led.partition().clone(), rest.start);
+    let mut add = |draft: &mut Draft, end: i64, batch: &[u8]| {
+        for (epoch, run) in log.history.runs(packed..end) {
+            let bytes = if run.end == end { batch } else { &[] };
+            draft.add(&partition, epoch, run, bytes, now);
+        }
+        packed = end;
+    };
+    let (extents, bytes) = (draft.head.extents.len(), draft.body.len());
+    let reached = led.tail.read(rest, led.is_tiered, |batch| {
+        let has_room = draft.body.len() < until;
+        if has_room {
+            add(draft, batch.next_offset(), batch.bytes());
+        }
+        has_room
+    });
+    let reached = reached.inspect_err(|_| {
+        draft.head.extents.truncate(extents);
+        draft.body.truncate(bytes);
+    })?;
+    add(draft, reached.offset, &[]);
+    (log.offsets.end, led.waits) = (reached.offset, reached.is_stuck);
+    Ok(())
+}
+
+fn miss(all: &mut Vec<Missed>, partition: &TopicIdPartition, offsets: Range<i64>, time: i64) {
+    let (first, last) = (offsets.start, offsets.end - 1);
+    tracing::warn!(%partition, "offsets {first} to {last} were deleted before they were backed up");
+    ::metrics::counter!(metrics::BACKUP_MISSED).increment((last - first + 1).unsigned_abs());
+    let partition = partition.clone();
+    all.push(Missed {
+        partition,
+        offsets,
+        time,
+    });
+    all.drain(..all.len().saturating_sub(MISSED));
+}

@@ -1,0 +1,234 @@
+//! Visits each led partition's segments: tiers the closed files that Kafka does not, and deletes what the window has passed.
+
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+use tokio::task::JoinSet;
+
+use super::Shared;
+use super::logs::{Led, Logs};
+use crate::backup::cut::LogState;
+use crate::format::EpochHistory;
+use crate::log::kafka::segment_bases;
+use crate::log::{BrokerLog, Depth, PartitionFolder, RemoteLog, Snapshot, Tiering};
+use crate::storage::{LEASE, RemoteLogSegmentMetadata as Segment, TopicIdPartition, TopicKey};
+use crate::task::{blocking, catch_panic};
+use crate::{ErrorKind, Result, Segue};
+
+/// Partitions that are visited at once. Their uploads share the memory that Kafka's own have.
+const AT_ONCE: usize = 8;
+
+/// What is known of a partition's segments, and when to look again.
+#[derive(Debug)]
+pub(super) struct Visits {
+    log: RemoteLog,
+    tiering: Tiering,
+    /// When the last visit ended. `None` during one.
+    last: Option<i64>,
+    /// The log start at the last visit, and how far the segments reached from there.
+    start: i64,
+    end: i64,
+}
+
+impl Visits {
+    pub(super) fn new(segue: &Segue, partition: &TopicIdPartition) -> Self {
+        // It is the broker that would otherwise have to be protected.
+        let log = segue.clone().force(true).unloaded_log(partition.clone());
+        Self {
+            tiering: Tiering::new(&log),
+            log,
+            last: Some(0),
+            start: 0,
+            end: 0,
+        }
+    }
+}
+
+/// What a partition's segments have.
+#[derive(Debug)]
+pub(super) struct Stored {
+    pub(super) partition: TopicIdPartition,
+    pub(super) history: EpochHistory,
+    pub(super) offsets: RangeSet<i64>,
+    /// Where the broker's files began, before the bucket was listed.
+    pub(super) first_file: i64,
+}
+
+pub(super) struct Visited(TopicIdPartition, i64, Result<Stored>);
+
+/// Takes in the visits that have ended, and starts those that are due, the waiting partitions' first.
+pub(super) fn tend(
+    shared: &Arc<Shared>,
+    logs: &mut Logs,
+    running: &mut JoinSet<Visited>,
+    now: i64,
+) {
+    while let Some(Ok(Visited(partition, start, outcome))) = running.try_join_next() {
+        let Some(visits) = logs
+            .led
+            .get_mut(partition.name())
+            .map(|led| &mut led.visits)
+        else {
+            continue;
+        };
+        visits.last = Some(now);
+        match outcome {
+            Ok(stored) => {
+                visits.end = stored
+                    .offsets
+                    .get(&start)
+                    .map_or(start, |stretch| stretch.end);
+                visits.start = start;
+                logs.advance(partition.name(), &stored, now);
+            }
+            Err(error) => {
+                if error.kind() != ErrorKind::NotReady {
+                    tracing::warn!(%partition, %error, "its segments are not backed up yet");
+                    visits.last = Some(now + shared.window.minute() / 4);
+                }
+            }
+        }
+    }
+    let mut due = Vec::from_iter(logs.led.values_mut().filter(|led| is_due(shared, led, now)));
+    due.sort_by_cached_key(|led| (!led.waits, led.visits.last, led.partition().clone()));
+    for led in due.into_iter().take(AT_ONCE.saturating_sub(running.len())) {
+        let Some(state) = logs.states.get(led.partition()) else {
+            continue;
+        };
+        led.visits.last = None;
+        let tiering = led.visits.tiering.clone().compacted(led.is_compacted);
+        let visit = Visit {
+            shared: shared.clone(),
+            log: BrokerLog(led.visits.log.clone()),
+            folder: led.tail.folder().clone(),
+            tiering: Some(tiering).filter(|_| !led.is_tiered),
+            state: state.clone(),
+        };
+        let (partition, start) = (led.partition().clone(), state.offsets.start);
+        running.spawn(async move { Visited(partition, start, catch_panic(visit.run()).await) });
+    }
+}
+
+fn is_due(shared: &Shared, led: &Led, now: i64) -> bool {
+    let (visits, window, start) = (&led.visits, shared.window, led.offsets.start);
+    let active = led.tail.bases().last().copied().unwrap_or(0);
+    let rest = if led.waits {
+        0
+    } else if start == 0 && active == 0 {
+        return false;
+    } else if led.is_tiered {
+        window.hour()
+    } else if visits.end.max(start) < active {
+        window.minute() / 4
+    } else if visits.start < start.min(visits.end) {
+        window.minute()
+    } else {
+        window.hour()
+    };
+    visits.last.is_some_and(|last| last + rest < now)
+}
+
+struct Visit {
+    shared: Arc<Shared>,
+    log: BrokerLog,
+    folder: PartitionFolder,
+    /// `None` if Kafka tiers the partition.
+    tiering: Option<Tiering>,
+    state: LogState,
+}
+
+impl Visit {
+    async fn run(self) -> Result<Stored> {
+        let (path, log) = (self.folder.path().to_owned(), &self.log.0);
+        let first_file = blocking(move || segment_bases(&path))
+            .await?
+            .first()
+            .copied();
+        let stored = log.fresh_snapshot(Depth::ENDS).await?;
+        let (host, topic) = (&self.shared.host, TopicKey::of(log.partition()));
+        let is_restored = host
+            .claim(&topic, LEASE)
+            .await?
+            .restored_epochs
+            .contains_key(&log.partition().partition());
+        // A log that `segue upload` has saved may be meant to outlive Kafka's.
+        let is_archive = stored.segments().any(|s| s.broker_id() == -1);
+        let is_ours = !is_archive || is_restored || self.log.is_kafkas().await?;
+        if let Some(tiering) = &self.tiering {
+            self.tier(tiering, &stored, is_ours).await?;
+        }
+        if is_ours {
+            self.expire().await?;
+        }
+        let stored = log.known_snapshot().await?;
+        let history = self.history_in(&stored);
+        Ok(Stored {
+            partition: log.partition().clone(),
+            offsets: stored.under(&history).layout.live.clone(),
+            first_file: first_file.unwrap_or(0),
+            history,
+        })
+    }
+
+    fn history_in(&self, stored: &Snapshot) -> EpochHistory {
+        stored.history().continued_by(&self.state.history)
+    }
+
+    async fn tier(&self, tiering: &Tiering, stored: &Snapshot, is_ours: bool) -> Result<()> {
+        let (host, start) = (self.shared.host.clone(), self.state.offsets.start);
+        let record_start = async || {
+            let none = EpochHistory::default();
+            if is_ours && !self.log.is_recorded(start, &none).await? {
+                self.log.record(start, &none).await?;
+            }
+            Ok::<_, crate::Error>(())
+        };
+        record_start().await?;
+        let live = stored
+            .under(&self.history_in(stored))
+            .layout
+            .live
+            .get(&start)
+            .cloned();
+        let tiering = tiering.clone().broker_id(host.node_id());
+        let tiering = tiering.for_backup(live.map_or(start, |live| live.end), is_ours, move || {
+            host.now()
+        });
+        let report = tiering.upload_with_report(&self.folder).await?;
+        for problem in report.problems() {
+            tracing::warn!(partition = %self.folder.partition(), "{problem}");
+        }
+        record_start().await
+    }
+
+    async fn expire(&self) -> Result<()> {
+        let Some(horizon) = self.shared.horizon.lock().clone() else {
+            return Ok(());
+        };
+        let (stored, partition) = (self.log.0.known_snapshot().await?, self.log.0.partition());
+        let Some(start) = horizon.start(partition, &self.state.history) else {
+            return Ok(());
+        };
+        let is_needless = |segment: &&Segment| {
+            let mut runs = segment.leader_epochs().runs(segment.offsets());
+            let time = segment.event_timestamp();
+            runs.all(|(epoch, run)| horizon.needed(partition, epoch, run, time).is_empty())
+        };
+        let mut expired = Vec::from_iter(stored.segments().filter(is_needless).cloned());
+        // Kafka may know either of two copies of a topic that it tiers.
+        if self.tiering.is_some() {
+            let then = stored.as_of(horizon.time);
+            let replaced = then.redundant(0..i64::MAX).filter(|s| !is_needless(s));
+            expired.extend(replaced.cloned());
+        }
+        if !expired.is_empty() {
+            self.shared
+                .host
+                .claim(&TopicKey::of(partition), LEASE)
+                .await?;
+        }
+        self.log
+            .delete(&stored, &self.state.history, expired, start)
+            .await
+    }
+}

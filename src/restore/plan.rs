@@ -1,0 +1,178 @@
+//! What a restore will do, and the doing of it.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use super::directory::Directory;
+use super::folder::Folder;
+use super::groups::Commits;
+use super::origin::Origin;
+use super::partition::{Adopted, RestoredPartition};
+use super::takeover::Takeover;
+use super::topics::{CONSUMER_OFFSETS, TRANSACTION_STATE};
+use super::writer::Writer;
+use crate::backup::metadata::kind;
+use crate::format::Uuid;
+use crate::{Error, Result, Segue, time};
+
+/// What a restore will do. Nothing is written before [`apply`](Self::apply).
+#[must_use]
+pub struct Plan {
+    /// Every partition that the new cluster gets, by topic and number, without Kafka's internal ones.
+    pub partitions: Vec<RestoredPartition>,
+    /// What had to be assumed, changed or left out, for a person to read.
+    pub warnings: Vec<String>,
+    /// The node ids that the partitions are spread over.
+    pub brokers: Vec<i32>,
+    /// The id that the directories get in place of the formatted one. It is derived from the whole plan, so
+    /// Kafka refuses a node or a directory that was left out, or restored differently.
+    pub cluster_id: Uuid,
+    /// What `rlmm.config.remote.log.metadata.topic.num.partitions` must be on every broker.
+    pub metadata_partitions: i32,
+    /// What comes from a backup. `None` if only tiered segments are restored.
+    pub backup: Option<RestoredBackup>,
+    /// The steps that are left once the cluster runs, if any. Each directory gets them as the file [`SCRIPT`](super::SCRIPT).
+    pub script: Option<String>,
+    pub(super) refusal: Option<Error>,
+    pub(super) writer: Writer,
+    /// `None` for a read-only cluster.
+    pub(super) takeover: Option<Takeover>,
+}
+
+/// What comes back from a backup, beside the partitions. Times are in milliseconds since the Unix epoch.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct RestoredBackup {
+    /// That of the last cut.
+    pub time: i64,
+    /// A transaction that was committed after this is aborted.
+    pub transactions_to: i64,
+    /// By transactional id, how many such transactions the backup knows of.
+    pub rolled_back: Vec<(String, usize)>,
+    /// The lost cluster's `rsm.config.backup.window`.
+    pub window: Duration,
+    /// The consumer groups that have offsets.
+    pub groups: usize,
+    /// The ACLs.
+    pub acls: usize,
+    /// The quotas.
+    pub quotas: usize,
+    /// The SCRAM credentials.
+    pub users: usize,
+}
+
+impl RestoredBackup {
+    /// Also writes the logs of the group and transaction coordinators afresh, among `adopted`.
+    pub(super) async fn new(
+        origin: &mut Origin,
+        segue: &Segue,
+        adopted: &mut [Adopted],
+        scratch: &Path,
+    ) -> Result<Self> {
+        let end = |a: &Adopted| {
+            (
+                a.folder.partition.name().clone(),
+                (a.folder.partition.topic_id(), a.report.offsets.end),
+            )
+        };
+        let ends = HashMap::from_iter(adopted.iter().map(end));
+        let is = |a: &Adopted, topic: &str| a.folder.partition.topic() == topic;
+        let logs = Vec::from_iter(
+            adopted
+                .iter()
+                .filter(|a| is(a, CONSUMER_OFFSETS))
+                .filter_map(|a| a.folder.download()),
+        );
+        let (spool, mut groups) = (origin.spool(logs, scratch, &|_| {}).await?, 0);
+        // A commit expires a week after its time. This is new enough, and the same for every node's run.
+        let committed_at = origin.point.time.max(time::now() / time::DAY * time::DAY);
+        for adopted in adopted
+            .iter_mut()
+            .filter(|a| is(a, CONSUMER_OFFSETS) || is(a, TRANSACTION_STATE))
+        {
+            let (mut commits, partition) = (Commits::default(), adopted.folder.partition.clone());
+            if let Some(log) = adopted
+                .folder
+                .download()
+                .filter(|_| is(adopted, CONSUMER_OFFSETS))
+            {
+                let mut pages = log.pages(segue, &spool).await?;
+                while let Some(page) = pages.next().await? {
+                    page.iter()
+                        .try_for_each(|batch| commits.apply(batch))
+                        .map_err(|e| e.context(&partition))?;
+                }
+            }
+            commits.clamp(&ends);
+            groups += commits.groups();
+            let (epoch, start) = (adopted.epoch, adopted.report.offsets.end);
+            adopted.folder = Folder::made_up(
+                partition,
+                epoch,
+                start,
+                commits.encode(start, epoch, committed_at)?,
+            )?;
+        }
+        origin.problems.extend(spool.problems);
+        let count = |kind| origin.metadata.records(kind).count();
+        Ok(Self {
+            time: origin.point.time,
+            transactions_to: origin.decided_by,
+            rolled_back: origin.verdicts.rolled_back.clone().into_iter().collect(),
+            window: Duration::from_millis(origin.window().0.unsigned_abs()),
+            groups,
+            acls: count(kind::ACL),
+            quotas: count(kind::QUOTA),
+            users: count(kind::USER),
+        })
+    }
+}
+
+impl Plan {
+    /// Fails as [`Missing`](crate::ErrorKind::Missing) if there are holes that were not
+    /// [accepted](super::Restore::accept_holes).
+    pub fn check(&self) -> Result<()> {
+        self.refusal.clone().map_or(Ok(()), Err)
+    }
+
+    /// Takes the topics over and writes the directories, if [`check`](Self::check) allows. If it is interrupted,
+    /// Kafka refuses to start in them, and another restore finishes the job.
+    ///
+    /// If the old cluster ran a moment ago, it first waits up to 75 s to be sure that it has stopped.
+    ///
+    /// # Errors
+    ///
+    /// [`Conflict`](crate::ErrorKind::Conflict) if another restore is writing a directory, or if the old cluster is running,
+    /// unless it is to be [replaced](super::Restore::take_over); [`NotReady`](crate::ErrorKind::NotReady) if the bucket has
+    /// changed, so that a new plan is needed.
+    pub async fn apply(self) -> Result<()> {
+        self.apply_with(|_, _| {}).await
+    }
+
+    /// As [`apply`](Self::apply). `progress` is given the bytes that are done, and about those in all.
+    pub async fn apply_with(self, progress: impl Fn(u64, u64) + Send + Sync) -> Result<()> {
+        self.check()?;
+        let locks = self.writer.directories.iter().map(Directory::lock);
+        let _held = locks.collect::<Result<Vec<_>>>()?;
+        let (cluster_id, cluster) = (self.cluster_id.to_string(), &self.writer.cluster);
+        if let Some(takeover) = &self.takeover {
+            takeover
+                .run(&cluster_id, self.writer.origin.as_ref(), cluster.backup_id)
+                .await?;
+        }
+        self.writer.write(&cluster_id, self.script, &progress).await
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Plan({}, {} partitions)",
+            self.cluster_id,
+            self.partitions.len()
+        )
+    }
+}

@@ -1,0 +1,316 @@
+//! Outages, deleted topics, secrets, damage, and the commands.
+
+use std::fs;
+
+use futures::TryStreamExt;
+use object_store::{ObjectStore, ObjectStoreExt};
+use segue::ErrorKind::{InvalidInput, Missing, NotFound};
+use segue::storage::StoreOptions;
+
+use super::cluster::{Cluster, PLAIN, text};
+use crate::cli::restore::format_dir;
+use crate::cli::shell::Shell;
+use crate::support::metrics::Metrics;
+use crate::support::store::{Fault, TestStore};
+use crate::support::{assert_fails, secs};
+
+/// One broker with the topic `events`, and a window of a minute.
+async fn with_events(options: StoreOptions) -> Cluster {
+    let mut cluster = Cluster::start(TestStore::default(), options, 1, secs(60)).await;
+    cluster.create("events", 1, PLAIN);
+    cluster.write(10).await;
+    cluster
+}
+
+impl Cluster {
+    /// Five records a second, in each partition.
+    async fn write(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            self.partitions
+                .iter_mut()
+                .for_each(|partition| partition.write(5));
+            self.tick().await;
+        }
+    }
+
+    async fn keys(&self, part: &str) -> Vec<object_store::path::Path> {
+        let all: Vec<_> = self.store.objects().list(None).try_collect().await.unwrap();
+        all.into_iter()
+            .map(|object| object.location)
+            .filter(|key| key.as_ref().contains(part))
+            .collect()
+    }
+
+    /// With a copy of the bucket as `store`, and a formatted `node`.
+    async fn shell(&self) -> Shell {
+        let shell = Shell::new();
+        for key in self.keys("").await {
+            let (file, object) = (
+                shell.path(&format!("store/{key}")),
+                self.store.objects().get(&key).await,
+            );
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, object.unwrap().bytes().await.unwrap()).unwrap();
+        }
+        format_dir(&shell.path("node"), 1, Some(("bootstrap.checkpoint", 29)));
+        shell
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_an_outage_it_says_how_far_behind_it_is_and_then_catches_up() {
+    let (mut metrics, mut cluster) = (
+        Metrics::capture(),
+        with_events(StoreOptions::default()).await,
+    );
+    cluster.store.set_rule(|_| Fault::Error);
+    cluster.write(100).await;
+    let behind = metrics.gauge("segue_backup_lag_seconds");
+    cluster.store.heal();
+    cluster.write(10).await;
+    // The recorder adds up what it is asked for.
+    let after = metrics.gauge("segue_backup_lag_seconds") - behind;
+    assert!(
+        (99.0..102.0).contains(&behind) && after <= 2.0,
+        "{behind} and {after}"
+    );
+    let restored = cluster.restore(|restore| restore).await.unwrap();
+    assert_eq!(restored.partitions[0].offsets, 0..600);
+    cluster.assert_whole(&restored);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_retention_deletes_in_an_outage_is_recorded_as_missed() {
+    let (mut metrics, mut cluster) = (
+        Metrics::capture(),
+        with_events(StoreOptions::default()).await,
+    );
+    cluster.kill(0);
+    cluster.write(10).await;
+    cluster.partitions[0].log().roll();
+    cluster.partitions[0].log().raise_start(100);
+    cluster.restart(0).await;
+    cluster.write(5).await;
+    assert_eq!(
+        cluster.status().await.missed,
+        [(cluster.partitions[0].id.clone(), 50..100)]
+    );
+    assert_eq!(
+        metrics.counter("segue_backup_missed_offsets_total", &[]),
+        50
+    );
+    assert_eq!(
+        cluster.restore(|restore| restore).await.unwrap().partitions[0].offsets,
+        100..125
+    );
+    cluster
+        .shell()
+        .await
+        .run("status store")
+        .ok()
+        .prints("events-0: offsets 50 to 99 were deleted before");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backup_that_is_turned_on_late_takes_the_closed_files_too() {
+    let mut cluster =
+        Cluster::start(TestStore::default(), StoreOptions::default(), 1, secs(60)).await;
+    cluster.create("events", 1, PLAIN);
+    for _ in 0..5 {
+        cluster.partitions[0].write(20);
+        cluster.partitions[0].log().roll();
+    }
+    cluster.write(5).await;
+    let restored = cluster.restore(|restore| restore).await.unwrap();
+    assert_eq!(
+        (
+            restored.partitions[0].offsets.clone(),
+            restored.partitions[0].segments
+        ),
+        (0..125, 0)
+    );
+    cluster.assert_whole(&restored);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_topic_can_be_restored_for_the_window_and_then_leaves_nothing() {
+    let mut cluster = with_events(StoreOptions::default()).await;
+    cluster.partitions[0].log().roll();
+    cluster.write(20).await;
+    let before = cluster.now() - 1;
+    cluster.delete("events");
+    cluster.idle(50).await;
+
+    assert_fails(
+        cluster
+            .restore(|restore| restore.topic("events"))
+            .await
+            .map(drop),
+        NotFound,
+        "had no topic events",
+    );
+    let restored = cluster
+        .restore(|restore| restore.until(before))
+        .await
+        .unwrap();
+    assert_eq!(restored.partitions[0].offsets, 0..150);
+    cluster.assert_whole(&restored);
+
+    cluster.idle(120).await;
+    assert_fails(
+        cluster
+            .restore(|restore| restore.until(before))
+            .await
+            .map(drop),
+        InvalidInput,
+        "the backup reaches from",
+    );
+    assert_eq!(cluster.keys(".log").await, []);
+    assert_eq!(
+        cluster
+            .backup()
+            .await
+            .verify(&cluster.segue())
+            .await
+            .unwrap()
+            .bytes,
+        0
+    );
+}
+
+#[cfg(all(feature = "zstd", feature = "encryption"))]
+#[tokio::test(start_paused = true)]
+async fn secrets_are_saved_only_if_the_bucket_is_encrypted_and_never_in_clear_text() {
+    for (options, is_encrypted) in [
+        (StoreOptions::default(), false),
+        (crate::transforms::encrypted(), true),
+    ] {
+        let mut cluster = with_events(options).await;
+        cluster.record(11, &[&text("alice"), &[1], &text("her-salt")]);
+        cluster.record(
+            4,
+            &[
+                &[4],
+                &text(""),
+                &text("ssl.key.password"),
+                &text("its-secret"),
+            ],
+        );
+        cluster.record(
+            4,
+            &[&[4], &text(""), &text("log.retention.ms"), &text("123456")],
+        );
+        cluster.write(2).await;
+
+        let has = |bytes: &[u8], word: &str| {
+            bytes
+                .windows(word.len())
+                .any(|part| part == word.as_bytes())
+        };
+        let restored = cluster.restore(|restore| restore).await.unwrap();
+        let bootstrap = fs::read(restored.node.path().join("bootstrap.checkpoint")).unwrap();
+        assert_eq!(
+            ["her-salt", "its-secret", "123456"].map(|word| has(&bootstrap, word)),
+            [is_encrypted, is_encrypted, true]
+        );
+        let warnings = restored.warnings.concat();
+        assert_eq!(
+            ["the user alice", "ssl.key.password"].map(|name| warnings.contains(name)),
+            [!is_encrypted; 2]
+        );
+        let stored = crate::cli::shell::contents(&cluster.shell().await.path("store"))
+            .into_values()
+            .collect::<Vec<_>>()
+            .concat();
+        assert_eq!(
+            ["its-secret", "123456", "12@0"].map(|word| has(&stored, word)),
+            [false, !is_encrypted, !is_encrypted]
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_damaged_or_lost_pack_is_found_and_never_restored_in_silence() {
+    for damage in [Some(0), Some(200), None] {
+        let mut cluster = with_events(StoreOptions::default()).await;
+        cluster.kill(0);
+        let (objects, key) = (
+            cluster.store.objects(),
+            cluster.keys(".pack").await.remove(2),
+        );
+        let mut bytes = objects
+            .get(&key)
+            .await
+            .unwrap()
+            .bytes()
+            .await
+            .unwrap()
+            .to_vec();
+        objects.delete(&key).await.unwrap();
+        if let Some(position) = damage {
+            bytes[position] ^= 1;
+            objects.put(&key, bytes.into()).await.unwrap();
+        }
+        cluster
+            .shell()
+            .await
+            .run("verify store")
+            .exits(1)
+            .says("backup/");
+        assert_fails(
+            cluster.restore(|restore| restore).await.map(drop),
+            Missing,
+            "records are lost",
+        );
+        let restored = cluster
+            .restore(|restore| restore.accept_holes(true))
+            .await
+            .unwrap();
+        assert!(restored.partitions[0].offsets.end >= 10);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_commands_show_the_window_check_the_backup_and_print_all_settings() {
+    let cluster = with_events(StoreOptions::default()).await;
+    let (shell, window) = (cluster.shell().await, cluster.status().await.window);
+    let backup = shell.run("status store --json").ok().json()["backups"][0].take();
+    assert_eq!(
+        [
+            &backup["from"],
+            &backup["to"],
+            &backup["brokers"][0]["complete_to"]
+        ],
+        [window.start(), window.end(), window.end()]
+    );
+    shell.run("verify store").ok().prints(": ok; read 10 packs");
+
+    let status = shell.run("status store").ok().prints("0.0 s");
+    let from = status
+        .text()
+        .split_once(" from ")
+        .unwrap()
+        .1
+        .split_once(' ')
+        .unwrap()
+        .0;
+    shell
+        .run(&format!(
+            "restore store --log-dir node --until {from} --dry-run"
+        ))
+        .ok()
+        .prints("events-0");
+    shell
+        .run("restore store --log-dir node --until 2020-01-01")
+        .exits(1)
+        .says(from);
+    shell
+        .run("restore store --log-dir node --no-backup")
+        .exits(1)
+        .says("no topics");
+    let restore = shell.run("restore store --log-dir node --take-over").ok();
+    restore
+        .prints("The cut was at")
+        .prints("  rsm.config.backup=true\n  rsm.config.backup.window=1m\n");
+    assert!(!shell.path("node/segue-finish.sh").exists());
+}
