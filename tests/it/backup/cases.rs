@@ -81,10 +81,7 @@ async fn in_an_outage_it_says_how_far_behind_it_is_and_then_catches_up() {
 
 #[tokio::test(start_paused = true)]
 async fn what_retention_deletes_in_an_outage_is_recorded_as_missed() {
-    let (mut metrics, mut cluster) = (
-        Metrics::capture(),
-        with_events(StoreOptions::default()).await,
-    );
+    let mut cluster = with_events(StoreOptions::default()).await;
     cluster.kill(0);
     cluster.write(10).await;
     cluster.partitions[0].log().roll();
