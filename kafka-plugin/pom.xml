@@ -7,7 +7,7 @@
 
   <groupId>segue</groupId>
   <artifactId>segue-kafka</artifactId>
-  <version>0.2.0</version>
+  <version>0.3.0</version>
   <description>segue's tiered-storage plugin for Apache Kafka</description>
 
   <properties>

@@ -72,6 +72,7 @@
 //! `s3`, `gcs` and `azure` add `s3://`, `gs://` and `az://` stores, `zstd` compression and a faster
 //! decoder, `encryption` what it says, and `cli` the `segue` command. All are on by default; with none, the crate builds no C code.
 
+mod backoff;
 pub mod backup;
 pub mod blocking;
 pub mod broker;
@@ -79,6 +80,9 @@ mod disk;
 mod error;
 mod flight;
 pub mod format;
+#[cfg(doc)]
+#[doc = include_str!("formats.md")]
+pub mod formats {}
 pub mod limits;
 pub mod log;
 pub mod metrics;
@@ -110,10 +114,7 @@ pub use stack::Segue;
 pub use storage::{RemoteLogSegmentMetadata, RemoteStorageManager, SegmentStream};
 pub use {bytes, futures, object_store, serde, tokio};
 
-/// Has the tests compile the Rust in the README and the manual.
+/// Has the tests compile the Rust in the manual.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/broker.md")]
-#[doc = include_str!("../docs/configuration.md")]
 struct Manual;

@@ -54,7 +54,7 @@ pub(crate) struct Cut {
     /// The broker's window, in milliseconds.
     pub(crate) window: i64,
     pub(crate) missed: Vec<Missed>,
-    pub(crate) rows: Vec<Row>,
+    pub(crate) rows: Vec<CutRow>,
 }
 
 /// Offsets that a broker deleted before they were backed up.
@@ -68,7 +68,7 @@ pub(crate) struct Missed {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Row {
+pub(crate) struct CutRow {
     #[serde(with = "named")]
     partition: TopicIdPartition,
     offsets: Range<i64>,
@@ -81,13 +81,13 @@ pub(crate) struct Row {
 }
 
 /// The rows that turn `old` into `new`.
-pub(crate) fn rows(old: &LogStates, new: &LogStates) -> Vec<Row> {
+pub(crate) fn rows(old: &LogStates, new: &LogStates) -> Vec<CutRow> {
     let row = |(partition, new): (&TopicIdPartition, &LogState)| {
         let behind = |log: &LogState| (!log.is_current).then_some(log.as_of);
         let old = old.get(partition).filter(|old| old.history == new.history);
         let is_same =
             old.is_some_and(|old| old.offsets == new.offsets && behind(old) == behind(new));
-        (!is_same).then(|| Row {
+        (!is_same).then(|| CutRow {
             partition: partition.clone(),
             offsets: new.offsets.clone(),
             epochs: old.is_none().then(|| new.history.clone()),

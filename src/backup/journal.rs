@@ -39,7 +39,7 @@ impl Kind {
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct Object {
+pub(crate) struct JournalObject {
     pub(crate) kind: Kind,
     /// That of its last cut, or else when it was written.
     pub(crate) time: i64,
@@ -48,7 +48,7 @@ pub(crate) struct Object {
     pub(crate) listed: Listed,
 }
 
-impl Object {
+impl JournalObject {
     fn parse(listed: Listed) -> Option<Self> {
         let (stem, suffix) = listed.key.rsplit('/').next()?.split_once('.')?;
         let (time, base) = stem.split_once('_')?;
@@ -72,12 +72,12 @@ pub(crate) struct Journal {
     pub(crate) node: i32,
     pub(crate) began: i64,
     /// By time, as they were listed.
-    pub(crate) objects: Vec<Object>,
+    pub(crate) objects: Vec<JournalObject>,
 }
 
 /// A base cut, and those that follow it.
 #[derive(Debug, Default)]
-pub(crate) struct Chain {
+pub(crate) struct CutChain {
     pub(crate) cuts: Vec<Cut>,
     /// Why the later ones cannot be had, if they should be there.
     pub(crate) problem: Option<Error>,
@@ -123,7 +123,10 @@ impl Journal {
             .list(&self.folder(), None)
             .collect()
             .await?;
-        self.objects = listed.into_iter().filter_map(Object::parse).collect();
+        self.objects = listed
+            .into_iter()
+            .filter_map(JournalObject::parse)
+            .collect();
         Ok(self)
     }
 
@@ -135,7 +138,7 @@ impl Journal {
         format!("{}/{time:013}_{base}.{}", self.folder(), kind.suffix())
     }
 
-    pub(crate) fn of(&self, kind: Kind) -> impl DoubleEndedIterator<Item = &Object> {
+    pub(crate) fn of(&self, kind: Kind) -> impl DoubleEndedIterator<Item = &JournalObject> {
         self.objects
             .iter()
             .filter(move |object| object.kind == kind)
@@ -157,7 +160,7 @@ impl Journal {
     }
 
     /// The cuts of `base` that have been moved out of their packs.
-    pub(crate) fn moved(&self, base: i64) -> Option<&Object> {
+    pub(crate) fn moved(&self, base: i64) -> Option<&JournalObject> {
         self.of(Kind::Cuts).rfind(|object| object.base == base)
     }
 
@@ -171,8 +174,8 @@ impl Journal {
     }
 
     /// The cuts from `base` to `until`.
-    pub(crate) async fn chain(&self, base: i64, until: i64) -> Result<Chain> {
-        let mut chain = Chain::default();
+    pub(crate) async fn chain(&self, base: i64, until: i64) -> Result<CutChain> {
+        let mut chain = CutChain::default();
         match self.read_chain(base, until, &mut chain.cuts).await {
             Err(error) if error.is_bad_data() || error.kind() == ErrorKind::Missing => {
                 chain.problem = Some(error);

@@ -10,7 +10,7 @@ use base64::prelude::BASE64_STANDARD;
 use bytes::Buf;
 use serde::{Deserialize, Serialize};
 
-use super::journal::Object;
+use super::journal::JournalObject;
 use crate::format::Uuid;
 use crate::format::wire::{take_count, take_tagged, take_text, take_unsigned};
 use crate::storage::{Bucket, Bundle};
@@ -63,14 +63,14 @@ const NOT_SECRET: [&str; 15] = [
 /// Producer ids are saved in steps of this many, so that a new block of them seldom changes the metadata.
 const PRODUCER_STEP: i64 = 1 << 24;
 
-pub(crate) type Settings = BTreeMap<String, String>;
+pub(crate) type Configs = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Metadata {
-    pub(crate) topics: BTreeMap<Uuid, Topic>,
+    pub(crate) topics: BTreeMap<Uuid, SavedTopic>,
     /// By the type and the name of what they belong to.
-    pub(crate) settings: BTreeMap<u8, BTreeMap<String, Settings>>,
+    pub(crate) settings: BTreeMap<u8, BTreeMap<String, Configs>>,
     /// ACLs, quotas and users as Kafka wrote them, by their type and identity. Both are in base64.
     records: BTreeMap<u8, BTreeMap<String, String>>,
     /// The secrets that were not saved, in words.
@@ -81,22 +81,24 @@ pub(crate) struct Metadata {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Topic {
+pub(crate) struct SavedTopic {
     pub(crate) name: String,
     pub(crate) partitions: i32,
+    /// When it was made, or 0 if that was before the snapshot that the broker read.
+    pub(crate) created: i64,
     /// Those of partition 0, and how many of them a reassignment is adding.
     replicas: u64,
     adding_replicas: u64,
 }
 
-impl Topic {
+impl SavedTopic {
     pub(crate) fn replication_factor(&self) -> usize {
         self.replicas.saturating_sub(self.adding_replicas).max(1) as usize
     }
 }
 
 impl Metadata {
-    pub(crate) async fn read(bucket: &Bucket, object: &Object) -> Result<Self> {
+    pub(crate) async fn read(bucket: &Bucket, object: &JournalObject) -> Result<Self> {
         let ((), bundle) = Bundle::open(bucket, &object.listed).await?;
         let parsed = serde_json::from_slice(&bundle.read(0..bundle.size).await?);
         parsed.map_err(|e| {
@@ -111,7 +113,7 @@ impl Metadata {
         Bundle::put(bucket, key, (), json).await
     }
 
-    pub(crate) fn settings_of(&self, resource: u8, name: &str) -> Option<&Settings> {
+    pub(crate) fn settings_of(&self, resource: u8, name: &str) -> Option<&Configs> {
         self.settings.get(&resource)?.get(name)
     }
 
@@ -130,8 +132,8 @@ impl Metadata {
         all.filter_map(|record| BASE64_STANDARD.decode(record).ok())
     }
 
-    /// Applies the log's next record. `None` if it is malformed.
-    pub(crate) fn apply(&mut self, record: &[u8], keeps_secrets: bool) -> Option<()> {
+    /// Applies the log's next record, which is of `time`. `None` if it is malformed.
+    pub(crate) fn apply(&mut self, record: &[u8], time: i64, keeps_secrets: bool) -> Option<()> {
         let (kind, message) = split(record)?;
         let fields = &mut &*message;
         match kind {
@@ -139,9 +141,10 @@ impl Metadata {
                 let name = take_text(fields, true)??.to_owned();
                 self.topics.insert(
                     take_id(fields)?,
-                    Topic {
+                    SavedTopic {
                         name,
-                        ..Topic::default()
+                        created: time,
+                        ..SavedTopic::default()
                     },
                 );
             }

@@ -166,9 +166,9 @@ impl Backup {
                 points.extend(Point::load(own, until).await?);
             }
             let first = points.iter().map(|point| point.first).min().unwrap_or(0);
-            let earliest = points
-                .iter()
-                .fold(first, |at, point| at.max(point.earliest));
+            // A cluster deletes nothing, of its ancestors either, until it has run for a whole window.
+            let moved = points.iter().filter(|point| point.earliest > point.first);
+            let earliest = moved.fold(first, |at, point| at.max(point.earliest));
             let newest = points.into_iter().max_by_key(|point| point.time);
             Ok(newest.map(|point| Point { earliest, ..point }))
         })
@@ -195,6 +195,6 @@ where
 /// Feeds `data` to the parsers of a backup.
 #[cfg(fuzzing)]
 pub(crate) fn fuzz(data: &[u8]) {
-    let _ = metadata::Metadata::default().apply(data, true);
+    let _ = metadata::Metadata::default().apply(data, 0, true);
     let _ = serde_json::from_slice::<pack::Head>(data);
 }

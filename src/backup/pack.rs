@@ -6,14 +6,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::cut::{Cut, named};
-use super::journal::Object;
+use super::journal::JournalObject;
 use crate::Result;
 use crate::format::Batch;
 use crate::storage::{Bucket, Bundle, TopicIdPartition};
 
 /// All the batches that a partition has at some offsets of one epoch.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Extent {
+pub(crate) struct PackEntry {
     #[serde(with = "named")]
     pub(crate) partition: TopicIdPartition,
     pub(crate) epoch: i32,
@@ -28,7 +28,7 @@ pub(crate) struct Extent {
 pub(crate) struct Head {
     /// A merged pack has none.
     pub(crate) cut: Option<Cut>,
-    pub(crate) extents: Vec<Extent>,
+    pub(crate) extents: Vec<PackEntry>,
 }
 
 /// A pack that is being filled.
@@ -51,7 +51,7 @@ impl Draft {
         let start = self.body.len() as u64;
         self.body.extend_from_slice(batches);
         let (bytes, extents) = (start..self.body.len() as u64, &mut self.head.extents);
-        let goes_on = |last: &&mut Extent| {
+        let goes_on = |last: &&mut PackEntry| {
             (&last.partition, last.epoch, last.offsets.end) == (partition, epoch, offsets.start)
         };
         match extents.last_mut().filter(goes_on) {
@@ -60,7 +60,7 @@ impl Draft {
                 last.bytes.end = bytes.end;
                 last.time = last.time.max(time);
             }
-            None => extents.push(Extent {
+            None => extents.push(PackEntry {
                 partition: partition.clone(),
                 epoch,
                 offsets,
@@ -79,19 +79,19 @@ pub(crate) struct Pack {
 }
 
 impl Pack {
-    pub(crate) async fn open(bucket: &Bucket, object: &Object) -> Result<Self> {
+    pub(crate) async fn open(bucket: &Bucket, object: &JournalObject) -> Result<Self> {
         let (head, bundle) = Bundle::open(bucket, &object.listed).await?;
         Ok(Self { head, bundle })
     }
 
     /// The bytes of some of its `extents`, with one request.
-    pub(crate) async fn read(&self, extents: &[Extent]) -> Result<Vec<Bytes>> {
+    pub(crate) async fn read(&self, extents: &[PackEntry]) -> Result<Vec<Bytes>> {
         let start = extents.iter().map(|e| e.bytes.start).min().unwrap_or(0);
         let end = extents
             .iter()
             .fold(start, |end, e| end.max(e.bytes.end).max(e.bytes.start));
         let all = self.bundle.read(start..end).await?;
-        let own = |Extent { bytes, .. }: &Extent| {
+        let own = |PackEntry { bytes, .. }: &PackEntry| {
             all.slice((bytes.start - start) as usize..(bytes.end.max(bytes.start) - start) as usize)
         };
         Ok(extents.iter().map(own).collect())

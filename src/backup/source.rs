@@ -5,20 +5,20 @@ use std::ops::Range;
 use rangemap::RangeSet;
 
 use super::cut::LogState;
-use super::spool::{Packs, Wanted};
+use super::spool::{PackedRange, Packs};
 use crate::log::RemoteLog;
 use crate::log::snapshot::{Snapshot, covers, offset_set, without};
 use crate::{Error, Segue};
 
 #[derive(Debug, Clone)]
-pub(crate) struct Source {
+pub(crate) struct RecordPlaces {
     /// The segments, as the log that the cut names.
     pub(crate) snapshot: Snapshot,
     /// The offsets that packs have.
     pub(crate) packed: RangeSet<i64>,
 }
 
-impl Source {
+impl RecordPlaces {
     /// A compacted log is taken as it was at `cleaned_by`, since the cleaner may have removed a record for the sake of one
     /// that is not restored. If the backup had not yet got all of it then, it is taken from as soon after as it had.
     pub(crate) fn new(stored: &Snapshot, log: &LogState, packs: &Packs, cleaned_by: i64) -> Self {
@@ -66,8 +66,8 @@ impl Source {
     }
 
     /// What must come from packs, of `offsets`.
-    pub(crate) fn wanted(&self, offsets: Range<i64>) -> Wanted {
-        Wanted {
+    pub(crate) fn wanted(&self, offsets: Range<i64>) -> PackedRange {
+        PackedRange {
             partition: self.snapshot.partition().clone(),
             history: self.snapshot.history().clone(),
             offsets: &(&self.snapshot.gaps() & &self.packed) & &offset_set([offsets]),

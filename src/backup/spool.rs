@@ -14,8 +14,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use rangemap::{RangeMap, RangeSet};
 
-use super::journal::Object;
-use super::pack::{self, Extent, Pack};
+use super::journal::JournalObject;
+use super::pack::{self, Pack, PackEntry};
 use super::{Backup, relisting};
 use crate::format::{Batch, EpochHistory};
 use crate::log::snapshot::{offset_set, overlap, without};
@@ -46,7 +46,7 @@ impl Packs {
     pub(crate) async fn relisted(&self, backup: &Backup) -> Result<Self> {
         let known = &Mutex::new(self.all.clone());
         let open =
-            |object: Object| async move {
+            |object: JournalObject| async move {
                 if let Some(pack) = known.lock().get(&object.listed.key) {
                     return Ok(Ok(pack.clone()));
                 }
@@ -58,7 +58,7 @@ impl Packs {
             };
         let list = || async {
             let objects = backup.journals().await?.into_iter().flat_map(|j| j.objects);
-            let objects = Vec::from_iter(objects.filter(Object::has_batches));
+            let objects = Vec::from_iter(objects.filter(JournalObject::has_batches));
             stream::iter(objects)
                 .map(open)
                 .buffered(BULK_READS)
@@ -84,7 +84,7 @@ impl Packs {
         &'a self,
         partition: &TopicIdPartition,
         history: &'a EpochHistory,
-    ) -> impl Iterator<Item = (&'a Arc<Pack>, &'a Extent, Range<i64>)> + use<'a> {
+    ) -> impl Iterator<Item = (&'a Arc<Pack>, &'a PackEntry, Range<i64>)> + use<'a> {
         let all = self.extents.get(partition).into_iter().flatten();
         all.filter_map(|(pack, place)| {
             let extent = &pack.head.extents[*place];
@@ -102,7 +102,7 @@ impl Packs {
     }
 
     /// About the bytes that they have of a log's `offsets`.
-    pub(crate) fn bytes(&self, wanted: &Wanted) -> u64 {
+    pub(crate) fn bytes(&self, wanted: &PackedRange) -> u64 {
         let live = self.live(&wanted.partition, &wanted.history);
         let needed = live.filter(|(.., offsets)| wanted.offsets.overlaps(offsets));
         needed
@@ -113,7 +113,7 @@ impl Packs {
 
 /// Offsets of a log that no segment has.
 #[derive(Debug, Clone)]
-pub(crate) struct Wanted {
+pub(crate) struct PackedRange {
     pub(crate) partition: TopicIdPartition,
     pub(crate) history: EpochHistory,
     pub(crate) offsets: RangeSet<i64>,
@@ -146,7 +146,7 @@ impl Spool {
         &mut self,
         backup: &Backup,
         packs: &Packs,
-        wanted: &[Wanted],
+        wanted: &[PackedRange],
         progress: &(dyn Fn(u64) + Send + Sync),
     ) -> Result<()> {
         let mut newer = None;
@@ -171,10 +171,10 @@ impl Spool {
     async fn fill_from(
         &mut self,
         packs: &Packs,
-        wanted: &[Wanted],
+        wanted: &[PackedRange],
         progress: &(dyn Fn(u64) + Send + Sync),
     ) -> Result<bool> {
-        let mut chosen = BTreeMap::<&str, (Arc<Pack>, Vec<Extent>)>::new();
+        let mut chosen = BTreeMap::<&str, (Arc<Pack>, Vec<PackEntry>)>::new();
         for wanted in wanted {
             let mut left = without(&wanted.offsets, &self.offsets(&wanted.partition));
             for (pack, extent, offsets) in packs.live(&wanted.partition, &wanted.history) {
@@ -183,14 +183,14 @@ impl Spool {
                     let own = chosen
                         .entry(pack.bundle.key())
                         .or_insert((pack.clone(), Vec::new()));
-                    own.1.push(Extent {
+                    own.1.push(PackEntry {
                         offsets,
                         ..extent.clone()
                     });
                 }
             }
         }
-        let read = |(pack, extents): (Arc<Pack>, Vec<Extent>)| async move {
+        let read = |(pack, extents): (Arc<Pack>, Vec<PackEntry>)| async move {
             let bytes = pack.read(&extents).await;
             (extents, bytes)
         };
@@ -207,7 +207,7 @@ impl Spool {
     }
 
     /// Returns the bytes that it has added.
-    async fn append(&mut self, extents: Vec<Extent>, pieces: Vec<Bytes>) -> Result<u64> {
+    async fn append(&mut self, extents: Vec<PackEntry>, pieces: Vec<Bytes>) -> Result<u64> {
         let (file, folder) = (self.file.clone(), self.folder.clone());
         let sizes = Vec::from_iter(pieces.iter().map(|piece| piece.len() as u64));
         let write = move || {

@@ -6,7 +6,7 @@ use super::Backup;
 use super::journal::{Journal, Kind};
 use super::metadata::Metadata;
 use super::pack::Pack;
-use super::source::Source;
+use super::source::RecordPlaces;
 use super::spool::Packs;
 use crate::format::Batch;
 use crate::log::{Depth, Snapshot};
@@ -100,7 +100,7 @@ impl Backup {
             logs.retain(|(partition, log)| {
                 let own = stored
                     .next()
-                    .map(|stored| Source::new(stored, log, &packs, time).holes(0));
+                    .map(|stored| RecordPlaces::new(stored, log, &packs, time).holes(0));
                 let own = own.unwrap_or_default();
                 holes.extend(own.iter().map(|hole| hole.clone().context(partition)));
                 !own.is_empty()

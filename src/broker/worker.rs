@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use super::partition::Term;
 use super::{TieredPartition, TiersOptions};
+use crate::backoff::Backoff;
 use crate::log::snapshot::overlaps;
 use crate::log::source::hole;
 use crate::log::{Depth, RemoteLog, Tiering};
@@ -68,11 +69,10 @@ enum Job {
 /// What a job remembers between its passes.
 #[derive(Default)]
 struct Pace {
-    /// Passes in a row that failed, or met a loss.
-    failures: u32,
-    /// Passes in a row that waited for the leader's upload or for a cursor. The interval doubles each time, so
-    /// that an idle partition makes almost no requests.
-    idle_polls: u32,
+    /// `None` unless the last pass failed, or met a loss.
+    failing: Option<Backoff>,
+    /// `None` unless the last pass waited for the leader's upload or for a cursor. So an idle partition makes almost no requests.
+    idle: Option<Backoff>,
     /// The deleted records that the bucket is known to have been told of, with this term's epoch.
     recorded: Option<i64>,
     /// The loss that the last upload met.
@@ -83,18 +83,16 @@ struct Pace {
 
 impl Pace {
     fn next_poll(&mut self, first: Duration) -> Duration {
-        self.idle_polls += 1;
-        doubled(first, self.idle_polls - 1)
+        self.idle
+            .get_or_insert(Backoff::new(first, LONGEST_WAIT))
+            .next_delay()
     }
 
     fn back_off(&mut self) -> Duration {
-        self.failures = self.failures.saturating_add(1);
-        doubled(FIRST_BACKOFF, self.failures - 1).min(LONGEST_BACKOFF)
+        self.failing
+            .get_or_insert(Backoff::new(FIRST_BACKOFF, LONGEST_BACKOFF))
+            .next_delay()
     }
-}
-
-fn doubled(first: Duration, times: u32) -> Duration {
-    first.saturating_mul(2_u32.saturating_pow(times))
 }
 
 impl Worker {
@@ -155,13 +153,13 @@ impl Worker {
                 }
                 Ok(_) if pace.loss.is_some() => pace.back_off(),
                 Ok(due) => {
-                    pace.failures = 0;
+                    pace.failing = None;
                     due.unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT)
                 }
             };
             tokio::select! {
                 biased;
-                _ = changes.changed() => pace.idle_polls = 0,
+                _ = changes.changed() => pace.idle = None,
                 () = sleep(due) => {}
                 () = self.records_deleted(pace.recorded), if job == Job::Upload => {}
             }
@@ -228,7 +226,7 @@ impl Worker {
         );
         let policy = self.partition.0.inputs.lock().retention.clone();
         let wait = pace.not_before.map(|at| at.duration_since(Instant::now()));
-        if wait.is_some_and(|wait| !wait.is_zero()) && pace.failures == 0 {
+        if wait.is_some_and(|wait| !wait.is_zero()) && pace.failing.is_none() {
             return Ok(wait);
         }
         let _permit = self.limits.listings.acquire().await;
@@ -247,7 +245,7 @@ impl Worker {
         if expired.is_empty() {
             return Ok(Some(pace.next_poll(interval.max(FIRST_BACKOFF))));
         }
-        pace.idle_polls = 0;
+        pace.idle = None;
         Ok(Some(interval))
     }
 
@@ -256,7 +254,7 @@ impl Worker {
             return Ok(None);
         };
         // A segment that has only just closed cannot be there yet, unless they close faster than the first wait.
-        if pace.idle_polls == 0 && pace.failures == 0 && waiting == 1 {
+        if pace.idle.is_none() && pace.failing.is_none() && waiting == 1 {
             return Ok(Some(pace.next_poll(FIRST_BACKOFF)));
         }
         let _permit = self.limits.listings.acquire().await;

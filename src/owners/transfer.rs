@@ -64,15 +64,15 @@ pub async fn set_owner(
         if current.deleted_at.is_some() || (names.is_empty() && own.is_none()) {
             continue;
         }
-        let new = Owner {
+        let mut new = Owner {
             generation: history.last().map_or(0, |(generation, _)| *generation),
-            cluster_id: Some(cluster_id.to_owned()),
             restored_epochs: own
                 .map(|own| own.restored_epochs.clone())
                 .unwrap_or_default(),
             heir: own.and_then(|own| own.heir),
             ..current.clone()
         };
+        new.give_to(cluster_id);
         if new != current {
             let pending = Owner {
                 pending: true,

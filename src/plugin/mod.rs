@@ -94,7 +94,7 @@ pub struct Plugin {
     host: Arc<Host>,
     keeper: Arc<Keeper>,
     deletions: Arc<Deletions>,
-    backup: Option<Arc<backup::Shared>>,
+    backup: Option<Arc<backup::BrokerBackup>>,
     tasks: Tasks,
 }
 
@@ -170,7 +170,7 @@ impl Plugin {
     pub async fn start_with_backup(segue: Segue, window: Duration) -> Result<Self> {
         let window = Window::new(window)?;
         let mut plugin = Self::new(segue, Some(window));
-        plugin.backup = Some(backup::Shared::start(
+        plugin.backup = Some(backup::BrokerBackup::start(
             plugin.host.clone(),
             window,
             &plugin.tasks,

@@ -10,7 +10,7 @@
 
 use super::bootstrap::{Added, KAFKA_4_3};
 use super::directory::Directory;
-use super::folder::Folder;
+use super::folder::RestoredFolder;
 use super::origin::Origin;
 use super::partition::Adopted;
 use super::topics::{MIN_IN_SYNC, Topic, USUAL_REPLICAS};
@@ -37,7 +37,7 @@ const METADATA_IN_SYNC: usize = 2;
 
 #[derive(Debug)]
 struct Placed {
-    folder: Folder,
+    folder: RestoredFolder,
     replicas: Vec<i32>,
     /// Decides its brokers and their directories. If it is tiered, this is its partition of `__remote_log_metadata`.
     group: usize,
@@ -100,7 +100,7 @@ impl Cluster {
         cluster.metadata.since.push((KAFKA_4_3, in_sync));
         for (group, events) in events.iter().enumerate() {
             let partition = TopicIdPartition::new(id, REMOTE_LOG_METADATA, group as i32)?;
-            let folder = Folder::made_up(partition, 0, 0, records::batches(0, events)?)?;
+            let folder = RestoredFolder::made_up(partition, 0, 0, records::batches(0, events)?)?;
             cluster.place(folder, group, USUAL_REPLICAS, 1);
         }
         let next = highest_producer
@@ -165,7 +165,7 @@ impl Cluster {
         }
     }
 
-    fn place(&mut self, folder: Folder, group: usize, replicas: usize, epoch: i32) {
+    fn place(&mut self, folder: RestoredFolder, group: usize, replicas: usize, epoch: i32) {
         let (ring, count) = (self.brokers.iter().copied().cycle(), self.brokers.len());
         let replicas = Vec::from_iter(ring.skip(group % count).take(replicas.min(count)));
         self.metadata
@@ -216,7 +216,7 @@ impl Cluster {
     }
 
     /// The folders that belong in any of `directories`, each with the places of those.
-    pub(super) fn held_by(&self, directories: &[Directory]) -> Vec<(&Folder, Vec<usize>)> {
+    pub(super) fn held_by(&self, directories: &[Directory]) -> Vec<(&RestoredFolder, Vec<usize>)> {
         let place_on = |node: &i32, placed: &Placed| {
             let own = (0..directories.len())
                 .filter(|at| directories[*at].node == *node && directories[*at].holds_logs);

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use super::SCRIPT;
 use super::bootstrap::{Added, Bootstrap, CHECKPOINT, SNAPSHOT};
-use super::folder::Written;
+use super::folder::WrittenFolder;
 use crate::disk::{self, Locked};
 use crate::format::{Offsets, encode_offsets};
 use crate::log::kafka::{
@@ -137,7 +137,7 @@ impl Directory {
     pub(super) fn write(
         &self,
         metadata: &Added,
-        folders: &[&Written],
+        folders: &[&WrittenFolder],
         script: Option<&str>,
     ) -> Result<()> {
         match script {
@@ -148,7 +148,7 @@ impl Directory {
         if let Some(bootstrap) = &self.bootstrap {
             self.replace(bootstrap.file, &bootstrap.with(metadata)?)?;
         }
-        let rows = |offset: fn(&Written) -> i64| {
+        let rows = |offset: fn(&WrittenFolder) -> i64| {
             let key = |p: &TopicPartition| (p.topic().to_owned(), p.partition());
             let rows = folders.iter().map(|f| (key(f.partition.name()), offset(f)));
             encode_offsets(&Offsets::from_iter(rows))

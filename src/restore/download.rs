@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use futures::stream::BoxStream;
 
 use super::transactions::{Markers, Verdicts};
-use crate::backup::source::Source;
+use crate::backup::source::RecordPlaces;
 use crate::backup::spool::Spool;
 use crate::format::{Batch, BatchBuilder, EpochHistory, ProducerState};
 use crate::log::snapshot::without;
@@ -18,8 +18,8 @@ use crate::{Error, ErrorKind, Result, Segue};
 const PAGE: usize = 1 << 20;
 
 #[derive(Debug, Clone)]
-pub(super) struct Download {
-    pub(super) source: Source,
+pub(super) struct LogDownload {
+    pub(super) source: RecordPlaces,
     pub(super) offsets: Range<i64>,
     /// The restored log's. Its latest epoch is the restore's own, and has every batch whose transaction was in doubt. A marker
     /// that is changed there is so never taken for the one that the bucket has at its offset.
@@ -31,9 +31,9 @@ pub(super) struct Download {
     pub(super) time: i64,
 }
 
-impl Download {
+impl LogDownload {
     /// All of a log, as it is.
-    pub(super) fn whole(source: Source) -> Self {
+    pub(super) fn whole(source: RecordPlaces) -> Self {
         let (offsets, history) = (source.snapshot.offsets(), source.snapshot.history().clone());
         Self {
             source,
@@ -52,10 +52,14 @@ impl Download {
     }
 
     /// `spool` has been filled with what its source wants.
-    pub(super) async fn pages<'a>(&'a self, segue: &Segue, spool: &'a Spool) -> Result<Pages<'a>> {
+    pub(super) async fn pages<'a>(
+        &'a self,
+        segue: &Segue,
+        spool: &'a Spool,
+    ) -> Result<LogPages<'a>> {
         let (mut source, partition) = (self.source.clone(), self.source.snapshot.partition());
         let spooled = spool.offsets(partition);
-        let lacks = |source: &Source| {
+        let lacks = |source: &RecordPlaces| {
             !without(&source.wanted(self.offsets.clone()).offsets, &spooled).is_empty()
         };
         // A running cluster drops what a new segment has.
@@ -72,7 +76,7 @@ impl Download {
                     .context(partition),
             );
         }
-        Ok(Pages {
+        Ok(LogPages {
             download: self,
             spool,
             log: source.log(segue),
@@ -87,9 +91,9 @@ impl Download {
     }
 }
 
-pub(super) struct Pages<'a> {
-    download: &'a Download,
-    source: Source,
+pub(super) struct LogPages<'a> {
+    download: &'a LogDownload,
+    source: RecordPlaces,
     log: RemoteLog,
     spool: &'a Spool,
     markers: Markers<'a>,
@@ -102,7 +106,7 @@ pub(super) struct Pages<'a> {
     is_closed: bool,
 }
 
-impl Pages<'_> {
+impl LogPages<'_> {
     /// The next batches, which may be none. `None` at the end.
     pub(super) async fn next(&mut self) -> Result<Option<Vec<Batch>>> {
         let Some(stored) = self.stored().await? else {

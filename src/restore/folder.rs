@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use super::download::Download;
+use super::download::LogDownload;
 use crate::backup::spool::Spool;
 use crate::format::{
     Batch, EpochHistory, ProducerState, SegmentIndexer, encode_partition_metadata,
@@ -23,12 +23,14 @@ const BUFFER: usize = 256 << 10;
 
 /// A local log, which may continue one in the bucket.
 #[derive(Debug, Clone)]
-pub(super) struct Folder {
+pub(super) struct RestoredFolder {
     pub(super) partition: TopicIdPartition,
     /// From the log start, which may be in the bucket.
     pub(super) history: EpochHistory,
     /// The topic's, if it has one.
     pub(super) segment_bytes: Option<u64>,
+    /// Its backup compares only closed files with the bucket, so the active one must be empty.
+    pub(super) is_compacted: bool,
     pub(super) content: Content,
 }
 
@@ -36,12 +38,12 @@ pub(super) struct Folder {
 pub(super) enum Content {
     /// A log that the restore has made up, from the history's start.
     Batches(Vec<Batch>),
-    Download(Box<Download>),
+    LogDownload(Box<LogDownload>),
 }
 
 /// The offsets of a folder that a broker keeps in its checkpoints.
 #[derive(Debug, Clone)]
-pub(super) struct Written {
+pub(super) struct WrittenFolder {
     pub(super) partition: TopicIdPartition,
     pub(super) start: i64,
     /// The base of its last segment.
@@ -49,7 +51,7 @@ pub(super) struct Written {
     pub(super) end: i64,
 }
 
-impl Folder {
+impl RestoredFolder {
     /// A log of `batches`, which are of `epoch` and begin at `start`.
     pub(super) fn made_up(
         partition: TopicIdPartition,
@@ -61,6 +63,7 @@ impl Folder {
             partition,
             history: EpochHistory::new([(epoch, start)])?,
             segment_bytes: None,
+            is_compacted: false,
             content: Content::Batches(batches),
         })
     }
@@ -69,9 +72,9 @@ impl Folder {
         self.history.start().unwrap_or(0)
     }
 
-    pub(super) fn download(&self) -> Option<&Download> {
+    pub(super) fn download(&self) -> Option<&LogDownload> {
         match &self.content {
-            Content::Download(download) => Some(download),
+            Content::LogDownload(download) => Some(download),
             Content::Batches(_) => None,
         }
     }
@@ -81,7 +84,7 @@ impl Folder {
         let mut bytes = format!("{:?} {:?}", self.partition, self.history).into_bytes();
         match &self.content {
             Content::Batches(batches) => bytes.extend(batches.iter().flat_map(Batch::fingerprint)),
-            Content::Download(download) => {
+            Content::LogDownload(download) => {
                 let snapshot = &download.source.snapshot;
                 let cleaned = snapshot
                     .spans(download.offsets.clone())
@@ -103,8 +106,8 @@ impl Folder {
         segue: &Segue,
         spool: &Spool,
         progress: &(dyn Fn(u64) + Send + Sync),
-    ) -> Result<Written> {
-        let mut log = LogWriter {
+    ) -> Result<WrittenFolder> {
+        let mut log = SegmentWriter {
             folders: dirs
                 .iter()
                 .map(|dir| dir.join(self.partition.to_string()))
@@ -138,7 +141,7 @@ impl Folder {
         log = blocking(create).await?;
         match &self.content {
             Content::Batches(batches) => log = log.appended(batches.clone()).await?,
-            Content::Download(download) => {
+            Content::LogDownload(download) => {
                 let mut pages = download.pages(segue, spool).await?;
                 while let Some(page) = pages.next().await? {
                     progress(page.iter().map(|batch| batch.size() as u64).sum());
@@ -146,10 +149,14 @@ impl Folder {
                 }
             }
         }
-        let (partition, start) = (self.partition.clone(), self.start());
+        let (partition, start, is_compacted) =
+            (self.partition.clone(), self.start(), self.is_compacted);
         blocking(move || {
+            if let Some(last) = log.active.take_if(|_| is_compacted) {
+                last.close(&log.folders)?;
+            }
             let active = log.active.take().map_or_else(|| log.open(log.end), Ok)?;
-            let written = Written {
+            let written = WrittenFolder {
                 partition,
                 start,
                 active: active.base,
@@ -166,7 +173,7 @@ impl Folder {
 }
 
 /// Writes the segments of a log to each of its folders. It blocks.
-struct LogWriter {
+struct SegmentWriter {
     folders: Vec<PathBuf>,
     limit: u64,
     producers: ProducerState,
@@ -180,7 +187,7 @@ struct ActiveSegment {
     files: Vec<(PathBuf, BufWriter<File>)>,
 }
 
-impl LogWriter {
+impl SegmentWriter {
     async fn appended(mut self, batches: Vec<Batch>) -> Result<Self> {
         blocking(move || {
             batches

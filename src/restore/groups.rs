@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const COMMITS_A_BATCH: usize = 128;
 
 /// A group and a partition.
-type Key = (String, TopicPartition);
+type GroupPartition = (String, TopicPartition);
 
 #[derive(Debug, Clone)]
 struct Commit {
@@ -29,9 +29,9 @@ struct Commit {
 
 #[derive(Debug, Default)]
 pub(super) struct Commits {
-    committed: BTreeMap<Key, Commit>,
+    committed: BTreeMap<GroupPartition, Commit>,
     /// By producer, those of its open transaction.
-    pending: HashMap<i64, BTreeMap<Key, Commit>>,
+    pending: HashMap<i64, BTreeMap<GroupPartition, Commit>>,
 }
 
 impl Commits {
@@ -133,7 +133,7 @@ fn put_text(output: &mut Vec<u8>, text: &str) {
     output.put_slice(text.as_bytes());
 }
 
-fn parse_key(mut key: &[u8]) -> Option<Key> {
+fn parse_key(mut key: &[u8]) -> Option<GroupPartition> {
     key.try_get_i16()
         .ok()
         .filter(|kind| (0..=1).contains(kind))?;

@@ -56,7 +56,7 @@ pub use self::plan::{Plan, RestoredBackup};
 pub use self::script::SCRIPT;
 use self::takeover::Takeover;
 use self::topics::{INTERNAL, Topic, Wanted};
-use self::writer::Writer;
+use self::writer::DirectoryWriter;
 use crate::backup::REMOTE_LOG_METADATA;
 use crate::format::Uuid;
 use crate::storage::TopicIdPartition;
@@ -258,7 +258,7 @@ impl Restore {
             takeover: Some(takeover).filter(|_| !self.wanted.read_only),
             script: script::script(&topics, origin.is_some()),
             metadata_partitions: groups,
-            writer: Writer {
+            writer: DirectoryWriter {
                 segue: self.segue.clone(),
                 directories: directories.into(),
                 accepts_holes: self.accept_holes,

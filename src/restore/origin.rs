@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use futures::future::try_join_all;
 
-use super::download::Download;
+use super::download::LogDownload;
 use super::topics::TRANSACTION_STATE;
 use super::transactions::{Judge, LEAD, SKEW, Verdicts};
 use crate::backup::cut::{LogState, LogStates};
+use crate::backup::journal::RESTORE;
 use crate::backup::metadata::Metadata;
 use crate::backup::point::Point;
-use crate::backup::source::Source;
+use crate::backup::source::RecordPlaces;
 use crate::backup::spool::{Packs, Spool};
 use crate::backup::window::Window;
 use crate::backup::{Backup, SHARE_GROUP_STATE};
@@ -132,8 +133,30 @@ impl Origin {
             metadata,
             packs,
         };
+        origin.problems.extend(origin.unfinished());
         origin.decide(segue, scratch).await?;
         Ok(Some(origin))
+    }
+
+    /// A restored cluster's backup lacks the ends of its logs, and its groups, until each partition has had a leader.
+    fn unfinished(&self) -> Option<Error> {
+        let restore = self
+            .point
+            .journals
+            .iter()
+            .find(|journal| journal.node == RESTORE)?;
+        let mut logs = self
+            .point
+            .logs
+            .iter()
+            .filter(|(p, _)| self.metadata.topics.contains_key(&p.topic_id()));
+        let (partition, _) = logs.find(|(_, log)| log.as_of == 0)?;
+        let message = format!(
+            "the cluster that was last restored has not backed {partition} up; restore with --until {} for the cluster that \
+             it came from",
+            show(restore.began)
+        );
+        Some(Error::new(ErrorKind::Missing, message))
     }
 
     pub(super) fn window(&self) -> Window {
@@ -154,17 +177,21 @@ impl Origin {
         {
             lines.push("share groups are not restored".to_owned());
         }
+        lines.extend(self.verdicts.margin.filter(|margin| *margin < SKEW).map(|margin| format!(
+            "transactions of Kafka's older protocol are told apart by time, so the last of a producer may be torn if the \
+             brokers' clocks differed by over {margin} ms"
+        )));
         lines
     }
 
-    /// Every partition that the cluster had, with the time of its cut. That is 0 if it has none.
+    /// Every partition that the cluster had, with the time of its cut. If it has none, that is when its topic was made.
     fn cut_times(&self) -> Result<Vec<(TopicIdPartition, i64)>> {
         let mut all = Vec::new();
         for (id, topic) in &self.metadata.topics {
             for number in 0..topic.partitions {
                 let partition = TopicIdPartition::new(*id, &topic.name, number)?;
                 let time = self.point.logs.get(&partition).map_or(0, |log| log.as_of);
-                all.push((partition, time));
+                all.push((partition, time.max(topic.created)));
             }
         }
         Ok(all)
@@ -172,7 +199,8 @@ impl Origin {
 
     async fn decide(&mut self, segue: &Segue, scratch: &Path) -> Result<()> {
         let (window, mut times) = (self.window(), self.cut_times()?);
-        let floor = (self.newest.earliest - (window.kept() - window.0)).max(self.point.first);
+        let floor = (self.newest.earliest.min(self.point.time) - (window.kept() - window.0))
+            .max(self.point.first);
         let oldest = times
             .iter()
             .filter(|(p, _)| self.point.logs.contains_key(p))
@@ -189,7 +217,7 @@ impl Origin {
         };
         let stored =
             try_join_all(times.iter().map(|(partition, _)| list(partition.clone()))).await?;
-        let whole = |stored: &Snapshot| Ok(Download::whole(self.source(stored, false)?.0));
+        let whole = |stored: &Snapshot| Ok(LogDownload::whole(self.source(stored, false)?.0));
         let logs = stored.iter().map(whole).collect::<Result<Vec<_>>>()?;
         let spool = self.spool(&logs, scratch, &|_| {}).await?;
 
@@ -224,7 +252,7 @@ impl Origin {
     /// Downloads what `logs` need of the packs.
     pub(super) async fn spool<'a>(
         &self,
-        logs: impl IntoIterator<Item = &'a Download>,
+        logs: impl IntoIterator<Item = &'a LogDownload>,
         scratch: &Path,
         progress: &(dyn Fn(u64) + Send + Sync),
     ) -> Result<Spool> {
@@ -241,14 +269,14 @@ impl Origin {
 
     /// The log to restore of the partition that has `stored`, and when it was cut. If it `is_tiered`, Kafka may have got
     /// further than a broker whose backup was behind.
-    pub(super) fn source(&self, stored: &Snapshot, is_tiered: bool) -> Result<(Source, i64)> {
+    pub(super) fn source(&self, stored: &Snapshot, is_tiered: bool) -> Result<(RecordPlaces, i64)> {
         let cut = self.point.logs.get(stored.partition());
         let mut log = cut.cloned().unwrap_or_default();
         if cut.is_none() || (is_tiered && self.until.is_none()) {
             self.add_later_segments(&mut log, stored)?;
         }
         Ok((
-            Source::new(stored, &log, &self.packs, self.cleaned_by),
+            RecordPlaces::new(stored, &log, &self.packs, self.cleaned_by),
             log.as_of,
         ))
     }

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::chain::{Chain, live_part};
-use super::download::Download;
-use super::folder::{Content, Folder};
+use super::download::LogDownload;
+use super::folder::{Content, RestoredFolder};
 use super::origin::Origin;
 use super::records::{self, Record};
 use super::takeover::Seen;
 use super::topics::Topic;
-use crate::backup::source::Source;
+use crate::backup::source::RecordPlaces;
 use crate::format::{AbortedTransaction, EpochHistory};
 use crate::log::snapshot::{Snapshot, Span, offset_set};
 use crate::log::{RemoteLog, transactions_at};
@@ -46,7 +46,7 @@ pub struct RestoredPartition {
 #[derive(Debug)]
 pub(super) struct Adopted {
     pub(super) report: RestoredPartition,
-    pub(super) folder: Folder,
+    pub(super) folder: RestoredFolder,
     /// For `__remote_log_metadata`.
     pub(super) events: Vec<Record>,
     /// That of what the restore writes. The first leader's is the next.
@@ -74,7 +74,10 @@ pub(super) async fn adopt(
     };
     let (source, as_of) = match origin {
         Some(origin) => origin.source(&stored, topic.is_tiered)?,
-        None => (stored.view().map(|_| Source::of_segments(&stored))?, 0),
+        None => (
+            stored.view().map(|_| RecordPlaces::of_segments(&stored))?,
+            0,
+        ),
     };
     let (whole, mut offsets) = (&source.snapshot, source.snapshot.offsets());
     if let Some(foreign) = whole
@@ -143,10 +146,10 @@ pub(super) async fn adopt(
             .collect(),
         aborted,
     };
-    let download = Download {
+    let download = LogDownload {
         // What Kafka cannot be given of the segments at the end is a hole.
         source: if base < left {
-            Source::of_segments(&chain.snapshot)
+            RecordPlaces::of_segments(&chain.snapshot)
         } else {
             source.clone()
         },
@@ -166,11 +169,12 @@ pub(super) async fn adopt(
             )
         }),
         highest_producer: download.producers.highest_id(),
-        folder: Folder {
+        folder: RestoredFolder {
             partition,
             history,
             segment_bytes: topic.segment_bytes(),
-            content: Content::Download(Box::new(download)),
+            is_compacted: super::settings::is_compacted(&topic.settings),
+            content: Content::LogDownload(Box::new(download)),
         },
         seen: Seen::of(&log, &stored),
         report,
@@ -181,7 +185,7 @@ pub(super) async fn adopt(
 
 /// The offset below which Kafka is to read a tiered topic from the bucket. It is where a segment ends, by `own_from`, and
 /// before anything that only packs have.
-fn left_in_bucket(source: &Source, own_from: i64) -> i64 {
+fn left_in_bucket(source: &RecordPlaces, own_from: i64) -> i64 {
     let (log, offsets) = (&source.snapshot, source.snapshot.offsets());
     // Kafka gives a consumer nothing, for good, between the last remote batch and the local log.
     if log

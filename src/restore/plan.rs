@@ -6,13 +6,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::directory::Directory;
-use super::folder::Folder;
+use super::folder::RestoredFolder;
 use super::groups::Commits;
 use super::origin::Origin;
 use super::partition::{Adopted, RestoredPartition};
 use super::takeover::Takeover;
 use super::topics::{CONSUMER_OFFSETS, TRANSACTION_STATE};
-use super::writer::Writer;
+use super::writer::DirectoryWriter;
 use crate::backup::metadata::kind;
 use crate::format::Uuid;
 use crate::{Error, Result, Segue, time};
@@ -36,7 +36,7 @@ pub struct Plan {
     /// The steps that are left once the cluster runs, if any. Each directory gets them as the file [`SCRIPT`](super::SCRIPT).
     pub script: Option<String>,
     pub(super) refusal: Option<Error>,
-    pub(super) writer: Writer,
+    pub(super) writer: DirectoryWriter,
     /// `None` for a read-only cluster.
     pub(super) takeover: Option<Takeover>,
 }
@@ -108,7 +108,7 @@ impl RestoredBackup {
             commits.clamp(&ends);
             groups += commits.groups();
             let (epoch, start) = (adopted.epoch, adopted.report.offsets.end);
-            adopted.folder = Folder::made_up(
+            adopted.folder = RestoredFolder::made_up(
                 partition,
                 epoch,
                 start,

@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::Values::{Choice, Integer, List, Ratio};
 use super::bootstrap::{KAFKA_4_1, KAFKA_4_4};
-use crate::backup::metadata::Settings;
+use crate::backup::metadata::Configs;
 use crate::{Error, Result};
 
 /// The settings to put back once the cluster has been checked. `None` is the brokers' default.
-pub(super) type Held = BTreeMap<String, Option<String>>;
+pub(super) type HeldConfigs = BTreeMap<String, Option<String>>;
 
 enum Values {
     /// The least and the most.
@@ -81,13 +81,13 @@ pub(super) fn known_since(name: &str) -> Option<i16> {
     }
 }
 
-pub(super) fn is_on(settings: &Settings, name: &str) -> bool {
+pub(super) fn is_on(settings: &Configs, name: &str) -> bool {
     settings
         .get(name)
         .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
 }
 
-pub(super) fn is_compacted(settings: &Settings) -> bool {
+pub(super) fn is_compacted(settings: &Configs) -> bool {
     settings
         .get("cleanup.policy")
         .is_some_and(|policy| policy.to_ascii_lowercase().contains("compact"))
@@ -128,8 +128,11 @@ pub(super) struct Needs {
 }
 
 /// Returns the settings, those that are held back, and a line for each other way in which they differ from `old`.
-pub(super) fn restored(old: &Settings, needs: &Needs) -> Result<(Settings, Held, Vec<String>)> {
-    let (mut new, mut dropped, mut changes) = (Settings::new(), Vec::new(), Vec::new());
+pub(super) fn restored(
+    old: &Configs,
+    needs: &Needs,
+) -> Result<(Configs, HeldConfigs, Vec<String>)> {
+    let (mut new, mut dropped, mut changes) = (Configs::new(), Vec::new(), Vec::new());
     for (name, text) in old {
         // An empty `cleanup.policy` is allowed only from Kafka 4.2 on.
         let is_empty_policy = name == "cleanup.policy" && text.is_empty();
@@ -150,7 +153,7 @@ pub(super) fn restored(old: &Settings, needs: &Needs) -> Result<(Settings, Held,
             dropped.join(", ")
         ));
     }
-    let number = |settings: &Settings, name| settings.get(name)?.parse::<i64>().ok();
+    let number = |settings: &Configs, name| settings.get(name)?.parse::<i64>().ok();
     for (name, allowed, why) in [
         (
             "min.insync.replicas",
@@ -170,7 +173,7 @@ pub(super) fn restored(old: &Settings, needs: &Needs) -> Result<(Settings, Held,
         }
     }
 
-    let (before, mut held) = (new.clone(), Held::new());
+    let (before, mut held) = (new.clone(), HeldConfigs::new());
     let expires = new
         .get("cleanup.policy")
         .is_none_or(|policy| policy != "compact");

@@ -118,7 +118,7 @@ impl Takeover {
                     return Err(changed());
                 }
                 (owner.deleted_at, owner.kept_until) = (None, None);
-                owner.cluster_id = Some(cluster_id.to_owned());
+                owner.give_to(cluster_id);
                 (owner.restored_epochs, owner.pending) = (epochs.clone(), false);
                 Ok(())
             })
@@ -146,7 +146,7 @@ impl Takeover {
         let last_cut = origin.newest.time;
         for (id, heir) in [(backup, None), (old, Some(Heir { backup, last_cut }))] {
             let claim = |owner: &mut Owner| {
-                owner.cluster_id = Some(cluster_id.to_owned());
+                owner.give_to(cluster_id);
                 owner.encrypted |= was_encrypted;
                 (owner.heir, owner.pending) = (heir.filter(|_| id != backup), false);
                 Ok(())
@@ -176,8 +176,7 @@ impl Takeover {
             let log = LogState {
                 offsets: history.start().unwrap_or(0)..history.latest_start().unwrap_or(0),
                 history: history.clone(),
-                as_of: origin.verdicts.doubt_from.unwrap_or(time),
-                is_current: false,
+                ..LogState::default()
             };
             logs.insert(seen.log.partition().clone(), log);
         }

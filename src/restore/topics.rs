@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::described::{Described, MOST_PARTITIONS};
 use super::origin::Origin;
-use super::settings::{self, Held, Needs};
-use crate::backup::metadata::{BROKER_RESOURCE, Settings, TOPIC_RESOURCE};
+use super::settings::{self, HeldConfigs, Needs};
+use crate::backup::metadata::{BROKER_RESOURCE, Configs, TOPIC_RESOURCE};
 use crate::backup::{REMOTE_LOG_METADATA, SHARE_GROUP_STATE};
 use crate::format::Uuid;
 use crate::storage::{Bucket, TopicIdPartition, TopicKey};
@@ -48,8 +48,8 @@ pub(super) struct Topic {
     /// Whether Kafka reads its segments from the bucket.
     pub(super) is_tiered: bool,
     pub(super) is_read_only: bool,
-    pub(super) settings: Settings,
-    pub(super) held: Held,
+    pub(super) settings: Configs,
+    pub(super) held: HeldConfigs,
     /// What was assumed or changed.
     pub(super) warnings: Vec<String>,
 }
@@ -108,6 +108,11 @@ impl Wanted {
                 time::show(origin.point.time)
             );
             return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        if !self.names.is_empty() && !self.read_only {
+            return Err(Error::invalid(
+                "the new cluster would take the whole backup over, and delete the other topics; restore all, or add --read-only",
+            ));
         }
         self.check_ids(metadata.topics.keys())?;
         let is_ours = |topic: &TopicKey| metadata.topics.contains_key(&topic.id);
@@ -310,7 +315,7 @@ impl Wanted {
             id: None,
             partitions: seen,
             replicas: USUAL_REPLICAS.min(brokers),
-            settings: Settings::new(),
+            settings: Configs::new(),
         };
         let mut old = described.unwrap_or(&assumed).clone();
         let is_on = settings::is_on(&old.settings, "remote.storage.enable");

@@ -31,7 +31,7 @@ const COMPLETE_ABORT: u8 = 5;
 
 /// A record of `__transaction_state`.
 #[derive(Debug, Clone)]
-struct Entry {
+struct TransactionRecord {
     producer: i64,
     epoch: i16,
     status: u8,
@@ -42,7 +42,7 @@ struct Entry {
 }
 
 #[derive(Debug, Clone)]
-struct Verdict {
+struct ProducerVerdict {
     /// The producer epoch and the time of the last marker that stands.
     last: (i16, i64),
     /// The partitions of the next transaction, if that is committed too.
@@ -54,7 +54,9 @@ struct Verdict {
 pub(super) struct Verdicts {
     /// Every marker from before this time stands. `None` if all do.
     pub(super) doubt_from: Option<i64>,
-    by_producer: HashMap<i64, Verdict>,
+    by_producer: HashMap<i64, ProducerVerdict>,
+    /// The difference of clocks up to which markers of the older protocol are told apart. `None` if none have to be.
+    pub(super) margin: Option<i64>,
     /// By transactional id, how many transactions are aborted that the lost cluster had committed.
     pub(super) rolled_back: BTreeMap<String, usize>,
 }
@@ -68,7 +70,7 @@ pub(super) struct Judge<'a> {
     /// When each partition was cut.
     cut_at: &'a (dyn Fn(&TopicPartition) -> i64 + Sync),
     /// By transactional id: a decision whose markers may not all be in the cuts, and whether any later one has followed.
-    unsettled: HashMap<String, (Entry, bool)>,
+    unsettled: HashMap<String, (TransactionRecord, bool)>,
     verdicts: Verdicts,
 }
 
@@ -116,7 +118,7 @@ impl<'a> Judge<'a> {
             self.unsettled.remove(id);
         }
         // Any marker of a transaction that this log has not seen end is later than its cut.
-        let verdict = Verdict {
+        let verdict = ProducerVerdict {
             last: (entry.epoch, cut - SKEW),
             committed: Vec::new(),
         };
@@ -128,7 +130,7 @@ impl<'a> Judge<'a> {
     }
 
     /// Whether all of a transaction's partitions were cut after `time`.
-    fn is_in_cuts(&self, decision: &Entry, time: i64) -> bool {
+    fn is_in_cuts(&self, decision: &TransactionRecord, time: i64) -> bool {
         time <= self.decided_by
             && decision
                 .partitions
@@ -151,7 +153,9 @@ impl<'a> Judge<'a> {
             } else {
                 decision.time
             });
-            let verdict = Verdict {
+            let margin = (!decision.has_own_epoch).then_some(decision.time - between);
+            self.verdicts.margin = self.verdicts.margin.into_iter().chain(margin).min();
+            let verdict = ProducerVerdict {
                 last: (
                     decision.epoch,
                     if decision.has_own_epoch {
@@ -174,7 +178,7 @@ impl<'a> Judge<'a> {
     }
 }
 
-fn parse<'a>(key: &'a [u8], mut value: &[u8]) -> Option<(&'a str, Entry)> {
+fn parse<'a>(key: &'a [u8], mut value: &[u8]) -> Option<(&'a str, TransactionRecord)> {
     const CLIENT_VERSION_TAG: u64 = 2;
     let (id, fields) = (take_text(&mut key.get(2..)?, false)??, &mut value);
     let flexible = fields.try_get_i16().ok()? > 0;
@@ -199,7 +203,7 @@ fn parse<'a>(key: &'a [u8], mut value: &[u8]) -> Option<(&'a str, Entry)> {
         }
         tags(fields)?;
     }
-    let entry = Entry {
+    let entry = TransactionRecord {
         producer,
         epoch,
         status,

@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result, Segue, disk};
 /// Folders that are written at once. Each waits for several syncs.
 const WRITES_AT_ONCE: usize = 32;
 
-pub(super) struct Writer {
+pub(super) struct DirectoryWriter {
     pub(super) segue: Segue,
     pub(super) origin: Option<Origin>,
     pub(super) cluster: Cluster,
@@ -25,7 +25,7 @@ pub(super) struct Writer {
     pub(super) accepts_holes: bool,
 }
 
-impl Writer {
+impl DirectoryWriter {
     pub(super) async fn write(
         self,
         cluster_id: &str,

@@ -7,7 +7,8 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use crate::text::printable;
 
@@ -38,10 +39,12 @@ impl Console {
     pub fn install_logger(&self, verbosity: u8) {
         let filter = log_filter(verbosity, std::env::var("RUST_LOG").ok().as_deref());
         let console = self.clone();
-        tracing_subscriber::fmt()
-            .with_env_filter(filter)
+        let lines = tracing_subscriber::fmt::layer()
             .with_ansi(false)
-            .with_writer(move || LogWriter(console.clone()))
+            .with_writer(move || LogWriter(console.clone()));
+        tracing_subscriber::registry()
+            .with(lines)
+            .with(filter)
             .init();
     }
 
@@ -100,16 +103,25 @@ impl Console {
 
 /// The AWS crates are silent unless `rust_log` names them: they log the stderr of a failing
 /// `credential_process`, which may hold a secret.
-fn log_filter(verbosity: u8, rust_log: Option<&str>) -> EnvFilter {
+fn log_filter(verbosity: u8, rust_log: Option<&str>) -> Targets {
     let default = match verbosity {
         0 => "segue=warn",
         1 => "warn,segue=info",
         2 => "info,segue=debug",
         _ => "info,segue=trace",
     };
-    let given = rust_log.filter(|text| !text.is_empty() && EnvFilter::try_new(text).is_ok());
+    let given = rust_log.filter(|text| !text.is_empty());
+    let targets = given
+        .into_iter()
+        .chain([default])
+        .find_map(|text| text.parse::<Targets>().ok());
     // A target matches by its prefix, and the longest match decides.
-    EnvFilter::new(format!("aws=off,{}", given.unwrap_or(default)))
+    let targets = targets.unwrap_or_default();
+    let aws = targets
+        .iter()
+        .find(|(target, _)| *target == "aws")
+        .map(|(_, level)| level);
+    targets.with_target("aws", aws.unwrap_or(LevelFilter::OFF))
 }
 
 /// Takes the logger's events, each of which comes in one write.
@@ -134,8 +146,8 @@ mod tests {
 
     /// Whether a warning is logged from segue, and from aws-config.
     fn warns(verbosity: u8, rust_log: Option<&str>) -> (bool, bool) {
-        let logger = tracing_subscriber::fmt().with_env_filter(log_filter(verbosity, rust_log));
-        tracing::subscriber::with_default(logger.finish(), || {
+        let logger = tracing_subscriber::registry().with(log_filter(verbosity, rust_log));
+        tracing::subscriber::with_default(logger, || {
             let own = tracing::enabled!(target: "segue::storage", Level::WARN);
             let aws = tracing::enabled!(target: "aws_config::meta", Level::WARN);
             (own, aws)

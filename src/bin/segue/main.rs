@@ -84,9 +84,9 @@ enum Command {
     Verify(verify::Verify),
     /// Delete a partition's oldest segments
     Retain(retain::Retain),
-    /// Prepare a new Kafka cluster to serve the topics in a store, with no data copied
+    /// Bring a lost Kafka cluster back from its store, into newly formatted folders
     Restore(restore::Restore),
-    /// Show each topic's owner, encryption and newest write
+    /// Show each topic's owner, and the times that a backup can be restored to
     Status(status::Status),
     /// Give topics back to a cluster that a restore took them from
     Owner(owner::Owner),

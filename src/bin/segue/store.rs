@@ -12,15 +12,10 @@ use crate::values;
 
 #[derive(clap::Args)]
 pub struct ClientFlags {
-    /// How long to retry the store without progress before failing
-    #[arg(
-        long,
-        value_name = "DURATION",
-        default_value = "30s",
-        help_heading = "Store"
-    )]
+    /// How long to retry the store without progress before failing [default: 30s]
+    #[arg(long, value_name = "DURATION", help_heading = "Store")]
     #[arg(value_parser = humantime::parse_duration)]
-    deadline: Duration,
+    deadline: Option<Duration>,
 
     /// A setting of a cloud store, such as storage_class=STANDARD_IA or ca_bundle=FILE; repeat it for more
     #[arg(
@@ -34,7 +29,10 @@ pub struct ClientFlags {
 
 impl ClientFlags {
     pub fn options(&self) -> StoreOptions {
-        let options = StoreOptions::default().deadline(self.deadline);
+        let options = self
+            .deadline
+            .into_iter()
+            .fold(StoreOptions::default(), StoreOptions::deadline);
         self.settings()
             .fold(options, |options, (name, value)| options.set(name, value))
     }
@@ -110,20 +108,18 @@ impl StoreArgs {
 
 #[derive(clap::Args)]
 pub struct MemoryFlag {
-    /// The memory for downloads, read-ahead and cache together
-    #[arg(
-        long,
-        value_name = "SIZE",
-        default_value = "256MiB",
-        help_heading = "Store"
-    )]
+    /// The memory for downloads, read-ahead and cache together [default: 256MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Store")]
     #[arg(value_parser = values::size)]
-    memory: u64,
+    memory: Option<u64>,
 }
 
 impl MemoryFlag {
     pub fn stack(&self, bucket: Bucket, mode: PrefetchMode) -> Outcome<Segue> {
-        let options = PrefetchOptions::default().memory(self.memory).mode(mode);
+        let options = self.memory.into_iter().fold(
+            PrefetchOptions::default().mode(mode),
+            PrefetchOptions::memory,
+        );
         Segue::new(bucket, &options).map_err(Failure::of_arguments)
     }
 }

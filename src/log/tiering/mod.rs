@@ -142,7 +142,7 @@ impl Tiering {
     pub(crate) fn for_backup(
         mut self,
         tiered_below: i64,
-        follows_cleaner: bool,
+        follows_cleaner: Option<i64>,
         clock: impl Fn() -> i64 + Send + Sync + 'static,
     ) -> Self {
         self.scope.tiered_below = tiered_below;

@@ -56,7 +56,7 @@ pub(super) fn plan_upload(
     local: &Inventory,
     branch: &Branch,
     findings: &Findings,
-    follows_cleaner: bool,
+    follows_cleaner: Option<i64>,
 ) -> Plan {
     let (snapshot, layout) = (&branch.snapshot, &*branch.snapshot.layout);
     let (mut plan, is_current) = (Plan::default(), branch.dead_from.is_none());
@@ -72,11 +72,17 @@ pub(super) fn plan_upload(
     let belongs = floor..branch.dead_from.unwrap_or(i64::MAX);
     let sides = Sides::new(local, snapshot, findings, belongs);
 
-    // A deposed leader's cleaner may have removed records for the sake of its dead branch.
-    let is_ahead = follows_cleaner && findings.only_local.is_empty();
+    let is_ahead = follows_cleaner.is_some() && findings.only_local.is_empty();
     let is_cleaner = |f: &Outline| is_ahead && findings.only_tiered.overlaps(&f.offsets);
+    // Another cluster's cleaner may have removed records for the sake of ones that this log never had.
+    let is_foreign = |span: Span| {
+        Some(span.segment.event_timestamp()) < follows_cleaner
+            && findings.only_local.overlaps(&span.offsets)
+    };
+    // So may a deposed leader's, for its dead branch.
     let is_new = |f: &&Outline| {
-        is_current && f.is_sparse() && (sides.first_gap(f).is_some() || is_cleaner(f))
+        let is_cleaned = f.is_sparse() && (sides.first_gap(f).is_some() || is_cleaner(f));
+        is_current && (is_cleaned || snapshot.spans(f.offsets.clone()).any(is_foreign))
     };
     let is_safe = |file: &&Outline| sides.objection(file).is_none() && !sides.restores(file);
     let cleaned = local.files.iter().filter(is_new).rfind(is_safe);

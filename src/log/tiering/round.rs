@@ -18,8 +18,8 @@ pub(super) struct Settings {
     pub(super) dry_run: bool,
     /// A backup keeps the segments that it replaces, and dates its own by the clock of its cuts.
     pub(super) backup_clock: Option<Arc<dyn Fn() -> i64 + Send + Sync>>,
-    /// Whether tiered segments are replaced as the cleaner works, and not only when that must be.
-    pub(super) follows_cleaner: bool,
+    /// If tiered segments are replaced as the cleaner works, and not only when that must be: since when it is this cluster's.
+    pub(super) follows_cleaner: Option<i64>,
     pub(super) progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
 }
 

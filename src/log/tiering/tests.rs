@@ -38,7 +38,7 @@ fn plan(tiered: &[i64], files: &[i64], cleaned: bool) -> (Vec<Vec<i64>>, Vec<Ran
         local.files.push(file);
     }
     let branch = Branch::of(&local, &stored(tiered, &local.history)).unwrap();
-    let plan = plan_upload(&local, &branch, &Findings::default(), false);
+    let plan = plan_upload(&local, &branch, &Findings::default(), None);
     let starts = |run: &Vec<_>| run.iter().map(|u: &Upload| files[u.file]).collect();
     let refused = plan.refused.iter().filter_map(|error| error.offsets());
     (plan.runs.iter().map(starts).collect(), refused.collect())

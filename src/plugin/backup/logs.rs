@@ -7,15 +7,15 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::PACK_BYTES;
-use super::segments::{Stored, Visits};
+use super::segments::{SegmentCover, Visits};
 use crate::backup::cut::{LogState, LogStates, Missed};
 use crate::backup::metadata::Metadata;
 use crate::backup::pack::Draft;
 use crate::backup::{REMOTE_LOG_METADATA, SHARE_GROUP_STATE};
 use crate::log::kafka::{LogDirectories, Tail};
-use crate::plugin::BrokerState;
+use crate::plugin::{BrokerState, Host};
 use crate::storage::{TopicIdPartition, TopicPartition};
-use crate::{Error, ErrorKind, Result, Segue, metrics};
+use crate::{Error, ErrorKind, Result, metrics};
 
 /// A restore makes the first afresh, and has no share groups.
 const LEFT_OUT: [&str; 2] = [REMOTE_LOG_METADATA, SHARE_GROUP_STATE];
@@ -26,7 +26,7 @@ const MISSED: usize = 16;
 #[derive(Debug, Default)]
 pub(super) struct Logs {
     directories: LogDirectories,
-    pub(super) led: HashMap<TopicPartition, Led>,
+    pub(super) led: HashMap<TopicPartition, LedLog>,
     /// Of every partition that this run has led. One that it has lost stays, since its next leader may not write.
     pub(super) states: LogStates,
     pub(super) missed: Vec<Missed>,
@@ -37,24 +37,33 @@ pub(super) struct Logs {
 }
 
 #[derive(Debug)]
-pub(super) struct Led {
+pub(super) struct LedLog {
     pub(super) tail: Tail,
     /// The broker's log start and end, at its last report.
     pub(super) offsets: Range<i64>,
-    /// Whether Kafka tiers it.
+    /// Whether Kafka reads it from the bucket, and whether it tiers it.
+    pub(super) is_served: bool,
     pub(super) is_tiered: bool,
     pub(super) is_compacted: bool,
     /// Whether its state is known to go on from the last leader's.
     is_resumed: bool,
     /// Whether its next records are left to segments.
     pub(super) waits: bool,
+    /// When its folder was opened. An earlier report may be of a deleted topic with its name.
+    opened: i64,
+    /// Since when the broker has been trying to back it up.
     since: i64,
     pub(super) visits: Visits,
 }
 
-impl Led {
+impl LedLog {
     pub(super) fn partition(&self) -> &TopicIdPartition {
         self.tail.folder().partition()
+    }
+
+    /// Whether it has yet to, and the report of `time` can be believed. A log start never falls again.
+    fn can_resume(&self, time: i64) -> bool {
+        !self.is_resumed && (self.offsets.start == 0 || time > self.opened)
     }
 }
 
@@ -65,7 +74,7 @@ impl Logs {
         &mut self,
         broker: &BrokerState,
         metadata: &Metadata,
-        segue: &Segue,
+        host: &Host,
     ) -> bool {
         self.directories.set(&broker.log_dirs);
         let exists =
@@ -84,47 +93,48 @@ impl Logs {
             .filter(|(name, _)| !LEFT_OUT.contains(&name.topic()))
         {
             let known = before.remove(name).filter(|led| exists(led.partition()));
-            let led = known.map_or_else(|| self.open(name, broker.time, segue), Ok);
+            let since = failed.get(name).map_or(broker.time, |(since, _)| *since);
+            let led = known.map_or_else(|| self.open(name, since, host), Ok);
             let led = led.and_then(|mut led| {
                 let setting = |setting| metadata.setting(name.topic(), setting).unwrap_or_default();
                 let is_on = |name| setting(name).trim().eq_ignore_ascii_case("true");
-                led.is_tiered = is_on("remote.storage.enable") && !is_on("remote.log.copy.disable");
+                led.is_served = is_on("remote.storage.enable");
+                led.is_tiered = led.is_served && !is_on("remote.log.copy.disable");
                 led.is_compacted = setting("cleanup.policy").contains("compact");
                 led.offsets = offsets.clone();
-                self.check_history(&mut led).map(|()| led)
+                self.check_history(&mut led, broker.time).map(|()| led)
             });
             match led {
                 Ok(led) if exists(led.partition()) => _ = self.led.insert(name.clone(), led),
                 Ok(_) => {}
-                Err(error) => {
-                    let since = failed.get(name).map_or(broker.time, |(since, _)| *since);
-                    self.failing.insert(name.clone(), (since, error));
-                }
+                Err(error) => _ = self.failing.insert(name.clone(), (since, error)),
             }
         }
-        self.led.values().any(|led| !led.is_resumed)
+        self.led.values().any(|led| led.can_resume(broker.time))
     }
 
-    fn open(&self, name: &TopicPartition, now: i64, segue: &Segue) -> Result<Led> {
+    fn open(&self, name: &TopicPartition, since: i64, host: &Host) -> Result<LedLog> {
         let tail = self.directories.open(name)?;
-        Ok(Led {
-            visits: Visits::new(segue, tail.folder().partition()),
+        Ok(LedLog {
+            visits: Visits::new(&host.segue, tail.folder().partition()),
             tail,
             offsets: 0..0,
+            is_served: false,
             is_tiered: false,
             is_compacted: false,
             is_resumed: false,
             waits: false,
-            since: now,
+            opened: host.now(),
+            since,
         })
     }
 
     /// After any election, another broker may have led the partition for a while.
-    fn check_history(&mut self, led: &mut Led) -> Result<()> {
+    fn check_history(&mut self, led: &mut LedLog, now: i64) -> Result<()> {
         let epoch = led.tail.history()?.latest_epoch();
         let own = self.states.get(led.partition());
         led.is_resumed = own.is_some_and(|own| own.history.latest_epoch() == epoch);
-        if own.is_none() && epoch <= Some(0) && self.has_resumed {
+        if own.is_none() && epoch <= Some(0) && self.has_resumed && led.can_resume(now) {
             self.go_on(led, None)?;
         }
         Ok(())
@@ -134,20 +144,20 @@ impl Logs {
     pub(super) fn resume(&mut self, stored: &LogStates, now: i64) {
         self.has_resumed = true;
         for (name, mut led) in std::mem::take(&mut self.led) {
-            let resumed = if led.is_resumed {
-                Ok(())
-            } else {
+            let resumed = if led.can_resume(now) {
                 let before = stored.get(led.partition());
                 self.go_on(&mut led, before)
+            } else {
+                Ok(())
             };
             match resumed {
                 Ok(()) => _ = self.led.insert(name, led),
-                Err(error) => _ = self.failing.insert(name, (now, error)),
+                Err(error) => _ = self.failing.insert(name, (led.since, error)),
             }
         }
     }
 
-    fn go_on(&mut self, led: &mut Led, stored: Option<&LogState>) -> Result<()> {
+    fn go_on(&mut self, led: &mut LedLog, stored: Option<&LogState>) -> Result<()> {
         let (history, start) = (led.tail.history()?.clone(), led.offsets.start);
         let known = [stored, self.states.get(led.partition())]
             .into_iter()
@@ -162,13 +172,16 @@ impl Logs {
                 "the backup has a later leader's log",
             ));
         }
-        // Its closed files may be in the bucket already.
-        led.waits = known.is_none()
-            && led
-                .tail
-                .bases()
-                .last()
-                .is_some_and(|active| *active > start);
+        // Its closed files may be in the bucket already. After a restore, they may be there as another cleaner left them.
+        let has_closed = led
+            .tail
+            .bases()
+            .last()
+            .is_some_and(|active| *active > start);
+        led.waits = has_closed
+            && known
+                .as_ref()
+                .is_none_or(|log| log.as_of == 0 && led.is_compacted);
         let mut log = known.unwrap_or(LogState {
             offsets: start..start,
             history: history.clone(),
@@ -182,7 +195,7 @@ impl Logs {
     }
 
     /// Moves a partition on over what its segments have.
-    pub(super) fn advance(&mut self, name: &TopicPartition, stored: &Stored, now: i64) {
+    pub(super) fn advance(&mut self, name: &TopicPartition, stored: &SegmentCover, now: i64) {
         let Some(led) = self
             .led
             .get_mut(name)
@@ -227,7 +240,7 @@ impl Logs {
     /// Reads what the logs have gained by `now`, the time of the broker's report. Also returns whether there is more.
     pub(super) fn pack(&mut self, now: i64) -> (Draft, bool) {
         let mut all = Vec::from_iter(self.led.iter_mut().filter(|(_, led)| led.is_resumed));
-        let behind = |led: &Led| {
+        let behind = |led: &LedLog| {
             self.states
                 .get(led.partition())
                 .map(|log| led.offsets.end - log.offsets.end)
@@ -252,7 +265,7 @@ impl Logs {
             let until =
                 draft.body.len() + PACK_BYTES.saturating_sub(draft.body.len()).div_ceil(left);
             match read(led, log, &mut draft, until, now) {
-                Ok(()) if log.offsets.end >= led.offsets.end => {
+                Ok(()) if log.offsets.end >= led.offsets.end && !led.waits => {
                     (log.as_of, log.is_current) = (now, true)
                 }
                 Ok(()) => has_more |= !led.waits,
@@ -270,7 +283,7 @@ impl Logs {
 
     /// All that its partitions had by this time is packed.
     pub(super) fn complete_to(&self, now: i64) -> i64 {
-        let as_of = |led: &Led| {
+        let as_of = |led: &LedLog| {
             let known = self.states.get(led.partition()).filter(|log| log.as_of > 0);
             known.map_or(led.since, |log| log.as_of)
         };
@@ -285,7 +298,7 @@ impl Logs {
 
 /// Adds a log's next batches to `draft`, while that has fewer than `until` bytes.
 fn read(
-    led: &mut Led,
+    led: &mut LedLog,
     log: &mut LogState,
     draft: &mut Draft,
     until: usize,
@@ -293,7 +306,7 @@ fn read(
 ) -> Result<()> {
     let rest = log.offsets.end..led.offsets.end;
     if rest.is_empty() {
-        led.waits = false;
+        led.waits &= log.as_of == 0;
         return Ok(());
     }
     // A long way behind, whole files are quicker, and go up only once.

@@ -11,10 +11,10 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 
 use super::horizon::Horizon;
-use super::{PACK_BYTES, Shared};
-use crate::backup::journal::{Journal, Kind, Object};
+use super::{BrokerBackup, PACK_BYTES};
+use crate::backup::journal::{Journal, JournalObject, Kind};
 use crate::backup::owner_key;
-use crate::backup::pack::{self, Draft, Extent, Pack};
+use crate::backup::pack::{self, Draft, Pack, PackEntry};
 use crate::log::RemoteLog;
 use crate::storage::{Bundle, LEASE, TopicIdPartition};
 use crate::{ErrorKind, Result};
@@ -35,7 +35,7 @@ const AT_ONCE: usize = 4;
 type Covered = Vec<(i32, Range<i64>)>;
 
 pub(super) struct Merger {
-    shared: Arc<Shared>,
+    shared: Arc<BrokerBackup>,
     /// Each is listed once, and again after [`forget`](Self::forget) unless the broker leads it.
     logs: HashMap<TopicIdPartition, RemoteLog>,
     /// When packs were last looked at.
@@ -43,20 +43,20 @@ pub(super) struct Merger {
 }
 
 /// One call of [`Merger::merge`].
-struct Pass<'a> {
+struct MergePass<'a> {
     own: &'a Journal,
     /// Just before the window.
     time: i64,
     horizon: Option<Arc<Horizon>>,
     covered: HashMap<TopicIdPartition, Covered>,
     /// What is needed of the packs that have been read, and those packs' keys.
-    kept: Vec<(Extent, Bytes)>,
+    kept: Vec<(PackEntry, Bytes)>,
     emptied: Vec<String>,
     written: i64,
 }
 
 impl Merger {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
+    pub(super) fn new(shared: Arc<BrokerBackup>) -> Self {
         Self {
             shared,
             logs: HashMap::new(),
@@ -72,24 +72,24 @@ impl Merger {
     pub(super) async fn merge(
         &mut self,
         own: &Journal,
-        packs: Vec<Object>,
-        adopted: Vec<Object>,
+        packs: Vec<JournalObject>,
+        adopted: Vec<JournalObject>,
         now: i64,
     ) -> Result<()> {
         let (window, last) = (self.shared.window, self.last);
         // A pack is looked at each time its age has doubled, and at least every hour.
         let turn = |age: i64| (age.max(1).ilog2(), age / window.hour());
-        let is_due = |pack: &Object| turn(now - pack.time) != turn(last - pack.time);
+        let is_due = |pack: &JournalObject| turn(now - pack.time) != turn(last - pack.time);
         let (merged, others) = choose(packs);
-        let must_merge = |pack: Object| (pack.listed.size < LARGE, pack);
+        let must_merge = |pack: JournalObject| (pack.listed.size < LARGE, pack);
         let all = merged.into_iter().map(|pack| (true, pack));
         let all = all.chain(others.into_iter().filter(is_due).map(|pack| (false, pack)));
-        let open = |(must_merge, object): (bool, Object)| async move {
+        let open = |(must_merge, object): (bool, JournalObject)| async move {
             (must_merge, Pack::open(&own.bucket, &object).await)
         };
         let opens = Vec::from_iter(all.chain(adopted.into_iter().map(must_merge)).map(open));
 
-        let mut pass = Pass {
+        let mut pass = MergePass {
             own,
             time: now - window.kept(),
             horizon: self.shared.horizon.lock().clone(),
@@ -122,7 +122,12 @@ impl Merger {
         Ok(())
     }
 
-    async fn look_at(&mut self, pass: &mut Pass<'_>, pack: Pack, must_merge: bool) -> Result<()> {
+    async fn look_at(
+        &mut self,
+        pass: &mut MergePass<'_>,
+        pack: Pack,
+        must_merge: bool,
+    ) -> Result<()> {
         self.learn_segments(pass, &pack.head.extents).await;
         let (mut needed, mut bytes, mut has_expired) = (Vec::new(), 0.0, false);
         for extent in &pack.head.extents {
@@ -139,7 +144,7 @@ impl Merger {
             if !offsets.is_empty() {
                 let share = (offsets.end - offsets.start) as f64 / (all.end - all.start) as f64;
                 bytes += share * extent.bytes.end.saturating_sub(extent.bytes.start) as f64;
-                needed.push(Extent {
+                needed.push(PackEntry {
                     offsets,
                     ..extent.clone()
                 });
@@ -170,7 +175,7 @@ impl Merger {
 
     /// A compacted copy stands for the batches that it had only once it is older than the window. A partition that cannot
     /// be listed has no segments.
-    async fn learn_segments(&mut self, pass: &mut Pass<'_>, extents: &[Extent]) {
+    async fn learn_segments(&mut self, pass: &mut MergePass<'_>, extents: &[PackEntry]) {
         let (segue, time, mut lists) = (&self.shared.host.segue, pass.time, Vec::new());
         for partition in extents.iter().map(|extent| &extent.partition) {
             if pass.covered.contains_key(partition) {
@@ -194,7 +199,7 @@ impl Merger {
             .extend(found.collect::<Vec<_>>().await.into_iter().flatten());
     }
 
-    async fn flush(&self, pass: &mut Pass<'_>) -> Result<()> {
+    async fn flush(&self, pass: &mut MergePass<'_>) -> Result<()> {
         let (mut kept, mut draft) = (std::mem::take(&mut pass.kept), Draft::default());
         kept.sort_by_cached_key(|(e, _)| (e.partition.clone(), e.epoch, e.offsets.start));
         for (mut extent, bytes) in kept {
@@ -234,7 +239,7 @@ impl Merger {
 
 /// Parts the packs that are to be merged from the others. A pack is merged once those that are smaller have half its size
 /// together, so a batch is written a few times at most before its pack is large.
-fn choose(mut packs: Vec<Object>) -> (Vec<Object>, Vec<Object>) {
+fn choose(mut packs: Vec<JournalObject>) -> (Vec<JournalObject>, Vec<JournalObject>) {
     packs.sort_by_key(|pack| pack.listed.size);
     let (mut total, mut count) = (0, 0);
     for (place, pack) in packs

@@ -31,22 +31,22 @@ const PACK_BYTES: usize = 16 << 20;
 
 /// What the parts of a broker's backup share.
 #[derive(Debug)]
-pub(super) struct Shared {
+pub(super) struct BrokerBackup {
     host: Arc<Host>,
     pub(super) window: Window,
-    progress: Mutex<Progress>,
+    progress: Mutex<Sent>,
     horizon: Mutex<Option<Arc<Horizon>>>,
 }
 
 #[derive(Debug, Clone, Default)]
-struct Progress {
+struct Sent {
     /// This run's journal, and the time of its last cut that is stored.
     journal: Option<(Journal, i64)>,
     /// All that the broker's partitions had by this time is stored.
     complete_to: Option<i64>,
 }
 
-impl Shared {
+impl BrokerBackup {
     pub(super) fn start(host: Arc<Host>, window: Window, tasks: &Tasks) -> Result<Arc<Self>> {
         if !host.segue.bucket().reads_its_writes() {
             return Err(Error::invalid(

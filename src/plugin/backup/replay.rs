@@ -15,7 +15,7 @@ use crate::log::kafka::{CLUSTER_METADATA, Tail};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
-pub(super) struct Replay {
+pub(super) struct MetadataReplay {
     tail: Tail,
     history: EpochHistory,
     /// The next offset to read.
@@ -33,7 +33,7 @@ struct Image {
     is_touched: bool,
 }
 
-impl Replay {
+impl MetadataReplay {
     /// Reads the newest snapshot.
     pub(super) fn open(log_dirs: &[PathBuf], keeps_secrets: bool) -> Result<Self> {
         let (folder, mut image) = (find_folder(log_dirs)?, Image::default());
@@ -57,7 +57,7 @@ impl Replay {
             let mut file = SegmentFile::open(path, 0)?;
             while let Some(batch) = file.next_batch()? {
                 image
-                    .apply(&batch)
+                    .apply(&batch, 0)
                     .map_err(|error| error.context(path.display()))?;
             }
         }
@@ -81,7 +81,7 @@ impl Replay {
         }
         let mut outcome = Ok(());
         let reached = self.tail.read(self.offset..i64::MAX, false, |batch| {
-            outcome = self.image.apply(batch);
+            outcome = self.image.apply(batch, batch.max_timestamp());
             outcome.is_ok()
         })?;
         (self.offset, self.history) = (reached.offset, history);
@@ -104,7 +104,7 @@ impl Replay {
 }
 
 impl Image {
-    fn apply(&mut self, batch: &Batch) -> Result<()> {
+    fn apply(&mut self, batch: &Batch, time: i64) -> Result<()> {
         if batch.is_control() {
             return Ok(());
         }
@@ -132,7 +132,7 @@ impl Image {
             };
             for record in due.unwrap_or_default() {
                 self.metadata
-                    .apply(&record, self.keeps_secrets)
+                    .apply(&record, time, self.keeps_secrets)
                     .ok_or_else(malformed)?;
                 self.is_touched = true;
             }

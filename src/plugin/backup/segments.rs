@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rangemap::RangeSet;
 use tokio::task::JoinSet;
 
-use super::Shared;
-use super::logs::{Led, Logs};
+use super::BrokerBackup;
+use super::logs::{LedLog, Logs};
 use crate::backup::cut::LogState;
 use crate::format::EpochHistory;
 use crate::log::kafka::segment_bases;
@@ -46,7 +46,7 @@ impl Visits {
 
 /// What a partition's segments have.
 #[derive(Debug)]
-pub(super) struct Stored {
+pub(super) struct SegmentCover {
     pub(super) partition: TopicIdPartition,
     pub(super) history: EpochHistory,
     pub(super) offsets: RangeSet<i64>,
@@ -54,11 +54,11 @@ pub(super) struct Stored {
     pub(super) first_file: i64,
 }
 
-pub(super) struct Visited(TopicIdPartition, i64, Result<Stored>);
+pub(super) struct Visited(TopicIdPartition, i64, Result<SegmentCover>);
 
 /// Takes in the visits that have ended, and starts those that are due, the waiting partitions' first.
 pub(super) fn tend(
-    shared: &Arc<Shared>,
+    shared: &Arc<BrokerBackup>,
     logs: &mut Logs,
     running: &mut JoinSet<Visited>,
     now: i64,
@@ -97,11 +97,12 @@ pub(super) fn tend(
         };
         led.visits.last = None;
         let tiering = led.visits.tiering.clone().compacted(led.is_compacted);
-        let visit = Visit {
+        let visit = SegmentVisit {
             shared: shared.clone(),
             log: BrokerLog(led.visits.log.clone()),
             folder: led.tail.folder().clone(),
             tiering: Some(tiering).filter(|_| !led.is_tiered),
+            is_served: led.is_served,
             state: state.clone(),
         };
         let (partition, start) = (led.partition().clone(), state.offsets.start);
@@ -109,7 +110,7 @@ pub(super) fn tend(
     }
 }
 
-fn is_due(shared: &Shared, led: &Led, now: i64) -> bool {
+fn is_due(shared: &BrokerBackup, led: &LedLog, now: i64) -> bool {
     let (visits, window, start) = (&led.visits, shared.window, led.offsets.start);
     let active = led.tail.bases().last().copied().unwrap_or(0);
     let rest = if led.waits {
@@ -128,17 +129,19 @@ fn is_due(shared: &Shared, led: &Led, now: i64) -> bool {
     visits.last.is_some_and(|last| last + rest < now)
 }
 
-struct Visit {
-    shared: Arc<Shared>,
+struct SegmentVisit {
+    shared: Arc<BrokerBackup>,
     log: BrokerLog,
     folder: PartitionFolder,
     /// `None` if Kafka tiers the partition.
     tiering: Option<Tiering>,
+    /// Whether Kafka reads it from the bucket.
+    is_served: bool,
     state: LogState,
 }
 
-impl Visit {
-    async fn run(self) -> Result<Stored> {
+impl SegmentVisit {
+    async fn run(self) -> Result<SegmentCover> {
         let (path, log) = (self.folder.path().to_owned(), &self.log.0);
         let first_file = blocking(move || segment_bases(&path))
             .await?
@@ -146,23 +149,27 @@ impl Visit {
             .copied();
         let stored = log.fresh_snapshot(Depth::ENDS).await?;
         let (host, topic) = (&self.shared.host, TopicKey::of(log.partition()));
-        let is_restored = host
-            .claim(&topic, LEASE)
-            .await?
+        let owner = host.claim(&topic, LEASE).await?;
+        let is_restored = owner
             .restored_epochs
             .contains_key(&log.partition().partition());
         // A log that `segue upload` has saved may be meant to outlive Kafka's.
         let is_archive = stored.segments().any(|s| s.broker_id() == -1);
         let is_ours = !is_archive || is_restored || self.log.is_kafkas().await?;
         if let Some(tiering) = &self.tiering {
-            self.tier(tiering, &stored, is_ours).await?;
+            self.tier(
+                tiering,
+                &stored,
+                is_ours.then(|| owner.taken_at.unwrap_or(0)),
+            )
+            .await?;
         }
         if is_ours {
             self.expire().await?;
         }
         let stored = log.known_snapshot().await?;
         let history = self.history_in(&stored);
-        Ok(Stored {
+        Ok(SegmentCover {
             partition: log.partition().clone(),
             offsets: stored.under(&history).layout.live.clone(),
             first_file: first_file.unwrap_or(0),
@@ -174,11 +181,17 @@ impl Visit {
         stored.history().continued_by(&self.state.history)
     }
 
-    async fn tier(&self, tiering: &Tiering, stored: &Snapshot, is_ours: bool) -> Result<()> {
+    /// `ours_since` is `None` for a log that `segue upload` keeps.
+    async fn tier(
+        &self,
+        tiering: &Tiering,
+        stored: &Snapshot,
+        ours_since: Option<i64>,
+    ) -> Result<()> {
         let (host, start) = (self.shared.host.clone(), self.state.offsets.start);
         let record_start = async || {
             let none = EpochHistory::default();
-            if is_ours && !self.log.is_recorded(start, &none).await? {
+            if ours_since.is_some() && !self.log.is_recorded(start, &none).await? {
                 self.log.record(start, &none).await?;
             }
             Ok::<_, crate::Error>(())
@@ -191,9 +204,10 @@ impl Visit {
             .get(&start)
             .cloned();
         let tiering = tiering.clone().broker_id(host.node_id());
-        let tiering = tiering.for_backup(live.map_or(start, |live| live.end), is_ours, move || {
-            host.now()
-        });
+        // What a restored cluster began with holds for all of its cuts.
+        let began = ours_since.filter(|since| *since > 0 && self.state.as_of == 0);
+        let clock = move || began.unwrap_or_else(|| host.now());
+        let tiering = tiering.for_backup(live.map_or(start, |live| live.end), ours_since, clock);
         let report = tiering.upload_with_report(&self.folder).await?;
         for problem in report.problems() {
             tracing::warn!(partition = %self.folder.partition(), "{problem}");
@@ -216,7 +230,7 @@ impl Visit {
         };
         let mut expired = Vec::from_iter(stored.segments().filter(is_needless).cloned());
         // Kafka may know either of two copies of a topic that it tiers.
-        if self.tiering.is_some() {
+        if !self.is_served {
             let then = stored.as_of(horizon.time);
             let replaced = then.redundant(0..i64::MAX).filter(|s| !is_needless(s));
             expired.extend(replaced.cloned());

@@ -9,16 +9,17 @@ use tokio::time::sleep;
 
 use super::horizon::Horizon;
 use super::merge::Merger;
-use super::{Shared, duration};
+use super::{BrokerBackup, duration};
 use crate::Result;
-use crate::backup::journal::{Journal, Kind, Object};
+use crate::backup::cut::LogState;
+use crate::backup::journal::{Journal, JournalObject, Kind};
 use crate::backup::metadata::Metadata;
 use crate::backup::point::Point;
 use crate::backup::{Backup, owner_key};
 use crate::log::Depth;
 use crate::storage::{LEASE, Owner, TopicKey};
 
-pub(super) async fn run(shared: Arc<Shared>) -> Result<()> {
+pub(super) async fn run(shared: Arc<BrokerBackup>) -> Result<()> {
     let mut tidy = Tidy {
         merger: Merger::new(shared.clone()),
         surveyed: 0,
@@ -36,7 +37,7 @@ pub(super) async fn run(shared: Arc<Shared>) -> Result<()> {
 }
 
 struct Tidy {
-    shared: Arc<Shared>,
+    shared: Arc<BrokerBackup>,
     merger: Merger,
     /// When the horizon was last worked out.
     surveyed: i64,
@@ -81,8 +82,15 @@ impl Tidy {
         let (time, journals) = (now - window.kept(), Journal::all(bucket, own.backup).await?);
         let is_running = |journal: &Journal| journal.ended() > now - 2 * window.minute();
         let (mut horizon, mut deciding) = (None, Vec::new());
-        // A broker whose cuts cannot be read would seem to have no partitions.
-        let is_whole = |point: &Point| point.problems.is_empty();
+        // Cuts that cannot be read may have moved any log on, unless other cuts have.
+        let is_whole = |point: &Point| {
+            let is_recent = |log: &LogState| log.as_of >= point.time - window.minute();
+            point
+                .problems
+                .iter()
+                .for_each(|error| tracing::warn!(%error, "cuts of the backup cannot be read"));
+            point.problems.is_empty() || point.logs.values().all(is_recent)
+        };
         if let Some(then) = Point::load(journals.clone(), time).await?.filter(is_whole)
             && let Some(latest) = Point::load(journals.clone(), i64::MAX)
                 .await?
@@ -146,12 +154,12 @@ impl Tidy {
         horizon: &Horizon,
     ) -> Result<()> {
         // Without its last cuts, those that are still in its packs would count.
-        let is_empty = is_passed && !journal.objects.iter().any(Object::has_batches);
+        let is_empty = is_passed && !journal.objects.iter().any(JournalObject::has_batches);
         let base = journal
             .bases()
             .into_iter()
             .rfind(|base| is_passed || *base <= horizon.time);
-        let is_replaced = |cuts: &&Object| {
+        let is_replaced = |cuts: &&JournalObject| {
             is_empty
                 || Some(cuts.base) < base
                 || journal
@@ -164,8 +172,12 @@ impl Tidy {
             .rfind(|metadata| Some(metadata.time) <= base);
         for metadata in journal.of(Kind::Metadata) {
             if is_empty || in_force.is_some_and(|newer| newer.time > metadata.time) {
-                self.note_deleted_topics(&Metadata::read(&own.bucket, metadata).await?, horizon)
-                    .await?;
+                match Metadata::read(&own.bucket, metadata).await {
+                    Err(error) if error.is_bad_data() || error.is_missing_key() => {
+                        tracing::warn!(%error, "deleted topics that only this names stay in the bucket");
+                    }
+                    old => self.note_deleted_topics(journal, &old?, horizon).await?,
+                }
                 keys.push(metadata);
             }
         }
@@ -181,9 +193,21 @@ impl Tidy {
 
     /// Kafka tells its plugin nothing of a deleted topic that it did not tier. That the cluster once had it, and has it no
     /// more, is proof enough. Marked as deleted, it is cleared like any other.
-    async fn note_deleted_topics(&self, old: &Metadata, horizon: &Horizon) -> Result<()> {
+    async fn note_deleted_topics(
+        &self,
+        journal: &Journal,
+        old: &Metadata,
+        horizon: &Horizon,
+    ) -> Result<()> {
         let host = &self.shared.host;
-        let (bucket, cluster) = (host.segue.bucket(), host.cluster_id());
+        let bucket = &journal.bucket;
+        // A topic that a restore left behind still belongs to the lost cluster.
+        let owners = bucket.owners().history(&owner_key(journal.backup)).await?;
+        let clusters = Vec::from_iter(
+            owners
+                .into_iter()
+                .filter_map(|(_, owner)| Some(owner.ok()?.cluster_id)),
+        );
         for (&id, topic) in old.topics.iter().filter(|(id, _)| horizon.has_passed(**id)) {
             let topic = TopicKey {
                 name: topic.name.as_str().into(),
@@ -199,7 +223,8 @@ impl Tidy {
                 is_archive |= stored.segments().any(|segment| segment.broker_id() == -1);
             }
             let mark = |owner: &mut Owner| {
-                if owner.cluster_id == cluster && !(is_archive && owner.restored_epochs.is_empty())
+                if clusters.contains(&owner.cluster_id)
+                    && !(is_archive && owner.restored_epochs.is_empty())
                 {
                     owner.deleted_at.get_or_insert(horizon.time);
                 }
@@ -215,7 +240,7 @@ impl Tidy {
 
 /// Moves the cuts out of the packs of each base that has ended, unless they had been replaced by `passed`. Returns the
 /// packs that then have no cut of their own to keep.
-async fn move_cuts(journal: &Journal, has_ended: bool, passed: i64) -> Result<Vec<Object>> {
+async fn move_cuts(journal: &Journal, has_ended: bool, passed: i64) -> Result<Vec<JournalObject>> {
     let (bases, mut free) = (
         journal.bases(),
         Vec::from_iter(journal.of(Kind::Merged).cloned()),

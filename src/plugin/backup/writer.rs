@@ -10,9 +10,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::logs::Logs;
-use super::replay::Replay;
+use super::replay::MetadataReplay;
 use super::segments::{self, Visited};
-use super::{Shared, duration};
+use super::{BrokerBackup, duration};
 use crate::backup::cut::{self, Cut, LogStates};
 use crate::backup::journal::{Journal, Kind, PACKS_AT_ONCE};
 use crate::backup::metadata::Metadata;
@@ -33,8 +33,8 @@ const SETTLING: i64 = 2_500;
 /// A failure is logged once it has lasted this many milliseconds, as those of a start or an election do not, and then as often.
 const PATIENCE: i64 = 30_000;
 
-pub(super) async fn run(shared: Arc<Shared>) -> Result<()> {
-    let (mut reports, mut writer) = (shared.host.report.subscribe(), Writer::new(&shared));
+pub(super) async fn run(shared: Arc<BrokerBackup>) -> Result<()> {
+    let (mut reports, mut writer) = (shared.host.report.subscribe(), PackWriter::new(&shared));
     let (mut has_more, mut failing_since) = (false, None);
     reports.mark_changed();
     loop {
@@ -62,9 +62,9 @@ pub(super) async fn run(shared: Arc<Shared>) -> Result<()> {
         }
         // Whoever has had the backup meanwhile may have deleted what this run relies on.
         if outcome.is_err_and(|error| error.kind() == ErrorKind::Conflict) {
-            writer = Writer {
+            writer = PackWriter {
                 warned: writer.warned,
-                ..Writer::new(&shared)
+                ..PackWriter::new(&shared)
             };
             sleep(REST).await;
         } else if !has_more {
@@ -73,8 +73,8 @@ pub(super) async fn run(shared: Arc<Shared>) -> Result<()> {
     }
 }
 
-struct Writer {
-    shared: Arc<Shared>,
+struct PackWriter {
+    shared: Arc<BrokerBackup>,
     /// It goes to a blocking thread and back.
     disk: Option<Disk>,
     journal: Option<Journal>,
@@ -92,7 +92,7 @@ struct Writer {
 
 #[derive(Default)]
 struct Disk {
-    replay: Option<Replay>,
+    replay: Option<MetadataReplay>,
     logs: Logs,
 }
 
@@ -108,8 +108,8 @@ struct Cuts {
     due: i64,
 }
 
-impl Writer {
-    fn new(shared: &Arc<Shared>) -> Self {
+impl PackWriter {
+    fn new(shared: &Arc<BrokerBackup>) -> Self {
         shared.progress.lock().journal = None;
         Self {
             shared: shared.clone(),
@@ -154,9 +154,9 @@ impl Writer {
             metadata.put(&journal.bucket, &key).await?;
             (self.metadata.1, self.cuts.due) = (false, 0);
         }
-        let (report, segue, now) = (broker.clone(), self.shared.host.segue.clone(), broker.time);
+        let (report, host, now) = (broker.clone(), self.shared.host.clone(), broker.time);
         if self
-            .on_disk(move |disk| disk.logs.observe(&report, &metadata, &segue))
+            .on_disk(move |disk| disk.logs.observe(&report, &metadata, &host))
             .await?
         {
             let load = || async {
@@ -188,7 +188,7 @@ impl Writer {
             let mut replay = disk
                 .replay
                 .take()
-                .map_or_else(|| Replay::open(&log_dirs, keeps_secrets), Ok)?;
+                .map_or_else(|| MetadataReplay::open(&log_dirs, keeps_secrets), Ok)?;
             if !replay.catch_up()? {
                 return Err(Error::new(ErrorKind::NotReady, "the metadata log was cut"));
             }

@@ -19,7 +19,7 @@ use crate::storage::TopicPartition;
 use crate::{Error, Result};
 
 #[derive(Debug)]
-pub(super) struct Folder {
+pub(super) struct ReplicaFolder {
     dir: PathBuf,
     name: TopicPartition,
     segment_bytes: u64,
@@ -39,7 +39,7 @@ pub(super) struct Folder {
     lock: Lock,
 }
 
-impl Folder {
+impl ReplicaFolder {
     /// Locks and marks the folder, or refuses it untouched, and truncates it to `cursor`.
     pub(super) fn open(
         dir: PathBuf,

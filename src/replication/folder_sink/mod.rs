@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use self::files::Lock;
-use self::folder::Folder;
+use self::folder::ReplicaFolder;
 use self::mark::Mark;
 use crate::format::Position;
 use crate::replication::{Receipt, SavedCursor, Shipment, Sink};
@@ -37,7 +37,7 @@ const SEGMENT_BYTES: u64 = 1 << 30;
 
 /// Exclusive access to the folder. It moves into the blocking task, so it lasts as long as the I/O
 /// does even if the caller is dropped.
-type FolderGuard = OwnedMutexGuard<Option<Folder>>;
+type FolderGuard = OwnedMutexGuard<Option<ReplicaFolder>>;
 
 /// A [`Sink`] that rebuilds a partition as a folder which a Kafka broker can take for its own.
 ///
@@ -62,7 +62,7 @@ pub struct FolderSink {
     segment_bytes: u64,
     queue: Mutex<Vec<Shipment>>,
     /// `None` until the sink is started.
-    folder: Arc<tokio::sync::Mutex<Option<Folder>>>,
+    folder: Arc<tokio::sync::Mutex<Option<ReplicaFolder>>>,
 }
 
 impl FolderSink {
@@ -114,7 +114,7 @@ impl FolderSink {
     async fn write<T: Send + 'static>(
         &self,
         mut guard: FolderGuard,
-        work: impl FnOnce(&mut Folder) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&mut ReplicaFolder) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let dir = self.dir.clone();
         task::blocking(move || match guard.as_mut() {
@@ -135,8 +135,8 @@ impl Sink for FolderSink {
         let mut guard = self.lock_folder().await;
         self.queue.lock().clear();
         task::blocking(move || {
-            let lock = guard.take().map(Folder::into_lock);
-            *guard = Some(Folder::open(dir, lock, &cursor, segment_bytes)?);
+            let lock = guard.take().map(ReplicaFolder::into_lock);
+            *guard = Some(ReplicaFolder::open(dir, lock, &cursor, segment_bytes)?);
             Ok(())
         })
         .await
@@ -196,7 +196,7 @@ impl Sink for FolderSink {
 
     async fn flush(&self) -> Result<()> {
         let guard = self.lock_folder().await;
-        self.write(guard, Folder::finish).await
+        self.write(guard, ReplicaFolder::finish).await
     }
 }
 

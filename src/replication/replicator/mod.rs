@@ -32,7 +32,7 @@ pub use self::sink::{Receipt, Shipment, Sink};
 
 use self::fork::{ReadState, Verdict};
 use self::pump::{Exit, Pump};
-use self::reader::{Backoff, Reader};
+use self::reader::{BACKOFF, PAUSE, Reader};
 use self::saver::Saver;
 use crate::format::{EpochHistory, Position};
 use crate::log::LogView;
@@ -251,7 +251,7 @@ impl Replicator {
     }
 
     async fn replicate(&mut self, sink: &dyn Sink, halt: &CancellationToken) -> Result<()> {
-        let mut backoff = Backoff::default();
+        let mut backoff = BACKOFF;
         loop {
             let exit = self.follow_branch(sink, halt).await;
             let (reader, position) = (&self.shared.reader, self.shared.delivered());
@@ -259,7 +259,7 @@ impl Replicator {
                 match exit {
                     Ok(Exit::Done) => return Ok(false),
                     // Pause, or a source whose reads and view disagree would make this spin.
-                    Ok(Exit::Forked) => Backoff::default().wait().await,
+                    Ok(Exit::Forked) => tokio::time::sleep(PAUSE).await,
                     Err(error) => reader.wait_to_retry(error, position, &mut backoff).await?,
                 }
                 Ok::<_, Error>(true)

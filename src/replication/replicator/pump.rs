@@ -18,8 +18,9 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::reader::{Backoff, Leased};
+use super::reader::{BACKOFF, Leased};
 use super::{Receipt, Shared, Shipment, Sink};
+use crate::backoff::Backoff;
 use crate::format::{Batch, Position};
 use crate::replication::budget::Lease;
 use crate::replication::{Admission, BatchKey};
@@ -79,7 +80,7 @@ impl<'a> Pump<'a> {
             sent: VecDeque::new(),
             calls: FuturesUnordered::new(),
             retry_after: None,
-            backoff: Backoff::default(),
+            backoff: BACKOFF,
             acknowledged: start,
             quiet_since: Instant::now(),
             waiting_since: Instant::now(),
@@ -153,7 +154,7 @@ impl<'a> Pump<'a> {
         self.acknowledged = position;
         self.quiet_since = Instant::now();
         self.waiting_since = self.quiet_since;
-        self.backoff = Backoff::default();
+        self.backoff.reset();
         let passed = self
             .sent
             .partition_point(|shipment| shipment.batch.next_offset() <= position.offset);

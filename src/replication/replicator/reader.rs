@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tracing::warn;
 
+use crate::backoff::Backoff;
 use crate::format::Position;
 use crate::log::LogView;
 use crate::replication::budget::Lease;
@@ -21,32 +22,10 @@ const SHIPMENT_BYTES: u64 = 512;
 pub(super) type Leased = (Delivery, Option<Lease>);
 
 /// Short enough that one hiccup goes unnoticed.
-const FIRST_DELAY: Duration = Duration::from_millis(100);
+pub(super) const PAUSE: Duration = Duration::from_millis(100);
 
-/// Bounds both the load on whatever is failing and how late its recovery is seen.
-const LONGEST_DELAY: Duration = Duration::from_secs(10);
-
-/// A delay that doubles with each failure in a row.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Backoff(Duration);
-
-impl Default for Backoff {
-    fn default() -> Self {
-        Self(FIRST_DELAY)
-    }
-}
-
-impl Backoff {
-    pub(super) fn next_delay(&mut self) -> Duration {
-        let delay = self.0;
-        self.0 = LONGEST_DELAY.min(delay * 2);
-        delay
-    }
-
-    pub(super) async fn wait(&mut self) {
-        tokio::time::sleep(self.next_delay()).await;
-    }
-}
+/// The limit bounds both the load on whatever is failing and how late its recovery is seen.
+pub(super) const BACKOFF: Backoff = Backoff::new(PAUSE, Duration::from_secs(10));
 
 #[derive(Debug, Clone)]
 pub(super) struct Reader {
@@ -60,7 +39,7 @@ impl Reader {
     }
 
     pub(super) async fn view(&self) -> Result<LogView> {
-        let mut backoff = Backoff::default();
+        let mut backoff = BACKOFF;
         loop {
             match self.buffer.source().view().await {
                 Ok(view) => return Ok(view),
@@ -71,7 +50,7 @@ impl Reader {
 
     /// What comes after `position`, or `None` if the reader is caught up and does not follow.
     pub(super) async fn page(&self, position: Position) -> Result<Option<Leased>> {
-        let mut backoff = Backoff::default();
+        let mut backoff = BACKOFF;
         loop {
             // A source and a sink that are always ready would otherwise never yield the thread.
             tokio::task::yield_now().await;
@@ -119,7 +98,7 @@ impl Reader {
             return self.back_off(error, backoff).await;
         }
         // The pause is for a source whose reads lag its own view.
-        Backoff::default().wait().await;
+        tokio::time::sleep(PAUSE).await;
         match self.buffer.wait(position).await {
             Ok(()) => Ok(()),
             Err(error) => self.back_off(error, backoff).await,

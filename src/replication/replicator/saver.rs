@@ -3,7 +3,7 @@
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::reader::Backoff;
+use super::reader::BACKOFF;
 use super::{Shared, Sink};
 use crate::Result;
 use crate::replication::Cursor;
@@ -18,7 +18,7 @@ impl Saver<'_> {
     /// Keeps the cursor current until `done`. A save that has begun is finished.
     pub(super) async fn run(&mut self, done: &CancellationToken) -> Result<()> {
         let shared = self.shared;
-        let mut backoff = Backoff::default();
+        let mut backoff = BACKOFF;
         while !done.is_cancelled() {
             let changed = shared.acks.changed();
             if !self.has_moved() {
@@ -27,7 +27,7 @@ impl Saver<'_> {
             }
             let mut pause = shared.settings.save_interval;
             match Box::pin(self.save(true)).await {
-                Ok(()) => backoff = Backoff::default(),
+                Ok(()) => backoff.reset(),
                 Err(error) if error.is_retryable() => {
                     let partition = shared.reader.partition();
                     warn!(%partition, %error, "the cursor was not saved; trying again");

@@ -28,12 +28,12 @@ struct Envelope<T> {
     /// So that an object which was copied to another key is refused.
     key: String,
     head: T,
-    body: Option<Body>,
+    body: Option<BundleBody>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Body {
+struct BundleBody {
     chunk_index: ChunkIndex,
     compression: bool,
     encryption: Option<Wrapped>,
@@ -97,7 +97,7 @@ impl Bundle {
                 return Err(Error::corrupt(format!("it is a copy of {key}")));
             }
             let size = (body.as_ref()).map_or(0, |body| body.chunk_index.original_file_size);
-            let stored = |body: Body| {
+            let stored = |body: BundleBody| {
                 let is_encrypted = body.encryption.is_some();
                 let table = Table::new(&body.chunk_index, body.compression, is_encrypted)?;
                 let stored = Stored::new(table, body.compression, body.encryption);
@@ -139,7 +139,7 @@ impl Bundle {
     }
 }
 
-fn encode_body(bucket: &Bucket, body: &[u8], object: &mut Vec<u8>) -> Result<Body> {
+fn encode_body(bucket: &Bucket, body: &[u8], object: &mut Vec<u8>) -> Result<BundleBody> {
     let encoder = bucket.0.reader.transforms.chunker(body)?;
     let (mut sizes, mut checksums) = (Vec::new(), Vec::new());
     for chunk in body.chunks(encoder.chunk_size as usize) {
@@ -147,7 +147,7 @@ fn encode_body(bucket: &Bucket, body: &[u8], object: &mut Vec<u8>) -> Result<Bod
         sizes.push(encoder.chunk(chunk, object)?);
         checksums.push(crc_fast::crc32_iscsi(&object[start..]));
     }
-    Ok(Body {
+    Ok(BundleBody {
         chunk_index: encoder.chunk_index(body.len() as u64, &sizes)?,
         compression: encoder.compresses,
         encryption: encoder.wrapped_key(),

@@ -16,7 +16,7 @@ use super::{BULK_READS, layout, sealed};
 use crate::format::Uuid;
 use crate::storage::TopicKey;
 use crate::storage::client::Client;
-use crate::{Error, ErrorKind, Result, limits, metrics};
+use crate::{Error, ErrorKind, Result, limits, metrics, time};
 
 const FOLDER: &str = "owners";
 
@@ -46,6 +46,9 @@ pub(crate) struct Owner {
     /// In the record of a backup that a restore has taken over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) heir: Option<Heir>,
+    /// When the cluster took it from another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) taken_at: Option<i64>,
     /// If the cluster was restored: the first leader epoch that is its own, by partition.
     pub(crate) restored_epochs: BTreeMap<i32, i32>,
     /// Whether the objects of the owners before it are still being set aside.
@@ -66,6 +69,12 @@ impl Owner {
     /// Whether it is deleted, and its objects may go.
     pub(crate) fn is_gone(&self, now: i64) -> bool {
         self.deleted_at.is_some() && self.kept_until <= Some(now)
+    }
+
+    pub(crate) fn give_to(&mut self, cluster: &str) {
+        if self.cluster_id.replace(cluster.to_owned()).as_deref() != Some(cluster) {
+            self.taken_at = Some(time::now());
+        }
     }
 
     /// Fails unless `cluster` may change the topic. One with no owner goes to it.

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::classify::classify;
 use super::progress::{Allowance, while_moving};
+use crate::backoff::Backoff;
 use crate::{Error, ErrorKind, Result, metrics};
 
 /// How long the first attempt waits for an answer. Hedging handles slow answers; this catches lost
@@ -30,11 +31,8 @@ const MIN_PROGRESS: u64 = 4 << 10;
 /// the link has delivered this much for each of the others.
 const BURST: u64 = 1 << 20;
 
-/// The first backoff is about as long as one request. Each later one doubles.
-const FIRST_BACKOFF: Duration = Duration::from_millis(25);
-
-/// The longest backoff, and so the longest that the end of an outage goes unnoticed.
-const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// The first is about as long as one request. The longest is how long the end of an outage can go unnoticed.
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(25), Duration::from_secs(1));
 
 /// An endpoint that has never been reached is more likely mistyped than down.
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
@@ -114,7 +112,7 @@ impl Retry {
             credited_parts: 0,
             first: true,
             last_progress: Instant::now(),
-            backoff: FIRST_BACKOFF,
+            backoff: BACKOFF,
             answer_timeout: ANSWER_TIMEOUT,
             last_failure: None,
         }
@@ -194,7 +192,7 @@ pub(super) struct Attempts<'a> {
     credited_parts: u32,
     first: bool,
     last_progress: Instant,
-    backoff: Duration,
+    backoff: Backoff,
     answer_timeout: Duration,
     /// Reported instead of the error of an attempt that the deadline cut short, which is less
     /// informative.
@@ -302,7 +300,7 @@ impl Attempts<'_> {
     /// Restarts the deadline.
     pub(super) fn progressed(&mut self) {
         self.last_progress = Instant::now();
-        self.backoff = FIRST_BACKOFF;
+        self.backoff.reset();
         self.last_failure = None;
     }
 
@@ -319,8 +317,10 @@ impl Attempts<'_> {
         counter!(metrics::REQUEST_FAILURES, "cause" => cause).increment(1);
 
         let waited = self.last_progress.elapsed();
+        let was_longest = self.backoff.is_longest();
         let backoff = self
             .backoff
+            .next_delay()
             .mul_f64(self.retry.jitter.lock().random_range(0.5..1.0));
         let mistyped = !self.retry.reached.load(Relaxed) && waited >= FIRST_CONTACT;
         if mistyped || backoff >= self.time_left() {
@@ -334,13 +334,11 @@ impl Attempts<'_> {
             return Err(Error::new(error.kind(), message));
         }
         // One failure is routine for S3; a run of them is worth an operator's attention, once.
-        let next_backoff = (self.backoff * 2).min(MAX_BACKOFF);
-        if self.backoff < MAX_BACKOFF && next_backoff == MAX_BACKOFF {
+        if self.backoff.is_longest() && !was_longest {
             tracing::warn!(%error, "still retrying");
         } else {
             tracing::debug!(%error, "retrying");
         }
-        self.backoff = next_backoff;
         self.last_failure = Some(error);
         sleep(backoff).await;
         Ok(())

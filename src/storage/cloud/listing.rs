@@ -63,7 +63,7 @@ struct Answer {
     #[serde(default)]
     contents: Vec<Object>,
     #[serde(default)]
-    common_prefixes: Vec<Folder>,
+    common_prefixes: Vec<CommonPrefix>,
 }
 
 #[derive(Deserialize)]
@@ -77,7 +77,7 @@ struct Object {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Folder {
+struct CommonPrefix {
     prefix: String,
 }
 
@@ -134,7 +134,7 @@ impl From<AzureAnswer> for Answer {
             next_continuation_token: next_marker,
             contents: files.map(object).collect(),
             common_prefixes: folders
-                .map(|folder| Folder {
+                .map(|folder| CommonPrefix {
                     prefix: folder.name,
                 })
                 .collect(),

@@ -93,10 +93,6 @@ async fn what_retention_deletes_in_an_outage_is_recorded_as_missed() {
         [(cluster.partitions[0].id.clone(), 50..100)]
     );
     assert_eq!(
-        metrics.counter("segue_backup_missed_offsets_total", &[]),
-        50
-    );
-    assert_eq!(
         cluster.restore(|restore| restore).await.unwrap().partitions[0].offsets,
         100..125
     );
@@ -310,4 +306,65 @@ async fn the_commands_show_the_window_check_the_backup_and_print_all_settings() 
         .prints("The cut was at")
         .prints("  rsm.config.backup=true\n  rsm.config.backup.window=1m\n");
     assert!(!shell.path("node/segue-finish.sh").exists());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_partition_that_cannot_be_read_shows_as_behind() {
+    let mut cluster = with_events(StoreOptions::default()).await;
+    cluster.partitions[0].write(5);
+    let file = cluster.partitions[0].log().file(0);
+    let mut bytes = fs::read(&file).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(file, bytes).unwrap();
+    cluster.write(40).await;
+    let broker = cluster.status().await.brokers.remove(0);
+    assert!(broker.last_cut - broker.complete_to > 30_000, "{broker:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_is_made_again_does_not_get_the_old_ones_start() {
+    let mut cluster = with_events(StoreOptions::default()).await;
+    cluster.partitions[0].log().raise_start(40);
+    cluster.report();
+    cluster.delete("events");
+    cluster.create("events", 1, PLAIN);
+    tokio::time::sleep(secs(1)).await;
+    cluster.write(15).await;
+    assert_eq!(
+        cluster.restore(|restore| restore).await.unwrap().partitions[0].offsets,
+        0..75
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn some_topics_alone_cannot_take_the_backup_over() {
+    let cluster = with_events(StoreOptions::default()).await;
+    let restored = cluster
+        .restore(|restore| restore.topic("events").read_only(false))
+        .await;
+    assert_fails(restored.map(drop), InvalidInput, "add --read-only");
+}
+
+#[tokio::test(start_paused = true)]
+async fn damage_to_an_old_journal_does_not_stop_the_window() {
+    let mut cluster = with_events(StoreOptions::default()).await;
+    cluster.restart(0).await;
+    cluster.write(1).await;
+    for key in [
+        cluster.keys(".pack").await.remove(0),
+        cluster.keys(".metadata").await.remove(0),
+    ] {
+        cluster
+            .store
+            .objects()
+            .put(&key, "junk".into())
+            .await
+            .unwrap();
+    }
+    cluster.partitions[0].log().roll();
+    cluster.write(20).await;
+    assert_eq!(cluster.keys(".log").await.len(), 1);
+    cluster.partitions[0].log().raise_start(55);
+    cluster.write(150).await;
+    assert_eq!(cluster.keys(".log").await, []);
 }

@@ -261,6 +261,11 @@ impl Cluster {
 
     /// Every running broker reports, and a second passes.
     pub async fn tick(&mut self) {
+        self.report();
+        sleep(secs(1)).await;
+    }
+
+    pub fn report(&mut self) {
         for node in self.running() {
             let mut state = BrokerState::default();
             (state.time, state.node_id) = (self.now(), node as i32);
@@ -289,7 +294,6 @@ impl Cluster {
             }
             self.brokers[node].plugin.as_ref().unwrap().observe(&state);
         }
-        sleep(secs(1)).await;
     }
 
     pub async fn idle(&mut self, seconds: u64) {

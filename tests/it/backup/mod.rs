@@ -23,6 +23,8 @@ struct Restored {
     node: TempDir,
     partitions: Vec<RestoredPartition>,
     warnings: Vec<String>,
+    /// That of the cut.
+    time: i64,
 }
 
 impl Cluster {
@@ -46,11 +48,13 @@ impl Cluster {
             .read_only(true);
         let plan = Box::pin(with(restore).plan()).await?;
         let (partitions, warnings) = (plan.partitions.clone(), plan.warnings.clone());
+        let time = plan.backup.as_ref().unwrap().time;
         Box::pin(plan.apply()).await?;
         Ok(Restored {
             node,
             partitions,
             warnings,
+            time,
         })
     }
 
@@ -67,8 +71,13 @@ impl Cluster {
                 .range(as_of - 1..)
                 .map(|(_, log)| log)
                 .chain([then]);
+            // A deletion holds even if the next leader has not heard of it.
+            let deleted_below = self.reports[id]
+                .range(..=restored.time)
+                .map(|(_, log)| log.offsets.start)
+                .max();
             let is_it = |log: &Lineage| {
-                let has_all = offsets.end >= then.fork(log) && offsets.start <= log.offsets.start;
+                let has_all = offsets.end >= then.fork(log) && Some(offsets.start) <= deleted_below;
                 has_all && offsets.end <= log.offsets.end && is_log(&batches, partition, log)
             };
             assert!(

@@ -28,11 +28,11 @@ const LOCK: &str = "+lock";
 const TEMP_FILE: &str = "+draft";
 
 #[derive(Debug)]
-pub(crate) struct FolderStore(Arc<Folder>);
+pub(crate) struct FolderStore(Arc<BlockingFolder>);
 
 /// The same store with calls that block.
 #[derive(Debug)]
-struct Folder {
+struct BlockingFolder {
     root: PathBuf,
     prefix: String,
 }
@@ -50,7 +50,7 @@ impl FolderStore {
         blocking(move || {
             let parents = root.ancestors().skip(1);
             parents.take(missing).try_for_each(sync_dir)?;
-            Ok(Self(Arc::new(Folder { root, prefix })))
+            Ok(Self(Arc::new(BlockingFolder { root, prefix })))
         })
         .await
     }
@@ -58,7 +58,7 @@ impl FolderStore {
     async fn run<T: Send + 'static>(
         &self,
         key: &str,
-        work: impl FnOnce(&Folder, &str) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&BlockingFolder, &str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (folder, key) = (Arc::clone(&self.0), key.to_owned());
         blocking(move || work(&folder, &key)).await
@@ -68,7 +68,7 @@ impl FolderStore {
 #[async_trait]
 impl StateStore for FolderStore {
     async fn get(&self, key: &str) -> Result<Option<StateValue>> {
-        self.run(key, Folder::get).await
+        self.run(key, BlockingFolder::get).await
     }
 
     async fn put(&self, key: &str, bytes: Bytes, expected: Option<&str>) -> Result<String> {
@@ -80,15 +80,15 @@ impl StateStore for FolderStore {
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.run(key, Folder::delete).await
+        self.run(key, BlockingFolder::delete).await
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<String>> {
-        self.run(folder, Folder::list).await
+        self.run(folder, BlockingFolder::list).await
     }
 }
 
-impl Folder {
+impl BlockingFolder {
     fn get(&self, key: &str) -> Result<Option<StateValue>> {
         let path = self.path(key);
         let Some(file) = self.optional("open", &path, File::open(&path))? else {

@@ -3,6 +3,7 @@
 mod credentials;
 mod profile;
 mod remedies;
+mod sdk_client;
 
 use std::sync::Arc;
 

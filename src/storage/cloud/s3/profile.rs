@@ -6,6 +6,8 @@ use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_types::os_shim_internal::{Env, Fs};
 use aws_types::service_config::ServiceConfigKey;
 
+use super::sdk_client::SdkClient;
+
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
@@ -15,7 +17,7 @@ fn profile_name() -> Option<String> {
 }
 
 pub(super) async fn load_config(region: Option<&str>) -> SdkConfig {
-    let mut loader = aws_config::defaults(BehaviorVersion::v2026_12_14());
+    let mut loader = aws_config::defaults(BehaviorVersion::v2026_12_14()).http_client(SdkClient);
     if let Some(profile) = profile_name() {
         loader = loader.profile_name(profile);
     }

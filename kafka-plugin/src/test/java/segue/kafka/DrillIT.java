@@ -58,6 +58,8 @@ final class DrillIT {
     try {
       // With so short a window, packs are merged and deleted within the drill.
       cluster.tiering(Map.of("store", "" + store, "backup", "true", "backup.window", "30s"));
+      // Every other bucket begins with the transactions of Kafka 3.
+      cluster.format("--feature", "transaction.version=" + (2 - first % 2));
       Load.createTopics(cluster.start());
       for (long seed = first; seed < end; seed++) {
         Random random = new Random(Long.hashCode(seed) * 0x9E3779B97F4A7C15L);

@@ -50,8 +50,9 @@ public final class Host {
       delete(WORK);
       Files.createDirectories(WORK);
       Files.copy(TARGET.resolve("kafka-plugin/maven/segue-kafka.jar"), JAR);
-      if (Files.exists(TARGET.resolve("debug/segue"))) {
-        Files.copy(TARGET.resolve("debug/segue"), SEGUE);
+      Path command = TARGET.resolve(System.getProperty("segue.profile", "debug")).resolve("segue");
+      if (Files.exists(command)) {
+        Files.copy(command, SEGUE);
       }
     } catch (IOException e) {
       throw new UncheckedIOException(e);

@@ -44,6 +44,10 @@ final class ModelledS3 {
     ask("model " + name + " " + seed);
   }
 
+  void setLink(int mibPerSecond) throws IOException {
+    ask("{\"model\": {\"link_mib_per_s\": " + mibPerSecond + "}}");
+  }
+
   /** Of data and of metadata, so far. */
   long gets() throws IOException {
     JsonNode counts = ask("stats");
