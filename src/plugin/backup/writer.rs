@@ -106,6 +106,8 @@ struct Cuts {
     since_base: usize,
     /// When one is due even with no news.
     due: i64,
+    /// When the last news has settled.
+    settled: i64,
 }
 
 impl PackWriter {
@@ -278,12 +280,14 @@ impl PackWriter {
             return Ok(());
         }
         let idle = window.minute() / 2;
-        cuts.due = time
-            + if rows.is_empty() {
-                idle
-            } else {
-                SETTLING.min(idle)
-            };
+        if !rows.is_empty() {
+            cuts.settled = time + SETTLING.min(idle);
+        }
+        cuts.due = if time < cuts.settled {
+            cuts.settled
+        } else {
+            time + idle
+        };
         let is_base = cuts.since_base >= CUTS_A_BASE || time - cuts.base >= window.hour();
         if is_base {
             rows = cut::rows(&LogStates::new(), &logs.states);

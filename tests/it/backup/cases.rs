@@ -368,3 +368,15 @@ async fn damage_to_an_old_journal_does_not_stop_the_window() {
     cluster.write(150).await;
     assert_eq!(cluster.keys(".log").await, []);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_follows_the_last_record_by_seconds_even_if_a_setting_changes_between() {
+    let mut cluster = with_events(StoreOptions::default()).await;
+    let written = cluster.now() - 1000;
+    cluster.record(
+        4,
+        &[&[2], &text("events"), &text("retention.ms"), &text("1")],
+    );
+    cluster.idle(4).await;
+    assert_eq!(*cluster.status().await.window.end(), written + 3000);
+}

@@ -164,7 +164,7 @@ final class BackupIT {
   /** Returns a time of the backup by which all that has happened so far is settled. */
   private Instant awaitBackup() throws Exception {
     long now = System.currentTimeMillis();
-    await("a cut", () -> status().at("/brokers/0/complete_to").asLong() >= now + 1000);
+    await("a cut", () -> status().at("/brokers/0/complete_to").asLong() >= now + 2100);
     return Instant.ofEpochMilli(status().get("to").asLong());
   }
 
