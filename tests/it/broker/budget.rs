@@ -7,8 +7,8 @@ use segue::replication::{ReadBuffer, ReplicationBudget, Replicator, StartAt, Sta
 use tokio::time::sleep;
 
 use super::*;
-use crate::replication::memory_log::MemoryLog;
 use crate::replication::recorder::Recorder;
+use crate::support::memory_log::MemoryLog;
 
 fn buffer(end: i64, budget: &ReplicationBudget) -> (Arc<MemoryLog>, ReadBuffer) {
     let log = MemoryLog::new();

@@ -12,9 +12,9 @@ use segue::{Result, Segue};
 use super::*;
 use crate::log::fixtures::{ONE_EPOCH, timestamp};
 use crate::log::harness::{FORKED, from_offset, open, paged, streamed};
-use crate::replication::memory_log::MemoryLog;
 use crate::support::assert_fails;
 use crate::support::formats::{Framed, HEADER, SWITCH, framed};
+use crate::support::memory_log::MemoryLog;
 use crate::support::segments::{LOG, delete_object, key, keys, put_object};
 
 fn entries(offsets: Range<i64>, epochs: Epochs<'_>) -> Vec<Batch> {

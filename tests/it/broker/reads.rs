@@ -4,7 +4,7 @@ use segue::format::{Batch, BatchBuilder};
 use segue::log::{LogSource, TieredLog};
 
 use super::*;
-use crate::replication::memory_log::MemoryLog;
+use crate::support::memory_log::MemoryLog;
 
 /// Producer 1 aborts 0 and 5 at 8, producer 2 commits 1 at 3 and aborts 4 at 6, and producer 3 has 9 open.
 fn entry(offset: i64, epoch: i32) -> Batch {
@@ -57,7 +57,7 @@ async fn answers_are_the_same_wherever_the_tiers_meet_and_as_that_moves() {
                     .segment_closed(ClosedSegment::bytes(bytes, tiered..=border - 1))
                     .unwrap();
                 until_deletable(&orders, border).await;
-                hot.set_local_start(border);
+                hot.delete_locally(border);
                 tiered = border;
             }
             assert_eq!(log.last_stable_offset().await.unwrap(), 9, "{border}");
@@ -97,7 +97,7 @@ async fn an_abort_on_a_dead_branch_is_forgotten() {
     let log = TieredLog::new(hot.clone(), cold).unwrap();
     assert_eq!(committed(&log, 0).await, [1, 2, 7]);
 
-    hot.fork(8, 2);
+    hot.fork_as(8, 2);
     assert_eq!(log.last_stable_offset().await.unwrap(), 0);
     hot.push(BatchBuilder::commit(8, 2, 1, 0).unwrap());
 

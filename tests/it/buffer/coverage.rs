@@ -4,9 +4,9 @@ use segue::ErrorKind;
 use segue::format::Position;
 use segue::log::Page;
 
-use super::broker::batch;
 use super::rig::{ALL, Rig, bases, bytes_of};
 use crate::support::formats::split_tested;
+use crate::support::memory_log::batch;
 use crate::support::metrics::Logs;
 use crate::support::{MIB, assert_fails};
 
@@ -141,7 +141,7 @@ async fn a_page_with_batches_out_of_place_is_logged_and_served_uncached() {
 #[tokio::test(start_paused = true)]
 async fn a_batch_of_the_wrong_epoch_is_neither_served_nor_kept() {
     let rig = Rig::with(1).await;
-    let page = Page::new(vec![batch(0, 7, 1)], 1);
+    let page = Page::new(vec![batch(0..1, 7)], 1);
     rig.hot.lock().answers.push_back(Ok(page));
     let outcome = rig.buffer.read(Position::at(0), ALL).await;
     assert_fails(outcome, ErrorKind::Corrupt, "epoch 7");
@@ -201,7 +201,7 @@ async fn a_new_capacity_applies_at_once() {
 async fn a_buffered_batch_does_not_keep_alive_the_block_that_it_was_cut_from() {
     let rig = Rig::with(2).await;
     let block =
-        bytes::Bytes::from([&batch(0, 0, 1).bytes()[..], &batch(1, 0, 1).bytes()[..]].concat());
+        bytes::Bytes::from([&batch(0..1, 0).bytes()[..], &batch(1..2, 0).bytes()[..]].concat());
     let first = split_tested(block.clone()).remove(0);
     rig.hot
         .lock()

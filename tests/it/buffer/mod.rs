@@ -2,7 +2,6 @@
 //!
 //! The simulation of the whole stack builds on the modules that are public here.
 
-pub mod broker;
 mod coverage;
 pub mod interleave;
 mod metrics;

@@ -8,11 +8,12 @@ use segue::format::Position;
 use segue::prefetch::PrefetchOptions;
 use tokio::time::timeout;
 
-use super::broker::Broker;
 use super::interleave::interleave;
 use super::seeds::{Run, run_seeds};
 use super::stack::Stack;
-use super::steps::{self, ENDLESS, EVENTS, Pausing};
+use super::steps::{self, ENDLESS, EVENTS};
+use crate::support::memory_log::MemoryLog;
+use crate::support::probe::Probe;
 use crate::support::store::{Fault, TestStore};
 use crate::support::{KIB, ms, secs};
 
@@ -28,9 +29,9 @@ async fn simulate(run: Arc<Run>) {
     // Bodies come a batch or two at a time, so that the log can change in the middle of a page.
     let (store, delays) = (TestStore::default().with_pace(256, ms(1)), run.clone());
     store.set_rule(move |_| Fault::Delay(ms(delays.pick(0..=4))));
-    let broker = Broker::empty();
+    let broker = MemoryLog::empty();
     broker.append(8, 2);
-    let hot = Arc::new(Pausing(broker.clone(), run.clone()));
+    let hot = Arc::new(Probe::pausing(broker.clone(), run.clone()));
     let options = PrefetchOptions::default().memory(128 * KIB);
     let stack = Stack::new(broker, hot, store.bucket(), &options);
     stack.remote.refresh().await.unwrap();

@@ -1,4 +1,4 @@
-//! All that lies between a [`Broker`], a store and a reader, and the host's work on it.
+//! All that lies between a [`MemoryLog`], a store and a reader, and the host's work on it.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -13,8 +13,8 @@ use segue::{RemoteStorageManager, Result, Segue};
 use tempfile::NamedTempFile;
 use tokio::time::sleep;
 
-use super::broker::{Broker, Moment};
 use crate::support::formats::{tested_header, tested_name, tested_stack};
+use crate::support::memory_log::{MemoryLog, Moment};
 use crate::support::ms;
 use crate::support::segments::Segment;
 
@@ -22,7 +22,7 @@ use crate::support::segments::Segment;
 const DELETE_DELAY_MS: u64 = 10;
 
 pub struct Stack {
-    pub broker: Arc<Broker>,
+    pub broker: Arc<MemoryLog>,
     pub segue: Segue,
     /// The host's own handle on the cold tier. The buffer's has the same catalog.
     pub remote: RemoteLog,
@@ -33,7 +33,7 @@ pub struct Stack {
 impl Stack {
     /// `hot` stands before `broker`. The catalog is not loaded, and the buffer is off.
     pub fn new(
-        broker: Arc<Broker>,
+        broker: Arc<MemoryLog>,
         hot: Arc<dyn LogSource>,
         bucket: Bucket,
         options: &PrefetchOptions,

@@ -1,18 +1,13 @@
 //! The random steps of a log's writer, its tiering and its readers. Each read is checked against
-//! the states that the [`Broker`] went through while it ran.
+//! the states that the [`MemoryLog`] went through while it ran.
 
-use std::sync::Arc;
-
-use async_trait::async_trait;
 use segue::format::{Batch, Position};
-use segue::log::{LogSource, LogView, Page};
 use segue::replication::Delivery;
-use segue::storage::TopicIdPartition;
 use segue::{ErrorKind, Result};
 
-use super::broker::{Broker, Moment, SKIPPED, WRONG};
 use super::seeds::Run;
 use super::stack::Stack;
+use crate::support::memory_log::{MemoryLog, Moment, SKIPPED, WRONG};
 
 pub const OVER_BUDGET: &str = "THE BUDGET WAS EXCEEDED";
 pub const ENDLESS: &str = "AN OPERATION NEVER ENDED";
@@ -45,40 +40,6 @@ const MOST_RECORDS: i64 = 3;
 
 /// Above what a batch of [`MOST_RECORDS`] costs the buffer.
 const BATCH_COST: u64 = 320;
-
-/// A hot log that may pause before and after each read, so that its answers can be out of date.
-pub struct Pausing(pub Arc<Broker>, pub Arc<Run>);
-
-impl Pausing {
-    async fn around<T>(&self, read: impl Future<Output = T>) -> T {
-        self.1.nap(1).await;
-        let seen = read.await;
-        self.1.nap(2).await;
-        seen
-    }
-}
-
-#[async_trait]
-impl LogSource for Pausing {
-    fn partition(&self) -> &TopicIdPartition {
-        self.0.partition()
-    }
-
-    async fn view(&self) -> Result<LogView> {
-        self.around(self.0.view()).await
-    }
-
-    async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {
-        if self.1.chance(0.05) {
-            return Ok(Page::new(Vec::new(), offset));
-        }
-        self.around(self.0.read(offset, max_bytes)).await
-    }
-
-    async fn changed(&self, seen: &LogView) -> Result<()> {
-        self.0.changed(seen).await
-    }
-}
 
 pub fn any_capacity(run: &Run) -> u64 {
     run.choose(&CAPACITIES)
@@ -209,7 +170,7 @@ pub async fn read(run: &Run, stack: &Stack, position: &mut Position) -> Result<(
 }
 
 /// One moment must account for all of a delivery: its batches, its view and both positions.
-fn check_delivery(broker: &Broker, since: usize, from: Position, delivery: &Delivery) {
+fn check_delivery(broker: &MemoryLog, since: usize, from: Position, delivery: &Delivery) {
     let offsets = from.offset..delivery.next.offset;
     broker.check_page(since, offsets.clone(), &delivery.batches);
     let accounts = |log: &Moment| {

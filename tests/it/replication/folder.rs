@@ -17,9 +17,9 @@ use segue::{Error, Result, async_trait};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::memory_log::batch;
 use super::{CURSOR, Rig, run};
 use crate::support::assert_fails;
+use crate::support::memory_log::batch;
 
 /// About thirty batches, and two entries in each index.
 const SEGMENT_BYTES: u64 = 10_000;
@@ -224,7 +224,7 @@ async fn a_rewind_leaves_the_folder_of_the_new_branch() {
     for end in [450, 1200] {
         let (rig, to) = (transactional(), Destination::new());
         rig.catch_up(&to.sink()).await.unwrap();
-        rig.log.fork(401, 3);
+        rig.log.fork_as(401, 3);
         rig.log.append_to(end, 7);
         let rewinding = rig.builder().on_fork(OnFork::Rewind);
         run(rewinding, &to.sink()).await.unwrap();
@@ -237,7 +237,7 @@ async fn a_dead_branch_that_was_written_but_never_saved_is_discarded() {
     let (rig, to) = (Rig::new(1000), Destination::new());
     rig.catch_up(&to.sink()).await.unwrap();
     lose_saves_after(&rig, 400).await;
-    rig.log.fork(500, 2);
+    rig.log.fork_as(500, 2);
     rig.log.append_to(600, 10);
     rig.catch_up(&to.sink()).await.unwrap();
     to.assert_mirrors(&rig, "fork above the cursor").await;
@@ -248,7 +248,7 @@ async fn a_folder_does_not_take_two_branches_and_can_still_be_rewound() {
     let (rig, to) = (Rig::new(100), Destination::new());
     rig.catch_up(&to.sink()).await.unwrap();
     let (held, cursor) = (to.files(), rig.cursor().await);
-    rig.log.fork(50, 2);
+    rig.log.fork_as(50, 2);
     rig.log.append_to(200, 10);
     let continuing = rig.builder().on_fork(OnFork::Continue);
     let error = assert_fails(run(continuing, &to.sink()).await, Diverged, "one branch");

@@ -8,9 +8,9 @@ use segue::log::LogSource;
 use segue::replication::{OnFork, ReplicatorBuilder};
 use tokio::time::sleep;
 
-use super::memory_log::MemoryLog;
 use super::recorder::{Event, Recorder};
 use super::{CURSOR, Rig, follow, run};
+use crate::support::memory_log::MemoryLog;
 use crate::support::metrics::Logs;
 use crate::support::{assert_fails, secs};
 
@@ -18,7 +18,7 @@ use crate::support::{assert_fails, secs};
 async fn forked(end: i64) -> Rig {
     let rig = Rig::new(1000);
     rig.catch_up(&Recorder::durable()).await.unwrap();
-    rig.log.fork(500, 2);
+    rig.log.fork_as(500, 2);
     rig.log.append_to(end, 10);
     rig
 }
@@ -83,7 +83,7 @@ async fn a_cursor_at_the_end_of_its_epoch_is_valid_and_one_past_it_is_not() {
     for (read_to, dead) in [(500, None), (501, Some(500..501))] {
         let (rig, sink) = (Rig::new(read_to), Recorder::durable());
         rig.catch_up(&sink).await.unwrap();
-        rig.log.fork(500, 2);
+        rig.log.fork_as(500, 2);
         rig.log.append_to(600, 10);
         let error = rig.catch_up(&sink).await.err();
         assert_eq!(error.map(|error| error.offsets().unwrap()), dead);
@@ -145,7 +145,7 @@ async fn a_rewind_is_out_of_range_once_retention_has_passed_the_fork_or_the_curs
 async fn a_fork_below_the_cursors_origin_delivers_the_new_branch_from_the_fork() {
     let (rig, sink) = (Rig::new(1000), Recorder::durable());
     run(rig.by_policy(), &sink).await.unwrap();
-    rig.log.fork(980, 2);
+    rig.log.fork_as(980, 2);
     rig.log.append_to(1010, 10);
     run(rewinding(&rig), &sink).await.unwrap();
     assert_eq!(sink.bases(), [980, 990, 1000]);
@@ -158,7 +158,7 @@ async fn a_fork_in_mid_run_counts_from_what_was_delivered_and_late_acknowledgeme
         watcher.delivered(40).await;
         let old = sink.shipments();
         assert!(old[0].acks.ack_batch(&old[0].key));
-        rig.log.fork(20, 2);
+        rig.log.fork_as(20, 2);
         rig.log.append_to(50, 10);
         watcher.delivered(50).await;
         assert!(!old[2].acks.ack_batch(&old[2].key));
@@ -177,7 +177,7 @@ async fn a_stop_at_a_fork_in_mid_run_saves_so_that_the_next_run_stops_too() {
         watcher.saved(100).await;
         rig.log.append_to(1000, 10);
         watcher.delivered(1000).await;
-        rig.log.fork(500, 2);
+        rig.log.fork_as(500, 2);
         pending::<()>().await;
     });
     let error = assert_fails(following.await, Diverged, "epoch 1 ends at 500");

@@ -3,7 +3,6 @@
 mod delivery;
 mod folder;
 mod forks;
-pub mod memory_log;
 mod owners;
 pub mod recorder;
 mod starts;
@@ -18,7 +17,7 @@ use segue::replication::{
 };
 use tokio::sync::watch;
 
-use self::memory_log::MemoryLog;
+use crate::support::memory_log::MemoryLog;
 
 const CURSOR: &str = "mirror";
 

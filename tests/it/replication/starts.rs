@@ -5,10 +5,10 @@ use segue::format::Uuid;
 use segue::replication::{Beginning, PolicyScope, StartAt, State};
 use segue::storage::StoreOptions;
 
-use super::memory_log::MemoryLog;
 use super::recorder::Recorder;
 use super::{Rig, run};
 use crate::support::assert_fails;
+use crate::support::memory_log::MemoryLog;
 
 #[tokio::test(start_paused = true)]
 async fn a_cursor_that_started_at_latest_resumes_there_before_any_acknowledgement() {
@@ -36,7 +36,7 @@ async fn a_cursor_that_started_at_latest_resumes_there_before_any_acknowledgemen
 async fn earliest_by_policy_is_the_oldest_retained_record_even_if_it_is_cold() {
     let rig = Rig::new(50);
     rig.log.retain_from(25);
-    rig.log.set_local_start(40);
+    rig.log.delete_locally(40);
     let scope = PolicyScope::Namespace("eu".into());
     let set = rig.state.set_start_policy(&scope, StartAt::Earliest);
     set.await.unwrap();

@@ -12,9 +12,9 @@ use segue::log::LogSource;
 use segue::replication::{AckLimits, AckTracker, OnFork, Receipt, SavedCursor, Shipment, Sink};
 
 use super::folder::Destination;
-use super::memory_log::batch;
 use super::{Rig, run};
 use crate::support::assert_fails;
+use crate::support::memory_log::batch;
 
 fn append(to: &Destination, base: i64, bytes: &[u8]) {
     let mut options = fs::File::options();
@@ -82,7 +82,7 @@ async fn a_takeover_is_seen_through_rolls_retention_and_a_fork_of_the_source() {
     append(&to, 700, batch(700..705, 2).bytes());
     append(&to, 705, &[]);
     fs::remove_file(to.file(0, "log")).unwrap();
-    rig.log.fork(500, 3);
+    rig.log.fork_as(500, 3);
     assert_refused(&rig, &to, "now end at 705").await;
 }
 

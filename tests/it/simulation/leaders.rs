@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use crate::buffer::seeds::{Run, assert_repeatable, run_seeds};
 use crate::log::fixtures::joined;
 use crate::log::harness::{extent, history, open, stack};
-use crate::replication::memory_log::batch;
+use crate::support::memory_log::batch;
 use crate::support::segments::partition;
 use crate::support::store::{Fault, TestStore};
 use crate::support::{ms, secs};

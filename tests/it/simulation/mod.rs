@@ -3,8 +3,8 @@
 //! A broker writes, forks, tiers and expires its log, while readers of every kind and a replicator
 //! use it. The store misbehaves, callers are dropped, and the stack crashes and starts again. Then
 //! the faults stop, and everything must finish. Five things hold throughout, and a failure starts
-//! with the words of the one that did not: [`WRONG`](crate::buffer::broker::WRONG),
-//! [`SKIPPED`](crate::buffer::broker::SKIPPED), [`OVER_BUDGET`](steps::OVER_BUDGET),
+//! with the words of the one that did not: [`WRONG`](crate::support::memory_log::WRONG),
+//! [`SKIPPED`](crate::support::memory_log::SKIPPED), [`OVER_BUDGET`](steps::OVER_BUDGET),
 //! [`ENDLESS`](steps::ENDLESS) and [`LEFT_OVER`].
 
 mod catalog;

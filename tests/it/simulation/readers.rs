@@ -6,9 +6,9 @@ use segue::{ErrorKind, RemoteStorageManager, Result};
 
 use super::NAP_MS;
 use super::world::Life;
-use crate::buffer::broker::{SKIPPED, WRONG};
 use crate::buffer::steps;
 use crate::support::KIB;
+use crate::support::memory_log::{SKIPPED, WRONG};
 use crate::support::segments::{Layout, Segment, content};
 
 pub const BYTES: &str = "a read of bytes";

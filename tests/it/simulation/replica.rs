@@ -18,8 +18,8 @@ use segue::{Error, ErrorKind, Result};
 
 use super::NAP_MS;
 use super::world::Life;
-use crate::buffer::broker::{Broker, SKIPPED, WRONG};
 use crate::buffer::seeds::Run;
+use crate::support::memory_log::{MemoryLog, SKIPPED, WRONG};
 use crate::support::ms;
 
 const CURSOR: &str = "replica";
@@ -37,7 +37,7 @@ pub const EVENTS: &[&str] = &[
 
 pub struct Replica {
     run: Arc<Run>,
-    broker: Arc<Broker>,
+    broker: Arc<MemoryLog>,
     disk: Mutex<Disk>,
     flaky: AtomicBool,
 }
@@ -53,7 +53,7 @@ struct Disk {
 }
 
 impl Replica {
-    pub fn new(run: Arc<Run>, broker: Arc<Broker>) -> Self {
+    pub fn new(run: Arc<Run>, broker: Arc<MemoryLog>) -> Self {
         Self {
             run,
             broker,

@@ -16,10 +16,11 @@ use tokio::time::timeout;
 
 use super::faults::{self, VANISHED};
 use super::replica::Replica;
-use crate::buffer::broker::Broker;
 use crate::buffer::seeds::Run;
 use crate::buffer::stack::Stack;
-use crate::buffer::steps::{self, ENDLESS, OVER_BUDGET, Pausing};
+use crate::buffer::steps::{self, ENDLESS, OVER_BUDGET};
+use crate::support::memory_log::MemoryLog;
+use crate::support::probe::Probe;
 use crate::support::segments::{Layout, Segment};
 use crate::support::store::TestStore;
 use crate::support::{KIB, ms, secs};
@@ -40,7 +41,7 @@ const TIMEOUT: Duration = secs(120);
 pub struct World {
     pub run: Arc<Run>,
     pub store: TestStore,
-    pub broker: Arc<Broker>,
+    pub broker: Arc<MemoryLog>,
     pub replica: Replica,
     /// What the byte readers read. Together they are larger than the budget.
     pub segments: Vec<Segment>,
@@ -62,7 +63,7 @@ impl World {
             segments.push(store.add(layout, number, size).await);
         }
         faults::inject(&store, &run);
-        let broker = Broker::empty();
+        let broker = MemoryLog::empty();
         broker.append(8, 2);
         Self {
             replica: Replica::new(run.clone(), broker.clone()),
@@ -87,7 +88,7 @@ impl World {
         if run.chance(0.5) {
             prefetch = prefetch.successors(Arc::new(self.segments.clone()));
         }
-        let hot = Arc::new(Pausing(self.broker.clone(), run.clone()));
+        let hot = Arc::new(Probe::pausing(self.broker.clone(), run.clone()));
         let stack = Stack::new(
             self.broker.clone(),
             hot,

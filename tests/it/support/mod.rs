@@ -1,7 +1,9 @@
 //! What the tests share: a faulty store, recognisable segments, recorders and S3 servers.
 
 pub mod formats;
+pub mod memory_log;
 pub mod metrics;
+pub mod probe;
 #[cfg(feature = "s3")]
 pub mod relay;
 #[cfg(feature = "s3")]

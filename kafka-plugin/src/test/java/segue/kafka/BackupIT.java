@@ -196,7 +196,8 @@ final class BackupIT {
     ConfigResource kept = new ConfigResource(ConfigResource.Type.TOPIC, "kept");
     try (Admin admin = cluster.admin()) {
       return List.of(
-          admin.listTopics().listings().get().toString(),
+          admin.listTopics().namesToListings().get().get("kept").topicId(),
+          admin.listTopics().names().get(),
           admin.describeConfigs(List.of(kept)).all().get().get(kept).get("retention.ms").value(),
           Set.copyOf(admin.describeAcls(AclBindingFilter.ANY).values().get()),
           admin.describeClientQuotas(ClientQuotaFilter.all()).entities().get(),

@@ -18,11 +18,11 @@ pub const WRONG: &str = "WRONG BYTES were delivered";
 pub const SKIPPED: &str = "AN OFFSET WAS PASSED that was not acknowledged, absent or reported lost";
 
 /// A batch whose values name its epoch and their offsets. Its size depends on `records` alone.
-pub fn batch(base_offset: i64, epoch: i32, records: i64) -> Batch {
-    let mut builder = BatchBuilder::new(base_offset, epoch);
-    for offset in base_offset..base_offset + records {
+pub fn batch(offsets: Range<i64>, epoch: i32) -> Batch {
+    let mut builder = BatchBuilder::new(offsets.start, epoch);
+    for offset in offsets {
         let value = format!("{epoch:8} {offset:23}");
-        builder = builder.record(0, None, Some(value.as_bytes()));
+        builder = builder.record(1000 + offset, None, Some(value.as_bytes()));
     }
     tested(builder.build().unwrap())
 }
@@ -76,30 +76,59 @@ impl Moment {
         self.history.latest_epoch().unwrap()
     }
 
+    fn push(&mut self, batch: Batch) {
+        assert!(batch.base_offset() >= self.end);
+        self.end = batch.next_offset();
+        Arc::make_mut(&mut self.batches).push(batch);
+    }
+
     fn view(&self) -> LogView {
         LogView::new(self.start..self.end, self.history.clone()).with_local_start(self.local_start)
     }
 }
 
-pub struct Broker {
+pub struct MemoryLog {
     partition: TopicIdPartition,
     moments: Mutex<Vec<Arc<Moment>>>,
     changes: Notify,
+    /// Whether it stands for both tiers, and so reads below its local start.
+    is_whole: bool,
+    /// What its next reads fail with.
+    failures: Mutex<Vec<ErrorKind>>,
 }
 
-impl Broker {
-    /// An empty log in epoch 0.
+impl MemoryLog {
+    /// An empty hot log in epoch 0.
     pub fn empty() -> Arc<Self> {
+        Self::of(
+            TopicIdPartition::new(Uuid::from_name(b"events"), "events", 0).unwrap(),
+            0,
+            false,
+        )
+    }
+
+    /// Both tiers of an empty `orders-0`, whose leader has epoch 1.
+    pub fn new() -> Arc<Self> {
+        Self::with_topic_id(Uuid::from_u128(1))
+    }
+
+    pub fn with_topic_id(id: Uuid) -> Arc<Self> {
+        Self::of(TopicIdPartition::new(id, "orders", 0).unwrap(), 1, true)
+    }
+
+    fn of(partition: TopicIdPartition, epoch: i32, is_whole: bool) -> Arc<Self> {
         let first = Moment {
             batches: Arc::default(),
-            history: EpochHistory::new([(0, 0)]).unwrap(),
+            history: EpochHistory::new([(epoch, 0)]).unwrap(),
             start: 0,
             local_start: 0,
             tiered: 0,
             end: 0,
         };
         Arc::new(Self {
-            partition: TopicIdPartition::new(Uuid::from_name(b"events"), "events", 0).unwrap(),
+            partition,
+            is_whole,
+            failures: Mutex::default(),
             moments: Mutex::new(vec![Arc::new(first)]),
             changes: Notify::new(),
         })
@@ -133,13 +162,21 @@ impl Broker {
 
     /// Appends `count` batches of `records` each.
     pub fn append(&self, count: usize, records: i64) {
+        self.append_to(self.now().end + count as i64 * records, records);
+    }
+
+    /// Appends batches of `records` each, until the log ends at `end`.
+    pub fn append_to(&self, end: i64, records: i64) {
         self.change(|log| {
-            for _ in 0..count {
-                let new = batch(log.end, log.epoch(), records);
-                log.end = new.next_offset();
-                Arc::make_mut(&mut log.batches).push(new);
+            while log.end < end {
+                log.push(batch(log.end..end.min(log.end + records), log.epoch()));
             }
         });
+    }
+
+    /// Appends a batch of the current epoch, at the log's end or after a gap.
+    pub fn push(&self, batch: Batch) {
+        self.change(|log| log.push(batch));
     }
 
     /// Appends offsets that have no batch, as compaction leaves them.
@@ -149,6 +186,15 @@ impl Broker {
 
     /// Elects a leader whose log ends at `offset`, or at the start if that has passed it.
     pub fn fork(&self, offset: i64) {
+        self.fork_as(offset, self.now().epoch() + 1);
+    }
+
+    /// A leader of `epoch` takes over at the log's end.
+    pub fn elect(&self, epoch: i32) {
+        self.fork_as(self.now().end, epoch);
+    }
+
+    pub fn fork_as(&self, offset: i64, epoch: i32) {
         self.change(|log| {
             let end = offset.max(log.start);
             let kept = log
@@ -157,12 +203,43 @@ impl Broker {
                 .iter()
                 .copied()
                 .filter(|entry| entry.1 < end);
-            log.history = EpochHistory::new(kept.chain([(log.epoch() + 1, end)])).unwrap();
+            log.history = EpochHistory::new(kept.chain([(epoch, end)])).unwrap();
             Arc::make_mut(&mut log.batches).retain(|batch| batch.next_offset() <= end);
             log.local_start = log.local_start.min(end);
             log.tiered = log.tiered.min(end);
             log.end = end;
         });
+    }
+
+    /// Compaction removes the batches that lie wholly in `offsets`.
+    pub fn compact(&self, offsets: Range<i64>) {
+        let stays = |b: &Batch| b.base_offset() < offsets.start || b.next_offset() > offsets.end;
+        self.change(|log| Arc::make_mut(&mut log.batches).retain(stays));
+    }
+
+    /// Retention deletes what is below `start`, and its epochs with it.
+    pub fn retain_from(&self, start: i64) {
+        self.change(|log| {
+            let first = (log.history.epoch_at(start).unwrap(), start);
+            let later = log
+                .history
+                .entries()
+                .iter()
+                .copied()
+                .filter(|entry| entry.1 > start);
+            log.history = EpochHistory::new([first].into_iter().chain(later)).unwrap();
+            (log.start, log.local_start) = (start, log.local_start.max(start));
+        });
+    }
+
+    /// The next `count` reads fail.
+    pub fn fail_reads(&self, count: usize, kind: ErrorKind) {
+        *self.failures.lock() = vec![kind; count];
+    }
+
+    pub fn batches(&self) -> Vec<Batch> {
+        let log = self.now();
+        log.between(log.start..log.end).to_vec()
     }
 
     pub fn delete_locally(&self, below: i64) {
@@ -197,7 +274,7 @@ impl Broker {
 }
 
 #[async_trait]
-impl LogSource for Broker {
+impl LogSource for MemoryLog {
     fn partition(&self) -> &TopicIdPartition {
         &self.partition
     }
@@ -208,7 +285,10 @@ impl LogSource for Broker {
 
     async fn read(&self, offset: i64, max_bytes: usize) -> Result<Page> {
         let log = self.now();
-        if offset < log.local_start {
+        if let Some(kind) = self.failures.lock().pop() {
+            return Err(Error::new(kind, "the log was told to fail"));
+        }
+        if offset < log.local_start && !self.is_whole {
             return Err(not_local(offset));
         }
         log.view().check(Position::at(offset))?;
