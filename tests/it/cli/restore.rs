@@ -112,7 +112,7 @@ fn described_topics_keep_their_partitions_and_settings_and_lose_their_retention(
     let script = read(&shell, "node/segue-finish.sh");
     assert!(script.contains("--topic='orders' --add-config 'retention.ms=86400000' --delete-config 'local.retention.ms,retention.bytes'"), "{script}");
     run.prints("orders-2")
-        .prints("node/segue-finish.sh")
+        .prints("sh segue-finish.sh")
         .prints("a transaction may be back in only some")
         .prints("idle-0")
         .prints("num.partitions=4")

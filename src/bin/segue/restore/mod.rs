@@ -119,13 +119,8 @@ impl Restore {
             let advice = "repair the store, or accept the loss with --accept-holes";
             return Err(Failure::from(refusal).advise(advice));
         }
-        let folder = self.log_dir.iter().chain(&self.metadata_log_dir).next();
-        let script = folder
-            .map(|folder| folder.join(restore::SCRIPT))
-            .unwrap_or_default();
-        let report = report
-            + &report::rest(&plan, &script)
-            + &settings::lines(&plan, &self.store, self.read_only)?;
+        let report =
+            report + &report::rest(&plan) + &settings::lines(&plan, &self.store, self.read_only)?;
         let partitions = count(plan.partitions.len(), "partition");
         let brokers = Vec::from_iter(plan.brokers.iter().map(i32::to_string)).join(", ");
         if !self.dry_run {

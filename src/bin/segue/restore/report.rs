@@ -1,8 +1,6 @@
 //! What comes back, and what does not.
 
-use std::path::Path;
-
-use segue::restore::{Plan, RestoredBackup, RestoredPartition};
+use segue::restore::{Plan, RestoredBackup, RestoredPartition, SCRIPT};
 
 use crate::text::{count, or_unknown, printable, table, time};
 
@@ -59,17 +57,17 @@ pub fn partitions(plan: &Plan) -> String {
     text
 }
 
-/// All that is not a partition. `script` is where the steps that remain are written.
-pub fn rest(plan: &Plan, script: &Path) -> String {
+/// All that is not a partition.
+pub fn rest(plan: &Plan) -> String {
     let mut text = "\n".to_owned()
         + &plan
             .backup
             .as_ref()
             .map_or(WITHOUT_BACKUP.to_owned(), of_backup);
     if plan.script.is_some() {
-        let script = printable(script.as_os_str().as_encoded_bytes());
         text += &format!(
-            "Retention is held. Once you have checked the cluster, run: sh {script} --bootstrap-server HOST:PORT\n"
+            "Retention is held. Once you have checked the cluster, run this in a restored folder: \
+             sh {SCRIPT} --bootstrap-server HOST:PORT\n"
         );
     }
     let id = plan.cluster_id;

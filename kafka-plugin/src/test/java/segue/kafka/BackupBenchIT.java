@@ -1,5 +1,6 @@
 package segue.kafka;
 
+import static org.apache.kafka.common.IsolationLevel.READ_UNCOMMITTED;
 import static segue.kafka.Checks.await;
 
 import com.fasterxml.jackson.databind.ObjectMapper;
@@ -12,8 +13,10 @@ import java.util.Map;
 import java.util.Random;
 import java.util.concurrent.locks.LockSupport;
 import java.util.function.ToDoubleFunction;
+import java.util.stream.IntStream;
 import org.apache.kafka.clients.producer.Producer;
 import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.TopicPartition;
 import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 
@@ -108,6 +111,10 @@ final class BackupBenchIT {
     try {
       List<List<Integer>> replicas = Collections.nCopies(partitions, List.of(1));
       Topic topic = new Topic(cluster.start(), "load", Map.of(), 1024 * MIB, replicas);
+      try (var consumer = topic.consumer(READ_UNCOMMITTED, 0)) {
+        // A producer that is ahead of the leaders can lose its sequence, and retry for minutes.
+        consumer.endOffsets(IntStream.range(0, partitions).mapToObj(n -> new TopicPartition("load", n)).toList());
+      }
       try (Producer<byte[], byte[]> producer = topic.producer(Map.of())) {
         send(producer, partitions, 6, 4 * PACED_MIB_PER_SECOND);
         CpuProfile profile = new CpuProfile(cluster.broker(1).pid(), s3.pid());
