@@ -17,7 +17,7 @@ pub enum ErrorKind {
     NotFound,
     /// The bucket or folder itself does not exist.
     StoreNotFound,
-    /// The store refused the credentials, or there are none.
+    /// The store refused the credentials or there are none, a key is missing or disabled, or the object is archived.
     PermissionDenied,
     /// No connection to the store could be made. Retryable.
     Unreachable,
@@ -45,7 +45,8 @@ pub enum ErrorKind {
     Diverged,
     /// The log should hold offsets that no segment has. [`Error::offsets`] is the range.
     Missing,
-    /// Something has another owner, or changed since it was read.
+    /// Something has another owner, or changed since it was read. A plain object is known by its ETag, so on a store
+    /// with none, a read can mix two versions.
     Conflict,
     /// A local file could not be read or written, or the store is full.
     Io,

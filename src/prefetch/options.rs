@@ -72,7 +72,7 @@ impl Default for PrefetchOptions {
 
 impl PrefetchOptions {
     /// The bytes that downloads in flight, unread data, cached data and indexes may take together.
-    /// The default is 256 MiB and the least is 128 KiB. Bytes that a caller holds are not counted.
+    /// The default is 256 MiB, and it may be from 128 KiB to 1 TiB. Bytes that a caller holds are not counted.
     pub fn memory(mut self, bytes: u64) -> Self {
         self.memory = bytes;
         self

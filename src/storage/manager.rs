@@ -12,7 +12,7 @@ use crate::Result;
 /// next segment as a hint (KIP-1003).
 ///
 /// Four methods are required. The others are hints whose defaults do nothing more; a wrapper should
-/// pass them on.
+/// pass them on. An implementation does its own retries, and may be given a segment as bytes with no file.
 ///
 /// Positions are in bytes, and `end` is inclusive as in Kafka. An `end` of `None` or past the
 /// segment reads to its last byte. A `start` past the last byte or past `end` is an

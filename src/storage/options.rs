@@ -64,7 +64,7 @@ impl StoreOptions {
         self
     }
 
-    /// Caps all uploads together, in bytes a second. The default, 0, is no cap.
+    /// Caps all uploads together, a part at a time, in bytes a second. The default, 0, is no cap.
     pub fn upload_rate(mut self, bytes_per_second: u64) -> Self {
         self.upload_rate = Some(bytes_per_second).filter(|rate| *rate > 0);
         self

@@ -80,7 +80,7 @@ enum Command {
     Ls(ls::Ls),
     /// Write a partition's records to stdout
     Cat(cat::Cat),
-    /// Read everything, and report damage, holes and orphaned objects
+    /// Read everything, a backup too, and report damage, holes and orphaned objects
     Verify(verify::Verify),
     /// Delete a partition's oldest segments
     Retain(retain::Retain),

@@ -65,7 +65,7 @@ pub struct Upload {
     #[command(flatten)]
     transforms: TransformFlags,
 
-    /// Keep on, tiering segments as they close and partitions as they appear, until Ctrl-C
+    /// Keep on, tiering segments as they close and partitions as they appear, until Ctrl-C; it looks each second
     #[arg(short, long, conflicts_with_all = ["include_active", "dry_run", "repair"])]
     follow: bool,
 

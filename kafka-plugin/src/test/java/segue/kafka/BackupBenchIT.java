@@ -113,7 +113,8 @@ final class BackupBenchIT {
       Topic topic = new Topic(cluster.start(), "load", Map.of(), 1024 * MIB, replicas);
       try (var consumer = topic.consumer(READ_UNCOMMITTED, 0)) {
         // A producer that is ahead of the leaders can lose its sequence, and retry for minutes.
-        consumer.endOffsets(IntStream.range(0, partitions).mapToObj(n -> new TopicPartition("load", n)).toList());
+        consumer.endOffsets(
+            IntStream.range(0, partitions).mapToObj(n -> new TopicPartition("load", n)).toList());
       }
       try (Producer<byte[], byte[]> producer = topic.producer(Map.of())) {
         send(producer, partitions, 6, 4 * PACED_MIB_PER_SECOND);
