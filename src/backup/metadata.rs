@@ -65,6 +65,18 @@ const PRODUCER_STEP: i64 = 1 << 24;
 
 pub(crate) type Configs = BTreeMap<String, String>;
 
+pub(crate) fn is_on(settings: &Configs, name: &str) -> bool {
+    settings
+        .get(name)
+        .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+}
+
+pub(crate) fn is_compacted(settings: &Configs) -> bool {
+    settings
+        .get("cleanup.policy")
+        .is_some_and(|policy| policy.to_ascii_lowercase().contains("compact"))
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Metadata {
@@ -115,11 +127,6 @@ impl Metadata {
 
     pub(crate) fn settings_of(&self, resource: u8, name: &str) -> Option<&Configs> {
         self.settings.get(&resource)?.get(name)
-    }
-
-    /// A topic's setting, if it has one of its own.
-    pub(crate) fn setting(&self, topic: &str, name: &str) -> Option<&str> {
-        Some(self.settings_of(TOPIC_RESOURCE, topic)?.get(name)?)
     }
 
     /// The records of one type.

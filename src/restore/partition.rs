@@ -9,6 +9,7 @@ use super::origin::Origin;
 use super::records::{self, Record};
 use super::takeover::Seen;
 use super::topics::Topic;
+use crate::backup::metadata::is_compacted;
 use crate::backup::source::RecordPlaces;
 use crate::format::{AbortedTransaction, EpochHistory};
 use crate::log::snapshot::{Snapshot, Span, offset_set};
@@ -173,7 +174,7 @@ pub(super) async fn adopt(
             partition,
             history,
             segment_bytes: topic.segment_bytes(),
-            is_compacted: super::settings::is_compacted(&topic.settings),
+            is_compacted: is_compacted(&topic.settings),
             content: Content::LogDownload(Box::new(download)),
         },
         seen: Seen::of(&log, &stored),

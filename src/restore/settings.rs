@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::Values::{Choice, Integer, List, Ratio};
 use super::bootstrap::{KAFKA_4_1, KAFKA_4_4};
-use crate::backup::metadata::Configs;
+use crate::backup::metadata::{Configs, is_on};
 use crate::{Error, Result};
 
 /// The settings to put back once the cluster has been checked. `None` is the brokers' default.
@@ -79,18 +79,6 @@ pub(super) fn known_since(name: &str) -> Option<i16> {
         "remote.copy.lag.bytes" | "remote.copy.lag.ms" => Some(KAFKA_4_4),
         _ => None,
     }
-}
-
-pub(super) fn is_on(settings: &Configs, name: &str) -> bool {
-    settings
-        .get(name)
-        .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
-}
-
-pub(super) fn is_compacted(settings: &Configs) -> bool {
-    settings
-        .get("cleanup.policy")
-        .is_some_and(|policy| policy.to_ascii_lowercase().contains("compact"))
 }
 
 impl Values {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::described::{Described, MOST_PARTITIONS};
 use super::origin::Origin;
 use super::settings::{self, HeldConfigs, Needs};
-use crate::backup::metadata::{BROKER_RESOURCE, Configs, TOPIC_RESOURCE};
+use crate::backup::metadata::{BROKER_RESOURCE, Configs, TOPIC_RESOURCE, is_compacted, is_on};
 use crate::backup::{REMOTE_LOG_METADATA, SHARE_GROUP_STATE};
 use crate::format::Uuid;
 use crate::storage::{Bucket, TopicIdPartition, TopicKey};
@@ -158,7 +158,7 @@ impl Wanted {
                 settings: own,
             };
             let needs = Needs {
-                is_tiered: settings::is_on(&described.settings, "remote.storage.enable"),
+                is_tiered: is_on(&described.settings, "remote.storage.enable"),
                 // Retention would at once delete much of what may be the only copy.
                 holds_retention: !is_internal
                     && (self.read_only || now - origin.point.time > time::DAY),
@@ -318,10 +318,10 @@ impl Wanted {
             settings: Configs::new(),
         };
         let mut old = described.unwrap_or(&assumed).clone();
-        let is_on = settings::is_on(&old.settings, "remote.storage.enable");
+        let was_tiered = is_on(&old.settings, "remote.storage.enable");
         let needs = Needs {
             // Kafka reads no compacted topic from a bucket.
-            is_tiered: (is_on || !stored.is_empty()) && !settings::is_compacted(&old.settings),
+            is_tiered: (was_tiered || !stored.is_empty()) && !is_compacted(&old.settings),
             holds_retention: true,
             read_only: self.read_only,
             replicas: old.replicas.min(brokers),

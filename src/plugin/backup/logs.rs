@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::PACK_BYTES;
 use super::segments::{SegmentCover, Visits};
 use crate::backup::cut::{LogState, LogStates, Missed};
-use crate::backup::metadata::Metadata;
+use crate::backup::metadata::{Metadata, TOPIC_RESOURCE, is_compacted, is_on};
 use crate::backup::pack::Draft;
 use crate::backup::{REMOTE_LOG_METADATA, SHARE_GROUP_STATE};
 use crate::log::kafka::{LogDirectories, Tail};
@@ -96,11 +96,11 @@ impl Logs {
             let since = failed.get(name).map_or(broker.time, |(since, _)| *since);
             let led = known.map_or_else(|| self.open(name, since, host), Ok);
             let led = led.and_then(|mut led| {
-                let setting = |setting| metadata.setting(name.topic(), setting).unwrap_or_default();
-                let is_on = |name| setting(name).trim().eq_ignore_ascii_case("true");
-                led.is_served = is_on("remote.storage.enable");
-                led.is_tiered = led.is_served && !is_on("remote.log.copy.disable");
-                led.is_compacted = setting("cleanup.policy").contains("compact");
+                let own = metadata.settings_of(TOPIC_RESOURCE, name.topic());
+                let has = |setting| own.is_some_and(|own| is_on(own, setting));
+                led.is_served = has("remote.storage.enable");
+                led.is_tiered = led.is_served && !has("remote.log.copy.disable");
+                led.is_compacted = own.is_some_and(is_compacted);
                 led.offsets = offsets.clone();
                 self.check_history(&mut led, broker.time).map(|()| led)
             });
