@@ -8,6 +8,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures::FutureExt;
+use futures::future::BoxFuture;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::task::JoinError;
 use tokio_util::sync::CancellationToken;
@@ -15,6 +16,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::{Error, ErrorKind, Result};
+
+/// A task's result, whatever its type. tokio's code is compiled again for each type of task, so all are of one.
+type Erased = Box<dyn Any + Send>;
 
 /// Spawns tasks that stop when it is dropped. A task must therefore not own its `Tasks`.
 #[derive(Debug, Default)]
@@ -27,9 +31,17 @@ impl Tasks {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
+        let task = self.spawn_erased(erased(work));
+        task.map(restored)
+    }
+
+    fn spawn_erased(
+        &self,
+        work: BoxFuture<'static, Result<Erased>>,
+    ) -> BoxFuture<'static, Result<Erased>> {
         let work = self.0.clone().run_until_cancelled_owned(catch_panic(work));
-        let task = tokio::spawn(work);
-        joined(task).map(|outcome| outcome?.unwrap_or_else(|| Err(stopped())))
+        let task = joined(tokio::spawn(work));
+        Box::pin(task.map(|outcome| outcome?.unwrap_or_else(|| Err(stopped()))))
     }
 
     /// Starts `work`, whose outcome nobody awaits.
@@ -48,7 +60,8 @@ impl Drop for Tasks {
 pub(crate) async fn in_task<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    joined(AbortOnDropHandle::new(tokio::spawn(work.in_current_span()))).await?
+    let task = tokio::spawn(erased(work).in_current_span());
+    restored(joined(AbortOnDropHandle::new(task)).await?)
 }
 
 /// A lock that only tasks wait for and hold. Clones are handles on one value.
@@ -91,7 +104,25 @@ pub(crate) async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Res
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    joined(tokio::task::spawn_blocking(work)).await?
+    let work: Box<dyn FnOnce() -> _ + Send> = Box::new(|| work().map(erase));
+    restored(joined(tokio::task::spawn_blocking(work)).await?)
+}
+
+fn erase<T: Send + 'static>(value: T) -> Erased {
+    Box::new(value)
+}
+
+fn erased<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> BoxFuture<'static, Result<Erased>> {
+    Box::pin(work.map(|outcome| outcome.map(erase)))
+}
+
+fn restored<T: 'static>(outcome: Result<Erased>) -> Result<T> {
+    outcome?
+        .downcast()
+        .map(|value| *value)
+        .map_err(|_| stopped())
 }
 
 async fn joined<T>(task: impl Future<Output = Result<T, JoinError>>) -> Result<T> {
