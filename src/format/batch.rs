@@ -6,6 +6,7 @@ use std::fmt;
 use bytes::{Buf, Bytes};
 
 use super::layout::{MAGIC, at, attribute};
+use super::transaction::{Marker, MarkerRecord};
 use super::{Codec, Entry, EpochHistory, Format, RecordFormat, legacy};
 use crate::{Error, Result};
 
@@ -216,6 +217,16 @@ impl Batch {
     /// skip.
     pub fn is_control(&self) -> bool {
         self.attributes() & attribute::CONTROL != 0
+    }
+
+    /// Whether this is the marker that aborts its producer's open transaction.
+    pub fn is_abort_marker(&self) -> Result<bool> {
+        Ok(self.marker()? == Some(Marker::Abort))
+    }
+
+    /// How it ends a transaction, if it does.
+    pub(crate) fn marker(&self) -> Result<Option<Marker>> {
+        Ok(MarkerRecord::of(self)?.map(|record| record.marker))
     }
 
     pub(super) fn last_offset_delta(&self) -> i32 {

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Buf, BufMut, Bytes};
 
+use super::transaction::MarkerRecord;
 use super::{AbortedTransaction, Batch, BatchBuilder, Marker, wire};
 use crate::{Error, Result};
 
@@ -208,7 +209,7 @@ impl ProducerState {
             self.apply_data(id, batch);
             return Ok(None);
         }
-        let Some(record) = batch.marker_record()? else {
+        let Some(record) = MarkerRecord::of(batch)? else {
             return Ok(None);
         };
 

@@ -41,26 +41,16 @@ pub(super) struct MarkerRecord {
     pub timestamp: i64,
 }
 
-impl Batch {
-    /// Whether this is the marker that aborts its producer's open transaction.
-    pub fn is_abort_marker(&self) -> Result<bool> {
-        Ok(self.marker()? == Some(Marker::Abort))
-    }
-
-    /// How this batch ends a transaction. Data, other control batches, and markers that compaction
-    /// has emptied end none.
-    pub(crate) fn marker(&self) -> Result<Option<Marker>> {
-        Ok(self.marker_record()?.map(|record| record.marker))
-    }
-
-    pub(super) fn marker_record(&self) -> Result<Option<MarkerRecord>> {
-        if !self.is_control() {
+impl MarkerRecord {
+    /// How `batch` ends a transaction. Data, other control batches, and markers that compaction has emptied end none.
+    pub(super) fn of(batch: &Batch) -> Result<Option<Self>> {
+        if !batch.is_control() {
             return Ok(None);
         }
-        let Some(record) = self.records()?.into_iter().next() else {
+        let Some(record) = batch.records()?.into_iter().next() else {
             return Ok(None);
         };
-        let malformed = || self.corrupt("its control record is too short");
+        let malformed = || batch.corrupt("its control record is too short");
         let key = record.key.filter(|key| key.len() >= KEY_BYTES);
         let marker = match after_version(key.ok_or_else(malformed)?).get_i16() {
             kind if kind == Marker::Abort as i16 => Marker::Abort,
@@ -68,7 +58,7 @@ impl Batch {
             _ => return Ok(None),
         };
         let value = record.value.filter(|value| value.len() >= VALUE_BYTES);
-        Ok(Some(MarkerRecord {
+        Ok(Some(Self {
             marker,
             coordinator_epoch: after_version(value.ok_or_else(malformed)?).get_i32(),
             timestamp: record.timestamp,
@@ -193,7 +183,7 @@ mod tests {
     #[test]
     fn a_later_marker_version_is_read_as_far_as_it_is_known() {
         let batch = control_record(&[0, 1, 0, 1, 9], &[0, 1, 0, 0, 0, 42, 9]);
-        let record = batch.marker_record().unwrap().unwrap();
+        let record = MarkerRecord::of(&batch).unwrap().unwrap();
         assert_eq!(record.marker, Marker::Commit);
         assert_eq!(record.coordinator_epoch, 42);
     }

@@ -31,6 +31,7 @@
 //! against an oracle.
 
 mod chunks;
+mod holdings;
 mod link;
 mod network;
 mod reader;
@@ -48,6 +49,7 @@ use std::time::Duration;
 
 use self::chunks::Chunks;
 pub(super) use self::chunks::{ChunkId, RequestId};
+use self::holdings::Holdings;
 use self::link::Link;
 use self::network::Network;
 use self::readers::{EXPIRY, Readers};
@@ -249,10 +251,10 @@ impl Planner {
                 Place::Inside => {}
             }
             if let Some(cut) = reader.route.apply_hint(fetch) {
-                self.release_from(id, cut);
+                self.holdings().release_from(id, cut);
             }
         }
-        self.release_passed(id);
+        self.holdings().release_passed(id);
         self.sweep_at.get_or_insert(self.now + PERIOD);
         // The chunk at the reader's position comes before any prefetch.
         self.claim(id);
@@ -289,7 +291,7 @@ impl Planner {
         };
         reader.advance(bytes, self.now);
         self.chunks.used(chunk, reader.position);
-        if self.release_passed(id) || !self.readers.rank(id).is_active {
+        if self.holdings().release_passed(id) || !self.readers.rank(id).is_active {
             self.top_up(id);
         }
     }
@@ -456,6 +458,14 @@ impl Planner {
         (self.sweep_at, self.hedge_at) = (None, None);
     }
 
+    fn holdings(&mut self) -> Holdings<'_> {
+        Holdings {
+            readers: &mut self.readers,
+            chunks: &mut self.chunks,
+            actions: &mut self.actions,
+        }
+    }
+
     fn end_wait(&mut self, id: ReaderId) {
         if self
             .readers
@@ -480,7 +490,7 @@ impl Planner {
                     self.wake(holder);
                 }
             }
-            self.release(holder, spot);
+            self.holdings().release(holder, spot);
         }
         self.chunks.remove(id, &mut self.actions);
     }
@@ -506,7 +516,7 @@ impl Planner {
     }
 
     fn retire(&mut self, id: ReaderId) {
-        self.release_from(id, route::Spot::default());
+        self.holdings().release_from(id, route::Spot::default());
         self.readers.remove(id);
     }
 }

@@ -19,6 +19,13 @@ pub(super) struct Spot {
     pub(super) position: u64,
 }
 
+impl Spot {
+    /// Another position of the same leg.
+    pub(super) fn at(self, position: u64) -> Self {
+        Self { position, ..self }
+    }
+}
+
 pub(super) struct Leg {
     pub(super) segment: RemoteLogSegmentMetadata,
     pub(super) wanted: Range<u64>,

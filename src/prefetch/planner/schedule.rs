@@ -216,17 +216,11 @@ impl Planner {
         }
         let range = self.range_of(&target);
         let mut step = Step::Done;
-        if !reader.held.contains_key(&Spot {
-            position: range.start,
-            ..spot
-        }) {
+        if !reader.held.contains_key(&spot.at(range.start)) {
             step = self.acquire(id, spot, target, Some(self.deadline(reader, ahead)));
         }
         if let Some(reader) = self.readers.get_mut(id).filter(|_| step == Step::Done) {
-            reader.frontier = Spot {
-                position: range.end,
-                ..spot
-            };
+            reader.frontier = spot.at(range.end);
         }
         step
     }
@@ -319,14 +313,7 @@ impl Planner {
                     .start(segment, range, scratch, is_prefetch, self.now, actions)
             }
         };
-        self.hold(
-            id,
-            Spot {
-                position: range.start,
-                ..spot
-            },
-            chunk,
-        );
+        self.holdings().hold(id, spot.at(range.start), chunk);
         Step::Done
     }
 
@@ -357,57 +344,11 @@ impl Planner {
                 return false;
             }
             let excess = self.chunks.pinned() + needed - self.limit;
-            let spot = self.tail(id, spot, excess);
-            self.release(id, spot);
+            let spot = self.holdings().tail(id, spot, excess);
+            self.holdings().release(id, spot);
             self.rank(id, self.readers.rank(id).wants_more);
         }
         true
-    }
-
-    /// Parts a reader's chunk so that its end has at least `bytes`, if it can. Returns where that begins.
-    fn tail(&mut self, id: ReaderId, spot: Spot, bytes: u64) -> Spot {
-        let chunk = self
-            .readers
-            .get(id)
-            .and_then(|r| self.chunks.get(*r.held.get(&spot)?));
-        let at = chunk.map_or(0, |chunk| chunk.range.end.saturating_sub(bytes));
-        let Some((front, tail)) = self.split(id, spot, at, BLOCK as u64) else {
-            return spot;
-        };
-        self.hold(id, spot, front);
-        tail
-    }
-
-    /// Leaves to the cache whole `step`s of the start of a reader's chunk, as far as `at`. Returns them, and where the
-    /// rest begins.
-    fn split(&mut self, id: ReaderId, spot: Spot, at: u64, step: u64) -> Option<(ChunkId, Spot)> {
-        let reader = self.readers.get_mut(id)?;
-        let rest = *reader.held.get(&spot)?;
-        let chunk = self
-            .chunks
-            .get(rest)
-            .filter(|chunk| chunk.holders.len() == 1)?;
-        let bytes = at.min(chunk.filled).checked_sub(spot.position)? / step * step;
-        let at = Spot {
-            position: spot.position + bytes,
-            ..spot
-        };
-        if bytes == 0 {
-            return None;
-        }
-        reader.held_bytes =
-            reader.held_bytes - chunk.cost() + cost(&(at.position..chunk.range.end));
-        reader.held.remove(&spot);
-        reader.held.insert(at, rest);
-        Some((self.chunks.split(rest, at.position, &mut self.actions)?, at))
-    }
-
-    fn hold(&mut self, id: ReaderId, spot: Spot, chunk: ChunkId) {
-        if let Some(reader) = self.readers.get_mut(id) {
-            reader.held.insert(spot, chunk);
-            reader.held_bytes += self.chunks.get(chunk).map_or(0, Chunk::cost);
-        }
-        self.chunks.hold(chunk, (id, spot), &mut self.actions);
     }
 
     /// A reader's last chunk, unless its stream is reading that.
@@ -423,38 +364,9 @@ impl Planner {
         spares.next_back().map(|(spot, _)| *spot)
     }
 
-    /// Takes one chunk from a reader. If it is ahead of the reader, it will be planned again.
-    pub(super) fn release(&mut self, id: ReaderId, spot: Spot) {
-        let Some(reader) = self.readers.get_mut(id) else {
-            return;
-        };
-        if let Some(chunk) = reader.held.remove(&spot) {
-            reader.held_bytes -= self.chunks.get(chunk).map_or(0, |chunk| chunk.cost());
-            let end = self.chunks.get(chunk).map_or(0, |chunk| chunk.range.end);
-            if (Spot {
-                position: end,
-                ..spot
-            }) > reader.spot()
-            {
-                reader.frontier = reader.frontier.min(spot);
-            }
-            self.chunks.release(chunk, (id, spot), &mut self.actions);
-        }
-    }
-
-    /// Takes from a reader all that it holds from `spot` on.
-    pub(super) fn release_from(&mut self, id: ReaderId, spot: Spot) {
-        let Some(reader) = self.readers.get_mut(id) else {
-            return;
-        };
-        reader.replan_from(spot);
-        let spots: Vec<_> = reader.held.range(spot..).map(|(spot, _)| *spot).collect();
-        spots.into_iter().for_each(|spot| self.release(id, spot));
-    }
-
     /// Decides what a reader keeps until its next fetch, by how much of the budget there is for each.
     pub(super) fn park(&mut self, id: ReaderId) {
-        self.release_passed(id);
+        self.holdings().release_passed(id);
         let share = self.limit / (self.readers.len() as u64).max(1);
         let Some(reader) = self
             .readers
@@ -474,34 +386,8 @@ impl Planner {
         }
         // The end of its last fetch is not worth a block of memory.
         if share < fetch && taken > 0 && reader.ahead(&self.chunks) < fetch / 4 {
-            self.release_from(id, Spot::default());
+            self.holdings().release_from(id, Spot::default());
         }
-    }
-
-    /// Leaves to the cache what a reader has passed. Returns whether there was any.
-    pub(super) fn release_passed(&mut self, id: ReaderId) -> bool {
-        let mut any = false;
-        while let Some(reader) = self.readers.get_mut(id)
-            && let Some((&spot, &chunk_id)) = reader.held.first_key_value()
-            && let Some(chunk) = self.chunks.get(chunk_id)
-        {
-            let passed = reader.passed();
-            if (Spot {
-                position: chunk.range.end,
-                ..spot
-            }) <= passed
-            {
-                self.release(id, spot);
-                any = true;
-                continue;
-            }
-            // Each part costs the cache an entry, so an open stream gives up larger ones.
-            let step = reader.end.map_or(BLOCK as u64, |_| USUAL_REQUEST);
-            return (spot.leg == passed.leg
-                && self.split(id, spot, passed.position, step).is_some())
-                || any;
-        }
-        any
     }
 
     /// Has [`hedge`](Self::hedge) called when a request that has been silent `since` becomes late.

@@ -17,11 +17,12 @@ mod store;
 
 use std::sync::Arc;
 
+use futures::future::join_all;
 use object_store::ObjectStore;
 
 use self::group::Groups;
 use self::key::Scope;
-use self::record::Records;
+use self::record::{Records, is_present};
 use self::store::{FolderStore, MemoryStore, ObjectsStore};
 use crate::Result;
 use crate::storage::StoreOptions;
@@ -134,6 +135,74 @@ impl State {
     /// whose id it has, and such a topic policy applies where the namespace has none.
     pub fn with_namespace(&self, namespace: &str) -> Result<Self> {
         Ok(self.within(self.scope.with_namespace(namespace)?))
+    }
+
+    /// Sets the policy of `scope`, even over a damaged one. Cursors that exist do not move.
+    pub async fn set_start_policy(&self, scope: &PolicyScope, start_at: StartAt) -> Result<()> {
+        let key = self.scope.policy(scope)?;
+        let set = self.records.update::<policy::Stored, _>(&key, |found| {
+            is_present(found)?;
+            Ok(Some(policy::Stored { start_at }))
+        });
+        set.await.map(drop)
+    }
+
+    /// The policy that is set on `scope` itself.
+    pub async fn start_policy(&self, scope: &PolicyScope) -> Result<Option<StartAt>> {
+        let key = self.scope.policy(scope)?;
+        let stored = self.records.read::<policy::Stored>(&key).await?;
+        Ok(stored.map(|stored| stored.start_at))
+    }
+
+    /// Removes the policy of `scope`, even a damaged one, and says whether there was one.
+    pub async fn remove_start_policy(&self, scope: &PolicyScope) -> Result<bool> {
+        let key = self.scope.policy(scope)?;
+        let present = is_present(self.records.read::<policy::Stored>(&key).await)?;
+        if present {
+            self.records.store.delete(&key).await?;
+        }
+        Ok(present)
+    }
+
+    /// Where a new cursor on `topic` in `namespace` starts, and the scope that decided it.
+    ///
+    /// The first that is set wins: the topic's policy in this cluster, its global one, the
+    /// namespace's, the broker's. With none, it is [`StartAt::Latest`] and no scope. In a
+    /// [namespace](Self::with_namespace), the topic's policies there come before those outside it.
+    ///
+    /// # Errors
+    ///
+    /// A policy that could have decided and cannot be read is an error; it is never passed over.
+    pub async fn resolve_start(
+        &self,
+        namespace: Option<&str>,
+        topic: Option<&str>,
+    ) -> Result<(StartAt, Option<PolicyScope>)> {
+        let outer = self.scope.outer().map(|scope| self.within(scope));
+        let mut levels = Vec::new();
+        for (state, topic) in [self]
+            .into_iter()
+            .chain(&outer)
+            .filter_map(|state| Some((state, topic?)))
+        {
+            let scopes = [PolicyScope::Topic, PolicyScope::GlobalTopic];
+            levels.extend(scopes.map(|scope| (state, scope(topic.to_owned()))));
+        }
+        let namespace = namespace.or(self.scope.namespace());
+        levels.extend(namespace.map(|label| (self, PolicyScope::Namespace(label.to_owned()))));
+        levels.push((self, PolicyScope::Broker));
+        let reads = Vec::from_iter(
+            levels
+                .iter()
+                .map(|(state, scope)| state.start_policy(scope)),
+        );
+        let policies = join_all(reads).await;
+        for ((_, scope), policy) in levels.into_iter().zip(policies) {
+            if let Some(start_at) = policy? {
+                return Ok((start_at, Some(scope)));
+            }
+        }
+        Ok((StartAt::default(), None))
     }
 
     fn within(&self, scope: Scope) -> Self {

@@ -5,7 +5,7 @@ use object_store::path::Path;
 
 use crate::format::Uuid;
 use crate::storage::LogSegmentData;
-use crate::storage::client::Client;
+use crate::storage::client::{Client, Upload};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
@@ -94,9 +94,8 @@ impl Scratch<'_> {
     async fn write(&self) -> Result<()> {
         // Uploaded like segment data, so that the storage class applies.
         let data = LogSegmentData::from_bytes(SMALL);
-        self.client
-            .upload(&self.path("a")?, &data, SMALL.len() as u64)
-            .await?;
+        let upload = Upload::open(self.client, self.path("a")?, &data, SMALL.len() as u64);
+        upload.await?.plain().await?;
         self.client.put(&self.path("b")?, SMALL.into()).await
     }
 
@@ -144,9 +143,9 @@ impl Scratch<'_> {
         let (path, part) = (self.path("large")?, self.client.part_size());
         let bytes = Bytes::from([&vec![0; part as usize], SMALL].concat());
         let size = bytes.len() as u64;
-        self.client
-            .upload(&path, &LogSegmentData::from_bytes(bytes), size)
-            .await?;
+        let data = LogSegmentData::from_bytes(bytes);
+        let upload = Upload::open(self.client, path.clone(), &data, size);
+        upload.await?.plain().await?;
         match self
             .client
             .download(path, part..size, size)
@@ -160,7 +159,7 @@ impl Scratch<'_> {
     }
 
     async fn conditional(&self) -> Result<()> {
-        let (client, path) = (self.client, self.path("swapped")?);
+        let client = self.client;
         if client.is_folder() {
             // Cursors in a folder use file locks instead of conditional writes.
             let file = std::path::Path::new(client.name()).join(self.path("b")?.as_ref());
@@ -173,7 +172,8 @@ impl Scratch<'_> {
             };
             return blocking(lock).await;
         }
-        let swap = |text: &'static str, expected| client.swap(&path, text.into(), expected, LIMIT);
+        let object = client.guarded(&self.key("swapped"), LIMIT)?;
+        let swap = |text: &'static str, expected| object.swap(text.into(), expected);
         let first = swap("first", None).await?;
         require(
             first.is_some(),

@@ -9,7 +9,7 @@ use super::checksums::{Checksums, block_size};
 use super::layout::{INDEXES, LOG, MANIFEST, Name};
 use super::manifest::{Form, Manifest};
 use super::read::Reader;
-use crate::storage::client::Client;
+use crate::storage::client::{Client, Upload, head_of};
 use crate::storage::custom::{CustomField, custom_metadata};
 use crate::storage::transform::{Encoder, HEAD_BYTES, Transforms};
 use crate::storage::{IndexType, LogSegmentData, Packing, RemoteLogSegmentMetadata};
@@ -51,7 +51,7 @@ impl Copier<'_> {
             // Only Kafka's batches say whether they are compressed.
             let head = if self.transforms.needs_head() && meta.is_kafka() {
                 let length = HEAD_BYTES.min(meta.size());
-                self.client.head_of(data, length).await?
+                head_of(data, length).await?
             } else {
                 Vec::new()
             };
@@ -103,10 +103,9 @@ impl Copier<'_> {
                 "a plain object has no place for a data key, so it cannot be encrypted"
             }
             false => {
-                return self
-                    .client
-                    .upload(&self.reader.path(meta, LOG)?, data, meta.size())
-                    .await;
+                let path = self.reader.path(meta, LOG)?;
+                let upload = Upload::open(self.client, path, data, meta.size());
+                return upload.await?.plain().await;
             }
         };
         Err(Error::invalid(problem).context(meta))
@@ -138,14 +137,11 @@ impl Copier<'_> {
         // Rejects an oversized manifest before anything is written.
         let (mut form, mut data_bytes) = (Form::plain(size), size);
         encode(Form::plain(size))?;
+        let upload = Upload::open(client, log, data, size).await?;
         let (block_size, blocks) = match encoder {
-            None => {
-                let blocks = client.upload_in_blocks(&log, data, size, block_size(size));
-                (block_size(size), blocks.await?)
-            }
+            None => (block_size(size), upload.in_blocks(block_size(size)).await?),
             Some(encoder) => {
-                let chunks = client.upload_encoded(&log, data, size, encoder.clone());
-                let chunks = chunks.await?;
+                let chunks = upload.encoded(encoder.clone()).await?;
                 let sizes = Vec::from_iter(chunks.iter().map(|chunk| chunk.size));
                 form.chunks = encoder.chunk_index(size, &sizes)?;
                 (form.compressed, form.key) = (encoder.compresses, encoder.wrapped_key());

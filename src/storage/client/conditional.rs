@@ -21,55 +21,42 @@ pub(super) fn version_of(e_tag: Option<String>, generation: Option<String>) -> O
     Some(generation.map_or(e_tag.clone(), |generation| format!("{e_tag}\n{generation}")))
 }
 
-impl Client {
-    /// An object of at most `limit` bytes and its version, if it exists.
-    pub(crate) async fn get_versioned(
-        &self,
-        path: &Path,
-        limit: u64,
-    ) -> Result<Option<(Bytes, String)>> {
-        let object = match self.get(path, limit).await {
+/// An object of at most `limit` bytes that is only written if it has an expected version.
+pub(crate) struct Guarded<'a> {
+    pub(super) client: &'a Client,
+    pub(super) path: Path,
+    pub(super) limit: u64,
+}
+
+impl Guarded<'_> {
+    /// Its bytes and its version, if it exists.
+    pub(crate) async fn get(&self) -> Result<Option<(Bytes, String)>> {
+        let object = match self.client.get(&self.path, self.limit).await {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             object => object?,
         };
         let version = object.version.ok_or_else(|| {
             let message = "the store gives no ETags, so it cannot keep cursors; use another";
-            Error::new(ErrorKind::Unsupported, message).context(self.name())
+            Error::new(ErrorKind::Unsupported, message).context(self.client.name())
         });
         Ok(Some((object.bytes, version?)))
     }
 
-    /// Writes an object unless it exists. A store with no conditional writes overwrites it, so read it
-    /// back to learn who won.
-    pub(crate) async fn create(&self, path: &Path, bytes: Bytes) -> Result<()> {
-        let stored = self.stored(path);
-        match self
-            .send_put(&stored, bytes.clone(), PutMode::Create.into())
-            .await
-        {
-            Err(error) if error.kind() == ErrorKind::Conflict => Ok(()),
-            Err(error) if error.kind() == ErrorKind::Unsupported => self.put(path, bytes).await,
-            written => written.map(drop),
-        }
-    }
-
     /// Writes `bytes`, which must be unique to this write, if the object has the version
-    /// `expected`. Returns the new version, or `None` if it had another. An object has at most
-    /// `limit` bytes.
+    /// `expected`. Returns the new version, or `None` if it had another.
     pub(crate) async fn swap(
         &self,
-        path: &Path,
         bytes: Bytes,
         expected: Option<&str>,
-        limit: u64,
     ) -> Result<Option<String>> {
-        let mut unquoted = self.0.unquotes.load(Relaxed);
+        let (client, path) = (self.client, &self.path);
+        let mut unquoted = client.0.unquotes.load(Relaxed);
         for _ in 0..2 {
             let mode = expected.map_or(PutMode::Create, |version| condition(version, unquoted));
-            match self.send_put(path, bytes.clone(), mode.into()).await {
+            match client.send_put(path, bytes.clone(), mode.into()).await {
                 Ok(written) => {
                     if expected.is_some() {
-                        self.0.unquotes.store(unquoted, Relaxed);
+                        client.0.unquotes.store(unquoted, Relaxed);
                     }
                     if let Some(version) = version_of(written.e_tag, written.version) {
                         return Ok(Some(version));
@@ -80,7 +67,7 @@ impl Client {
                 }
                 Err(error) => return Err(error),
             }
-            match self.get_versioned(path, limit).await? {
+            match self.get().await? {
                 Some((found, version)) if found == bytes => return Ok(Some(version)),
                 // The condition held. Ceph compares it with the ETag without its quotes.
                 Some((_, version)) if Some(version.as_str()) == expected => unquoted = !unquoted,
@@ -88,7 +75,7 @@ impl Client {
             }
         }
         let message = "the store refuses a conditional write whose condition holds";
-        Err(self.add_context(path, Error::new(ErrorKind::Unsupported, message)))
+        Err(client.add_context(path, Error::new(ErrorKind::Unsupported, message)))
     }
 }
 

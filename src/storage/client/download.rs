@@ -31,80 +31,61 @@ pub(crate) struct Object {
     pub(super) version: Option<String>,
 }
 
-impl Client {
-    /// Streams `range` of an object, which must have `size` bytes.
-    pub(crate) fn download(&self, path: Path, range: Range<u64>, size: u64) -> SegmentStream {
-        SegmentStream::new(Download::new(self, path, range, size).pieces())
-    }
-
-    /// As [`download`](Self::download), for an object that may be overwritten with other bytes. It
-    /// waits for the first piece, and resumes only from that version.
-    pub(crate) async fn download_pinned(
-        &self,
-        path: Path,
-        range: Range<u64>,
-        size: u64,
-    ) -> Result<SegmentStream> {
-        let mut download = Download::new(self, path, range, size);
-        let first = download.next().await?;
-        let version = download.version;
-        download.pinned = true;
-        let mut bytes = SegmentStream::new(stream::iter(first.map(Ok)).chain(download.pieces()));
-        bytes.version = version;
-        Ok(bytes)
-    }
-
-    /// Reads a whole object of at most `limit` bytes. A retry starts over, so the bytes are all of
-    /// one version.
-    pub(crate) async fn get(&self, path: &Path, limit: u64) -> Result<Object> {
-        let mut attempts = self.0.retry.begin(Duration::ZERO);
-        let (mut timer, mut furthest) = (BodyTimer::default(), 0);
-        loop {
-            match self
-                .try_get(path, limit, &mut attempts, (&mut timer, &mut furthest))
-                .await
-            {
-                Ok(object) => return Ok(object),
-                Err(error) => attempts.back_off(self.add_context(path, error)).await?,
-            }
+/// A retry starts over, so the bytes are all of one version.
+pub(super) async fn get(client: &Client, path: &Path, limit: u64) -> Result<Object> {
+    let mut attempts = client.0.retry.begin(Duration::ZERO);
+    let (mut timer, mut furthest) = (BodyTimer::default(), 0);
+    loop {
+        match try_get(
+            client,
+            path,
+            limit,
+            &mut attempts,
+            (&mut timer, &mut furthest),
+        )
+        .await
+        {
+            Ok(object) => return Ok(object),
+            Err(error) => attempts.back_off(client.add_context(path, error)).await?,
         }
-    }
-
-    async fn try_get(
-        &self,
-        path: &Path,
-        limit: u64,
-        attempts: &mut Attempts<'_>,
-        (timer, furthest): (&mut BodyTimer, &mut usize),
-    ) -> Result<Object> {
-        let path = self.stored(path);
-        let request = self.store().get_opts(&path, GetOptions::default());
-        let answer = attempts.send(Operation::Get, request).await?;
-        let (size, meta) = (answer.meta.size, &answer.meta);
-        let version = version_of(meta.e_tag.clone(), meta.version.clone());
-        limits::check("the object", size, limit)?;
-        let mut body = body_of(answer);
-        let mut bytes = Vec::new();
-        while let Some(piece) = attempts.receive_body(timer, body.try_next()).await? {
-            bytes.extend_from_slice(&piece);
-            if bytes.len() as u64 > size {
-                return Err(wrong_length("long"));
-            }
-            // Only getting further than before is progress, or a body that is always cut would never fail.
-            if bytes.len() > *furthest {
-                *furthest = bytes.len();
-                attempts.progressed();
-            }
-        }
-        if (bytes.len() as u64) < size {
-            return Err(wrong_length("short"));
-        }
-        let bytes = bytes.into();
-        Ok(Object { bytes, version })
     }
 }
 
-struct Download {
+async fn try_get(
+    client: &Client,
+    path: &Path,
+    limit: u64,
+    attempts: &mut Attempts<'_>,
+    (timer, furthest): (&mut BodyTimer, &mut usize),
+) -> Result<Object> {
+    let path = client.stored(path);
+    let request = client.store().get_opts(&path, GetOptions::default());
+    let answer = attempts.send(Operation::Get, request).await?;
+    let (size, meta) = (answer.meta.size, &answer.meta);
+    let version = version_of(meta.e_tag.clone(), meta.version.clone());
+    limits::check("the object", size, limit)?;
+    let mut body = body_of(answer);
+    let mut bytes = Vec::new();
+    while let Some(piece) = attempts.receive_body(timer, body.try_next()).await? {
+        bytes.extend_from_slice(&piece);
+        if bytes.len() as u64 > size {
+            return Err(wrong_length("long"));
+        }
+        // Only getting further than before is progress, or a body that is always cut would never fail.
+        if bytes.len() > *furthest {
+            *furthest = bytes.len();
+            attempts.progressed();
+        }
+    }
+    if (bytes.len() as u64) < size {
+        return Err(wrong_length("short"));
+    }
+    let bytes = bytes.into();
+    Ok(Object { bytes, version })
+}
+
+/// A range of an object, which must have a known size.
+pub(super) struct Download {
     client: Client,
     path: Path,
     /// The bytes not received yet.
@@ -118,7 +99,7 @@ struct Download {
 }
 
 impl Download {
-    fn new(client: &Client, path: Path, range: Range<u64>, size: u64) -> Self {
+    pub(super) fn new(client: &Client, path: Path, range: Range<u64>, size: u64) -> Self {
         Self {
             client: client.clone(),
             path,
@@ -131,7 +112,18 @@ impl Download {
         }
     }
 
-    fn pieces(self) -> impl Stream<Item = Result<Bytes>> {
+    /// For an object that may be overwritten with other bytes. It waits for the first piece, and resumes only from that
+    /// version.
+    pub(super) async fn pinned(mut self) -> Result<SegmentStream> {
+        let first = self.next().await?;
+        let version = self.version;
+        self.pinned = true;
+        let mut bytes = SegmentStream::new(stream::iter(first.map(Ok)).chain(self.pieces()));
+        bytes.version = version;
+        Ok(bytes)
+    }
+
+    pub(super) fn pieces(self) -> impl Stream<Item = Result<Bytes>> {
         stream::try_unfold(self, |mut download| async {
             Ok(download.next().await?.map(|piece| (piece, download)))
         })

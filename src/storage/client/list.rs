@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
+use futures::future::BoxFuture;
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
 use object_store::{ListResult, ObjectMeta};
@@ -124,8 +125,26 @@ pub(crate) struct Listing {
 }
 
 impl Listing {
+    pub(super) fn new(client: &Client, start: &str, after: Option<&str>, folders: bool) -> Self {
+        let whole = |key: &str| format!("{}{key}", client.prefix());
+        Self {
+            client: client.clone(),
+            query: Query {
+                prefix: whole(start),
+                after: after.map(whole),
+                token: None,
+                folders,
+            },
+            done: false,
+        }
+    }
+
     /// The next page. A store that does not list in order gives everything as one.
-    pub(crate) async fn next(&mut self) -> Result<Vec<Listed>> {
+    pub(crate) fn next(&mut self) -> BoxFuture<'_, Result<Vec<Listed>>> {
+        Box::pin(self.read_next())
+    }
+
+    async fn read_next(&mut self) -> Result<Vec<Listed>> {
         let (client, asked) = (self.client.clone(), self.query.clone());
         let backend = &client.0.backend;
         let mut entries = match (&backend.folder, &backend.pages) {
@@ -283,38 +302,5 @@ impl Listing {
                 Err(error) => attempts.back_off(client.add_context(parent, error)).await?,
             }
         }
-    }
-}
-
-impl Client {
-    /// The objects in `folder` and below it, from after the key `after`.
-    pub(crate) fn list(&self, folder: &str, after: Option<&str>) -> Listing {
-        self.listing(&format!("{folder}/"), after, false)
-    }
-
-    /// The folders whose keys start with `start`, which need not end at a `/`.
-    pub(crate) async fn list_folders(&self, start: &str) -> Result<Vec<String>> {
-        let folders = self.listing(start, None, true).collect().await?;
-        Ok(folders.into_iter().map(|folder| folder.key).collect())
-    }
-
-    fn listing(&self, start: &str, after: Option<&str>, folders: bool) -> Listing {
-        let whole = |key: &str| format!("{}{key}", self.prefix());
-        Listing {
-            client: self.clone(),
-            query: Query {
-                prefix: whole(start),
-                after: after.map(whole),
-                token: None,
-                folders,
-            },
-            done: false,
-        }
-    }
-
-    /// Whether a listing can start at any key and stop early, at a cost proportional to what it
-    /// returns.
-    pub(crate) fn lists_ranges(&self) -> bool {
-        self.0.backend.ordered
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! object_store's own retry loop hides throttling and has no deadline, so it is turned
 //! off, and the policy in [`retry`] serves every backend.
+//!
+//! The futures of requests are boxed. Otherwise each crate that awaits one would compile all of it again.
 
 mod classify;
 mod conditional;
@@ -19,24 +21,30 @@ mod upload;
 
 use std::borrow::Cow;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
+use futures::TryFutureExt;
+use futures::future::BoxFuture;
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
-use object_store::{Attributes, ObjectStore, PutOptions, PutResult};
+use object_store::{Attributes, ObjectStore, PutMode, PutOptions, PutResult};
 
 use self::classify::classify;
+use self::conditional::Guarded;
 #[cfg(feature = "_cloud")]
 pub(super) use self::conditional::NO_ETAG;
+use self::download::{Download, Object};
 pub(super) use self::folder::Folder;
 use self::list::Pages;
 pub(crate) use self::list::{Listed, Listing};
 use self::progress::Allowance;
 use self::retry::{Operation, Retry};
 use self::upload::Uploads;
-use super::StoreOptions;
+pub(super) use self::upload::{Upload, head_of};
+use super::{SegmentStream, StoreOptions};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
@@ -171,6 +179,89 @@ impl Client {
         exact_path(&format!("{}{key}", self.prefix()))
     }
 
+    /// Whether a listing can start at any key and stop early, at a cost proportional to what it returns.
+    pub(crate) fn lists_ranges(&self) -> bool {
+        self.0.backend.ordered
+    }
+
+    /// The size from which an upload goes in parts.
+    pub(crate) fn part_size(&self) -> u64 {
+        self.0.uploads.part
+    }
+
+    /// Reads a whole object of at most `limit` bytes.
+    pub(crate) fn get<'a>(&'a self, path: &'a Path, limit: u64) -> BoxFuture<'a, Result<Object>> {
+        Box::pin(download::get(self, path, limit))
+    }
+
+    /// Streams `range` of an object, which must have `size` bytes.
+    pub(crate) fn download(&self, path: Path, range: Range<u64>, size: u64) -> SegmentStream {
+        SegmentStream::new(Download::new(self, path, range, size).pieces())
+    }
+
+    /// The same, for an object that may be overwritten with other bytes.
+    pub(crate) async fn download_pinned(
+        &self,
+        path: Path,
+        range: Range<u64>,
+        size: u64,
+    ) -> Result<SegmentStream> {
+        Download::new(self, path, range, size).pinned().await
+    }
+
+    /// The objects in `folder` and below it, from after the key `after`.
+    pub(crate) fn list(&self, folder: &str, after: Option<&str>) -> Listing {
+        Listing::new(self, &format!("{folder}/"), after, false)
+    }
+
+    /// The folders whose keys start with `start`, which need not end at a `/`.
+    pub(crate) async fn list_folders(&self, start: &str) -> Result<Vec<String>> {
+        let folders = Listing::new(self, start, None, true).collect().await?;
+        Ok(folders.into_iter().map(|folder| folder.key).collect())
+    }
+
+    /// Writes a small object, replacing any that exists.
+    pub(crate) fn put<'a>(&'a self, path: &'a Path, bytes: Bytes) -> BoxFuture<'a, Result<()>> {
+        match self.0.backend.folder.clone() {
+            Some(folder) => Box::pin(self.put_file(folder, path, bytes)),
+            None => Box::pin(
+                self.send_put(path, bytes, PutOptions::default())
+                    .map_ok(drop),
+            ),
+        }
+    }
+
+    /// Writes an object unless it exists. A store with no conditional writes overwrites it, so read it
+    /// back to learn who won.
+    pub(crate) async fn create(&self, path: &Path, bytes: Bytes) -> Result<()> {
+        let stored = self.stored(path);
+        let written = self.send_put(&stored, bytes.clone(), PutMode::Create.into());
+        match written.await {
+            Err(error) if error.kind() == ErrorKind::Conflict => Ok(()),
+            Err(error) if error.kind() == ErrorKind::Unsupported => self.put(path, bytes).await,
+            written => written.map(drop),
+        }
+    }
+
+    /// An object of at most `limit` bytes, for compare-and-swap.
+    pub(crate) fn guarded(&self, key: &str, limit: u64) -> Result<Guarded<'_>> {
+        Ok(Guarded {
+            client: self,
+            path: self.path(key)?,
+            limit,
+        })
+    }
+
+    /// Deletes a few objects. Those that do not exist are no error.
+    pub(crate) fn delete<'a>(&'a self, paths: &'a [Path]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(delete::delete(self, paths))
+    }
+
+    /// Waits until every upload that failed or was dropped has been aborted.
+    pub(crate) async fn wait_for_aborts(&self) {
+        self.0.uploads.aborts.wait().await;
+    }
+
     fn store(&self) -> &Arc<dyn ObjectStore> {
         &self.0.backend.store
     }
@@ -227,14 +318,7 @@ impl Client {
         }
     }
 
-    /// Writes a small object, replacing any that exists.
-    pub(crate) async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
-        let Some(folder) = self.0.backend.folder.clone() else {
-            return self
-                .send_put(path, bytes, PutOptions::default())
-                .await
-                .map(drop);
-        };
+    async fn put_file(&self, folder: Arc<Folder>, path: &Path, bytes: Bytes) -> Result<()> {
         let (key, size) = (path.to_string(), bytes.len() as u64);
         self.0.uploads.admit(size).await;
         let write = move || {

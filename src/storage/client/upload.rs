@@ -48,11 +48,11 @@ const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 /// What a store's uploads share.
 #[derive(Debug)]
 pub(super) struct Uploads {
-    part: u64,
+    pub(super) part: u64,
     memory: PartMemory,
     /// Bytes a second, and when the bytes admitted so far will have been sent at that rate.
     rate: Option<(u64, Mutex<Instant>)>,
-    aborts: TaskTracker,
+    pub(super) aborts: TaskTracker,
 }
 
 impl Uploads {
@@ -98,130 +98,123 @@ fn part_size(text: &str) -> Result<u64> {
         .ok_or_else(|| Error::invalid("part_size must be from 5MiB to 1024MiB, in whole MiB"))
 }
 
-impl Client {
-    /// The size from which an upload goes in parts.
-    pub(crate) fn part_size(&self) -> u64 {
-        self.0.uploads.part
-    }
+/// The first `length` bytes of the log of `data`.
+pub(in crate::storage) async fn head_of(data: &LogSegmentData, length: u64) -> Result<Vec<u8>> {
+    let (log, mut head) = (Log::open(data, length).await?, vec![0; length as usize]);
+    blocking(move || log.read_unchecked(0, &mut head).map(|()| head)).await
+}
 
-    /// Stores the first `size` bytes of the log file of `data`.
-    pub(crate) async fn upload(&self, path: &Path, data: &LogSegmentData, size: u64) -> Result<()> {
-        let source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
-        self.upload_in_task(path, source).await.map(drop)
-    }
+/// A log on its way to an object.
+pub(in crate::storage) struct Upload {
+    client: Client,
+    path: Path,
+    source: Source,
+}
 
-    /// The same. Returns the CRC-32C of each `block` bytes, which must divide a MiB.
-    pub(in crate::storage) async fn upload_in_blocks(
-        &self,
-        path: &Path,
+impl Upload {
+    /// Of the first `size` bytes of the log of `data`.
+    pub(in crate::storage) async fn open(
+        client: &Client,
+        path: Path,
         data: &LogSegmentData,
         size: u64,
-        block: u64,
-    ) -> Result<Vec<u32>> {
-        let mut source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
-        let checksums = Arc::new(BlockChecksums::new(size, block));
-        source.checksums = Some(checksums.clone());
-        self.upload_in_task(path, source).await?;
+    ) -> Result<Self> {
+        let uploads = &client.0.uploads;
+        Ok(Self {
+            source: Source::open(data, size, uploads.part, &uploads.memory).await?,
+            client: client.clone(),
+            path,
+        })
+    }
+
+    pub(in crate::storage) async fn plain(self) -> Result<()> {
+        self.in_task().await.map(drop)
+    }
+
+    /// Returns the CRC-32C of each `block` bytes, which must divide a MiB.
+    pub(in crate::storage) async fn in_blocks(mut self, block: u64) -> Result<Vec<u32>> {
+        let checksums = Arc::new(BlockChecksums::new(self.source.size, block));
+        self.source.checksums = Some(checksums.clone());
+        self.in_task().await?;
         Ok(checksums.all.lock().clone())
     }
 
-    /// The same through `encoder`.
-    pub(in crate::storage) async fn upload_encoded(
-        &self,
-        path: &Path,
-        data: &LogSegmentData,
-        size: u64,
+    pub(in crate::storage) async fn encoded(
+        mut self,
         encoder: Arc<Encoder>,
     ) -> Result<Vec<StoredChunk>> {
-        let mut source = Source::open(data, size, self.part_size(), &self.0.uploads.memory).await?;
-        source.encoded = Some(Encoded::new(encoder));
-        let source = self.upload_in_task(path, source).await?;
-        Ok(source
-            .encoded
-            .as_ref()
-            .map(Encoded::chunks)
-            .unwrap_or_default())
-    }
-
-    /// The first `length` bytes of the log of `data`.
-    pub(in crate::storage) async fn head_of(
-        &self,
-        data: &LogSegmentData,
-        length: u64,
-    ) -> Result<Vec<u8>> {
-        let (log, mut head) = (Log::open(data, length).await?, vec![0; length as usize]);
-        blocking(move || log.read_unchecked(0, &mut head).map(|()| head)).await
+        self.source.encoded = Some(Encoded::new(encoder));
+        let encoded = self.in_task().await?.encoded;
+        Ok(encoded.as_ref().map(Encoded::chunks).unwrap_or_default())
     }
 
     /// In a task, since its parts hold the memory that all uploads share.
-    async fn upload_in_task(&self, path: &Path, source: Source) -> Result<Source> {
-        let tracked = TrackOnDrop(self.0.uploads.aborts.clone(), Arc::default());
-        let (client, path, token) = (self.clone(), path.clone(), tracked.1.clone());
+    async fn in_task(self) -> Result<Source> {
+        let tracked = TrackOnDrop(self.client.0.uploads.aborts.clone(), Arc::default());
+        let token = tracked.1.clone();
         in_task(async move {
             let _token = token;
-            client.upload_source(&path, &source).await?;
-            Ok(source)
+            self.send().await?;
+            Ok(self.source)
         })
         .await
     }
 
-    async fn upload_source(&self, path: &Path, source: &Source) -> Result<()> {
-        let (is_whole, passes) = (
-            source.size <= self.part_size(),
-            &self.0.uploads.memory.passes,
-        );
-        let _pass =
-            OptionFuture::from((source.encoded.is_some() && !is_whole).then(|| passes.acquire()))
-                .await;
-        if let Some(folder) = &self.0.backend.folder {
-            return self.copy_to_folder(folder.clone(), path, source).await;
+    async fn send(&self) -> Result<()> {
+        let Self {
+            client,
+            path,
+            source,
+        } = self;
+        let (backend, uploads) = (&client.0.backend, &client.0.uploads);
+        let is_whole = source.size <= uploads.part;
+        let pass = (source.encoded.is_some() && !is_whole).then(|| uploads.memory.passes.acquire());
+        let _pass = OptionFuture::from(pass).await;
+        if let Some(folder) = &backend.folder {
+            return self.copy_to_folder(folder.clone()).await;
         }
         if is_whole {
-            let options = PutOptions::from(self.0.backend.data_attributes.clone());
-            let send = |bytes: Bytes| self.store().put_opts(path, bytes.into(), options.clone());
-            return self
-                .send_part(path, source, source.whole().await?, send)
-                .await
-                .map(drop);
+            let options = PutOptions::from(backend.data_attributes.clone());
+            let send = |bytes: Bytes| client.store().put_opts(path, bytes.into(), options.clone());
+            return self.send_part(source.whole().await?, send).await.map(drop);
         }
-        if let Some(store) = &self.0.backend.parts {
-            return self.upload_retrying_parts(store, path, source).await;
+        if let Some(store) = &backend.parts {
+            return self.send_retrying_parts(store).await;
         }
-        let mut attempts = self.0.retry.begin(Duration::ZERO);
+        let mut attempts = client.0.retry.begin(Duration::ZERO);
         let mut first_failure = true;
-        while let Err(error) = self.upload_once(path, source).await {
+        while let Err(error) = self.send_once().await {
             if std::mem::take(&mut first_failure) {
                 attempts.progressed();
             }
-            attempts.back_off(self.add_context(path, error)).await?;
+            attempts.back_off(client.add_context(path, error)).await?;
         }
         Ok(())
     }
 
     /// Sends a part, with retries. Between them it holds no memory, so that uploads which the store throttles do not
     /// keep the others waiting.
-    async fn send_part<T, F>(
-        &self,
-        path: &Path,
-        source: &Source,
-        mut part: Part,
-        send: impl Fn(Bytes) -> F,
-    ) -> Result<T>
+    async fn send_part<T, F>(&self, mut part: Part, send: impl Fn(Bytes) -> F) -> Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
     {
+        let Self {
+            client,
+            path,
+            source,
+        } = self;
         let size = part.bytes.len() as u64;
-        let mut attempts = self.0.retry.begin(self.0.uploads.admit(size).await);
+        let mut attempts = client.0.retry.begin(client.0.uploads.admit(size).await);
         loop {
             let error = match attempts
                 .send(Operation::Put, send(part.bytes.clone()))
                 .await
             {
                 Ok(stored) => {
-                    self.0.retry.count_uploaded(size);
+                    client.0.retry.count_uploaded(size);
                     return Ok(stored);
                 }
-                Err(error) => self.add_context(path, error),
+                Err(error) => client.add_context(path, error),
             };
             let mut resumed = Instant::now();
             let pause = attempts
@@ -232,56 +225,54 @@ impl Client {
         }
     }
 
-    /// Waits until every upload that failed or was dropped has been aborted.
-    pub(crate) async fn wait_for_aborts(&self) {
-        self.0.uploads.aborts.wait().await;
-    }
-
-    async fn copy_to_folder(
-        &self,
-        folder: Arc<Folder>,
-        path: &Path,
-        source: &Source,
-    ) -> Result<()> {
+    async fn copy_to_folder(&self, folder: Arc<Folder>) -> Result<()> {
+        let Self {
+            client,
+            path,
+            source,
+        } = self;
         let key = path.to_string();
         let stage = move || folder.stage(&key);
-        let mut staged = self.on_disk(Operation::Put, path, stage).await?;
+        let mut staged = client.on_disk(Operation::Put, path, stage).await?;
         let mut parts = source.parts();
         while let Some(part) = parts.next().await {
             let part = part.await?;
             let size = part.bytes.len() as u64;
-            self.0.uploads.admit(size).await;
+            client.0.uploads.admit(size).await;
             let write = move || {
                 let part = part;
                 staged.write(&part.bytes).map(|()| staged)
             };
-            staged = self.on_disk(Operation::Put, path, write).await?;
-            self.0.retry.count_uploaded(size);
+            staged = client.on_disk(Operation::Put, path, write).await?;
+            client.0.retry.count_uploaded(size);
         }
-        self.on_disk(Operation::Put, path, || staged.commit()).await
+        client
+            .on_disk(Operation::Put, path, || staged.commit())
+            .await
     }
 
-    async fn upload_retrying_parts(
-        &self,
-        store: &Arc<dyn PartStore>,
-        path: &Path,
-        source: &Source,
-    ) -> Result<()> {
+    async fn send_retrying_parts(&self, store: &Arc<dyn PartStore>) -> Result<()> {
+        let Self {
+            client,
+            path,
+            source,
+        } = self;
         // A task of its own, so that an upload dropped while it is being created is still aborted.
-        let (client, own_store, own_path) = (self.clone(), store.clone(), path.clone());
+        let (own, own_store, own_path) = (client.clone(), store.clone(), path.clone());
         let (answer, created) = tokio::sync::oneshot::channel();
         let create = async move {
-            let attributes = &client.0.backend.data_attributes;
+            let attributes = &own.0.backend.data_attributes;
             let send = || own_store.create_multipart_opts(&own_path, attributes.clone().into());
-            let id = client
+            let id = own
                 .request(Operation::Put, &own_path, Duration::ZERO, send)
                 .await?;
             let open = Open::Numbered(own_store, id.clone());
-            Ok::<_, Error>((id, AbortOnDrop::new(&client, &own_path, open)))
+            Ok::<_, Error>((id, AbortOnDrop::new(&own, &own_path, open)))
         };
         // If the caller is gone, the guard is dropped inside this task, which `aborts` still
         // tracks.
-        self.0
+        client
+            .0
             .uploads
             .aborts
             .spawn(async move { drop(answer.send(create.await)) });
@@ -289,7 +280,7 @@ impl Client {
         let id = &id;
         let parts = source.parts().enumerate().map(|(number, part)| async move {
             let send = |bytes: Bytes| store.put_part(path, id, number, bytes.into());
-            let stored = self.send_part(path, source, part.await?, send).await?;
+            let stored = self.send_part(part.await?, send).await?;
             Ok::<_, Error>((number, stored))
         });
         let mut parts: Vec<_> = parts
@@ -300,14 +291,14 @@ impl Client {
         parts.sort_unstable_by_key(|(number, _)| *number);
         let parts: Vec<_> = parts.into_iter().map(|(_, stored)| stored).collect();
         let send = || store.complete_multipart(path, id, parts.clone());
-        if let Err(error) = self
+        if let Err(error) = client
             .request(Operation::Put, path, COMPLETE_ALLOWANCE, send)
             .await
         {
             // If an attempt succeeded but its answer was lost, the retry found no such upload, or no such parts.
-            let head = || self.store().head(path);
+            let head = || client.store().head(path);
             let landed = error.kind() == ErrorKind::Conflict
-                && (self
+                && (client
                     .request(Operation::Get, path, Duration::ZERO, head)
                     .await)
                     .is_ok_and(|found| found.size == source.stored_size());
@@ -319,20 +310,25 @@ impl Client {
         Ok(())
     }
 
-    async fn upload_once(&self, path: &Path, source: &Source) -> Result<()> {
-        let retry = &self.0.retry;
-        let attributes = self.0.backend.data_attributes.clone();
-        let create = self.store().put_multipart_opts(path, attributes.into());
+    async fn send_once(&self) -> Result<()> {
+        let Self {
+            client,
+            path,
+            source,
+        } = self;
+        let retry = &client.0.retry;
+        let attributes = client.0.backend.data_attributes.clone();
+        let create = client.store().put_multipart_opts(path, attributes.into());
         let upload = retry
             .begin(Duration::ZERO)
             .send(Operation::Put, create)
             .await?;
         let upload = Arc::new(tokio::sync::Mutex::new(upload));
-        let mut guard = AbortOnDrop::new(self, path, Open::Sequential(upload.clone()));
+        let mut guard = AbortOnDrop::new(client, path, Open::Sequential(upload.clone()));
         let in_order = source.parts().then(|part| async {
             let part = part.await?;
             let size = part.bytes.len() as u64;
-            let allowance = self.0.uploads.admit(size).await;
+            let allowance = client.0.uploads.admit(size).await;
             let sending = upload.lock().await.put_part(part.bytes.clone().into());
             Ok(async move {
                 retry.begin(allowance).send(Operation::Put, sending).await?;

@@ -20,19 +20,13 @@ impl ObjectsStore {
 #[async_trait]
 impl StateStore for ObjectsStore {
     async fn get(&self, key: &str) -> Result<Option<StateValue>> {
-        let found = self
-            .0
-            .get_versioned(&self.0.path(key)?, STATE_RECORD_BYTES)
-            .await?;
+        let found = self.0.guarded(key, STATE_RECORD_BYTES)?.get().await?;
         Ok(found.map(|(bytes, version)| StateValue::new(bytes, version)))
     }
 
     async fn put(&self, key: &str, bytes: Bytes, expected: Option<&str>) -> Result<String> {
-        let path = self.0.path(key)?;
-        let version = self
-            .0
-            .swap(&path, bytes, expected, STATE_RECORD_BYTES)
-            .await?;
+        let object = self.0.guarded(key, STATE_RECORD_BYTES)?;
+        let version = object.swap(bytes, expected).await?;
         version.ok_or_else(|| changed(key))
     }
 
