@@ -121,7 +121,9 @@ pub(crate) async fn verify(
     for (segment, error) in failed {
         let live = snapshot.live(segment);
         let lost = overlap(&error.offsets().unwrap_or_default(), &live);
-        match Some(lost).filter(|lost| !lost.is_empty() && error.is_loss()) {
+        let is_served =
+            |lost: &Range<i64>| !lost.is_empty() && snapshot.serves(segment, lost.clone());
+        match Some(lost).filter(|lost| is_served(lost) && error.is_loss()) {
             Some(lost) if covers(accepted, &lost) => found.accepted.push(lost),
             lost => {
                 found.holes.extend(lost);
@@ -176,11 +178,12 @@ pub(super) async fn damaged_spares(
     Ok(damaged)
 }
 
-/// Whether a segment has data, and is not below the start, where it is as good as deleted.
+/// Whether a segment has data, and is not as good as deleted: below the start, or swept up by the writer of its twin.
 fn is_kept(snapshot: &Snapshot, segment: &Segment) -> bool {
     let (contents, key) = (&snapshot.contents, Key::of(segment));
-    let has_data = contents.damage().get(&key).map(|damage| damage.part) != Some(Part::Data);
-    has_data && contents.get(key).is_some() && segment.end_offset() >= snapshot.layout.floor
+    let damage = contents.damage().get(&key);
+    let is_gone = damage.is_some_and(|d| d.part == Part::Data || contents.has_better_twin(key));
+    !is_gone && contents.get(key).is_some() && segment.end_offset() >= snapshot.layout.floor
 }
 
 /// What is wrong with a log, whatever its segments hold.

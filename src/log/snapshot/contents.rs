@@ -149,6 +149,15 @@ impl Contents {
         self.damage.keys().filter_map(|key| self.get(*key))
     }
 
+    /// Whether a sound copy of the same content outranks an attempt, even one that is still running. What that has
+    /// stored may then be deleted at any time.
+    pub(crate) fn has_better_twin(&self, attempt: Key) -> bool {
+        let id = attempt.id();
+        let is_sound = |s: &Segment| !s.is_compacted() && !self.damage.contains_key(&Key::of(s));
+        let mut twins = self.starting(attempt.start..attempt.start.saturating_add(1));
+        twins.any(|twin| is_sound(twin) && id.is_copy_of(twin.id()) && id < twin.id())
+    }
+
     pub(crate) fn records(&self) -> &[Record] {
         &self.records
     }

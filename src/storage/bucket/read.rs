@@ -167,7 +167,7 @@ impl Reader {
         let stored = match stored {
             // Kafka takes "not found" for "no aborts", and remembers it. Here it would be a lie.
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                let message = format!("{segment} has a manifest, but its {index} is gone");
+                let message = format!("{segment}: it has a manifest, but its {index} is gone");
                 self.forget(segment);
                 self.manifest(segment).await?;
                 return Err(Error::corrupt(message).with_source(error));
