@@ -21,8 +21,11 @@ pub(crate) struct RecordPlaces {
 impl RecordPlaces {
     /// A compacted log is taken as it was at `cleaned_by`, since the cleaner may have removed a record for the sake of one
     /// that is not restored. If the backup had not yet got all of it then, it is taken from as soon after as it had.
+    /// After an unclean election it is taken as early as can be, until the new leader has put its own copies in place.
     pub(crate) fn new(stored: &Snapshot, log: &LogState, packs: &Packs, cleaned_by: i64) -> Self {
         let at = |time| stored.as_of(time).cut(log.offsets.clone(), &log.history);
+        let is_suspect = stored.under(&log.history).cleaned_for_dead_until() > Some(cleaned_by);
+        let cleaned_by = if is_suspect { 0 } else { cleaned_by };
         let packed = packs.offsets(stored.partition(), &log.history);
         let lost = |snapshot: &Snapshot| without(&snapshot.gaps(), &packed);
         let mut snapshot = at(cleaned_by);

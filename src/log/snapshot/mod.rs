@@ -144,6 +144,20 @@ impl Snapshot {
         self.changed(|contents| later.into_iter().for_each(|key| contents.remove(key)))
     }
 
+    /// If it has compacted copies and an earlier leader's dead branch: when the first segment after that was stored, or
+    /// `i64::MAX` until one is. Any earlier copy may lack records that were removed for the sake of dead ones.
+    pub(crate) fn cleaned_for_dead_until(&self) -> Option<i64> {
+        self.segments().find(|s| s.is_compacted())?;
+        let (history, epoch) = (self.history(), |s: &Segment| {
+            s.leader_epochs().latest_epoch()
+        });
+        let is_dead = |s: &&Segment| live_end(s, history, self.live(s).start) < s.offsets().end;
+        let dead = self.segments().filter(is_dead).map(epoch);
+        let dead = dead.filter(|dead| *dead < history.latest_epoch()).max()?;
+        let later = self.segments().filter(|s| epoch(s) > dead);
+        Some(later.map(Segment::event_timestamp).fold(i64::MAX, i64::min))
+    }
+
     /// What it would be after `change`.
     pub(crate) fn changed(&self, change: impl FnOnce(&mut Contents)) -> Self {
         let mut contents = Contents::clone(&self.contents);

@@ -4,7 +4,8 @@
 //! **Compaction.** The cleaner removes a tombstone or an abort marker only after the records that it
 //! cancels. So the tiered log must never be more compacted later on than it is earlier, or those records
 //! would come back. Hence a compacted file goes up together with the same replica's copy of all before it,
-//! and nothing is added before a part that is more compacted than the writer's.
+//! and nothing is added before a part that is more compacted than the writer's. Copies that only bring
+//! records back go up newest first.
 
 use std::ops::Range;
 
@@ -74,12 +75,14 @@ pub(super) fn plan_upload(
 
     let is_ahead = follows_cleaner.is_some() && findings.only_local.is_empty();
     let is_cleaner = |f: &Outline| is_ahead && findings.only_tiered.overlaps(&f.offsets);
-    // Another cluster's cleaner may have removed records for the sake of ones that this log never had.
+    // Another cluster's cleaner, or a deposed leader's, may have removed records for the sake of ones that this log
+    // never had. They can be brought back only together with all later tombstones.
+    let can_restore = !findings.only_local.is_empty() && sides.unseen_from == i64::MAX;
+    let forked = can_restore.then(|| snapshot.cleaned_for_dead_until());
     let is_foreign = |span: Span| {
-        Some(span.segment.event_timestamp()) < follows_cleaner
+        Some(span.segment.event_timestamp()) < follows_cleaner.max(forked.flatten())
             && findings.only_local.overlaps(&span.offsets)
     };
-    // So may a deposed leader's, for its dead branch.
     let is_new = |f: &&Outline| {
         let is_cleaned = f.is_sparse() && (sides.first_gap(f).is_some() || is_cleaner(f));
         is_current && (is_cleaned || snapshot.spans(f.offsets.clone()).any(is_foreign))
@@ -102,7 +105,9 @@ pub(super) fn plan_upload(
             file: index,
             compacted: replaces || file.is_sparse(),
         };
-        if replaces || (lacks && is_cleaned) {
+        if replaces && !only_tiered && !lacks {
+            in_order.insert(0, upload);
+        } else if replaces || (lacks && is_cleaned) {
             in_order.push(upload);
             plan.warnings.extend(only_tiered.then(|| format!(
                 "{name} replaces tiered records that the broker has since compacted, since newer \
@@ -255,14 +260,7 @@ pub(super) fn plan_cleanup(
             garbage.unreadable.push(*key);
         }
     }
-    // An attempt whose id sorts before a finished copy's can never outrank it, even if it is still running.
-    let is_outranked = |orphan: &&Orphan| {
-        let start = orphan.start_offset;
-        let is_sound =
-            |s: &Segment| !s.is_compacted() && !contents.damage().contains_key(&Key::of(s));
-        let mut twins = contents.starting(start..start.saturating_add(1));
-        twins.any(|twin| is_sound(twin) && orphan.id.is_copy_of(twin.id()) && orphan.id < twin.id())
-    };
+    let is_outranked = |o: &&Orphan| contents.has_better_twin(Key::new(o.start_offset, o.id));
     garbage.orphans = Vec::from_iter(contents.orphans.iter().filter(is_outranked).cloned());
     // What has been put back must be missed if it is lost again.
     for &mark in &contents.marks {

@@ -21,11 +21,13 @@ table! {
     tiering::a_lost_object_is_put_back_and_later_segments_follow: folder segment tiers command;
     tiering::a_segment_that_cannot_be_repaired_does_not_stop_the_others: folder segment tiers command;
     tiering::a_key_whose_tombstone_was_cleaned_before_it_was_tiered_is_gone: folder segment tiers command;
+    tiering::a_key_that_was_cleaned_for_a_dead_branchs_sake_comes_back: folder segment tiers command;
     tiering::deleted_records_are_not_served: folder segment tiers command;
     tiering::a_transaction_is_followed_across_a_change_of_replica: folder segment tiers command;
     tiering::a_transaction_whose_marker_is_lost_is_not_committed: folder segment tiers command;
     tiering::offsets_that_were_never_tiered_fail_it_until_they_are_accepted: folder segment tiers command;
     tiering::a_missing_file_is_a_hole_until_it_is_repaired: folder segment tiers command;
+    tiering::a_manifest_that_lands_after_its_twin_has_swept_its_data_is_no_problem: folder segment tiers command;
     tiering::a_hole_is_filled_even_if_an_epoch_began_in_it: folder segment tiers command;
     tiering::lost_indexes_block_no_read_and_can_be_accepted: folder segment tiers command;
     tiering::filling_an_earlier_releases_hole_brings_no_record_back: folder segment tiers command;

@@ -13,7 +13,9 @@ use super::site::{Site, assert_says};
 use crate::log::fixtures::Entry::{Abort, Commit, Data, Plain};
 use crate::log::fixtures::{Folder, ONE_EPOCH, batches, joined, offsets, stored_batches, written};
 use crate::log::harness::{FORKED, describe, stack, streamed};
-use crate::support::segments::{INDEXES, LOG, MANIFEST, key, keys, partition, put_object};
+use crate::support::segments::{
+    INDEXES, LOG, MANIFEST, get_object, key, keys, partition, put_object,
+};
 use crate::support::store::{Fault, Operation};
 use crate::support::{ms, secs};
 
@@ -90,6 +92,30 @@ pub async fn a_key_whose_tombstone_was_cleaned_before_it_was_tiered_is_gone(site
         site.tier(&disk).await.unwrap();
 
         assert_eq!(site.committed().await.unwrap(), [0, 3]);
+    }
+}
+
+pub async fn a_key_that_was_cleaned_for_a_dead_branchs_sake_comes_back(site: Site) {
+    for restarts in [false, true] {
+        let (mut site, (disk, clean)) = (site.again(), before_the_cleaner());
+        site.is_compacted = true;
+        clean(&disk);
+        site.tier(&disk).await.unwrap();
+
+        // A replica that never had the tombstone is elected.
+        let (next, _) = before_the_cleaner();
+        next.set_epochs(&[(0, 0), (1, 2)]);
+        next.rewrite(2, &joined(&batches(2..4, &[(1, 2)])));
+        next.append(4, &[]);
+        site.restart();
+        if restarts {
+            site.tier(&next).await.unwrap();
+            site.restart();
+        }
+        site.tier(&next).await.unwrap();
+
+        assert_eq!(site.committed().await.unwrap(), [0, 1, 2]);
+        site.assert_sound().await;
     }
 }
 
@@ -344,6 +370,29 @@ pub async fn a_slow_sweep_cannot_hit_a_new_upload(mut site: Site) {
     assert_eq!((swept.unwrap().len(), tiered), (2, Ok(())));
     assert_eq!(site.read().await.unwrap(), batches(0..20, ONE_EPOCH));
     site.assert_sound().await;
+}
+
+pub async fn a_manifest_that_lands_after_its_twin_has_swept_its_data_is_no_problem(site: Site) {
+    for swept in [LOG, INDEXES] {
+        let (mut site, disk) = (site.again(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+        site.tier(&disk).await.unwrap();
+        let (objects, loser) = (site.objects(), site.log().await.segments().await.unwrap());
+        let mut late = Vec::new();
+        for suffix in [LOG, INDEXES, MANIFEST].into_iter().filter(|s| *s != swept) {
+            let key = key(&loser[0], suffix);
+            late.push((get_object(&objects, &key).await, key));
+        }
+        site.lose(0, LOG).await;
+        site.restart();
+        site.tier(&disk).await.unwrap();
+
+        for (bytes, key) in late {
+            put_object(&objects, &key, bytes).await;
+        }
+
+        assert_eq!(site.read().await.unwrap(), batches(0..20, ONE_EPOCH));
+        site.assert_sound().await;
+    }
 }
 
 pub async fn a_hole_is_filled_even_if_an_epoch_began_in_it(mut site: Site) {
