@@ -1,10 +1,10 @@
 //! Gives topics back to a cluster that a restore took them from by mistake.
 //!
 //! What the restored cluster has tiered has higher epochs, so it would stay the live branch. Its manifests and
-//! records are therefore *set aside*: renamed, so that they count for nothing. Giving the topic to that cluster
+//! records are therefore *set aside*: renamed, so that they count for nothing. So are the copies that its cleaner made
+//! of older segments. Giving the topic to that cluster
 //! again puts them back. Nothing is deleted.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,7 +30,8 @@ pub struct Transfer {
     pub set_aside: usize,
 }
 
-/// Makes `cluster_id` the owner of the topics with these names. With no names, it gets those that it has had.
+/// Makes `cluster_id` the owner of the topics with these names. With no names, it gets those that it has had, or that a
+/// restore of it took before it had written them.
 /// If this is interrupted, nobody can write to them until it is called again.
 ///
 /// # Errors
@@ -55,17 +56,28 @@ pub async fn set_owner(
         return absent(format!("it has no topic {name}"));
     }
 
-    let mut claimed = Vec::new();
+    let mut records = Vec::new();
     for topic in topics {
         let history = bucket.owners().history(&topic).await?;
-        let owners = Vec::from_iter(history.iter().filter_map(|(_, read)| read.clone().ok()));
+        let generation = history.last().map_or(0, |(generation, _)| *generation);
+        let owners = Vec::from_iter(history.into_iter().filter_map(|(_, read)| read.ok()));
+        records.push((topic, generation, owners));
+    }
+    let changes = records.iter().flat_map(|(.., owners)| owners.windows(2));
+    let heirs = changes.filter(|pair| is(&pair[0], cluster_id) && pair[1].is_restored());
+    let heirs = Vec::from_iter(heirs.map(|pair| pair[1].cluster_id.clone()));
+
+    let mut claimed = Vec::new();
+    for (topic, generation, owners) in records {
         let current = owners.last().cloned().unwrap_or_default();
         let own = owners.iter().rfind(|owner| is(owner, cluster_id));
-        if current.deleted_at.is_some() || (names.is_empty() && own.is_none()) {
+        let first = owners.iter().find(|owner| owner.cluster_id.is_some());
+        let was_taken = first.is_some_and(|o| o.is_restored() && heirs.contains(&o.cluster_id));
+        if current.deleted_at.is_some() || (names.is_empty() && own.is_none() && !was_taken) {
             continue;
         }
         let mut new = Owner {
-            generation: history.last().map_or(0, |(generation, _)| *generation),
+            generation,
             restored_epochs: own
                 .map(|own| own.restored_epochs.clone())
                 .unwrap_or_default(),
@@ -159,26 +171,40 @@ async fn rearrange(
         };
         let (before, number) = (open().known_snapshot().await?, partition.partition());
         let (contents, lineage) = (&before.contents, lineage(history, cluster, number));
-        let begins = |owner: &'_ Owner| {
-            let other = owner
+        let others = since.iter().filter_map(|owner| {
+            let id = owner
                 .cluster_id
                 .as_deref()
                 .filter(|id| !lineage.contains(id))?;
-            Some((*owner.restored_epochs.get(&number)?, suffix(other)))
-        };
-        let writers = BTreeMap::from_iter(since.iter().filter_map(begins));
-        let set_aside = |epoch: i32, key: String| {
-            let (_, suffix) = writers.range(..=epoch).next_back()?;
+            Some((
+                *owner.restored_epochs.get(&number)?,
+                owner.taken_at,
+                suffix(id),
+            ))
+        });
+        let others = Vec::from_iter(others);
+        let set_aside = |epoch: i32, cleaned_at: Option<i64>, key: String| {
+            let by_epoch = others
+                .iter()
+                .filter(|other| other.0 <= epoch)
+                .max_by_key(|other| other.0);
+            let by_time = || {
+                others
+                    .iter()
+                    .rfind(|other| other.1.is_some() && other.1 <= cleaned_at)
+            };
+            let (.., suffix) = by_epoch.or_else(by_time)?;
             Some((key.clone(), key + suffix))
         };
         // Records go first and come back last, so that none counts a segment that is not there.
         let records = contents.record_keys.iter();
         let mut moves =
-            Vec::from_iter(records.filter_map(|r| set_aside(r.epoch, r.key(&partition))));
+            Vec::from_iter(records.filter_map(|r| set_aside(r.epoch, None, r.key(&partition))));
         let records = moves.len();
         moves.extend(contents.starting(0..i64::MAX).filter_map(|segment| {
             set_aside(
                 segment.leader_epochs().latest_epoch()?,
+                segment.is_compacted().then(|| segment.event_timestamp()),
                 Name::of(segment).manifest_key(),
             )
         }));

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use ::metrics::counter;
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -69,6 +70,11 @@ impl Owner {
     /// Whether it is deleted, and its objects may go.
     pub(crate) fn is_gone(&self, now: i64) -> bool {
         self.deleted_at.is_some() && self.kept_until <= Some(now)
+    }
+
+    /// Whether a restore gave it to its cluster.
+    pub(crate) fn is_restored(&self) -> bool {
+        !self.restored_epochs.is_empty() || self.heir.is_some()
     }
 
     pub(crate) fn give_to(&mut self, cluster: &str) {
@@ -243,16 +249,18 @@ impl Owners {
         Ok(owner)
     }
 
-    async fn read(&self, topic: &TopicKey, generation: u64) -> Result<Owner> {
-        let path = self.client.path(&key(topic, generation))?;
-        let read = sealed::read(&self.client, &path, limits::STATE_RECORD_BYTES).await;
-        let owner = read.and_then(|owner: Owner| {
-            let misplaced = || Error::corrupt("it contradicts its key");
-            (owner.generation == generation)
-                .then_some(owner)
-                .ok_or_else(misplaced)
-        });
-        owner.map_err(|error| error.context(format_args!("the owner record {path}")))
+    fn read<'a>(&'a self, topic: &'a TopicKey, generation: u64) -> BoxFuture<'a, Result<Owner>> {
+        Box::pin(async move {
+            let path = self.client.path(&key(topic, generation))?;
+            let read = sealed::read(&self.client, &path, limits::STATE_RECORD_BYTES).await;
+            let owner = read.and_then(|owner: Owner| {
+                let misplaced = || Error::corrupt("it contradicts its key");
+                (owner.generation == generation)
+                    .then_some(owner)
+                    .ok_or_else(misplaced)
+            });
+            owner.map_err(|error| error.context(format_args!("the owner record {path}")))
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use object_store::{ObjectStore, ObjectStoreExt};
 use segue::ErrorKind::{InvalidInput, Missing, NotFound};
 use segue::storage::StoreOptions;
 
-use super::cluster::{Cluster, PLAIN, text};
+use super::cluster::{COMPACTED, Cluster, PLAIN, TIERED, text};
 use crate::cli::restore::format_dir;
 use crate::cli::shell::Shell;
 use crate::support::metrics::Metrics;
@@ -15,7 +15,7 @@ use crate::support::store::{Fault, TestStore};
 use crate::support::{assert_fails, secs};
 
 /// One broker with the topic `events`, and a window of a minute.
-async fn with_events(options: StoreOptions) -> Cluster {
+pub async fn with_events(options: StoreOptions) -> Cluster {
     let mut cluster = Cluster::start(TestStore::default(), options, 1, secs(60)).await;
     cluster.create("events", 1, PLAIN);
     cluster.write(10).await;
@@ -24,7 +24,7 @@ async fn with_events(options: StoreOptions) -> Cluster {
 
 impl Cluster {
     /// Five records a second, in each partition.
-    async fn write(&mut self, seconds: u64) {
+    pub async fn write(&mut self, seconds: u64) {
         for _ in 0..seconds {
             self.partitions
                 .iter_mut()
@@ -33,7 +33,7 @@ impl Cluster {
         }
     }
 
-    async fn keys(&self, part: &str) -> Vec<object_store::path::Path> {
+    pub async fn keys(&self, part: &str) -> Vec<object_store::path::Path> {
         let all: Vec<_> = self.store.objects().list(None).try_collect().await.unwrap();
         all.into_iter()
             .map(|object| object.location)
@@ -42,7 +42,7 @@ impl Cluster {
     }
 
     /// With a copy of the bucket as `store`, and a formatted `node`.
-    async fn shell(&self) -> Shell {
+    pub async fn shell(&self) -> Shell {
         let shell = Shell::new();
         for key in self.keys("").await {
             let (file, object) = (
@@ -379,4 +379,53 @@ async fn a_cut_follows_the_last_record_by_seconds_even_if_a_setting_changes_betw
     );
     cluster.idle(4).await;
     assert_eq!(*cluster.status().await.window.end(), written + 3000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unclean_leaders_keys_are_restored_although_its_predecessor_cleaned_them_away() {
+    let mut cluster =
+        Cluster::start(TestStore::default(), StoreOptions::default(), 2, secs(60)).await;
+    cluster.create("users", 1, COMPACTED);
+    cluster.write(10).await;
+    cluster.partitions[0].log().roll();
+    cluster.partitions[0].replicate(1, || false);
+    cluster.write(30).await;
+    cluster.partitions[0].log().roll();
+    cluster.partitions[0].log().clean(i64::MAX);
+    cluster.idle(20).await;
+
+    cluster.kill(0);
+    cluster.partitions[0].elect(1);
+
+    for seconds in [1, 3, 5, 30] {
+        cluster.write(seconds).await;
+        cluster.assert_whole(&cluster.restore(|restore| restore).await.unwrap());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tiered_topic_whose_copying_is_turned_off_is_backed_up_all_the_same() {
+    let mut cluster =
+        Cluster::start(TestStore::default(), StoreOptions::default(), 1, secs(60)).await;
+    cluster.create("orders", 1, TIERED);
+    cluster.write(10).await;
+    cluster.partitions[0].log().roll();
+    cluster.tier(0).await;
+    cluster.record(
+        4,
+        &[
+            &[2],
+            &text("orders"),
+            &text("remote.log.copy.disable"),
+            &text("true"),
+        ],
+    );
+    cluster.write(10).await;
+    cluster.partitions[0].log().roll();
+    cluster.write(180).await;
+
+    assert_eq!(cluster.keys(".log").await.len(), 2);
+    let restored = cluster.restore(|restore| restore).await.unwrap();
+    assert_eq!(restored.partitions[0].offsets, 0..1000);
+    cluster.assert_whole(&restored);
 }

@@ -84,6 +84,7 @@ pub struct Cluster {
     pub partitions: Vec<Partition>,
     /// By time, the log that each partition's leader had when it reported.
     pub reports: BTreeMap<TopicIdPartition, BTreeMap<i64, Lineage>>,
+    id: String,
     brokers: Vec<Broker>,
     window: Duration,
     metadata_end: i64,
@@ -102,6 +103,41 @@ impl Cluster {
         brokers: usize,
         window: Duration,
     ) -> Self {
+        let mut cluster = Self::formatted(store, options, brokers, window);
+        cluster.create("__remote_log_metadata", 1, PLAIN);
+        cluster.partitions.clear();
+        for node in 0..brokers {
+            cluster.restart(node).await;
+        }
+        cluster
+    }
+
+    /// Restores it onto one broker, which takes the bucket over. Each of its topics must have one partition.
+    pub async fn heir(&self) -> Self {
+        let restored = self.restore(|restore| restore.read_only(false).take_over(true));
+        let (restored, backup) = (restored.await.unwrap(), self.backup().await);
+        let mut heir = Self::formatted(self.store.clone(), self.options.clone(), 1, self.window);
+        (heir.id, heir.began) = (backup.cluster_id().unwrap().to_owned(), self.began);
+        heir.create_as(backup.id(), "__remote_log_metadata", 1, PLAIN);
+        heir.partitions.clear();
+        for Partition { id, settings, .. } in &self.partitions {
+            heir.create_as(id.topic_id(), id.topic(), 1, settings);
+            let partition = heir.partitions.last_mut().unwrap();
+            partition.epoch = partition
+                .log()
+                .load(&restored.node.path().join(id.to_string()));
+            partition.elect(0);
+        }
+        heir.restart(0).await;
+        heir
+    }
+
+    fn formatted(
+        store: TestStore,
+        options: StoreOptions,
+        brokers: usize,
+        window: Duration,
+    ) -> Self {
         let broker = |_| {
             let metadata = Folder::new("__cluster_metadata-0");
             metadata.set_epochs(ONE_EPOCH);
@@ -110,7 +146,8 @@ impl Cluster {
                 plugin: None,
             }
         };
-        let mut cluster = Self {
+        Self {
+            id: "east".to_owned(),
             store,
             options,
             partitions: Vec::new(),
@@ -119,13 +156,7 @@ impl Cluster {
             window,
             metadata_end: 0,
             began: (Instant::now(), BrokerState::default().time),
-        };
-        cluster.create("__remote_log_metadata", 1, PLAIN);
-        cluster.partitions.clear();
-        for node in 0..brokers {
-            cluster.restart(node).await;
         }
-        cluster
     }
 
     pub fn now(&self) -> i64 {
@@ -175,11 +206,18 @@ impl Cluster {
     }
 
     pub fn create(&mut self, name: &str, partitions: i32, settings: &'static [(&str, &str)]) {
-        let (id, nodes) = (
-            Uuid::from_name(format!("{name} {}", self.metadata_end).as_bytes()),
-            self.brokers.len(),
-        );
-        let bytes = id.as_u128().to_be_bytes();
+        let id = Uuid::from_name(format!("{name} {}", self.metadata_end).as_bytes());
+        self.create_as(id, name, partitions, settings);
+    }
+
+    fn create_as(
+        &mut self,
+        id: Uuid,
+        name: &str,
+        partitions: i32,
+        settings: &'static [(&str, &str)],
+    ) {
+        let (bytes, nodes) = (id.as_u128().to_be_bytes(), self.brokers.len());
         self.record(2, &[&text(name), &bytes]);
         for (setting, value) in settings {
             self.record(4, &[&[2], &text(name), &text(setting), &text(value)]);
@@ -270,7 +308,7 @@ impl Cluster {
             let mut state = BrokerState::default();
             (state.time, state.node_id) = (self.now(), node as i32);
             (state.cluster_id, state.log_dirs) =
-                (Some("east".to_owned()), vec![self.dir(node).to_owned()]);
+                (Some(self.id.clone()), vec![self.dir(node).to_owned()]);
             self.write_checkpoint(node, "replication-offset", |replica| {
                 replica.log.offsets.end
             });

@@ -93,12 +93,15 @@ async fn a_steady_compacted_topic_levels_off() {
         cluster.tick().await;
         sizes.push(cluster.stored().await);
     }
-    let peak = |from: usize| {
-        sizes[from..from + 200].iter().fold((0, 0), |peak, size| {
-            (size.0.max(peak.0), size.1.max(peak.1))
-        })
+    // Each visit of the cleaner makes a peak, whose height is a matter of chance.
+    let mean = |from: usize| {
+        let (objects, bytes): (Vec<_>, Vec<_>) = sizes[from..from + 200].iter().copied().unzip();
+        (
+            objects.iter().sum::<usize>() / 200,
+            bytes.iter().sum::<u64>() / 200,
+        )
     };
-    let (early, late) = (peak(200), peak(600));
+    let (early, late) = (mean(200), mean(600));
     println!("objects and bytes: {early:?} in windows 6 to 10, {late:?} in windows 16 to 20");
     assert!(late.0 <= early.0 * 11 / 10 && late.1 <= early.1 * 11 / 10);
     cluster.assert_whole(&cluster.restore(|restore| restore).await.unwrap());

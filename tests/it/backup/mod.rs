@@ -3,6 +3,7 @@
 mod cases;
 mod cluster;
 mod costs;
+mod heirs;
 mod replica;
 mod seeds;
 

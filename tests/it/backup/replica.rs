@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use segue::format::{Batch, BatchBuilder};
 use segue::storage::TopicIdPartition;
 
-use crate::log::fixtures::{CHECKPOINT, checkpoint, joined};
+use crate::log::fixtures::{CHECKPOINT, checkpoint, joined, read_epochs, stored_batches};
 
 /// The key of the record that a leader of `epoch` writes at `offset`. Some keys are rare.
 pub fn key(offset: i64, epoch: i32) -> u8 {
@@ -82,6 +82,16 @@ impl Replica {
         replica.roll();
         replica.begin_epoch(0);
         replica
+    }
+
+    /// Takes the log of a restored folder, with a file for each batch. Returns its last epoch.
+    pub fn load(&mut self, folder: &Path) -> i32 {
+        for batch in stored_batches(folder) {
+            self.append(batch);
+            self.roll();
+        }
+        self.log.epochs = read_epochs(folder);
+        self.log.epochs.last().unwrap().0
     }
 
     pub fn remove(self) {

@@ -147,6 +147,13 @@ pub fn checkpoint(history: Epochs<'_>) -> String {
     format!("0\n{}\n{}", rows.len(), rows.concat())
 }
 
+/// The rows of a folder's `leader-epoch-checkpoint`.
+pub fn read_epochs(folder: &Path) -> Vec<(i32, i64)> {
+    let text = fs::read_to_string(folder.join(CHECKPOINT)).unwrap();
+    let rows = text.lines().skip(2).map(|row| row.split_once(' ').unwrap());
+    Vec::from_iter(rows.map(|(epoch, start)| (epoch.parse().unwrap(), start.parse().unwrap())))
+}
+
 /// The entries of `dir` whose names end in `suffix`, in order.
 pub fn files(dir: &Path, suffix: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(dir)

@@ -11,7 +11,7 @@ use segue::storage::TopicIdPartition;
 use segue::{ErrorKind, Result, Segue};
 use tokio::time::{sleep, timeout};
 
-use crate::log::fixtures::{CHECKPOINT, Folder, files};
+use crate::log::fixtures::{Folder, files, read_epochs};
 use crate::support::{ms, secs};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,10 +74,7 @@ impl Writer {
 
     /// Takes note of the disk's history, as a broker does at once.
     pub fn learn(&mut self, disk: &Folder) -> EpochHistory {
-        let text = fs::read_to_string(disk.path().join(CHECKPOINT)).unwrap();
-        let rows = text.lines().skip(2).map(|row| row.split_once(' ').unwrap());
-        let rows = rows.map(|(epoch, start)| (epoch.parse().unwrap(), start.parse().unwrap()));
-        let history = EpochHistory::new(rows).unwrap();
+        let history = EpochHistory::new(read_epochs(disk.path())).unwrap();
         let old = self.role.replace((self.leads, history.clone()));
         if let Some((_, old)) = &old {
             let differs = |at: &i64| old.epoch_at(*at) != history.epoch_at(*at);
