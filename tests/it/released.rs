@@ -21,6 +21,7 @@ use tempfile::TempDir;
 use crate::log::fixtures::{Epochs, Folder, batches, copy_folder, files, joined, stored_batches};
 use crate::log::harness::streamed;
 use crate::support::assert_fails;
+use crate::support::formats::{Framed, framed};
 use crate::support::segments::{partition, segment_of};
 
 const EPOCHS_OF_0_2: Epochs<'static> = &[(0, 0), (3, 40)];
@@ -373,4 +374,69 @@ async fn the_live_bytes_that_a_restore_of_0_2_noted_are_read() {
         plugin.fetch_index(&restored, Transaction).await.unwrap(),
         vec![7; 34]
     );
+}
+
+#[tokio::test]
+async fn the_marks_and_checksums_of_0_3_are_read() {
+    let released = Released::of("0.3");
+    let segue = Segue::open(&released.path("accepted")).await.unwrap();
+    let log = segue.log("epochs-0").await.unwrap();
+    let offsets = records(&streamed(&log, 9).await)
+        .into_iter()
+        .map(|r| r.offset);
+    assert_eq!(
+        Vec::from_iter(offsets),
+        Vec::from_iter((9..21).chain(39..54))
+    );
+    let found = segue.verify(log.partition(), |_, _| {}).await.unwrap();
+    assert!(
+        found.problems.is_empty() && found.orphans.is_empty(),
+        "{found:?}"
+    );
+    assert_eq!(found.accepted, Vec::from_iter(Some(21..39)));
+}
+
+#[tokio::test]
+async fn a_hosts_record_format_of_0_3_is_read() {
+    let released = Released::of("0.3");
+    let segue = Segue::open(&released.path("framed")).await.unwrap();
+    let log = segue.format(&Framed).log("orders-0").await.unwrap();
+    let written = Vec::from_iter(batches(0..50, EPOCHS_OF_0_2).iter().map(framed));
+    assert_eq!(streamed(&log, 0).await, written);
+}
+
+#[cfg(all(feature = "cli", unix))]
+#[tokio::test]
+async fn the_backup_of_0_3_restores_a_cluster_and_its_ancestor() {
+    let (lost_at, ends_at) = (1_798_720_117_212, 1_798_720_129_212);
+    let released = Released::of("0.3");
+    let segue = Segue::open(&released.path("backup")).await.unwrap();
+    let all = segue::backup::Backup::all(segue.bucket()).await.unwrap();
+    let [backup] = all.try_into().unwrap();
+    assert_eq!(backup.cluster_id(), Some("OegQ9qHVUIOwjb7RHV5n8w"));
+    let window = backup.status().await.unwrap().unwrap().window;
+    assert_eq!(window, 1_798_720_089_000..=ends_at);
+    assert!(backup.verify(&segue).await.unwrap().problems.is_empty());
+
+    for (time, end) in [(lost_at, 55), (ends_at, 65)] {
+        let node = TempDir::new().unwrap();
+        crate::cli::restore::format_dir(node.path(), 1, Some(("bootstrap.checkpoint", 29)));
+        let restore = segue::restore::Restore::new(&segue).log_dir(node.path());
+        let restore = restore.read_only(true).until(time);
+        let plan = Box::pin(restore.plan()).await.unwrap();
+        Box::pin(plan.apply()).await.unwrap();
+
+        let offsets = |name| {
+            let all = records(&stored_batches(&node.path().join(name)));
+            Vec::from_iter(all.iter().map(|record| record.offset))
+        };
+        let compacted = [
+            2, 4, 7, 10, 12, 14, 16, 18, 19, 20, 22, 23, 24, 25, 26, 27, 28, 30, 31,
+        ];
+        assert_eq!(offsets("events-0"), Vec::from_iter(0..end));
+        assert_eq!(
+            offsets("users-0"),
+            Vec::from_iter(compacted.into_iter().chain(35..end))
+        );
+    }
 }
