@@ -14,8 +14,8 @@ pub(crate) struct LogState {
     pub(crate) offsets: Range<i64>,
     /// Its latest epoch is that of the leader who says so.
     pub(crate) history: EpochHistory,
-    /// When the leader last had no more than this. It is 0 until the first backup has caught up.
-    pub(crate) as_of: i64,
+    /// When the leader last had no more than this. `None` until this cluster's backup of it has first caught up.
+    pub(crate) as_of: Option<i64>,
     /// Whether that is the time of the cut.
     pub(crate) is_current: bool,
 }
@@ -75,7 +75,7 @@ pub(crate) struct CutRow {
     /// `None` if they have not changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     epochs: Option<EpochHistory>,
-    /// `None` if the log is current.
+    /// `None` if the log is current, and 0 if it never was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     as_of: Option<i64>,
 }
@@ -83,7 +83,7 @@ pub(crate) struct CutRow {
 /// The rows that turn `old` into `new`.
 pub(crate) fn rows(old: &LogStates, new: &LogStates) -> Vec<CutRow> {
     let row = |(partition, new): (&TopicIdPartition, &LogState)| {
-        let behind = |log: &LogState| (!log.is_current).then_some(log.as_of);
+        let behind = |log: &LogState| (!log.is_current).then_some(log.as_of.unwrap_or(0));
         let old = old.get(partition).filter(|old| old.history == new.history);
         let is_same =
             old.is_some_and(|old| old.offsets == new.offsets && behind(old) == behind(new));
@@ -99,13 +99,13 @@ pub(crate) fn rows(old: &LogStates, new: &LogStates) -> Vec<CutRow> {
 
 /// The logs after `cuts`, which begin with a base cut.
 pub(crate) fn replay(cuts: &[Cut]) -> LogStates {
-    let mut logs = LogStates::new();
+    let (mut logs, now) = (LogStates::new(), cuts.last().map(|cut| cut.time));
     for row in cuts.iter().flat_map(|cut| &cut.rows) {
         let log = logs.entry(row.partition.clone()).or_default();
         log.offsets = row.offsets.clone();
         log.history = row.epochs.as_ref().unwrap_or(&log.history).clone();
         log.is_current = row.as_of.is_none();
-        log.as_of = row.as_of.or(cuts.last().map(|cut| cut.time)).unwrap_or(0);
+        log.as_of = row.as_of.or(now).filter(|time| *time > 0);
     }
     logs
 }

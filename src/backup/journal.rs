@@ -1,5 +1,6 @@
 //! The objects that one run of a broker has stored, and the cuts among them.
 
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::cut::Cut;
@@ -95,24 +96,26 @@ impl Journal {
     }
 
     /// Lists those of a backup, oldest first.
-    pub(crate) async fn all(bucket: &Bucket, backup: Uuid) -> Result<Vec<Self>> {
-        let parse = |folder: &String| {
-            let (node, began) = folder.rsplit('/').next()?.split_once('_')?;
-            Some(Self::new(
-                bucket,
-                backup,
-                node.parse().ok()?,
-                began.parse().ok()?,
-            ))
-        };
-        let folders = bucket
-            .client()
-            .list_folders(&format!("{FOLDER}/{backup}/"))
-            .await?;
-        let mut all = Vec::from_iter(folders.iter().filter_map(parse));
-        all.sort_unstable_by_key(|journal| (journal.began, journal.node));
-        let lists = stream::iter(all).map(Self::listed).buffered(BULK_READS);
-        lists.try_collect().await
+    pub(crate) fn all(bucket: &Bucket, backup: Uuid) -> BoxFuture<'_, Result<Vec<Self>>> {
+        Box::pin(async move {
+            let parse = |folder: &String| {
+                let (node, began) = folder.rsplit('/').next()?.split_once('_')?;
+                Some(Self::new(
+                    bucket,
+                    backup,
+                    node.parse().ok()?,
+                    began.parse().ok()?,
+                ))
+            };
+            let folders = bucket
+                .client()
+                .list_folders(&format!("{FOLDER}/{backup}/"))
+                .await?;
+            let mut all = Vec::from_iter(folders.iter().filter_map(parse));
+            all.sort_unstable_by_key(|journal| (journal.began, journal.node));
+            let lists = stream::iter(all).map(Self::listed).buffered(BULK_READS);
+            lists.try_collect().await
+        })
     }
 
     /// With the objects that it has now.

@@ -139,7 +139,7 @@ impl Backup {
             );
         }
         Ok(Some(BackupStatus {
-            window: point.earliest..=point.time,
+            window: point.window(),
             brokers: brokers.into_values().collect(),
             missed,
             problems: point.problems,

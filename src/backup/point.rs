@@ -1,8 +1,9 @@
 //! A cluster at a point in time, from the journals of its brokers.
 
 use std::collections::{HashMap, hash_map};
+use std::ops::RangeInclusive;
 
-use futures::future::try_join_all;
+use futures::future::{BoxFuture, try_join_all};
 
 use super::cut::{self, Cut, LogState, LogStates};
 use super::journal::{Journal, Kind, RESTORE};
@@ -32,47 +33,57 @@ pub(crate) struct Point {
 
 impl Point {
     /// `journals` are those of one cluster. `None` if no broker had written a cut by `until`.
-    pub(crate) async fn load(journals: Vec<Journal>, until: i64) -> Result<Option<Self>> {
-        let states =
-            try_join_all(journals.iter().map(|journal| last_state(journal, until))).await?;
-        let mut best = HashMap::<TopicIdPartition, (LogState, usize)>::new();
-        let (mut cuts, mut problems, mut informed) = (Vec::new(), Vec::new(), None);
-        for (place, (mut chain, unread)) in states.into_iter().enumerate() {
-            problems.extend(unread);
-            for (partition, log) in cut::replay(&chain) {
-                match best.entry(partition) {
-                    hash_map::Entry::Occupied(known) if known.get().0.rank() > log.rank() => {}
-                    entry => _ = entry.insert_entry((log, place)),
+    pub(crate) fn load(
+        journals: Vec<Journal>,
+        until: i64,
+    ) -> BoxFuture<'static, Result<Option<Self>>> {
+        Box::pin(async move {
+            let states =
+                try_join_all(journals.iter().map(|journal| last_state(journal, until))).await?;
+            let mut best = HashMap::<TopicIdPartition, (LogState, usize)>::new();
+            let (mut cuts, mut problems, mut informed) = (Vec::new(), Vec::new(), None);
+            for (place, (mut chain, unread)) in states.into_iter().enumerate() {
+                problems.extend(unread);
+                for (partition, log) in cut::replay(&chain) {
+                    match best.entry(partition) {
+                        hash_map::Entry::Occupied(known) if known.get().0.rank() > log.rank() => {}
+                        entry => _ = entry.insert_entry((log, place)),
+                    }
+                }
+                if let Some(cut) = chain.pop().filter(|_| journals[place].node != RESTORE) {
+                    informed = informed.max(Some((cut.metadata_offset, cut.time, place)));
+                    cuts.push((journals[place].node, cut));
                 }
             }
-            if let Some(cut) = chain.pop().filter(|_| journals[place].node != RESTORE) {
-                informed = informed.max(Some((cut.metadata_offset, cut.time, place)));
-                cuts.push((journals[place].node, cut));
-            }
-        }
-        let Some((_, informed_at, informed)) = informed else {
-            return problems.into_iter().next().map_or(Ok(None), Err);
-        };
-        let brokers = journals.iter().filter(|journal| journal.node != RESTORE);
-        let first = brokers
-            .filter_map(|journal| journal.bases().first().copied())
-            .min();
-        let latest =
-            |time: fn(&Cut) -> i64| cuts.iter().map(|(_, cut)| time(cut)).fold(0, i64::max);
-        Ok(Some(Self {
-            time: latest(|cut| cut.time),
-            first: first.unwrap_or(0),
-            earliest: latest(|cut| cut.time.saturating_sub(cut.window)),
-            sources: best
-                .iter()
-                .map(|(p, (_, place))| (p.clone(), *place))
-                .collect(),
-            logs: best.into_iter().map(|(p, (log, _))| (p, log)).collect(),
-            cuts,
-            problems,
-            journals,
-            informed: (informed, informed_at),
-        }))
+            let Some((_, informed_at, informed)) = informed else {
+                return problems.into_iter().next().map_or(Ok(None), Err);
+            };
+            let brokers = journals.iter().filter(|journal| journal.node != RESTORE);
+            let first = brokers
+                .filter_map(|journal| journal.bases().first().copied())
+                .min();
+            let latest =
+                |time: fn(&Cut) -> i64| cuts.iter().map(|(_, cut)| time(cut)).fold(0, i64::max);
+            Ok(Some(Self {
+                time: latest(|cut| cut.time),
+                first: first.unwrap_or(0),
+                earliest: latest(|cut| cut.time.saturating_sub(cut.window)),
+                sources: best
+                    .iter()
+                    .map(|(p, (_, place))| (p.clone(), *place))
+                    .collect(),
+                logs: best.into_iter().map(|(p, (log, _))| (p, log)).collect(),
+                cuts,
+                problems,
+                journals,
+                informed: (informed, informed_at),
+            }))
+        })
+    }
+
+    /// The times to offer. They are shown in whole seconds, so it starts at one if it can.
+    pub(crate) fn window(&self) -> RangeInclusive<i64> {
+        ((self.earliest + 999) / 1000 * 1000).min(self.time)..=self.time
     }
 
     pub(crate) fn journal(&self) -> &Journal {

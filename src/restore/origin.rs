@@ -109,12 +109,8 @@ impl Origin {
             Some(_) => None,
         };
         let point = point.ok_or_else(|| {
-            let (until, from, to) = (
-                choice.until.unwrap_or(0),
-                newest.earliest + 999,
-                newest.time,
-            );
-            let (until, from, to) = (show(until), show(from), show(to));
+            let (from, to) = newest.window().into_inner();
+            let [until, from, to] = [choice.until.unwrap_or(0), from, to].map(show);
             Error::invalid(format!(
                 "{until} cannot be restored: the backup reaches from {from} to {to}"
             ))
@@ -150,7 +146,7 @@ impl Origin {
             .logs
             .iter()
             .filter(|(p, _)| self.metadata.topics.contains_key(&p.topic_id()));
-        let (partition, _) = logs.find(|(_, log)| log.as_of == 0)?;
+        let (partition, _) = logs.find(|(_, log)| log.as_of.is_none())?;
         let message = format!(
             "the cluster that was last restored has not backed {partition} up; restore with --until {} for the cluster that \
              it came from",
@@ -190,8 +186,8 @@ impl Origin {
         for (id, topic) in &self.metadata.topics {
             for number in 0..topic.partitions {
                 let partition = TopicIdPartition::new(*id, &topic.name, number)?;
-                let time = self.point.logs.get(&partition).map_or(0, |log| log.as_of);
-                all.push((partition, time.max(topic.created)));
+                let time = self.point.logs.get(&partition).and_then(|log| log.as_of);
+                all.push((partition, time.unwrap_or(0).max(topic.created)));
             }
         }
         Ok(all)
@@ -269,7 +265,11 @@ impl Origin {
 
     /// The log to restore of the partition that has `stored`, and when it was cut. If it `is_tiered`, Kafka may have got
     /// further than a broker whose backup was behind.
-    pub(super) fn source(&self, stored: &Snapshot, is_tiered: bool) -> Result<(RecordPlaces, i64)> {
+    pub(super) fn source(
+        &self,
+        stored: &Snapshot,
+        is_tiered: bool,
+    ) -> Result<(RecordPlaces, Option<i64>)> {
         let cut = self.point.logs.get(stored.partition());
         let mut log = cut.cloned().unwrap_or_default();
         if cut.is_none() || (is_tiered && self.until.is_none()) {

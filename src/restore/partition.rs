@@ -77,7 +77,7 @@ pub(super) async fn adopt(
         Some(origin) => origin.source(&stored, topic.is_tiered)?,
         None => (
             stored.view().map(|_| RecordPlaces::of_segments(&stored))?,
-            0,
+            None,
         ),
     };
     let (whole, mut offsets) = (&source.snapshot, source.snapshot.offsets());
@@ -140,7 +140,7 @@ pub(super) async fn adopt(
         offsets: offsets.clone(),
         segments: links.len(),
         max_timestamp,
-        as_of: Some(as_of).filter(|time| *time > 0),
+        as_of,
         holes: [chain.holes, source.holes(chain.snapshot.offsets().end)].concat(),
         dead_branches: offset_set(dead.filter(|_| origin.is_none()))
             .into_iter()

@@ -3,6 +3,7 @@
 use segue::backup::{Backup, BackupStatus};
 use segue::format::Uuid;
 use segue::owners::{self, TopicStatus};
+use segue::storage::Bucket;
 use serde::Serialize;
 
 use crate::console::Console;
@@ -32,22 +33,7 @@ impl Status {
         let bucket = self.store.open().await?;
         let topics = owners::status(&bucket).await?;
         let rows = Vec::from_iter(topics.iter().map(Row::of));
-        let (mut backups, mut unread) = (Vec::new(), Vec::new());
-        match Backup::all(&bucket).await {
-            Err(error) => unread.push(error),
-            Ok(all) => {
-                for backup in all {
-                    match backup.status().await {
-                        Ok(None) => {}
-                        Ok(Some(status)) => {
-                            backups.push(BackupRow::of(&backup, &status));
-                            unread.extend(status.problems);
-                        }
-                        Err(error) => unread.push(error),
-                    }
-                }
-            }
-        }
+        let (backups, unread) = read_backups(&bucket).await;
         if self.json {
             print_json(&Report {
                 topics: rows,
@@ -65,28 +51,21 @@ impl Status {
                 "NEWEST WRITE",
             ];
             let topics = (!rows.is_empty()).then(|| table(headings, rows.iter().map(Row::cells)));
-            print(
-                Vec::from_iter(
-                    topics
-                        .into_iter()
-                        .chain(backups.iter().map(BackupRow::text)),
-                )
-                .join("\n"),
-            )?;
+            let parts = topics
+                .into_iter()
+                .chain(backups.iter().map(BackupRow::text));
+            print(Vec::from_iter(parts).join("\n"))?;
         }
         let problems = Vec::from_iter(topics.iter().filter_map(|topic| topic.problem.as_ref()));
-        problems
-            .iter()
-            .copied()
-            .chain(&unread)
-            .for_each(|problem| console.error(problem));
-        if problems.is_empty() {
-            let failure = || Failure::Failed("part of the backup cannot be read".to_owned());
-            return if unread.is_empty() {
-                Ok(())
-            } else {
-                Err(failure())
-            };
+        for problem in problems.iter().copied().chain(&unread) {
+            console.error(problem);
+        }
+        if problems.is_empty() && unread.is_empty() {
+            return Ok(());
+        } else if problems.is_empty() {
+            return Err(Failure::Failed(
+                "part of the backup cannot be read".to_owned(),
+            ));
         }
         let failure = Failure::Failed(format!(
             "{} cannot be read",
@@ -94,6 +73,19 @@ impl Status {
         ));
         Err(failure.advise("`segue owner --set CLUSTER_ID --topic NAME` writes a new one"))
     }
+}
+
+/// Also returns an error for each part that cannot be read.
+async fn read_backups(bucket: &Bucket) -> (Vec<BackupRow>, Vec<segue::Error>) {
+    let (mut rows, mut unread) = (Vec::new(), Vec::new());
+    let all = Backup::all(bucket).await.map_err(|e| unread.push(e));
+    for backup in all.unwrap_or_default() {
+        if let Ok(Some(status)) = backup.status().await.map_err(|e| unread.push(e)) {
+            rows.push(BackupRow::of(&backup, &status));
+            unread.extend(status.problems);
+        }
+    }
+    (rows, unread)
 }
 
 #[derive(Serialize)]
@@ -189,8 +181,7 @@ impl BackupRow {
 
     fn text(&self) -> String {
         let cluster = or_unknown(self.cluster_id.as_ref().map(|id| printable(id.as_bytes())));
-        // Times are shown in whole seconds, and both must be within the window.
-        let (id, from, to) = (self.id, time(self.from + 999), time(self.to));
+        let (id, from, to) = (self.id, time(self.from), time(self.to));
         let cells = |broker: &BrokerRow| {
             let lag = (broker.last_cut - broker.complete_to).max(0) as f64 / 1000.0;
             [

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use segue::ErrorKind::{Corrupt, Missing, NotFound};
-use segue::backup::Backup;
+use segue::backup::{Backup, BackupCheck};
 use segue::format::Uuid;
 use segue::log::Verification;
 use segue::storage::TopicIdPartition;
@@ -96,41 +96,29 @@ impl Verify {
         }
 
         let is_whole_store = self.selection.partition.is_none() && self.selection.topic.is_none();
-        let (mut of_backups, mut has_backup) = (Vec::new(), false);
+        let mut backups = Vec::new();
         if is_whole_store && printed.is_ok() {
             for backup in Backup::all(bucket).await? {
                 let check = backup.verify(&segue).await?;
-                let (packs, bytes) = (count(check.packs, "pack"), size(check.bytes));
-                let verdict = if check.problems.is_empty() {
-                    "ok".to_owned()
-                } else {
-                    count(check.problems.len(), "problem")
-                };
                 if !self.json {
-                    printed = print(format!(
-                        "backup {}: {verdict}; read {packs}, {bytes}\n",
-                        backup.id()
-                    ));
+                    printed = print(backup_report(&backup, &check));
                 }
-                check
-                    .problems
-                    .iter()
-                    .for_each(|problem| console.error(problem));
-                of_backups.extend(check.problems);
-                has_backup = true;
+                check.problems.iter().for_each(|error| console.error(error));
+                backups.push(check);
             }
         }
+        let of_backups: usize = backups.iter().map(|check| check.problems.len()).sum();
 
         let problems = all.iter().flat_map(|checked| &checked.found.problems);
         let problems: Vec<ErrorKind> = problems.map(segue::Error::kind).collect();
-        if problems.is_empty() && of_backups.is_empty() {
-            return match all.iter().all(Checked::is_absent) && !has_backup {
+        if problems.is_empty() && of_backups == 0 {
+            return match all.iter().all(Checked::is_absent) && backups.is_empty() {
                 true => Err(self.selection.nothing_found(bucket)),
                 false => printed,
             };
         }
         // Even if the pipe has closed: what was found must not pass for success.
-        let found = count(problems.len() + of_backups.len(), "problem");
+        let found = count(problems.len() + of_backups, "problem");
         let failure = Failure::Failed(format!("found {found} in {bucket}"));
         // What is only of an unknown version, or over a limit, may be sound and must not be replaced.
         let damaged = |kind: &ErrorKind| matches!(kind, Corrupt | Missing | NotFound);
@@ -179,6 +167,15 @@ impl Verify {
             deleted,
         })
     }
+}
+
+fn backup_report(backup: &Backup, check: &BackupCheck) -> String {
+    let (packs, bytes) = (count(check.packs, "pack"), size(check.bytes));
+    let verdict = match check.problems.len() {
+        0 => "ok".to_owned(),
+        problems => count(problems, "problem"),
+    };
+    format!("backup {}: {verdict}; read {packs}, {bytes}\n", backup.id())
 }
 
 /// What is accepted is no longer among the problems.

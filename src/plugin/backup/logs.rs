@@ -181,7 +181,7 @@ impl Logs {
         led.waits = has_closed
             && known
                 .as_ref()
-                .is_none_or(|log| log.as_of == 0 && led.is_compacted);
+                .is_none_or(|log| log.as_of.is_none() && led.is_compacted);
         let mut log = known.unwrap_or(LogState {
             offsets: start..start,
             history: history.clone(),
@@ -253,7 +253,7 @@ impl Logs {
                 continue;
             };
             let start = log.offsets.start.max(led.offsets.start);
-            if log.offsets.end < start && log.as_of > 0 {
+            if log.offsets.end < start && log.as_of.is_some() {
                 miss(
                     &mut self.missed,
                     led.partition(),
@@ -266,12 +266,13 @@ impl Logs {
                 draft.body.len() + PACK_BYTES.saturating_sub(draft.body.len()).div_ceil(left);
             match read(led, log, &mut draft, until, now) {
                 Ok(()) if log.offsets.end >= led.offsets.end && !led.waits => {
-                    (log.as_of, log.is_current) = (now, true)
+                    (log.as_of, log.is_current) = (Some(now), true)
                 }
                 Ok(()) => has_more |= !led.waits,
-                Err(error) => {
-                    failed.push((name.clone(), (now.min(log.as_of.max(led.since)), error)))
-                }
+                Err(error) => failed.push((
+                    name.clone(),
+                    (now.min(led.since.max(log.as_of.unwrap_or(0))), error),
+                )),
             }
         }
         for (name, failure) in failed {
@@ -284,8 +285,8 @@ impl Logs {
     /// All that its partitions had by this time is packed.
     pub(super) fn complete_to(&self, now: i64) -> i64 {
         let as_of = |led: &LedLog| {
-            let known = self.states.get(led.partition()).filter(|log| log.as_of > 0);
-            known.map_or(led.since, |log| log.as_of)
+            let known = self.states.get(led.partition());
+            known.and_then(|log| log.as_of).unwrap_or(led.since)
         };
         let failing = self.failing.values().map(|(since, _)| *since);
         self.led
@@ -306,7 +307,7 @@ fn read(
 ) -> Result<()> {
     let rest = log.offsets.end..led.offsets.end;
     if rest.is_empty() {
-        led.waits &= log.as_of == 0;
+        led.waits &= log.as_of.is_none();
         return Ok(());
     }
     // A long way behind, whole files are quicker, and go up only once.

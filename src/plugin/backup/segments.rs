@@ -205,7 +205,7 @@ impl SegmentVisit {
             .cloned();
         let tiering = tiering.clone().broker_id(host.node_id());
         // What a restored cluster began with holds for all of its cuts.
-        let began = ours_since.filter(|since| *since > 0 && self.state.as_of == 0);
+        let began = ours_since.filter(|since| *since > 0 && self.state.as_of.is_none());
         let clock = move || began.unwrap_or_else(|| host.now());
         let tiering = tiering.for_backup(live.map_or(start, |live| live.end), ours_since, clock);
         let report = tiering.upload_with_report(&self.folder).await?;

@@ -84,7 +84,7 @@ impl Tidy {
         let (mut horizon, mut deciding) = (None, Vec::new());
         // Cuts that cannot be read may have moved any log on, unless other cuts have.
         let is_whole = |point: &Point| {
-            let is_recent = |log: &LogState| log.as_of >= point.time - window.minute();
+            let is_recent = |log: &LogState| log.as_of >= Some(point.time - window.minute());
             point
                 .problems
                 .iter()
