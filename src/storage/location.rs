@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use object_store::local::LocalFileSystem;
 use url::Url;
 
@@ -65,35 +66,37 @@ impl Location {
     }
 
     /// Sets up a client. It makes no request to the store.
-    pub(crate) async fn connect(self, options: &StoreOptions) -> Result<Client> {
-        let backend = match self {
-            Self::Folder(folder) => {
-                require_folder(&folder, options).await?;
-                let store = LocalFileSystem::new_with_prefix(&folder).map_err(|error| {
-                    let message = format!("cannot open the folder {}", folder.display());
-                    Error::new(ErrorKind::Io, message).with_source(error)
-                })?;
-                let name = folder.display().to_string();
-                let root = tokio::fs::canonicalize(&folder).await;
-                let root = root.map_err(|error| Error::io("open", &folder, error))?;
-                let mut backend = Backend::new(Arc::new(store.with_fsync(true)), name);
-                backend.folder = Some(Arc::new(Folder::new(root)));
-                backend
-            }
-            #[cfg(feature = "_cloud")]
-            Self::Cloud {
-                cloud,
-                bucket,
-                prefix,
-            } => {
-                let mut backend = super::cloud::connect(cloud, &bucket, options).await?;
-                backend.prefix = prefix;
-                backend
-            }
-            #[cfg(not(feature = "_cloud"))]
-            Self::Cloud { cloud, .. } => return Err(cloud.unsupported()),
-        };
-        Client::new(backend, options)
+    pub(crate) fn connect(self, options: &StoreOptions) -> BoxFuture<'_, Result<Client>> {
+        Box::pin(async move {
+            let backend = match self {
+                Self::Folder(folder) => {
+                    require_folder(&folder, options).await?;
+                    let store = LocalFileSystem::new_with_prefix(&folder).map_err(|error| {
+                        let message = format!("cannot open the folder {}", folder.display());
+                        Error::new(ErrorKind::Io, message).with_source(error)
+                    })?;
+                    let name = folder.display().to_string();
+                    let root = tokio::fs::canonicalize(&folder).await;
+                    let root = root.map_err(|error| Error::io("open", &folder, error))?;
+                    let mut backend = Backend::new(Arc::new(store.with_fsync(true)), name);
+                    backend.folder = Some(Arc::new(Folder::new(root)));
+                    backend
+                }
+                #[cfg(feature = "_cloud")]
+                Self::Cloud {
+                    cloud,
+                    bucket,
+                    prefix,
+                } => {
+                    let mut backend = super::cloud::connect(cloud, &bucket, options).await?;
+                    backend.prefix = prefix;
+                    backend
+                }
+                #[cfg(not(feature = "_cloud"))]
+                Self::Cloud { cloud, .. } => return Err(cloud.unsupported()),
+            };
+            Client::new(backend, options)
+        })
     }
 }
 

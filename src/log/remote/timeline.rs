@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -112,7 +113,7 @@ impl Timeline {
             {
                 return Ok(Snapshot { contents, layout });
             }
-            match Box::pin(self.history_of(&contents)).await {
+            match self.history_of(&contents).await {
                 Err(error) if error.kind() == ErrorKind::NotFound && attempts < HEADS_TRIED => {}
                 Err(error) if !error.is_damage() && !error.is_missing_key() => return Err(error),
                 history => break (contents, history),
@@ -133,34 +134,37 @@ impl Timeline {
     }
 
     /// The history of the record or the segment with the highest epoch. It never moves back.
-    async fn history_of(&self, contents: &Contents) -> Result<EpochHistory> {
-        let head = contents.head();
-        let epoch = head.map(|((epoch, _), _)| epoch);
-        if let Some(record) = contents.newest_record()
-            && Some(record.bounds.epoch) >= epoch
-            && (record.history.is_ok() || Some(record.bounds.epoch) > epoch)
-        {
-            // Older segments may have been added since it was written.
-            let (older, _) = contents.guess_history();
-            return Ok(older.extended(&record.history.clone()?));
-        }
-        let known = self.known.lock().head.clone();
-        let Some((at, segment)) = head.filter(|(at, _)| known.as_ref().is_none_or(|k| *at > k.0))
-        else {
-            return Ok(known.unwrap_or_default().1);
-        };
-        let history = match self.indexed_history(segment).await {
-            Err(error) if error.kind() == ErrorKind::Corrupt || error.is_missing_key() => {
-                let (guess, is_certain) = contents.guess_history();
-                let doubt = "the log has forked, and there is no telling which branch is live";
-                is_certain
-                    .then_some(guess)
-                    .ok_or_else(|| error.context(doubt))?
+    fn history_of<'a>(&'a self, contents: &'a Contents) -> BoxFuture<'a, Result<EpochHistory>> {
+        Box::pin(async move {
+            let head = contents.head();
+            let epoch = head.map(|((epoch, _), _)| epoch);
+            if let Some(record) = contents.newest_record()
+                && Some(record.bounds.epoch) >= epoch
+                && (record.history.is_ok() || Some(record.bounds.epoch) > epoch)
+            {
+                // Older segments may have been added since it was written.
+                let (older, _) = contents.guess_history();
+                return Ok(older.extended(&record.history.clone()?));
             }
-            history => history?,
-        };
-        self.known.lock().head = Some((at, history.clone()));
-        Ok(history)
+            let known = self.known.lock().head.clone();
+            let Some((at, segment)) =
+                head.filter(|(at, _)| known.as_ref().is_none_or(|k| *at > k.0))
+            else {
+                return Ok(known.unwrap_or_default().1);
+            };
+            let history = match self.indexed_history(segment).await {
+                Err(error) if error.kind() == ErrorKind::Corrupt || error.is_missing_key() => {
+                    let (guess, is_certain) = contents.guess_history();
+                    let doubt = "the log has forked, and there is no telling which branch is live";
+                    is_certain
+                        .then_some(guess)
+                        .ok_or_else(|| error.context(doubt))?
+                }
+                history => history?,
+            };
+            self.known.lock().head = Some((at, history.clone()));
+            Ok(history)
+        })
     }
 
     async fn indexed_history(&self, segment: &RemoteLogSegmentMetadata) -> Result<EpochHistory> {

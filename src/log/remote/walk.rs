@@ -1,5 +1,7 @@
 //! Goes through the remote log batch by batch, from segment to segment.
 
+use futures::future::BoxFuture;
+
 use super::timeline::hints;
 use super::{RemoteLog, transactions_before};
 use crate::format::{Batch, Position, Split, offset_index_floor};
@@ -104,45 +106,54 @@ impl Walk {
     pub(super) async fn step(&mut self, room: u64) -> Result<Step> {
         let mut failed = None;
         match self.try_step(room, &mut failed).await {
-            Err(error) if error.is_damage() => Box::pin(self.recover(room, failed, error)).await,
+            Err(error) if error.is_damage() => self.recover(room, failed, error).await,
             outcome => outcome,
         }
     }
 
     /// Tries again if a segment is gone, and skips what cannot be read if its loss was accepted.
-    async fn recover(&mut self, room: u64, failed: Option<Span>, error: Error) -> Result<Step> {
-        let end = failed.as_ref().map(|span| span.offsets.end);
-        let retried = if is_gone(&error) {
-            self.refresh_and_retry(room, failed, error).await
-        } else {
-            Err(error)
-        };
-        let error = match retried {
-            Err(error) if error.is_loss() => error,
-            outcome => return outcome,
-        };
-        let log = self.log.under(&self.view.history);
-        let snapshot = log.snapshot(self.offset).await?;
-        let end = error.offsets().map(|offsets| offsets.end).or(end);
-        let accepted = snapshot.layout.accepted.get(&self.offset);
-        let (end, accepted) = end.zip(accepted).ok_or(error.clone())?;
-        let gap_start = snapshot.gaps().get(&self.offset).map_or(0, |gap| gap.start);
-        let (start, end) = (gap_start.max(accepted.start), end.min(accepted.end));
-        if self.ends_transactions {
-            let open = transactions_before(&log, start).await?.producers;
-            let markers = open.abort_markers(start, 0, 0)?;
-            if markers.len() as i64 > end - start {
-                return Err(error.context("more transactions are open than the hole has offsets"));
+    fn recover(
+        &mut self,
+        room: u64,
+        failed: Option<Span>,
+        error: Error,
+    ) -> BoxFuture<'_, Result<Step>> {
+        Box::pin(async move {
+            let end = failed.as_ref().map(|span| span.offsets.end);
+            let retried = if is_gone(&error) {
+                self.refresh_and_retry(room, failed, error).await
+            } else {
+                Err(error)
+            };
+            let error = match retried {
+                Err(error) if error.is_loss() => error,
+                outcome => return outcome,
+            };
+            let log = self.log.under(&self.view.history);
+            let snapshot = log.snapshot(self.offset).await?;
+            let end = error.offsets().map(|offsets| offsets.end).or(end);
+            let accepted = snapshot.layout.accepted.get(&self.offset);
+            let (end, accepted) = end.zip(accepted).ok_or(error.clone())?;
+            let gap_start = snapshot.gaps().get(&self.offset).map_or(0, |gap| gap.start);
+            let (start, end) = (gap_start.max(accepted.start), end.min(accepted.end));
+            if self.ends_transactions {
+                let open = transactions_before(&log, start).await?.producers;
+                let markers = open.abort_markers(start, 0, 0)?;
+                if markers.len() as i64 > end - start {
+                    return Err(
+                        error.context("more transactions are open than the hole has offsets")
+                    );
+                }
+                if let Some(marker) = markers.get((self.offset - start) as usize) {
+                    let epoch = self.view.history.epoch_at(self.offset).unwrap_or(0);
+                    let marker = marker.assigned(self.offset, epoch)?;
+                    self.offset += 1;
+                    return Ok(Step::Batch(marker));
+                }
             }
-            if let Some(marker) = markers.get((self.offset - start) as usize) {
-                let epoch = self.view.history.epoch_at(self.offset).unwrap_or(0);
-                let marker = marker.assigned(self.offset, epoch)?;
-                self.offset += 1;
-                return Ok(Step::Batch(marker));
-            }
-        }
-        self.offset = end;
-        Ok(Step::Border)
+            self.offset = end;
+            Ok(Step::Border)
+        })
     }
 
     /// A segment that is gone may have been replaced, or deleted by retention.
@@ -186,7 +197,7 @@ impl Walk {
         let is_current = self.log.still_uses(&self.view.history);
         let mut visit = match self.visit.take().filter(|_| is_current) {
             Some(visit) => visit,
-            None => match Box::pin(self.look_up(failed)).await? {
+            None => match self.look_up(failed).await? {
                 Some(visit) => visit,
                 None => return Ok(Step::CaughtUp),
             },
@@ -212,18 +223,23 @@ impl Walk {
     }
 
     /// Enters the segment that has the offset, unless the log ends there.
-    async fn look_up(&mut self, failed: &mut Option<Span>) -> Result<Option<Box<Visit>>> {
-        let position = self.view.history.position_at(self.offset);
-        let snapshot = self.log.checked(position).await?;
-        self.view = snapshot.layout.view.clone();
-        if self.offset == self.view.high_watermark {
-            return Ok(None);
-        }
-        let span = snapshot.require(self.offset)?;
-        let next = snapshot.find(span.offsets.end).map(|next| next.segment);
-        drop(snapshot);
-        let visit = self.enter(span.clone(), next, true).await;
-        visit.map(Some).inspect_err(|_| *failed = Some(span))
+    fn look_up<'a>(
+        &'a mut self,
+        failed: &'a mut Option<Span>,
+    ) -> BoxFuture<'a, Result<Option<Box<Visit>>>> {
+        Box::pin(async move {
+            let position = self.view.history.position_at(self.offset);
+            let snapshot = self.log.checked(position).await?;
+            self.view = snapshot.layout.view.clone();
+            if self.offset == self.view.high_watermark {
+                return Ok(None);
+            }
+            let span = snapshot.require(self.offset)?;
+            let next = snapshot.find(span.offsets.end).map(|next| next.segment);
+            drop(snapshot);
+            let visit = self.enter(span.clone(), next, true).await;
+            visit.map(Some).inspect_err(|_| *failed = Some(span))
+        })
     }
 
     async fn enter(

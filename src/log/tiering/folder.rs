@@ -1,5 +1,7 @@
 //! The upload of a Kafka partition folder, whose files may change while they are read.
 
+use futures::future::BoxFuture;
+
 use super::Inventory;
 use super::branch::Branch;
 use super::compare::compare;
@@ -16,23 +18,25 @@ const ROUNDS: usize = 4;
 
 impl Round {
     /// Returns the state that was tiered.
-    pub(super) async fn upload(
-        &mut self,
-        folder: &PartitionFolder,
+    pub(super) fn upload<'a>(
+        &'a mut self,
+        folder: &'a PartitionFolder,
         scope: Scope,
-    ) -> Result<FolderState> {
-        let mut rounds = 0;
-        loop {
-            let state = FolderState::take(folder, scope).await?.stamped().await?;
-            let Err(error) = Box::pin(self.upload_once(&state)).await else {
-                return Ok(state);
-            };
-            rounds += 1;
-            // Retention or the cleaner may have changed the files during the round.
-            if rounds == ROUNDS || !(error.is_missing_file() || state.has_changed().await?) {
-                return Err(error);
+    ) -> BoxFuture<'a, Result<FolderState>> {
+        Box::pin(async move {
+            let mut rounds = 0;
+            loop {
+                let state = FolderState::take(folder, scope).await?.stamped().await?;
+                let Err(error) = self.upload_once(&state).await else {
+                    return Ok(state);
+                };
+                rounds += 1;
+                // Retention or the cleaner may have changed the files during the round.
+                if rounds == ROUNDS || !(error.is_missing_file() || state.has_changed().await?) {
+                    return Err(error);
+                }
             }
-        }
+        })
     }
 
     async fn upload_once(&mut self, state: &FolderState) -> Result<()> {

@@ -230,22 +230,27 @@ impl RemoteLog {
     }
 
     /// If anything has expired, that is decided again from the cursors and a whole listing.
-    async fn fresh_expiry(&self, policy: &RetentionPolicy) -> Result<(Branch, Expiry)> {
-        let branch = self.branch(self.fresh_snapshot(Depth::NEWEST).await?)?;
-        let expiry = plan_expiry(policy, &branch.snapshot, &[], now());
-        if !is_due(&branch, &expiry) {
-            return Ok((branch, expiry));
-        }
-        let (mut holds, all) = (
-            Vec::new(),
-            policy.cursors.iter().chain(&self.guards.cursors),
-        );
-        for cursors in all.filter(|_| !policy.ignores_cursors) {
-            holds.extend((cursors.0)(branch.snapshot.partition().clone()).await?);
-        }
-        let branch = self.branch(self.fresh_snapshot(Depth::WHOLE).await?)?;
-        let expiry = plan_expiry(policy, &branch.snapshot, &holds, now());
-        Ok((branch, expiry))
+    fn fresh_expiry<'a>(
+        &'a self,
+        policy: &'a RetentionPolicy,
+    ) -> BoxFuture<'a, Result<(Branch, Expiry)>> {
+        Box::pin(async move {
+            let branch = self.branch(self.fresh_snapshot(Depth::NEWEST).await?)?;
+            let expiry = plan_expiry(policy, &branch.snapshot, &[], now());
+            if !is_due(&branch, &expiry) {
+                return Ok((branch, expiry));
+            }
+            let (mut holds, all) = (
+                Vec::new(),
+                policy.cursors.iter().chain(&self.guards.cursors),
+            );
+            for cursors in all.filter(|_| !policy.ignores_cursors) {
+                holds.extend((cursors.0)(branch.snapshot.partition().clone()).await?);
+            }
+            let branch = self.branch(self.fresh_snapshot(Depth::WHOLE).await?)?;
+            let expiry = plan_expiry(policy, &branch.snapshot, &holds, now());
+            Ok((branch, expiry))
+        })
     }
 }
 

@@ -6,6 +6,7 @@
 //! Removal overwrites the record with an empty one, and does not delete it. Some stores (MinIO)
 //! accept a conditional write to a missing key, which would let the old owner bring the cursor back.
 
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::State;
@@ -208,17 +209,19 @@ impl State {
         Ok(if is_ours { outer } else { key })
     }
 
-    async fn read_cursor(&self, key: &str) -> Result<Option<Stored>> {
-        let Some(stored) = self.records.read::<Stored>(key).await? else {
-            return Ok(None);
-        };
-        Ok(Some(match stored.group {
-            Some(id) => {
-                let entry = self.groups.read(&self.records, id, stored.owner).await?;
-                stored.at(entry)
-            }
-            None => stored,
-        }))
+    fn read_cursor<'a>(&'a self, key: &'a str) -> BoxFuture<'a, Result<Option<Stored>>> {
+        Box::pin(async move {
+            let Some(stored) = self.records.read::<Stored>(key).await? else {
+                return Ok(None);
+            };
+            Ok(Some(match stored.group {
+                Some(id) => {
+                    let entry = self.groups.read(&self.records, id, stored.owner).await?;
+                    stored.at(entry)
+                }
+                None => stored,
+            }))
+        })
     }
 
     /// As `Records::update`. If `decide` wants to write, the owner is first fenced in its group, and

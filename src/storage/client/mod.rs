@@ -2,8 +2,6 @@
 //!
 //! object_store's own retry loop hides throttling and has no deadline, so it is turned
 //! off, and the policy in [`retry`] serves every backend.
-//!
-//! The futures of requests are boxed. Otherwise each crate that awaits one would compile all of it again.
 
 mod classify;
 mod conditional;
