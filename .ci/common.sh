@@ -1,9 +1,9 @@
 # shellcheck shell=bash
 # What the gate and the nightly jobs share.
-export AWS_EC2_METADATA_DISABLED=true
+export AWS_EC2_METADATA_DISABLED=true CARGO_INCREMENTAL=0
 
 step() {
-  printf '\n== %s\n' "$*"
+  printf '\n== %s s: %s\n' "$SECONDS" "$*"
   "$@"
 }
 
