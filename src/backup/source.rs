@@ -21,24 +21,31 @@ pub(crate) struct RecordPlaces {
 impl RecordPlaces {
     /// A compacted log is taken as it was at `cleaned_by`, since the cleaner may have removed a record for the sake of one
     /// that is not restored. If the backup had not yet got all of it then, it is taken from as soon after as it had.
-    /// After an unclean election it is taken as early as can be, until the new leader has put its own copies in place.
     pub(crate) fn new(stored: &Snapshot, log: &LogState, packs: &Packs, cleaned_by: i64) -> Self {
         let at = |time| stored.as_of(time).cut(log.offsets.clone(), &log.history);
-        let is_suspect = stored.under(&log.history).cleaned_for_dead_until() > Some(cleaned_by);
-        let cleaned_by = if is_suspect { 0 } else { cleaned_by };
         let packed = packs.offsets(stored.partition(), &log.history);
         let lost = |snapshot: &Snapshot| without(&snapshot.gaps(), &packed);
-        let mut snapshot = at(cleaned_by);
-        if !lost(&snapshot).is_empty() {
-            let mut times = Vec::from_iter(
-                stored
-                    .segments()
-                    .map(|s| s.event_timestamp().max(cleaned_by)),
-            );
+        let whole_from = |from: i64| {
+            let snapshot = at(from);
+            if lost(&snapshot).is_empty() {
+                return snapshot;
+            }
+            let mut times =
+                Vec::from_iter(stored.segments().map(|s| s.event_timestamp().max(from)));
             times.sort_unstable();
             let least = lost(&at(i64::MAX));
             let first = times.partition_point(|time| lost(&at(*time)) != least);
-            snapshot = at(times.get(first).copied().unwrap_or(i64::MAX));
+            at(times.get(first).copied().unwrap_or(i64::MAX))
+        };
+        let mut snapshot = whole_from(cleaned_by);
+        // After an unclean election, the new leader may not yet have put back what the old one's cleaner removed.
+        if snapshot.cleaned_for_dead_until().is_some() {
+            let size = |log: &Snapshot| {
+                log.spans(log.offsets())
+                    .map(|s| s.segment.size())
+                    .sum::<u64>()
+            };
+            snapshot = std::cmp::max_by_key(whole_from(0), snapshot, size);
         }
         Self { snapshot, packed }
     }

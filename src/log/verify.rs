@@ -121,12 +121,12 @@ pub(crate) async fn verify(
     for (segment, error) in failed {
         let live = snapshot.live(segment);
         let lost = overlap(&error.offsets().unwrap_or_default(), &live);
-        let is_served =
-            |lost: &Range<i64>| !lost.is_empty() && snapshot.serves(segment, lost.clone());
-        match Some(lost).filter(|lost| is_served(lost) && error.is_loss()) {
+        match Some(lost).filter(|lost| !lost.is_empty() && error.is_loss()) {
             Some(lost) if covers(accepted, &lost) => found.accepted.push(lost),
             lost => {
-                found.holes.extend(lost);
+                found
+                    .holes
+                    .extend(lost.filter(|lost| snapshot.serves(segment, lost.clone())));
                 found.problems.push(error);
             }
         }

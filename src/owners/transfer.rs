@@ -5,12 +5,15 @@
 //! of older segments. Giving the topic to that cluster
 //! again puts them back. Nothing is deleted.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::format::{EpochHistory, Uuid};
 use crate::log::{BrokerLog, Guards, RemoteLog, StoredCatalog};
-use crate::storage::{Bucket, LEASE, Name, Owner, TopicKey, refuse_read_only};
+use crate::storage::{
+    Bucket, LEASE, Name, Owner, RemoteLogSegmentMetadata as Segment, TopicKey, refuse_read_only,
+};
 use crate::{Error, ErrorKind, Result, limits};
 
 /// Between a key and the digest of the id of the cluster that wrote the object.
@@ -171,41 +174,35 @@ async fn rearrange(
         };
         let (before, number) = (open().known_snapshot().await?, partition.partition());
         let (contents, lineage) = (&before.contents, lineage(history, cluster, number));
-        let others = since.iter().filter_map(|owner| {
-            let id = owner
+        let begins = |owner: &'_ Owner| {
+            let other = owner
                 .cluster_id
                 .as_deref()
                 .filter(|id| !lineage.contains(id))?;
-            Some((
-                *owner.restored_epochs.get(&number)?,
-                owner.taken_at,
-                suffix(id),
-            ))
-        });
-        let others = Vec::from_iter(others);
-        let set_aside = |epoch: i32, cleaned_at: Option<i64>, key: String| {
-            let by_epoch = others
-                .iter()
-                .filter(|other| other.0 <= epoch)
-                .max_by_key(|other| other.0);
-            let by_time = || {
-                others
-                    .iter()
-                    .rfind(|other| other.1.is_some() && other.1 <= cleaned_at)
-            };
-            let (.., suffix) = by_epoch.or_else(by_time)?;
-            Some((key.clone(), key + suffix))
+            Some((*owner.restored_epochs.get(&number)?, suffix(other)))
         };
+        let writers = BTreeMap::from_iter(since.iter().filter_map(begins));
+        let writer_of = |epoch: i32| Some(writers.range(..=epoch).next_back()?.1.clone());
+        let cleaner_of = |copy: &Segment| {
+            let stored = copy.is_compacted().then(|| copy.event_timestamp());
+            let then = history
+                .iter()
+                .rfind(|o| o.taken_at.is_some() && o.taken_at <= stored)?;
+            Some(begins(then)?.1).filter(|own| writers.values().any(|other| other == own))
+        };
+        let set_aside = |key: String, suffix: Option<String>| Some((key.clone(), key + &suffix?));
         // Records go first and come back last, so that none counts a segment that is not there.
         let records = contents.record_keys.iter();
-        let mut moves =
-            Vec::from_iter(records.filter_map(|r| set_aside(r.epoch, None, r.key(&partition))));
+        let mut moves = Vec::from_iter(
+            records.filter_map(|r| set_aside(r.key(&partition), writer_of(r.epoch))),
+        );
         let records = moves.len();
-        moves.extend(contents.starting(0..i64::MAX).filter_map(|segment| {
+        // Newest first, so that no record is uncovered before its tombstone.
+        moves.extend(before.segments().rev().filter_map(|segment| {
+            let writer = writer_of(segment.leader_epochs().latest_epoch()?);
             set_aside(
-                segment.leader_epochs().latest_epoch()?,
-                segment.is_compacted().then(|| segment.event_timestamp()),
                 Name::of(segment).manifest_key(),
+                writer.or_else(|| cleaner_of(segment)),
             )
         }));
         segments += moves.len() - records;

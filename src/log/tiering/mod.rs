@@ -294,7 +294,7 @@ impl Tiering {
             // Only then can the rules for compaction depend on the other segments.
             let is_fill = file.offsets.end < own.offsets().end;
             let is_new = (file.is_sparse() || is_fill) && !own.has(file.offsets.clone());
-            if is_new || own.cleaned_for_dead_until() == Some(i64::MAX) {
+            if is_new || own.cleaned_for_dead_until().is_some() {
                 let given = self.memory.lock().given.clone();
                 let known = round.cache.outlines.clone();
                 known.forget_below(own.offsets().start);

@@ -4,8 +4,11 @@
 //! **Compaction.** The cleaner removes a tombstone or an abort marker only after the records that it
 //! cancels. So the tiered log must never be more compacted later on than it is earlier, or those records
 //! would come back. Hence a compacted file goes up together with the same replica's copy of all before it,
-//! and nothing is added before a part that is more compacted than the writer's. Copies that only bring
-//! records back go up newest first.
+//! and nothing is added before a part that is more compacted than the writer's.
+//!
+//! The exception is a copy that another cluster's cleaner, or a deposed leader's, made for the sake of records that this
+//! log never had. Then the writer puts back all that it has and the bucket lacks, newest first, so that each tombstone
+//! is there before the records that it cancels.
 
 use std::ops::Range;
 
@@ -31,6 +34,8 @@ pub(super) struct Plan {
     /// To be stored first, with `bounds`: they tell readers of a fork, a new start or deleted records.
     pub(super) marks: Vec<Mark>,
     pub(super) bounds: Bounds,
+    /// The files that bring records back, in order. They become visible first, from the last one down.
+    pub(super) restored: Vec<Upload>,
     /// Those of one run become visible in order. The failure of one run does not stop the others.
     pub(super) runs: Vec<Vec<Upload>>,
     pub(super) already_tiered: usize,
@@ -41,7 +46,10 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn uploads(&self) -> impl Iterator<Item = Upload> {
-        self.runs.iter().flatten().copied()
+        self.restored
+            .iter()
+            .chain(self.runs.iter().flatten())
+            .copied()
     }
 
     /// The record to store once the log is tiered up to `end`.
@@ -75,21 +83,18 @@ pub(super) fn plan_upload(
 
     let is_ahead = follows_cleaner.is_some() && findings.only_local.is_empty();
     let is_cleaner = |f: &Outline| is_ahead && findings.only_tiered.overlaps(&f.offsets);
-    // Another cluster's cleaner, or a deposed leader's, may have removed records for the sake of ones that this log
-    // never had. They can be brought back only together with all later tombstones.
-    let can_restore = !findings.only_local.is_empty() && sides.unseen_from == i64::MAX;
-    let forked = can_restore.then(|| snapshot.cleaned_for_dead_until());
-    let is_foreign = |span: Span| {
-        Some(span.segment.event_timestamp()) < follows_cleaner.max(forked.flatten())
-            && findings.only_local.overlaps(&span.offsets)
-    };
     let is_new = |f: &&Outline| {
-        let is_cleaned = f.is_sparse() && (sides.first_gap(f).is_some() || is_cleaner(f));
-        is_current && (is_cleaned || snapshot.spans(f.offsets.clone()).any(is_foreign))
+        is_current && f.is_sparse() && (sides.first_gap(f).is_some() || is_cleaner(f))
     };
     let is_safe = |file: &&Outline| sides.objection(file).is_none() && !sides.restores(file);
     let cleaned = local.files.iter().filter(is_new).rfind(is_safe);
-    let cleaned_below = cleaned.map_or(0, |file| file.offsets.end);
+    let restored_below = sides
+        .foreign_below(local, findings, follows_cleaner)
+        .filter(|_| is_current);
+    let cleaned_below = cleaned
+        .map(|file| file.offsets.end)
+        .max(restored_below)
+        .unwrap_or(0);
     let mut in_order = Vec::new();
     for (index, file) in local.files.iter().enumerate() {
         let (wanted, name) = (overlap(&file.offsets, &sides.belongs), file.name());
@@ -105,8 +110,8 @@ pub(super) fn plan_upload(
             file: index,
             compacted: replaces || file.is_sparse(),
         };
-        if replaces && !only_tiered && !lacks {
-            in_order.insert(0, upload);
+        if replaces && only_local && restored_below.is_some() {
+            plan.restored.push(upload);
         } else if replaces || (lacks && is_cleaned) {
             in_order.push(upload);
             plan.warnings.extend(only_tiered.then(|| format!(
@@ -189,6 +194,25 @@ impl<'a> Sides<'a> {
             snapshot,
             belongs,
         }
+    }
+
+    /// If a cleaner of another log has removed some of the writer's records: where those that the bucket lacks end. The
+    /// writer must be able to replace every compacted copy up to there. The bucket is its cluster's since `ours_since`.
+    fn foreign_below(
+        &self,
+        local: &Inventory,
+        findings: &Findings,
+        ours_since: Option<i64>,
+    ) -> Option<i64> {
+        let end = findings.only_local.last()?.end;
+        let reach = local.files.last()?.offsets.end.min(self.unseen_from);
+        let ours_since = ours_since.max(self.snapshot.cleaned_for_dead_until())?;
+        let mut spans = findings
+            .only_local
+            .iter()
+            .flat_map(|o| self.snapshot.spans(o.clone()));
+        let is_foreign = spans.any(|span| span.segment.event_timestamp() < ours_since);
+        (is_foreign && reach >= self.cleaner_until).then_some(end)
     }
 
     /// The first offsets of `file` that the bucket should have, and lacks.

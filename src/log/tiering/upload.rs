@@ -62,8 +62,9 @@ impl<'a> Uploader<'a> {
         new: &mut Vec<Segment>,
     ) -> Result<()> {
         let (runner, local) = (self.runner, self.local);
-        if plan.already_tiered > 0 || !plan.runs.is_empty() {
-            runner.claim(local, !plan.runs.is_empty()).await?;
+        let adds = plan.uploads().next().is_some();
+        if plan.already_tiered > 0 || adds {
+            runner.claim(local, adds).await?;
         }
         for mark in &plan.marks {
             runner.mark(*mark).await?;
@@ -73,13 +74,15 @@ impl<'a> Uploader<'a> {
         let progress = |sent| self.settings.progress.iter().for_each(|p| p(sent, total));
         let (mut sent, mut outcome) = (0, Ok(()));
         progress(sent);
+        let mut done = |segment: Segment| {
+            sent += segment.size();
+            progress(sent);
+            new.push(segment);
+        };
+        self.upload_newest_first(&plan.restored, carried, &mut done)
+            .await?;
         for run in &plan.runs {
-            let done = |segment: Segment| {
-                sent += segment.size();
-                progress(sent);
-                new.push(segment);
-            };
-            match self.upload_in_order(run, carried, done).await {
+            match self.upload_in_order(run, carried, &mut done).await {
                 Err(error) if error.is_retryable() => return Err(error),
                 ran => outcome = outcome.and(ran),
             }
@@ -92,11 +95,35 @@ impl<'a> Uploader<'a> {
         outcome.and(runner.record(plan.reaching(end)).await)
     }
 
+    /// The files are scanned in order first, for the producers' state at each.
+    async fn upload_newest_first(
+        &self,
+        uploads: &[Upload],
+        carried: &mut Carried,
+        done: &mut (impl FnMut(Segment) + Send),
+    ) -> Result<()> {
+        let mut starts = Vec::new();
+        for &upload in uploads {
+            starts.push((upload, carried.clone()));
+            self.scan(upload, carried).await?;
+            // A later segment may have been indexed while the records of that transaction were gone.
+            if let Some((end, open)) = carried
+                && open.first_open_offset().is_some()
+            {
+                self.runner.mark(Mark::Break(end.offset)).await?;
+            }
+        }
+        for (upload, mut start) in starts.into_iter().rev() {
+            self.upload_in_order(&[upload], &mut start, done).await?;
+        }
+        Ok(())
+    }
+
     async fn upload_in_order(
         &self,
         uploads: &[Upload],
         carried: &mut Carried,
-        mut done: impl FnMut(Segment) + Send,
+        done: &mut (impl FnMut(Segment) + Send),
     ) -> Result<()> {
         let sizes = uploads.iter().map(|u| self.local.files[u.file].size);
         let at_once = (BYTES_AT_ONCE / sizes.fold(1, u64::max)).clamp(2, SEGMENTS_AT_ONCE);

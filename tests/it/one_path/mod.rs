@@ -22,6 +22,7 @@ table! {
     tiering::a_segment_that_cannot_be_repaired_does_not_stop_the_others: folder segment tiers command;
     tiering::a_key_whose_tombstone_was_cleaned_before_it_was_tiered_is_gone: folder segment tiers command;
     tiering::a_key_that_was_cleaned_for_a_dead_branchs_sake_comes_back: folder segment tiers command;
+    tiering::no_cleaned_record_is_put_back_while_its_tombstone_is_in_the_active_segment: folder segment tiers command;
     tiering::deleted_records_are_not_served: folder segment tiers command;
     tiering::a_transaction_is_followed_across_a_change_of_replica: folder segment tiers command;
     tiering::a_transaction_whose_marker_is_lost_is_not_committed: folder segment tiers command;
@@ -42,6 +43,7 @@ table! {
     // Only the library's store can be given faults.
     tiering::a_slow_sweep_cannot_hit_a_new_upload: folder segment tiers;
     tiering::a_listing_that_a_cleaned_upload_overtakes_brings_no_key_back: folder segment tiers;
+    tiering::putting_cleaned_records_back_revives_none_at_any_step: folder segment tiers;
     retention::it_frees_space_on_a_full_store: folder segment tiers;
     // Only a folder has a cluster id, a topic id that can appear, and checkpoints.
     folders::a_second_cluster_is_refused: folder command;

@@ -119,6 +119,86 @@ pub async fn a_key_that_was_cleaned_for_a_dead_branchs_sake_comes_back(site: Sit
     }
 }
 
+/// The old leader's cleaner has removed offsets 0 to 3: a key for the sake of a dead record, a key and its tombstone, and
+/// an aborted record. Its successor has them all, and its last closed file begins at `last`.
+async fn cleaned_before_a_fork(site: &mut Site, last: i64) -> Folder {
+    let aborted = BatchBuilder::new(3, 0).record(0, Some(b"aborted"), Some(b"v"));
+    let shared = [
+        keyed(0, "kept", Some("v")),
+        keyed(1, "deleted", Some("v")),
+        keyed(2, "deleted", None),
+        aborted.transactional(7).build().unwrap(),
+        BatchBuilder::abort(4, 0, 7, 0).unwrap(),
+    ];
+    let old = Folder::orders(&[0], ONE_EPOCH);
+    old.append(2, &[]);
+    old.append(4, &shared[4..]);
+    old.append(5, &[keyed(5, "kept", Some("dead"))]);
+    old.append(6, &[]);
+    old.set_cleaned_below(6);
+    site.is_compacted = true;
+    site.tier(&old).await.unwrap();
+    site.restart();
+
+    let epochs = &[(0, 0), (1, 5)];
+    let (next, all) = (
+        Folder::orders(&[], epochs),
+        [&shared[..], &batches(5..6, epochs)].concat(),
+    );
+    let mut borders = vec![0, 2, 4, 5];
+    borders.retain(|base| *base <= last);
+    borders.push(6);
+    for file in borders.windows(2) {
+        next.append(file[0], &all[file[0] as usize..file[1] as usize]);
+    }
+    next
+}
+
+pub async fn putting_cleaned_records_back_revives_none_at_any_step(site: Site) {
+    for (last, manifests) in [2, 4, 5]
+        .into_iter()
+        .flat_map(|last| [0, 1, 2].map(|n| (last, n)))
+    {
+        let mut site = site.again();
+        let next = cleaned_before_a_fork(&mut site, last).await;
+        next.append(6, &[]);
+        let stored = AtomicUsize::new(0);
+        site.store
+            .inject(Fault::NeverAnswer, usize::MAX, move |request| {
+                let is_manifest =
+                    request.operation == Operation::Put && request.key.ends_with(MANIFEST);
+                is_manifest && stored.fetch_add(1, SeqCst) >= manifests
+            });
+        let _ = timeout(secs(3), site.tier(&next)).await;
+        site.restart();
+        site.store.heal();
+
+        let read = site.committed().await.unwrap();
+        assert!(
+            !read.contains(&3) && (read.contains(&2) || !read.contains(&1)),
+            "{last} {read:?}"
+        );
+        site.tier(&next).await.unwrap();
+        assert_eq!(
+            site.committed().await.unwrap(),
+            [0, 1, 2, 5],
+            "{last} {manifests}"
+        );
+    }
+}
+
+pub async fn no_cleaned_record_is_put_back_while_its_tombstone_is_in_the_active_segment(
+    mut site: Site,
+) {
+    let next = cleaned_before_a_fork(&mut site, 2).await;
+    site.tier(&next).await.unwrap();
+    assert_eq!(site.committed().await.unwrap(), [0; 0]);
+
+    next.append(6, &[]);
+    site.tier(&next).await.unwrap();
+    assert_eq!(site.committed().await.unwrap(), [0, 1, 2, 5]);
+}
+
 pub async fn a_listing_that_a_cleaned_upload_overtakes_brings_no_key_back(mut site: Site) {
     let (disk, clean) = before_the_cleaner();
     site.is_compacted = true;
