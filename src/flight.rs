@@ -20,13 +20,13 @@ pub(crate) type Flight<V> = Shared<BoxFuture<'static, Result<V>>>;
 
 /// The loads in flight, by key.
 pub(crate) struct Flights<K, V> {
-    table: Arc<Mutex<Table<K, V>>>,
+    table: Arc<Mutex<LoadsByKey<K, V>>>,
     tasks: Tasks,
 }
 
 /// Each load's task owns a token. That distinguishes it from a later load of the same key, and
 /// shows when it has died with its runtime.
-type Table<K, V> = HashMap<K, (Weak<()>, Flight<V>)>;
+type LoadsByKey<K, V> = HashMap<K, (Weak<()>, Flight<V>)>;
 
 /// Whether a caller started a load or joined one in flight.
 pub(crate) enum Load<V> {

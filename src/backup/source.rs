@@ -8,6 +8,7 @@ use super::cut::LogState;
 use super::spool::{PackedRange, Packs};
 use crate::log::RemoteLog;
 use crate::log::snapshot::{Snapshot, covers, offset_set, without};
+use crate::storage::RemoteLogSegmentMetadata as Segment;
 use crate::{Error, Segue};
 
 #[derive(Debug, Clone)]
@@ -40,12 +41,7 @@ impl RecordPlaces {
         let mut snapshot = whole_from(cleaned_by);
         // After an unclean election, the new leader may not yet have put back what the old one's cleaner removed.
         if snapshot.cleaned_for_dead_until().is_some() {
-            let size = |log: &Snapshot| {
-                log.spans(log.offsets())
-                    .map(|s| s.segment.size())
-                    .sum::<u64>()
-            };
-            snapshot = std::cmp::max_by_key(whole_from(0), snapshot, size);
+            snapshot = std::cmp::max_by_key(whole_from(0), snapshot, bytes_kept);
         }
         Self { snapshot, packed }
     }
@@ -97,4 +93,11 @@ impl RecordPlaces {
         }
         holes
     }
+}
+
+/// The less a log is compacted, the more this is. A copy that was compacted together with a dead tail counts for nothing.
+fn bytes_kept(log: &Snapshot) -> u64 {
+    let is_whole = |s: &Segment| !s.is_compacted() || log.live(s).end == s.offsets().end;
+    let segments = log.spans(log.offsets()).map(|span| span.segment);
+    segments.filter(is_whole).map(|s| s.size()).sum()
 }

@@ -16,11 +16,11 @@ pub(crate) enum Hints {
     Times = 8,
 }
 
-type Entry = (i64, i64);
+type IndexEntry = (i64, i64);
 
 impl Hints {
     /// Without the padding.
-    fn entries(self, index: &[u8]) -> Vec<Entry> {
+    fn entries(self, index: &[u8]) -> Vec<IndexEntry> {
         let read = |mut entry: &[u8]| (entry.get_int(self as usize), entry.get_int(4));
         let mut entries = Vec::from_iter(index.chunks_exact(self as usize + 4).map(read));
         while entries.pop_if(|entry| *entry == (0, 0)).is_some() {}
@@ -47,7 +47,7 @@ impl Hints {
     }
 }
 
-fn is_in_order(entries: &[Entry]) -> bool {
+fn is_in_order(entries: &[IndexEntry]) -> bool {
     entries.iter().all(|(key, place)| *key >= 0 && *place >= 0)
         && entries.is_sorted_by(|a, b| a.0 < b.0 && a.1 <= b.1)
 }
@@ -57,8 +57,8 @@ pub(crate) struct HintAudit {
     base: i64,
     position: i64,
     newest: i64,
-    offsets: VecDeque<Entry>,
-    times: VecDeque<Entry>,
+    offsets: VecDeque<IndexEntry>,
+    times: VecDeque<IndexEntry>,
 }
 
 impl HintAudit {

@@ -55,7 +55,7 @@ impl Batch {
         self.codec()
             .and_then(|codec| codec.decompress(stored, limit))
             .and_then(|data| {
-                let mut decoder = Decoder {
+                let mut decoder = RecordDecoder {
                     batch: self,
                     data: &data,
                     used: data.len(),
@@ -68,14 +68,14 @@ impl Batch {
 }
 
 /// Decodes one batch's records, and counts the memory that they take.
-struct Decoder<'a> {
+struct RecordDecoder<'a> {
     batch: &'a Batch,
     data: &'a Bytes,
     used: usize,
     limit: usize,
 }
 
-impl Decoder<'_> {
+impl RecordDecoder<'_> {
     fn records(&mut self) -> Result<Vec<Record>> {
         let data = self.data;
         let mut input = &data[..];

@@ -42,13 +42,13 @@ const CANDIDATES: usize = 4;
 pub struct ListedSuccessors {
     bucket: Bucket,
     /// By a segment's partition and start offset: a listing that has it.
-    listings: Cache<Key, Arc<Listing>>,
-    loads: Flights<Key, Arc<Listing>>,
+    listings: Cache<ListingKey, Arc<NameListing>>,
+    loads: Flights<ListingKey, Arc<NameListing>>,
 }
 
-type Key = (TopicIdPartition, i64);
+type ListingKey = (TopicIdPartition, i64);
 
-struct Listing {
+struct NameListing {
     /// By start offset.
     names: Vec<Name>,
     made: Instant,
@@ -67,12 +67,12 @@ impl ListedSuccessors {
         }
     }
 
-    async fn list(&self, key: Key) -> Result<Arc<Listing>> {
+    async fn list(&self, key: ListingKey) -> Result<Arc<NameListing>> {
         let (bucket, listings, own_key) = (self.bucket.clone(), self.listings.clone(), key.clone());
         let load = async move {
             let names = bucket.names_from(&own_key.0, own_key.1).await?;
             let made = Instant::now();
-            let listing = Arc::new(Listing { names, made });
+            let listing = Arc::new(NameListing { names, made });
             let starts = listing.names.iter().map(|name| name.start_offset);
             for start in starts.chain([own_key.1]) {
                 listings.insert((own_key.0.clone(), start), listing.clone());
@@ -85,7 +85,7 @@ impl ListedSuccessors {
     /// The segment of `listing` that best continues `segment`.
     async fn choose(
         &self,
-        listing: &Listing,
+        listing: &NameListing,
         segment: &RemoteLogSegmentMetadata,
     ) -> Result<Option<RemoteLogSegmentMetadata>> {
         let offset = segment.offsets().end;

@@ -207,20 +207,20 @@ fn listed_problems(snapshot: &Snapshot) -> impl Iterator<Item = Error> {
     problems.into_iter()
 }
 
-type Reader<'a> = (&'a dyn RemoteStorageManager, Format);
+type SegmentSource<'a> = (&'a dyn RemoteStorageManager, Format);
 
 impl Verification {
     /// Reads a segment and its indexes, and counts what is good of it. An error in its data has the offsets from
     /// the first that cannot be read.
     pub(super) async fn check(
         &mut self,
-        (storage, format): Reader<'_>,
+        (storage, format): SegmentSource<'_>,
         snapshot: &Snapshot,
         segment: &Segment,
         successors: Arc<dyn Successors>,
         progress: impl FnMut(u64),
     ) -> Result<()> {
-        let indexes = Indexes::read(storage, snapshot, segment);
+        let indexes = IndexCheck::read(storage, snapshot, segment);
         let in_indexes = |error: Error| error.context(segment).with_offsets(segment.offsets());
         if segment.packing().is_checked || !segment.is_kafka() || !format.is_kafka() {
             let data = self.read((storage, format), segment, successors, progress, |_| {});
@@ -242,7 +242,7 @@ impl Verification {
 
     async fn read(
         &mut self,
-        (storage, format): Reader<'_>,
+        (storage, format): SegmentSource<'_>,
         segment: &Segment,
         successors: Arc<dyn Successors>,
         mut progress: impl FnMut(u64),
@@ -289,12 +289,12 @@ impl Verification {
 }
 
 /// A segment's indexes. Those that have no checksums are compared with its batches.
-struct Indexes {
+struct IndexCheck {
     audits: Option<(HintAudit, AbortAudit)>,
     aborts: Vec<AbortedTransaction>,
 }
 
-impl Indexes {
+impl IndexCheck {
     async fn read(
         storage: &dyn RemoteStorageManager,
         snapshot: &Snapshot,

@@ -21,7 +21,7 @@ use tracing::Instrument;
 use super::PrefetchStats;
 use super::cache::{ChunkCache, Piece};
 use super::download::{Receiver, drain};
-use super::indexes::{Indexes, WARMED};
+use super::indexes::{IndexCache, WARMED};
 use super::planner::{Action, Fetch, LONG_WAIT, Next, Place, Planner, ReaderId, RequestId, Time};
 use super::pool::Pool;
 use crate::flight::Load;
@@ -38,16 +38,16 @@ const CONNECTION_BUFFER: u64 = 400 << 10;
 
 pub(super) struct Driver {
     pub(super) storage: Arc<dyn RemoteStorageManager>,
-    indexes: Indexes,
+    indexes: IndexCache,
     budget: u64,
-    state: Mutex<State>,
+    state: Mutex<DriverState>,
     /// Tells the timer that the next tick has moved closer.
     timer_moved: Arc<Notify>,
     tasks: Tasks,
     created: Instant,
 }
 
-struct State {
+struct DriverState {
     planner: Planner,
     cache: ChunkCache,
     index_bytes: u64,
@@ -76,7 +76,7 @@ impl Driver {
         across: bool,
     ) -> Arc<Self> {
         let own = storage.clone();
-        let state = State {
+        let state = DriverState {
             planner: Planner::new(budget, across)
                 .with_units(Box::new(move |segment| own.chunk_size(segment))),
             cache: ChunkCache::new(budget),
@@ -90,7 +90,7 @@ impl Driver {
         };
         Arc::new(Self {
             storage,
-            indexes: Indexes::new(budget),
+            indexes: IndexCache::new(budget),
             budget,
             state: Mutex::new(state),
             timer_moved: Arc::default(),
@@ -204,7 +204,7 @@ impl Driver {
         })
     }
 
-    fn step<T>(self: &Arc<Self>, event: impl FnOnce(&mut State) -> T) -> T {
+    fn step<T>(self: &Arc<Self>, event: impl FnOnce(&mut DriverState) -> T) -> T {
         let (now, throttling) = (self.created.elapsed(), self.storage.throttling());
         let mut deferred = Deferred::default();
         let mut state = self.state.lock();
@@ -232,7 +232,7 @@ impl Driver {
         outcome
     }
 
-    fn act(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
+    fn act(self: &Arc<Self>, state: &mut DriverState, deferred: &mut Deferred) {
         for action in state.planner.take_actions() {
             match action {
                 Action::Start {
@@ -245,7 +245,7 @@ impl Driver {
                     // The span has no parent: a download serves all readers, and is started by
                     // whichever event made room for it.
                     let span = tracing::debug_span!(parent: None, "download", %segment, ?range);
-                    let download = Download {
+                    let download = RunningRequest {
                         driver: Arc::downgrade(self),
                         request,
                     };
@@ -284,7 +284,7 @@ impl Driver {
     /// Evicts unpinned chunks until everything fits in the budget. It also leaves room for
     /// connection buffers, which can only be estimated and stay allocated while a connection is
     /// idle.
-    fn trim_cache(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
+    fn trim_cache(self: &Arc<Self>, state: &mut DriverState, deferred: &mut Deferred) {
         state.connections = state.connections.max(state.requests.len() as u64);
         let buffers = self.buffers(state);
         loop {
@@ -304,11 +304,11 @@ impl Driver {
         }
     }
 
-    fn buffers(&self, state: &State) -> u64 {
+    fn buffers(&self, state: &DriverState) -> u64 {
         (state.connections * CONNECTION_BUFFER).min(self.budget / 4)
     }
 
-    fn set_timer(self: &Arc<Self>, state: &mut State, deferred: &mut Deferred) {
+    fn set_timer(self: &Arc<Self>, state: &mut DriverState, deferred: &mut Deferred) {
         let Some(due) = state.planner.next_tick() else {
             return;
         };
@@ -391,12 +391,12 @@ async fn resolve(
 }
 
 /// One request.
-struct Download {
+struct RunningRequest {
     driver: Weak<Driver>,
     request: RequestId,
 }
 
-impl Download {
+impl RunningRequest {
     async fn run(
         self,
         storage: Arc<dyn RemoteStorageManager>,
@@ -431,7 +431,7 @@ impl Download {
     }
 }
 
-impl Receiver for Download {
+impl Receiver for RunningRequest {
     fn buffer(&self, bytes: u64) -> BytesMut {
         match self.driver.upgrade() {
             Some(driver) => driver.state.lock().cache.buffer(bytes),
@@ -457,7 +457,7 @@ impl Receiver for Download {
     }
 }
 
-impl Drop for Download {
+impl Drop for RunningRequest {
     /// A request that is still wanted is dropped only by a runtime that shuts down. Streams that are
     /// polled from elsewhere must then fail and not hang.
     fn drop(&mut self) {

@@ -21,17 +21,17 @@ pub(super) const WARMED: [IndexType; 3] = [
     IndexType::Transaction,
 ];
 
-type Key = (SegmentKey, IndexType);
+type IndexKey = (SegmentKey, IndexType);
 
-pub(super) struct Indexes {
-    cache: Cache<Key, Bytes>,
+pub(super) struct IndexCache {
+    cache: Cache<IndexKey, Bytes>,
     capacity: u64,
-    loads: Flights<Key, Bytes>,
+    loads: Flights<IndexKey, Bytes>,
     /// Keeps the cache's size and its reservation in step.
     changing: Mutex<()>,
 }
 
-impl Indexes {
+impl IndexCache {
     pub(super) fn new(budget: u64) -> Self {
         let capacity = budget / BUDGET_DIVISOR / UNIT;
         let cache = Cache::builder()
@@ -47,7 +47,7 @@ impl Indexes {
         }
     }
 
-    pub(super) fn get(&self, key: &Key) -> Option<Bytes> {
+    pub(super) fn get(&self, key: &IndexKey) -> Option<Bytes> {
         self.cache.get(key)
     }
 
@@ -71,7 +71,7 @@ impl Indexes {
     }
 
     /// Caches an index, if `reserve` grants the bytes that the cache would then take.
-    pub(super) fn keep(&self, key: Key, bytes: &Bytes, reserve: impl FnOnce(u64) -> bool) {
+    pub(super) fn keep(&self, key: IndexKey, bytes: &Bytes, reserve: impl FnOnce(u64) -> bool) {
         let _changing = self.changing.lock();
         let weight = u64::from(weight(bytes.len() as u64).max(1));
         let size = (self.size() + weight).min(self.capacity);

@@ -21,7 +21,7 @@ const MIN_PAGE: u64 = 4 << 10;
 ///
 /// It can be exceeded by one page of 4 KiB, or one batch, for each replicator.
 #[derive(Clone)]
-pub struct ReplicationBudget(Arc<Mutex<Ledger>>);
+pub struct ReplicationBudget(Arc<Mutex<BudgetLedger>>);
 
 /// What a [`ReplicationBudget`] holds now, and what its buffers have done so far.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub struct BudgetStats {
     pub misses: u64,
 }
 
-struct Ledger {
+struct BudgetLedger {
     stats: BudgetStats,
     /// Every buffered page, oldest first.
     pages: BTreeMap<u64, Weak<dyn Evict>>,
@@ -57,7 +57,7 @@ pub(super) trait Evict: Send + Sync {
 impl ReplicationBudget {
     /// A budget of this many bytes. With 0, nothing is buffered.
     pub fn new(bytes: u64) -> Self {
-        Self(Arc::new(Mutex::new(Ledger {
+        Self(Arc::new(Mutex::new(BudgetLedger {
             stats: BudgetStats {
                 capacity: bytes,
                 ..BudgetStats::default()
@@ -137,7 +137,7 @@ impl ReplicationBudget {
     }
 }
 
-impl Ledger {
+impl BudgetLedger {
     fn lend(&mut self, old: u64, new: u64) {
         self.stats.in_flight = self.stats.in_flight - old + new;
         self.gauge.set(self.stats.in_flight);

@@ -4,7 +4,7 @@
 
 use bytes::Bytes;
 
-use super::records::{self, Record};
+use super::records::{self, NewRecord};
 use crate::format::Batch;
 use crate::{Error, ErrorKind, Result};
 
@@ -42,11 +42,11 @@ pub(super) struct Bootstrap {
 #[derive(Debug, Default)]
 pub(super) struct Added {
     /// The first is a topic.
-    pub(super) always: Vec<Record>,
+    pub(super) always: Vec<NewRecord>,
     /// Those for a cluster with eligible leader replicas.
-    pub(super) with_elr: Vec<Record>,
+    pub(super) with_elr: Vec<NewRecord>,
     /// Each with the first `metadata.version` whose Kafka knows it.
-    pub(super) since: Vec<(i16, Record)>,
+    pub(super) since: Vec<(i16, NewRecord)>,
 }
 
 impl Bootstrap {

@@ -24,7 +24,7 @@ pub(super) const MOST_PARTITIONS: i32 = 200_000;
 
 /// What the lost cluster said of a topic.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) struct Described {
+pub(super) struct DescribedTopic {
     pub(super) id: Option<Uuid>,
     pub(super) partitions: i32,
     pub(super) replicas: usize,
@@ -32,7 +32,7 @@ pub(super) struct Described {
 }
 
 /// The topics by name.
-pub(super) fn parse(text: &str) -> Result<BTreeMap<String, Described>> {
+pub(super) fn parse(text: &str) -> Result<BTreeMap<String, DescribedTopic>> {
     let (mut topics, mut after_topic) = (BTreeMap::new(), false);
     let text = text.replace("\r\n", "\n");
     let (mut lines, mut last) = (text.split(['\n', '\r']).zip(1_usize..), 0);
@@ -79,7 +79,7 @@ fn depth(text: &str) -> isize {
 fn read_line(
     line: &str,
     after_topic: bool,
-    topics: &mut BTreeMap<String, Described>,
+    topics: &mut BTreeMap<String, DescribedTopic>,
 ) -> Result<bool> {
     let fields = fields(line);
     let first_word = |label| {
@@ -122,7 +122,7 @@ fn read_line(
             ))
         })
     };
-    let topic = Described {
+    let topic = DescribedTopic {
         settings: settings(fields.get("configs:").ok_or_else(cut)?)?,
         id: first_word("topicid:").map(str::parse).transpose()?,
         partitions: count("partitioncount:")?,

@@ -6,7 +6,7 @@ use super::chain::{Chain, live_part};
 use super::download::LogDownload;
 use super::folder::{Content, RestoredFolder};
 use super::origin::Origin;
-use super::records::{self, Record};
+use super::records::{self, NewRecord};
 use super::takeover::Seen;
 use super::topics::Topic;
 use crate::backup::metadata::is_compacted;
@@ -49,7 +49,7 @@ pub(super) struct Adopted {
     pub(super) report: RestoredPartition,
     pub(super) folder: RestoredFolder,
     /// For `__remote_log_metadata`.
-    pub(super) events: Vec<Record>,
+    pub(super) events: Vec<NewRecord>,
     /// That of what the restore writes. The first leader's is the next.
     pub(super) epoch: i32,
     pub(super) highest_producer: Option<i64>,

@@ -13,7 +13,7 @@ use crate::format::wire::{put_compact, put_tagged, put_unsigned, take_compact};
 use crate::format::{Batch, BatchBuilder, Uuid};
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
 
-pub(super) type Record = Vec<u8>;
+pub(super) type NewRecord = Vec<u8>;
 
 const FRAME_VERSION: u8 = 1;
 
@@ -26,19 +26,19 @@ const COPY_FINISHED: u8 = 1;
 const BATCH_BYTES: usize = 64 << 10;
 
 /// `fields` writes all but the tagged fields.
-fn record(kind: u8, tagged: &[(u64, Vec<u8>)], fields: impl FnOnce(&mut Record)) -> Record {
+fn record(kind: u8, tagged: &[(u64, Vec<u8>)], fields: impl FnOnce(&mut NewRecord)) -> NewRecord {
     let mut record = vec![FRAME_VERSION, kind, 0];
     fields(&mut record);
     put_tagged(&mut record, tagged);
     record
 }
 
-fn put_brokers(record: &mut Record, brokers: &[i32]) {
+fn put_brokers(record: &mut NewRecord, brokers: &[i32]) {
     put_unsigned(record, brokers.len() as u64 + 1);
     brokers.iter().for_each(|broker| record.put_i32(*broker));
 }
 
-pub(super) fn topic(name: &str, id: Uuid) -> Record {
+pub(super) fn topic(name: &str, id: Uuid) -> NewRecord {
     record(TOPIC, &[], |record| {
         put_compact(record, name);
         record.put_u128(id.as_u128());
@@ -56,7 +56,7 @@ pub(super) fn is_topic(record: &[u8]) -> bool {
 
 /// The first replica leads, and is alone in sync. A broker that registers leaves the ISR of every
 /// partition, so with more in it, the order of the starts would decide who leads.
-pub(super) fn partition(partition: &TopicIdPartition, replicas: &[i32], epoch: i32) -> Record {
+pub(super) fn partition(partition: &TopicIdPartition, replicas: &[i32], epoch: i32) -> NewRecord {
     record(PARTITION, &[], |record| {
         let leader = replicas.get(..1).unwrap_or_default();
         record.put_i32(partition.partition());
@@ -73,7 +73,7 @@ pub(super) fn partition(partition: &TopicIdPartition, replicas: &[i32], epoch: i
 
 /// For a cluster with eligible leader replicas. There a leader that registers leaves even an ISR of one, and
 /// is elected again only as the last known leader. Kafka does not note that if a follower starts first.
-pub(super) fn last_known_leader(partition: &TopicIdPartition, replicas: &[i32]) -> Record {
+pub(super) fn last_known_leader(partition: &TopicIdPartition, replicas: &[i32]) -> NewRecord {
     const LAST_KNOWN_ELR: u64 = 7;
     const VERSION: u8 = 2;
     let (mut record, mut leader) = (vec![FRAME_VERSION, PARTITION_CHANGE, VERSION], Vec::new());
@@ -84,7 +84,7 @@ pub(super) fn last_known_leader(partition: &TopicIdPartition, replicas: &[i32]) 
     record
 }
 
-pub(super) fn setting(resource: u8, owner: &str, name: &str, value: &str) -> Record {
+pub(super) fn setting(resource: u8, owner: &str, name: &str, value: &str) -> NewRecord {
     record(CONFIG, &[], |record| {
         record.put_u8(resource);
         for text in [owner, name, value] {
@@ -94,7 +94,7 @@ pub(super) fn setting(resource: u8, owner: &str, name: &str, value: &str) -> Rec
 }
 
 /// Says that the producer ids below `next` are taken.
-pub(super) fn producer_ids(broker: i32, next: i64) -> Record {
+pub(super) fn producer_ids(broker: i32, next: i64) -> NewRecord {
     record(PRODUCER_IDS, &[], |record| {
         record.put_i32(broker);
         // The broker's epoch.
@@ -114,8 +114,8 @@ pub(super) fn feature_level(record: &[u8], feature: &str) -> Option<i16> {
 }
 
 /// That the segment's copy started, and that it finished.
-pub(super) fn copied(segment: &RemoteLogSegmentMetadata) -> [Record; 2] {
-    let put_id = |record: &mut Record| {
+pub(super) fn copied(segment: &RemoteLogSegmentMetadata) -> [NewRecord; 2] {
+    let put_id = |record: &mut NewRecord| {
         let partition = segment.partition();
         put_compact(record, partition.topic());
         record.put_u128(partition.topic_id().as_u128());
@@ -124,7 +124,7 @@ pub(super) fn copied(segment: &RemoteLogSegmentMetadata) -> [Record; 2] {
         record.put_u128(segment.id().as_u128());
         put_tagged(record, &[]);
     };
-    let put_custom = |record: &mut Record| match segment.custom_metadata() {
+    let put_custom = |record: &mut NewRecord| match segment.custom_metadata() {
         Some(custom) => put_compact(record, custom),
         None => put_unsigned(record, 0),
     };
@@ -178,7 +178,7 @@ pub(super) fn metadata_partition(partition: &TopicIdPartition, partitions: usize
 /// The records in batches of epoch 0, from `offset` on. They have no time, so that all runs agree.
 pub(super) fn batches<'a>(
     mut offset: i64,
-    records: impl IntoIterator<Item = &'a Record>,
+    records: impl IntoIterator<Item = &'a NewRecord>,
 ) -> Result<Vec<Batch>> {
     let (mut batches, mut records) = (Vec::new(), records.into_iter().peekable());
     while records.peek().is_some() {

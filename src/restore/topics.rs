@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::described::{Described, MOST_PARTITIONS};
+use super::described::{DescribedTopic, MOST_PARTITIONS};
 use super::origin::Origin;
 use super::settings::{self, HeldConfigs, Needs};
 use crate::backup::metadata::{BROKER_RESOURCE, Configs, TOPIC_RESOURCE, is_compacted, is_on};
@@ -30,7 +30,7 @@ pub(super) const USUAL_REPLICAS: usize = 3;
 /// What the operator says of the topics.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Wanted {
-    pub(super) described: BTreeMap<String, Described>,
+    pub(super) described: BTreeMap<String, DescribedTopic>,
     /// Empty for all.
     pub(super) names: BTreeSet<String>,
     pub(super) ids: BTreeSet<Uuid>,
@@ -58,7 +58,7 @@ impl Topic {
     fn new(
         name: &str,
         id: Uuid,
-        old: &Described,
+        old: &DescribedTopic,
         stored: BTreeSet<i32>,
         needs: &Needs,
     ) -> Result<Self> {
@@ -151,7 +151,7 @@ impl Wanted {
             if let Some(count) = in_sync.filter(|count| *count != "1") {
                 own.entry(MIN_IN_SYNC.to_owned()).or_insert(count.clone());
             }
-            let described = Described {
+            let described = DescribedTopic {
                 id: Some(id),
                 partitions: old.partitions,
                 replicas: old.replication_factor(),
@@ -197,7 +197,7 @@ impl Wanted {
         let mut stored = bucket.partitions(None).await?;
         stored.retain(|partition| !deleted.contains(&partition.topic_id()));
         let mut wanted = self.clone();
-        let is_deleted = |topic: &Described| topic.id.is_some_and(|id| deleted.contains(&id));
+        let is_deleted = |topic: &DescribedTopic| topic.id.is_some_and(|id| deleted.contains(&id));
         wanted.described.retain(|_, topic| !is_deleted(topic));
         wanted.choose_among(stored, bucket, brokers).await
     }
@@ -311,7 +311,7 @@ impl Wanted {
             let message = format!("it has more than {MOST_PARTITIONS} partitions");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        let assumed = Described {
+        let assumed = DescribedTopic {
             id: None,
             partitions: seen,
             replicas: USUAL_REPLICAS.min(brokers),

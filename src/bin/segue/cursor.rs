@@ -127,7 +127,11 @@ impl List {
                     None
                 }
             };
-            rows.extend(group.iter().map(|cursor| Row::of(cursor, view.as_ref())));
+            rows.extend(
+                group
+                    .iter()
+                    .map(|cursor| CursorRow::of(cursor, view.as_ref())),
+            );
         }
 
         if self.json {
@@ -136,7 +140,7 @@ impl List {
             console.note("there are no cursors");
         } else {
             let headings = ["PARTITION", "CURSOR", "OFFSET", "EPOCH", "LAG", "STATUS"];
-            print(table(headings, rows.iter().map(Row::cells)))?;
+            print(table(headings, rows.iter().map(CursorRow::cells)))?;
         }
         if failed > 0 {
             let failed = count(failed, "partition");
@@ -159,7 +163,7 @@ async fn tiered_view(
 }
 
 #[derive(Serialize)]
-struct Row<'a> {
+struct CursorRow<'a> {
     topic: &'a str,
     partition: i32,
     topic_id: Uuid,
@@ -172,7 +176,7 @@ struct Row<'a> {
     status: &'static str,
 }
 
-impl<'a> Row<'a> {
+impl<'a> CursorRow<'a> {
     fn of(cursor: &'a SavedCursor, view: Option<&LogView>) -> Self {
         let (partition, position) = (&cursor.partition, cursor.position);
         let checked = view.map(|view| view.check(position).map_err(|error| error.kind()));

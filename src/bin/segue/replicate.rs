@@ -89,9 +89,9 @@ pub struct Replicate {
     #[arg(short, long)]
     follow: bool,
 
-    /// The size at which the folder's segments roll
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::size)]
-    segment_bytes: u64,
+    /// The size at which the folder's segments roll [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    segment_bytes: Option<u64>,
 
     #[command(flatten)]
     prefetch: PrefetchFlags,
@@ -103,7 +103,10 @@ impl Replicate {
             let problem = "--to takes the path of a local folder, such as standby/orders-0";
             return Err(Failure::Usage(problem.to_owned()));
         }
-        let sink = FolderSink::new(&self.to).with_segment_bytes(self.segment_bytes);
+        let sink = self
+            .segment_bytes
+            .into_iter()
+            .fold(FolderSink::new(&self.to), FolderSink::with_segment_bytes);
         let (replicator, state) = stop.cancels(self.open(&sink, console)).await?;
         let partition = replicator.cursor().partition.clone();
         let created = matches!(replicator.beginning(), Beginning::Created { .. });

@@ -32,7 +32,7 @@ impl Status {
     pub async fn run(self, console: &Console) -> Outcome {
         let bucket = self.store.open().await?;
         let topics = owners::status(&bucket).await?;
-        let rows = Vec::from_iter(topics.iter().map(Row::of));
+        let rows = Vec::from_iter(topics.iter().map(TopicRow::of));
         let (backups, unread) = read_backups(&bucket).await;
         if self.json {
             print_json(&Report {
@@ -50,7 +50,8 @@ impl Status {
                 "ENCRYPTED",
                 "NEWEST WRITE",
             ];
-            let topics = (!rows.is_empty()).then(|| table(headings, rows.iter().map(Row::cells)));
+            let topics =
+                (!rows.is_empty()).then(|| table(headings, rows.iter().map(TopicRow::cells)));
             let parts = topics
                 .into_iter()
                 .chain(backups.iter().map(BackupRow::text));
@@ -90,12 +91,12 @@ async fn read_backups(bucket: &Bucket) -> (Vec<BackupRow>, Vec<segue::Error>) {
 
 #[derive(Serialize)]
 struct Report<'a> {
-    topics: Vec<Row<'a>>,
+    topics: Vec<TopicRow<'a>>,
     backups: &'a [BackupRow],
 }
 
 #[derive(Serialize)]
-struct Row<'a> {
+struct TopicRow<'a> {
     topic: &'a str,
     topic_id: Uuid,
     owner: Option<&'a str>,
@@ -105,7 +106,7 @@ struct Row<'a> {
     newest_write: Option<i64>,
 }
 
-impl<'a> Row<'a> {
+impl<'a> TopicRow<'a> {
     fn of(status: &'a TopicStatus) -> Self {
         Self {
             topic: &status.topic,

@@ -127,12 +127,7 @@ impl MemoryFlag {
 #[derive(clap::Args)]
 pub struct PrefetchFlags {
     /// How far to read ahead: across segment borders, within a segment, or not at all
-    #[arg(
-        long,
-        value_name = "MODE",
-        default_value = "across",
-        help_heading = "Store"
-    )]
+    #[arg(long, value_name = "MODE", default_value_t, help_heading = "Store")]
     #[arg(value_parser = values::prefetch_mode(), ignore_case = true)]
     prefetch: PrefetchMode,
 

@@ -199,7 +199,7 @@ async fn accept_holes(
 }
 
 #[derive(Serialize)]
-struct Row<'a> {
+struct VerifiedRow<'a> {
     topic: &'a str,
     partition: i32,
     topic_id: Uuid,
@@ -252,7 +252,7 @@ impl Checked<'_> {
             && found.offsets.as_ref().is_none_or(|o| o.end == 0)
     }
 
-    fn row(&self) -> Row<'_> {
+    fn row(&self) -> VerifiedRow<'_> {
         let (partition, found) = (self.partition, &self.found);
         let problem = |error: &segue::Error| Problem {
             kind: format!("{:?}", error.kind()),
@@ -264,7 +264,7 @@ impl Checked<'_> {
             start_offset: hole.start,
             next_offset: hole.end,
         };
-        Row {
+        VerifiedRow {
             topic: partition.topic(),
             partition: partition.partition(),
             topic_id: partition.topic_id(),

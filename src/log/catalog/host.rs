@@ -72,11 +72,11 @@ pub(crate) struct HostCatalog {
     catalog: Arc<dyn SegmentCatalog>,
     partition: TopicIdPartition,
     pub(super) polled: Mutex<Instant>,
-    cache: Mutex<Cache>,
+    cache: Mutex<CachedContents>,
 }
 
 #[derive(Default)]
-struct Cache {
+struct CachedContents {
     /// Rises when the contents are replaced or dropped, so that a slow `list` does not undo that.
     version: u64,
     contents: Option<(Extent, Arc<Contents>)>,

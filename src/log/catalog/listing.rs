@@ -4,7 +4,7 @@ use futures::channel::mpsc;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
-use crate::log::snapshot::{Contents, Damage, Key, Part, Record};
+use crate::log::snapshot::{Contents, Damage, Key, Part, PartitionRecord};
 use crate::storage::{
     BULK_READS, Bounds, Bucket, Described, KeyListing, Keys, ListedSegment,
     RemoteLogSegmentMetadata as Segment,
@@ -24,7 +24,7 @@ pub(super) struct Difference {
     gone: Vec<Key>,
     /// Of the segments that were known: the damage that is found now, where there is or was any.
     damage: Vec<(Key, Option<Damage>)>,
-    records: Vec<Record>,
+    records: Vec<PartitionRecord>,
 }
 
 /// What a listing showed of the keys that it did not cover.
@@ -121,7 +121,7 @@ impl Difference {
                     Err(error) if !error.is_damage() => return Err(error),
                     history => history,
                 };
-                self.records.push(Record { bounds, history });
+                self.records.push(PartitionRecord { bounds, history });
             }
         }
         Ok(())

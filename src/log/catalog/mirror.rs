@@ -81,7 +81,7 @@ pub(super) enum Checked {
 
 type Edit = Box<dyn Fn(&mut Contents) + Send>;
 
-pub(super) struct State {
+pub(super) struct MirrorState {
     pub(super) contents: Arc<Contents>,
     pub(super) checked: Checked,
     /// This process's edits since the listing that is under way began.
@@ -93,7 +93,7 @@ pub(super) struct State {
 
 pub(super) struct Mirror {
     pub(super) bucket: Bucket,
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<MirrorState>,
     /// When the last refresh began.
     pub(super) polled: Mutex<Instant>,
     pub(super) changes: Notify,
@@ -101,7 +101,7 @@ pub(super) struct Mirror {
 
 impl Mirror {
     pub(super) fn new(bucket: Bucket, partition: TopicIdPartition) -> Self {
-        let state = State {
+        let state = MirrorState {
             contents: Arc::new(Contents::new(partition)),
             checked: Checked::Nothing,
             edits: None,

@@ -20,12 +20,12 @@ pub(crate) struct StoredCatalog {
     /// By how many had begun before. A caller joins a refresh only if that has not begun, since it must
     /// be as fresh as the call. `None` is the first whole listing, whenever it began.
     refreshes: Flights<Option<u64>, ()>,
-    queue: Arc<Queue>,
+    queue: Arc<RefreshQueue>,
     summarising: TaskLock<()>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct RefreshQueue {
     running: tokio::sync::Mutex<()>,
     /// How many refreshes have begun, and what the next must list.
     next: Mutex<(u64, Option<Depth>)>,
@@ -125,7 +125,7 @@ impl StoredCatalog {
         let written = self.summarising.with(|summarising| async move {
             let (_summarising, partition) = (summarising, mirror.contents().partition.clone());
             let bucket = &mirror.bucket;
-            let summary::Plan { write, delete } = summary::plan(&mirror.contents());
+            let summary::SummaryPlan { write, delete } = summary::plan(&mirror.contents());
             for (part, segments) in write {
                 part.put(bucket, &partition, &segments).await?;
                 mirror.edit(move |contents| _ = contents.summaries.insert(part, 0));

@@ -19,14 +19,14 @@ const LARGEST: usize = 8192;
 const STALE: usize = 8;
 
 #[derive(Default)]
-pub(super) struct Plan {
+pub(super) struct SummaryPlan {
     pub(super) write: Vec<(SummaryPart, Vec<RemoteLogSegmentMetadata>)>,
     /// To be deleted once the others are written.
     pub(super) delete: Vec<SummaryPart>,
 }
 
-pub(super) fn plan(contents: &Contents) -> Plan {
-    let mut plan = Plan::default();
+pub(super) fn plan(contents: &Contents) -> SummaryPlan {
+    let mut plan = SummaryPlan::default();
     let oldest = contents.starting(0..i64::MAX).next();
     let oldest = oldest.map_or(i64::MAX, RemoteLogSegmentMetadata::start_offset);
     let mut parts: Vec<_> = contents.summaries.iter().collect();

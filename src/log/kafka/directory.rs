@@ -37,7 +37,7 @@ const REGISTER_BROKER: [u8; 2] = [1, 0];
 
 /// What a checkpoint says of a partition.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Row {
+pub(super) enum CheckpointRow {
     NoFile,
     Absent,
     /// Absent from a broker's own checkpoint, which adds a new partition within seconds.
@@ -45,7 +45,7 @@ pub(super) enum Row {
     Offset(i64),
 }
 
-impl Row {
+impl CheckpointRow {
     pub(super) fn offset(self) -> Option<i64> {
         match self {
             Self::Offset(offset) => Some(offset),
@@ -110,15 +110,21 @@ impl LogDirectory {
         Ok(Some(rows))
     }
 
-    pub(super) fn row(&self, checkpoint: &'static str, name: &TopicPartition) -> Result<Row> {
+    pub(super) fn row(
+        &self,
+        checkpoint: &'static str,
+        name: &TopicPartition,
+    ) -> Result<CheckpointRow> {
         let Some(rows) = self.rows(checkpoint)? else {
-            return Ok(Row::NoFile);
+            return Ok(CheckpointRow::NoFile);
         };
         Ok(
             match rows.get(&(name.topic().to_owned(), name.partition())) {
-                Some(offset) => Row::Offset(*offset),
-                None if name.topic() != CLUSTER_METADATA && self.is_brokers() => Row::Pending,
-                None => Row::Absent,
+                Some(offset) => CheckpointRow::Offset(*offset),
+                None if name.topic() != CLUSTER_METADATA && self.is_brokers() => {
+                    CheckpointRow::Pending
+                }
+                None => CheckpointRow::Absent,
             },
         )
     }

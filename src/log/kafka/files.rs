@@ -19,7 +19,7 @@ pub(crate) fn segment_file(dir: &Path, base_offset: i64, suffix: &str) -> PathBu
 
 /// The base offsets of the live segments, in order.
 pub(crate) fn segment_bases(dir: &Path) -> Result<Vec<i64>> {
-    Ok(Listing::read(dir)?.bases)
+    Ok(FileListing::read(dir)?.bases)
 }
 
 /// Reads a small file, if it exists.
@@ -38,7 +38,7 @@ pub(crate) fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
 
 /// The segments of a folder at one moment.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(super) struct Listing {
+pub(super) struct FileListing {
     /// The base offsets of the live segments, in order.
     pub(super) bases: Vec<i64>,
     /// The base offsets of the `.swap` files, which compaction is about to put in the place of live
@@ -46,7 +46,7 @@ pub(super) struct Listing {
     swaps: Vec<i64>,
 }
 
-impl Listing {
+impl FileListing {
     /// Reading a directory can miss a file that is made or renamed meanwhile, and still see a later
     /// one. So it is listed until two listings agree up to the newest segment of the first.
     pub(super) fn read(dir: &Path) -> Result<Self> {

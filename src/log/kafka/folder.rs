@@ -5,8 +5,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::directory::{CLEANED, CLUSTER_METADATA, HIGH_WATERMARKS, LOG_STARTS, LogDirectory, Row};
-use super::files::{EPOCH_CHECKPOINT, Listing, PARTITION_METADATA, read_optional, segment_file};
+use super::directory::{
+    CLEANED, CLUSTER_METADATA, CheckpointRow, HIGH_WATERMARKS, LOG_STARTS, LogDirectory,
+};
+use super::files::{
+    EPOCH_CHECKPOINT, FileListing, PARTITION_METADATA, read_optional, segment_file,
+};
 use crate::format::{
     EpochHistory, ProducerState, Uuid, offset_index_floor, parse_partition_metadata,
 };
@@ -160,7 +164,7 @@ impl PartitionFolder {
         Ok(nearest.and_then(anchored).unwrap_or(file))
     }
 
-    fn row(&self, checkpoint: &'static str) -> Result<Row> {
+    fn row(&self, checkpoint: &'static str) -> Result<CheckpointRow> {
         self.directory.row(checkpoint, self.partition.name())
     }
 
@@ -186,7 +190,7 @@ impl PartitionFolder {
     }
 
     /// The partition's entry in the broker's high watermark checkpoint.
-    pub(super) fn high_watermark(&self) -> Result<Row> {
+    pub(super) fn high_watermark(&self) -> Result<CheckpointRow> {
         self.row(HIGH_WATERMARKS)
     }
 
@@ -205,7 +209,7 @@ impl PartitionFolder {
     /// some offsets lacks a record before its last.
     pub(super) fn check_cleaned(
         &self,
-        listing: &Listing,
+        listing: &FileListing,
         gap: Range<i64>,
         has_gaps: impl Fn(Range<i64>) -> bool,
     ) -> Result<()> {
@@ -245,7 +249,7 @@ impl PartitionFolder {
 
     /// Whether `DeleteRecords` is known to be what moved the log start to `start`. On a follower, the
     /// leader's retention moves it too, but only to where one of the leader's segments begins.
-    pub(super) fn was_deleted_on_request(&self, listing: &Listing, start: i64) -> Result<bool> {
+    pub(super) fn was_deleted_on_request(&self, listing: &FileListing, start: i64) -> Result<bool> {
         if start == 0 || !self.directory.may_have_followed() {
             return Ok(true);
         }
@@ -265,7 +269,7 @@ impl PartitionFolder {
     /// log after a recovery, an upgrade or a `DeleteRecords`.
     pub(super) fn extend_history(
         &self,
-        listing: &Listing,
+        listing: &FileListing,
         checkpoint: &EpochHistory,
     ) -> Result<EpochHistory> {
         let (first, start) = (listing.bases.first().copied(), checkpoint.start());
@@ -279,7 +283,7 @@ impl PartitionFolder {
 
     /// Reads the batches below `limit` for their epochs. Each epoch is taken to start where the
     /// batches before it end, since compaction may have removed its real start.
-    pub(super) fn scan_history(&self, listing: &Listing, limit: i64) -> Result<EpochHistory> {
+    pub(super) fn scan_history(&self, listing: &FileListing, limit: i64) -> Result<EpochHistory> {
         let mut entries: Vec<(i32, i64)> = Vec::new();
         let mut end = listing.bases.first().copied().unwrap_or(0);
         for index in 0..listing.bases.partition_point(|base| *base < limit) {
@@ -313,7 +317,7 @@ impl PartitionFolder {
 }
 
 fn has_segments(dir: &Path) -> Result<bool> {
-    Ok(!Listing::read(dir)?.bases.is_empty())
+    Ok(!FileListing::read(dir)?.bases.is_empty())
 }
 
 fn read_topic_id(dir: &Path) -> Result<Option<Uuid>> {

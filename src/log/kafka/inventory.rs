@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::PartitionFolder;
-use super::directory::{HIGH_WATERMARKS, Row};
-use super::files::Listing;
+use super::directory::{CheckpointRow, HIGH_WATERMARKS};
+use super::files::FileListing;
 use crate::format::EpochHistory;
 use crate::log::tiering::{Inventory, Outline, Outlines, Stamp};
 use crate::task::blocking;
@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Which parts of a folder to include.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Scope {
+pub(crate) struct UploadScope {
     pub(crate) include_active: bool,
     /// Whether a checkpointed log start counts as a request to delete, if the caller has said.
     pub(crate) follow_deletes: Option<bool>,
@@ -30,42 +30,43 @@ pub(crate) struct Scope {
 #[derive(Debug, Clone)]
 pub(crate) struct FolderState {
     folder: PartitionFolder,
-    scope: Scope,
-    high_watermark: Row,
-    version: Version,
+    scope: UploadScope,
+    high_watermark: CheckpointRow,
+    version: FolderVersion,
     /// Those of the closed files, once it is [stamped](Self::stamped). A file that is gone has none.
     stamps: Vec<Option<Stamp>>,
 }
 
 /// Everything that determines what a folder has to tier.
 #[derive(Debug, Clone, PartialEq, Eq)]
-struct Version {
-    listing: Listing,
+struct FolderVersion {
+    listing: FileListing,
     checkpoint: Option<EpochHistory>,
     start: i64,
     cleaned_below: Option<i64>,
     /// How many files are closed and wholly below the high watermark.
     closed: usize,
     /// If the active segment is wanted: its stamp, and the high watermark.
-    active: Option<(Option<Stamp>, Row)>,
+    active: Option<(Option<Stamp>, CheckpointRow)>,
 }
 
 impl FolderState {
-    pub(crate) async fn take(folder: &PartitionFolder, scope: Scope) -> Result<Self> {
+    pub(crate) async fn take(folder: &PartitionFolder, scope: UploadScope) -> Result<Self> {
         let folder = folder.clone();
         blocking(move || Self::read(folder, scope)).await
     }
 
-    fn read(folder: PartitionFolder, scope: Scope) -> Result<Self> {
+    fn read(folder: PartitionFolder, scope: UploadScope) -> Result<Self> {
         // Read before the listing, so that every offset below it is in a listed file.
         let high_watermark = folder.high_watermark()?;
-        let (mut listing, cleaned_below) = (Listing::read(folder.path())?, folder.cleaned_below());
+        let (mut listing, cleaned_below) =
+            (FileListing::read(folder.path())?, folder.cleaned_below());
         if !scope.compacted && cleaned_below.is_none() {
             listing.bases.drain(..listing.index_of(scope.tiered_below));
         }
         let stamp = |base: &i64| Stamp::of(&folder.log(*base)).ok();
         let active = listing.bases.last().filter(|_| scope.include_active);
-        let version = Version {
+        let version = FolderVersion {
             closed: listing.index_of(high_watermark.offset().unwrap_or(i64::MAX)),
             active: active.map(|base| (stamp(base), high_watermark)),
             checkpoint: folder.checkpoint()?,
@@ -86,9 +87,9 @@ impl FolderState {
     /// watermark yet waits for one.
     pub(crate) fn has_news(&self, tiered: Option<&Self>) -> bool {
         let waits = match self.high_watermark {
-            Row::Absent => true,
-            Row::Pending => self.version.closed == 0,
-            Row::NoFile | Row::Offset(_) => false,
+            CheckpointRow::Absent => true,
+            CheckpointRow::Pending => self.version.closed == 0,
+            CheckpointRow::NoFile | CheckpointRow::Offset(_) => false,
         };
         !waits && tiered.is_none_or(|tiered| tiered.version != self.version)
     }
@@ -115,7 +116,7 @@ impl FolderState {
     /// Reads the files that `known` lacks. `tiered` are the offsets of the bucket's log. It blocks.
     pub(crate) fn inventory(&self, tiered: Range<i64>, known: &Outlines) -> Result<Inventory> {
         let (folder, listing) = (&self.folder, &self.version.listing);
-        if self.high_watermark == Row::Pending {
+        if self.high_watermark == CheckpointRow::Pending {
             let message = format!(
                 "the broker's {HIGH_WATERMARKS} has no high watermark for {}; try again in a few \
                  seconds or, if no broker serves the folder, move it out of the log directory",

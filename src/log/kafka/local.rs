@@ -13,8 +13,8 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::PartitionFolder;
-use super::directory::Row;
-use super::files::Listing;
+use super::directory::CheckpointRow;
+use super::files::FileListing;
 use crate::format::{Batch, EpochHistory, Format, Position};
 use crate::log::bookmarks::{Bookmark, Bookmarks};
 use crate::log::source::check_epoch;
@@ -48,7 +48,7 @@ struct Files {
 
 /// The folder at one moment.
 struct FolderSnapshot {
-    listing: Listing,
+    listing: FileListing,
     /// The offset after the last whole batch.
     end: i64,
     view: LogView,
@@ -56,7 +56,7 @@ struct FolderSnapshot {
 
 impl FolderSnapshot {
     /// Whether it has already read the epochs that lie before the start of `checkpoint`.
-    fn has_earlier_epochs(&self, listing: &Listing, checkpoint: &EpochHistory) -> bool {
+    fn has_earlier_epochs(&self, listing: &FileListing, checkpoint: &EpochHistory) -> bool {
         let (first, start) = (listing.bases.first().copied(), checkpoint.start());
         first < start && first == self.listing.bases.first().copied() && start <= Some(self.end)
     }
@@ -119,7 +119,7 @@ impl Files {
     fn snapshot(&self, previous: Option<&FolderSnapshot>) -> Result<FolderSnapshot> {
         let folder = &self.folder;
         let checkpointed = folder.high_watermark()?;
-        let listing = Listing::read(folder.path())?;
+        let listing = FileListing::read(folder.path())?;
         listing.check_start(folder.path())?;
         let end = self.end(&listing, previous.map(|snapshot| snapshot.end))?;
         // After the batches, because Kafka notes a new epoch before it appends to it.
@@ -143,9 +143,9 @@ impl Files {
             _ => 0,
         };
         let high_watermark = match checkpointed {
-            Row::Offset(offset) => offset.clamp(start, end),
-            Row::Pending => start,
-            Row::NoFile | Row::Absent => end,
+            CheckpointRow::Offset(offset) => offset.clamp(start, end),
+            CheckpointRow::Pending => start,
+            CheckpointRow::NoFile | CheckpointRow::Absent => end,
         };
         let view = LogView::new(start..high_watermark, history).local_only();
         let view = view.with_deleted_below(deleted_below);
@@ -153,7 +153,7 @@ impl Files {
     }
 
     /// Finds the end of the active segment, reading on from where it was last seen.
-    fn end(&self, listing: &Listing, seen: Option<i64>) -> Result<i64> {
+    fn end(&self, listing: &FileListing, seen: Option<i64>) -> Result<i64> {
         let Some(active) = listing.bases.len().checked_sub(1) else {
             return Ok(0);
         };
@@ -243,7 +243,7 @@ impl Files {
         self.bookmarks.add(base, Bookmark { offset, position });
     }
 
-    fn seek(&self, listing: &Listing, index: usize, offset: i64) -> Result<SegmentFile> {
+    fn seek(&self, listing: &FileListing, index: usize, offset: i64) -> Result<SegmentFile> {
         let bookmark = self.bookmarks.floor(&listing.bases[index], offset);
         self.folder.seek(listing.offsets(index), offset, bookmark)
     }

@@ -15,6 +15,6 @@ pub(crate) use self::files::{
     EPOCH_CHECKPOINT, PARTITION_METADATA, read_optional, segment_bases, segment_file,
 };
 pub use self::folder::PartitionFolder;
-pub(super) use self::inventory::{FolderState, Scope};
+pub(super) use self::inventory::{FolderState, UploadScope};
 pub use self::local::LocalLog;
 pub(crate) use self::tail::{LogDirectories, Tail};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::PartitionFolder;
 use super::directory::LogDirectory;
-use super::files::{EPOCH_CHECKPOINT, Listing};
+use super::files::{EPOCH_CHECKPOINT, FileListing};
 use crate::format::{Batch, EpochHistory};
 use crate::log::bookmarks::Bookmark;
 use crate::log::tiering::Stamp;
@@ -47,7 +47,7 @@ pub(crate) struct Reached {
 pub(crate) struct Tail {
     folder: PartitionFolder,
     /// As it was when a read last came to the end of a file.
-    listing: Listing,
+    listing: FileListing,
     history: EpochHistory,
     /// That of the checkpoint that `history` is from, once any later write is sure to change it.
     stamp: Option<Stamp>,
@@ -62,7 +62,7 @@ impl Tail {
 
     fn new(folder: PartitionFolder) -> Result<Self> {
         Ok(Self {
-            listing: Listing::read(folder.path())?,
+            listing: FileListing::read(folder.path())?,
             history: EpochHistory::default(),
             stamp: None,
             mark: None,
@@ -91,7 +91,7 @@ impl Tail {
         let stamp = Stamp::of(&self.folder.path().join(EPOCH_CHECKPOINT)).ok();
         if stamp.is_none() || stamp != self.stamp {
             self.stamp = stamp.filter(|stamp| stamp.is_settled());
-            self.listing = Listing::read(self.folder.path())?;
+            self.listing = FileListing::read(self.folder.path())?;
             self.history = match self.folder.checkpoint()? {
                 Some(own)
                     if self
@@ -122,7 +122,7 @@ impl Tail {
             .read_listed(&mut rest, None, &mut take)
             .unwrap_or(false);
         if !is_done {
-            self.listing = Listing::read(self.folder.path())?;
+            self.listing = FileListing::read(self.folder.path())?;
             is_done = self.read_listed(&mut rest, Some(over_gaps), &mut take)?;
         }
         self.folder.check_same_topic()?;

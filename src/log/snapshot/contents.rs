@@ -71,7 +71,7 @@ impl Part {
 
 /// A partition record. Its history is an error if its body is damaged.
 #[derive(Debug, Clone)]
-pub(crate) struct Record {
+pub(crate) struct PartitionRecord {
     pub(crate) bounds: Bounds,
     pub(crate) history: Result<EpochHistory>,
 }
@@ -86,7 +86,7 @@ pub(crate) struct Contents {
     pub(super) index: Index,
     damage: BTreeMap<Key, Damage>,
     /// The records that no other covers. They stay even if a listing misses them.
-    pub(super) records: Vec<Record>,
+    pub(super) records: Vec<PartitionRecord>,
     /// The keys of all records, covered or not.
     pub(crate) record_keys: Vec<Bounds>,
     pub(crate) marks: BTreeSet<Mark>,
@@ -158,12 +158,12 @@ impl Contents {
         twins.any(|twin| is_sound(twin) && id.is_copy_of(twin.id()) && id < twin.id())
     }
 
-    pub(crate) fn records(&self) -> &[Record] {
+    pub(crate) fn records(&self) -> &[PartitionRecord] {
         &self.records
     }
 
     /// The record with the highest epoch and end.
-    pub(crate) fn newest_record(&self) -> Option<&Record> {
+    pub(crate) fn newest_record(&self) -> Option<&PartitionRecord> {
         self.records
             .iter()
             .max_by_key(|record| record.bounds.head())
@@ -248,8 +248,9 @@ impl Contents {
         records.any(|record| record.bounds.covers(bounds) && record.history.is_ok())
     }
 
-    pub(crate) fn add_record(&mut self, new: Record) {
-        let is_later = |old: &Record| old.bounds.covers(new.bounds) && old.bounds != new.bounds;
+    pub(crate) fn add_record(&mut self, new: PartitionRecord) {
+        let is_later =
+            |old: &PartitionRecord| old.bounds.covers(new.bounds) && old.bounds != new.bounds;
         if !self.records.iter().any(is_later) {
             self.records.retain(|old| !new.bounds.covers(old.bounds));
             self.records.push(new);

@@ -5,7 +5,7 @@
 
 use rangemap::RangeSet;
 
-use super::{Contents, Record, live_end, offset_set};
+use super::{Contents, PartitionRecord, live_end, offset_set};
 use crate::Error;
 use crate::format::EpochHistory;
 use crate::log::LogView;
@@ -96,7 +96,7 @@ impl Layout {
 }
 
 /// Where the branch that `record` was written on leaves `live`.
-fn end_of_branch(record: &Record, live: &EpochHistory) -> i64 {
+fn end_of_branch(record: &PartitionRecord, live: &EpochHistory) -> i64 {
     let end = match &record.history {
         Ok(own) => own.leaves(live),
         Err(_) => live.end_of_epoch(record.bounds.epoch, i64::MAX).unzip().1,

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
-pub(crate) use self::contents::{Contents, Damage, Key, Part, Record};
+pub(crate) use self::contents::{Contents, Damage, Key, Part, PartitionRecord};
 pub(crate) use self::layout::Layout;
 use super::LogView;
 use super::source::hole;
@@ -107,7 +107,7 @@ impl Snapshot {
     /// What it would be with a record of `bounds`.
     pub(crate) fn recorded(&self, bounds: Bounds) -> Self {
         let history = Ok(self.history().clone());
-        self.changed(|contents| contents.add_record(Record { bounds, history }))
+        self.changed(|contents| contents.add_record(PartitionRecord { bounds, history }))
     }
 
     /// The same segments as a log of `offsets` under `history`, whatever has been recorded.
@@ -120,7 +120,7 @@ impl Snapshot {
             next_offset: offsets.end,
         };
         let history = history.clone();
-        contents.records = vec![Record {
+        contents.records = vec![PartitionRecord {
             bounds,
             history: Ok(history.clone()),
         }];

@@ -7,7 +7,7 @@ use super::branch::Branch;
 use super::compare::compare;
 use super::round::Round;
 use super::runner::Runner;
-use crate::log::kafka::{FolderState, Scope};
+use crate::log::kafka::{FolderState, UploadScope};
 use crate::log::{Depth, PartitionFolder, Snapshot};
 use crate::storage::Mark;
 use crate::task::blocking;
@@ -21,7 +21,7 @@ impl Round {
     pub(super) fn upload<'a>(
         &'a mut self,
         folder: &'a PartitionFolder,
-        scope: Scope,
+        scope: UploadScope,
     ) -> BoxFuture<'a, Result<FolderState>> {
         Box::pin(async move {
             let mut rounds = 0;

@@ -46,9 +46,9 @@ pub(super) use self::outline::{Outline, Outliner, Outlines, Stamp};
 pub use self::report::UploadReport;
 pub use self::retention::{Cursors, Expired, Retention, RetentionPolicy};
 pub(crate) use self::retention::{Hold, delete_orphans};
-use self::round::{Cache, Round, Settings};
+use self::round::{Round, RoundCache, UploadSettings};
 pub(crate) use self::runner::is_encrypted;
-use super::kafka::{FolderState, Scope};
+use super::kafka::{FolderState, UploadScope};
 use super::{Depth, PartitionFolder, RemoteLog, Snapshot};
 use crate::format::EpochHistory;
 use crate::storage::RemoteLogSegmentMetadata;
@@ -64,15 +64,15 @@ use crate::{Error, ErrorKind, Result};
 #[must_use]
 pub struct Tiering {
     log: RemoteLog,
-    scope: Scope,
-    settings: Settings,
+    scope: UploadScope,
+    settings: UploadSettings,
     memory: Arc<Mutex<Memory>>,
 }
 
 #[derive(Default)]
 struct Memory {
     /// By folder. Closed segments have none.
-    caches: HashMap<Option<PathBuf>, Cache>,
+    caches: HashMap<Option<PathBuf>, RoundCache>,
     /// Each folder as it was when it was last tiered.
     tiered: HashMap<PathBuf, FolderState>,
     given: Given,
@@ -83,8 +83,8 @@ impl Tiering {
     pub fn new(log: &RemoteLog) -> Self {
         Self {
             log: log.clone(),
-            scope: Scope::default(),
-            settings: Settings::default(),
+            scope: UploadScope::default(),
+            settings: UploadSettings::default(),
             memory: Arc::default(),
         }
     }

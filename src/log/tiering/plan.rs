@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use super::branch::Branch;
 use super::compare::Findings;
-use super::round::Settings;
+use super::round::UploadSettings;
 use super::runner::Garbage;
 use super::{Inventory, Outline};
 use crate::log::snapshot::{Key, Part, Snapshot, Span, covers, offset_set, overlap, overlaps};
@@ -22,7 +22,7 @@ use crate::storage::{Bounds, Mark, Orphan, RemoteLogSegmentMetadata as Segment};
 use crate::{Error, ErrorKind};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Upload {
+pub(super) struct PlannedUpload {
     /// Its place among the inventory's files.
     pub(super) file: usize,
     /// Whether it is to be served in place of whatever else is tiered at its offsets.
@@ -30,22 +30,22 @@ pub(super) struct Upload {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Plan {
+pub(super) struct UploadPlan {
     /// To be stored first, with `bounds`: they tell readers of a fork, a new start or deleted records.
     pub(super) marks: Vec<Mark>,
     pub(super) bounds: Bounds,
     /// The files that bring records back, in order. They become visible first, from the last one down.
-    pub(super) restored: Vec<Upload>,
+    pub(super) restored: Vec<PlannedUpload>,
     /// Those of one run become visible in order. The failure of one run does not stop the others.
-    pub(super) runs: Vec<Vec<Upload>>,
+    pub(super) runs: Vec<Vec<PlannedUpload>>,
     pub(super) already_tiered: usize,
     /// An error, with its offsets, for each file that is not safe to tier.
     pub(super) refused: Vec<Error>,
     pub(super) warnings: Vec<String>,
 }
 
-impl Plan {
-    pub(super) fn uploads(&self) -> impl Iterator<Item = Upload> {
+impl UploadPlan {
+    pub(super) fn uploads(&self) -> impl Iterator<Item = PlannedUpload> {
         self.restored
             .iter()
             .chain(self.runs.iter().flatten())
@@ -66,9 +66,9 @@ pub(super) fn plan_upload(
     branch: &Branch,
     findings: &Findings,
     follows_cleaner: Option<i64>,
-) -> Plan {
+) -> UploadPlan {
     let (snapshot, layout) = (&branch.snapshot, &*branch.snapshot.layout);
-    let (mut plan, is_current) = (Plan::default(), branch.dead_from.is_none());
+    let (mut plan, is_current) = (UploadPlan::default(), branch.dead_from.is_none());
     plan.bounds = snapshot.bounds();
     if is_current && local.deleted_below > plan.bounds.deleted_below {
         let start = local.deleted_below;
@@ -106,7 +106,7 @@ pub(super) fn plan_upload(
         let only_tiered = findings.only_tiered.overlaps(&wanted);
         let only_local = findings.only_local.overlaps(&wanted);
         let replaces = is_cleaned && (only_tiered || only_local);
-        let upload = Upload {
+        let upload = PlannedUpload {
             file: index,
             compacted: replaces || file.is_sparse(),
         };
@@ -262,7 +262,7 @@ pub(super) fn plan_cleanup(
     local: &Inventory,
     snapshot: &Snapshot,
     uploaded: &[Segment],
-    settings: &Settings,
+    settings: &UploadSettings,
 ) -> Garbage {
     let (contents, live, offsets) = (&snapshot.contents, &snapshot.layout.live, &local.offsets);
     let is_own = |s: &&Segment| s.broker_id() == settings.broker_id.unwrap_or(-1);

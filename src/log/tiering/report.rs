@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Inventory;
 use super::branch::Branch;
-use super::plan::Plan;
+use super::plan::UploadPlan;
 use crate::log::snapshot::{Snapshot, overlap, overlaps};
 use crate::log::source::hole;
 use crate::storage::RemoteLogSegmentMetadata;
@@ -51,7 +51,7 @@ impl UploadReport {
         problem.map_or(Ok(self), Err)
     }
 
-    pub(super) fn note_plan(&mut self, local: &Inventory, branch: &Branch, plan: &Plan) {
+    pub(super) fn note_plan(&mut self, local: &Inventory, branch: &Branch, plan: &UploadPlan) {
         self.already_tiered = plan.already_tiered.saturating_sub(self.uploaded.len());
         self.active_left_out = local.active_left_out;
         self.uncommitted_from = local.uncommitted_from;
@@ -59,7 +59,7 @@ impl UploadReport {
     }
 
     /// A file that was not tiered matters only if the bucket lacks its offsets `after` the upload.
-    pub(super) fn note_losses(&mut self, local: &Inventory, plan: &Plan, after: &Snapshot) {
+    pub(super) fn note_losses(&mut self, local: &Inventory, plan: &UploadPlan, after: &Snapshot) {
         let holes = after.holes();
         for error in local.unread.iter().chain(&plan.refused) {
             let offsets = error.offsets().unwrap_or_default();

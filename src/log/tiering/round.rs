@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::branch::Branch;
 use super::compare::{Compared, Findings, compare};
-use super::plan::{Plan, plan_cleanup, plan_upload};
+use super::plan::{UploadPlan, plan_cleanup, plan_upload};
 use super::runner::Runner;
 use super::upload::{Carried, Uploader};
 use super::{Inventory, Outlines, UploadReport};
@@ -12,7 +12,7 @@ use crate::Result;
 use crate::log::{Depth, RemoteLog, Snapshot};
 
 #[derive(Clone, Default)]
-pub(super) struct Settings {
+pub(super) struct UploadSettings {
     pub(super) broker_id: Option<i32>,
     pub(super) repair: bool,
     pub(super) dry_run: bool,
@@ -25,7 +25,7 @@ pub(super) struct Settings {
 
 /// Results that are reused from one round to the next.
 #[derive(Default)]
-pub(super) struct Cache {
+pub(super) struct RoundCache {
     pub(super) outlines: Outlines,
     pub(super) compared: Compared,
     carried: Carried,
@@ -33,8 +33,8 @@ pub(super) struct Cache {
 
 pub(super) struct Round {
     pub(super) log: RemoteLog,
-    pub(super) settings: Settings,
-    pub(super) cache: Cache,
+    pub(super) settings: UploadSettings,
+    pub(super) cache: RoundCache,
     /// It has what was done, even after a failure.
     pub(super) report: UploadReport,
 }
@@ -78,7 +78,7 @@ impl Round {
         local: &Inventory,
         branch: &Branch,
         findings: &Findings,
-        plan: &Plan,
+        plan: &UploadPlan,
     ) -> Result<Snapshot> {
         let (log, settings) = (self.log.under(branch.snapshot.history()), &self.settings);
         let runner = Runner::new(&log, branch);

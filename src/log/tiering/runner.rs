@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Inventory;
 use super::branch::Branch;
-use crate::log::snapshot::{Contents, Key, Record};
+use crate::log::snapshot::{Contents, Key, PartitionRecord};
 use crate::log::verify::damaged_spares;
 use crate::log::{Depth, RemoteLog, StoredCatalog};
 use crate::storage::{
@@ -167,7 +167,7 @@ impl<'a> Runner<'a> {
         let keys = Vec::from_iter(obsolete.iter().map(|old| old.key(partition)));
         stored.edit(move |contents| {
             let history = Ok(history.clone());
-            contents.add_record(Record { bounds, history });
+            contents.add_record(PartitionRecord { bounds, history });
             let keys = &mut contents.record_keys;
             keys.retain(|old| *old != bounds && !obsolete.contains(old));
             keys.push(bounds);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::branch::Branch;
 use super::compare::Findings;
 use super::expiry::plan_expiry;
-use super::plan::{Upload, plan_upload};
+use super::plan::{PlannedUpload, plan_upload};
 use super::{Hold, Inventory, Outline, RetentionPolicy};
 use crate::format::{EpochHistory, Uuid};
 use crate::log::Snapshot;
@@ -39,7 +39,7 @@ fn plan(tiered: &[i64], files: &[i64], cleaned: bool) -> (Vec<Vec<i64>>, Vec<Ran
     }
     let branch = Branch::of(&local, &stored(tiered, &local.history)).unwrap();
     let plan = plan_upload(&local, &branch, &Findings::default(), None);
-    let starts = |run: &Vec<_>| run.iter().map(|u: &Upload| files[u.file]).collect();
+    let starts = |run: &Vec<_>| run.iter().map(|u: &PlannedUpload| files[u.file]).collect();
     let refused = plan.refused.iter().filter_map(|error| error.offsets());
     (plan.runs.iter().map(starts).collect(), refused.collect())
 }

@@ -7,8 +7,8 @@ use futures::channel::oneshot;
 use futures::future::OptionFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 
-use super::plan::{Plan, Upload};
-use super::round::Settings;
+use super::plan::{PlannedUpload, UploadPlan};
+use super::round::UploadSettings;
 use super::runner::{Runner, remove};
 use super::scan::{Scanned, changed};
 use super::{Inventory, Outline};
@@ -32,20 +32,20 @@ const BYTES_AT_ONCE: u64 = 256 << 20;
 /// The producers' state, and the place that it holds for.
 pub(super) type Carried = Option<(Position, ProducerState)>;
 
-type Described = (MetadataBuilder, Scanned);
+type ScannedUpload = (MetadataBuilder, Scanned);
 
 pub(super) struct Uploader<'a> {
     /// Its log is under the writer's history.
     runner: &'a Runner<'a>,
     local: &'a Inventory,
-    settings: &'a Settings,
+    settings: &'a UploadSettings,
 }
 
 impl<'a> Uploader<'a> {
     pub(super) fn new(
         runner: &'a Runner<'a>,
         local: &'a Inventory,
-        settings: &'a Settings,
+        settings: &'a UploadSettings,
     ) -> Self {
         Self {
             runner,
@@ -57,7 +57,7 @@ impl<'a> Uploader<'a> {
     /// Each segment is added to `new` once it is visible.
     pub(super) async fn run(
         &self,
-        plan: &Plan,
+        plan: &UploadPlan,
         carried: &mut Carried,
         new: &mut Vec<Segment>,
     ) -> Result<()> {
@@ -98,14 +98,14 @@ impl<'a> Uploader<'a> {
     /// The files are scanned in order first, for the producers' state at each.
     async fn upload_newest_first(
         &self,
-        uploads: &[Upload],
+        uploads: &[PlannedUpload],
         carried: &mut Carried,
         done: &mut (impl FnMut(Segment) + Send),
     ) -> Result<()> {
         let mut starts = Vec::new();
         for &upload in uploads {
             starts.push((upload, carried.clone()));
-            self.scan(upload, carried).await?;
+            drop(self.scan(upload, carried).await?);
             // A later segment may have been indexed while the records of that transaction were gone.
             if let Some((end, open)) = carried
                 && open.first_open_offset().is_some()
@@ -121,7 +121,7 @@ impl<'a> Uploader<'a> {
 
     async fn upload_in_order(
         &self,
-        uploads: &[Upload],
+        uploads: &[PlannedUpload],
         carried: &mut Carried,
         done: &mut (impl FnMut(Segment) + Send),
     ) -> Result<()> {
@@ -151,7 +151,7 @@ impl<'a> Uploader<'a> {
     }
 
     /// A new copy of a file. Its id and its time are later than those of all that it overlaps.
-    pub(super) fn describe(&self, upload: Upload, stable_offset: i64) -> MetadataBuilder {
+    pub(super) fn describe(&self, upload: PlannedUpload, stable_offset: i64) -> MetadataBuilder {
         let (file, snapshot) = (&self.local.files[upload.file], &self.runner.branch.snapshot);
         let (Range { start, end }, contents) = (file.offsets.clone(), &snapshot.contents);
         let twins = contents.starting(start..start + 1).map(Segment::id);
@@ -175,7 +175,7 @@ impl<'a> Uploader<'a> {
             }))
     }
 
-    async fn scan(&self, upload: Upload, carried: &mut Carried) -> Result<Described> {
+    async fn scan(&self, upload: PlannedUpload, carried: &mut Carried) -> Result<ScannedUpload> {
         let file = self.local.files[upload.file].clone();
         let snapshot = &self.runner.branch.snapshot;
         let mut history = snapshot.history().clone();
@@ -208,7 +208,7 @@ impl<'a> Uploader<'a> {
 
     /// The producers' state at the start of a file. It comes from the tiered log below, or else from the earlier
     /// files. If neither is sure to know every open transaction, a mark tells readers so.
-    async fn producers_before(&self, upload: Upload) -> Result<ProducerState> {
+    async fn producers_before(&self, upload: PlannedUpload) -> Result<ProducerState> {
         let (log, covered) = (self.runner.log, self.local.covered());
         let base = self.local.files[upload.file].offsets.start;
         let tiered = log.snapshot(i64::MAX).await?;
@@ -259,7 +259,12 @@ impl<'a> Uploader<'a> {
     }
 
     /// Uploads a file, and makes it visible once `gate` opens.
-    async fn copy(&self, upload: Upload, scan: Described, gate: Option<Gate>) -> Result<Segment> {
+    async fn copy(
+        &self,
+        upload: PlannedUpload,
+        scan: ScannedUpload,
+        gate: Option<Gate>,
+    ) -> Result<Segment> {
         let (log, (segment, Scanned { file, data, .. })) = (self.runner.log, scan);
         let (storage, catalog) = (log.storage(), &log.timeline.catalog);
         let is_owner = self.runner.check_owner(self.local.cluster_id.clone());

@@ -36,14 +36,14 @@ pub(super) struct Rank {
     pub(super) is_active: bool,
 }
 
-struct Entry {
+struct RankedReader {
     reader: Reader,
     places: Vec<Parking>,
     rank: Rank,
 }
 
 pub(super) struct Readers {
-    by_id: BTreeMap<ReaderId, Entry>,
+    by_id: BTreeMap<ReaderId, RankedReader>,
     parked: BTreeSet<Parking>,
     wanting: BTreeSet<(bool, Time, ReaderId)>,
     holding: BTreeSet<(Time, ReaderId)>,
@@ -151,7 +151,7 @@ impl Readers {
         self.serial += 1;
         self.streams += 1;
         let id = ReaderId(self.serial);
-        let entry = Entry {
+        let entry = RankedReader {
             reader: Reader::new(fetch, self.guess, now),
             places: Vec::new(),
             rank: Rank::default(),
@@ -190,7 +190,7 @@ impl Readers {
     }
 
     pub(super) fn close(&mut self, id: ReaderId, now: Time) {
-        let Some(Entry { reader, .. }) = self.by_id.get_mut(&id) else {
+        let Some(RankedReader { reader, .. }) = self.by_id.get_mut(&id) else {
             return;
         };
         let taken = reader.taken();
@@ -232,7 +232,7 @@ impl Readers {
 
     /// Updates a reader's entries in `parked`.
     pub(super) fn reindex(&mut self, id: ReaderId) {
-        let Some(Entry { reader, places, .. }) = self.by_id.get_mut(&id) else {
+        let Some(RankedReader { reader, places, .. }) = self.by_id.get_mut(&id) else {
             return;
         };
         for place in places.drain(..) {
@@ -251,7 +251,7 @@ impl Readers {
 
     pub(super) fn remove(&mut self, id: ReaderId) {
         self.set_rank(id, Rank::default());
-        if let Some(Entry { reader, places, .. }) = self.by_id.remove(&id) {
+        if let Some(RankedReader { reader, places, .. }) = self.by_id.remove(&id) {
             for place in &places {
                 self.parked.remove(place);
             }

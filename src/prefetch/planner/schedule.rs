@@ -17,7 +17,7 @@ const REQUESTS: RangeInclusive<u64> = (32 << 10)..=(16 << 20);
 
 /// How an attempt to give a reader one more chunk went.
 #[derive(PartialEq, Eq)]
-enum Step {
+enum Attempt {
     Done,
     /// The reader needs no more.
     NotNeeded,
@@ -47,7 +47,7 @@ impl Planner {
         let found = self
             .chunks
             .find(&reader.route.current().segment, reader.position);
-        let is_served = matches!(found, Found::Chunk(_)) && self.serve(id) == Step::Done;
+        let is_served = matches!(found, Found::Chunk(_)) && self.serve(id) == Attempt::Done;
         if let Some(reader) = self.readers.get_mut(id).filter(|_| !is_served) {
             reader.demanding = true;
             self.demand.push_back(id);
@@ -114,7 +114,7 @@ impl Planner {
     /// Starts all that can be started.
     pub(super) fn schedule(&mut self) {
         while let Some(&id) = self.demand.front() {
-            if self.serve(id) == Step::Blocked {
+            if self.serve(id) == Attempt::Blocked {
                 return;
             }
             self.demand.pop_front();
@@ -126,8 +126,8 @@ impl Planner {
         }
         while let Some(id) = self.readers.earliest() {
             match self.extend(id) {
-                Step::Blocked => return,
-                step => self.rank(id, step == Step::Done),
+                Attempt::Blocked => return,
+                step => self.rank(id, step == Attempt::Done),
             }
         }
     }
@@ -165,11 +165,11 @@ impl Planner {
     }
 
     /// Gives a reader the chunk at its position.
-    fn serve(&mut self, id: ReaderId) -> Step {
+    fn serve(&mut self, id: ReaderId) -> Attempt {
         let reader = self.readers.get(id).filter(|r| r.failure.is_none());
         let Some(reader) = reader.filter(|r| r.end.is_some() && r.current(&self.chunks).is_none())
         else {
-            return Step::NotNeeded;
+            return Attempt::NotNeeded;
         };
         let (spot, segment) = (reader.spot(), &reader.route.current().segment);
         let end = reader.prefetch_end.unwrap_or(segment.size());
@@ -180,25 +180,25 @@ impl Planner {
         let bytes = cost(&self.range_of(&target));
         let evicts = self.chunks.pinned() + bytes > self.limit && self.readers.active() > 1;
         let step = self.acquire(id, spot, target, None);
-        if step == Step::Done && (is_lost || evicts) {
+        if step == Attempt::Done && (is_lost || evicts) {
             self.reserve = (self.reserve + 3 * bytes).min(self.limit);
         }
         if let Some(reader) = self.readers.get_mut(id) {
             reader.keeps_fetch |= is_lost;
         }
-        if is_lost && step == Step::Done {
+        if is_lost && step == Attempt::Done {
             self.make_room(self.reserve.min(self.limit / 2), None);
         }
         step
     }
 
     /// Gives a reader the chunk at its frontier.
-    fn extend(&mut self, id: ReaderId) -> Step {
+    fn extend(&mut self, id: ReaderId) -> Attempt {
         let Some(reader) = self.readers.get(id) else {
-            return Step::NotNeeded;
+            return Attempt::NotNeeded;
         };
         let Some((spot, leg, end)) = reader.next_to_prefetch(self.across) else {
-            return Step::NotNeeded;
+            return Attempt::NotNeeded;
         };
         let ahead = reader.ahead(&self.chunks);
         let target = self.target(
@@ -212,14 +212,14 @@ impl Planner {
             && spot.leg == reader.spot().leg
             && matches!(target, Target::New(..))
         {
-            return Step::NotNeeded;
+            return Attempt::NotNeeded;
         }
         let range = self.range_of(&target);
-        let mut step = Step::Done;
+        let mut step = Attempt::Done;
         if !reader.held.contains_key(&spot.at(range.start)) {
             step = self.acquire(id, spot, target, Some(self.deadline(reader, ahead)));
         }
-        if let Some(reader) = self.readers.get_mut(id).filter(|_| step == Step::Done) {
+        if let Some(reader) = self.readers.get_mut(id).filter(|_| step == Attempt::Done) {
             reader.frontier = spot.at(range.end);
         }
         step
@@ -274,7 +274,7 @@ impl Planner {
         spot: Spot,
         target: Target,
         deadline: Option<Time>,
-    ) -> Step {
+    ) -> Attempt {
         let (range, is_prefetch) = (self.range_of(&target), deadline.is_some());
         let chunk = match target {
             Target::Existing(chunk) => {
@@ -283,7 +283,7 @@ impl Planner {
                     .get(chunk)
                     .is_some_and(|c| !c.holders.is_empty());
                 if !is_pinned && !self.make_room(cost(&range), deadline) {
-                    return Step::Blocked;
+                    return Attempt::Blocked;
                 }
                 chunk
             }
@@ -304,7 +304,7 @@ impl Planner {
                     || deadline.is_some_and(|deadline| !self.link_has_room(deadline))
                     || !self.make_room(cost(&range) + scratch, deadline)
                 {
-                    return Step::Blocked;
+                    return Attempt::Blocked;
                 }
                 self.network.hedging.earn();
                 self.watch(self.now);
@@ -314,7 +314,7 @@ impl Planner {
             }
         };
         self.holdings().hold(id, spot.at(range.start), chunk);
-        Step::Done
+        Attempt::Done
     }
 
     /// Whether a prefetch may start that is due at `deadline`.

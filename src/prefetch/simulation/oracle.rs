@@ -19,10 +19,10 @@ struct Log {
     /// Whether a stream waits for bytes that have not been asked for.
     is_starved: bool,
     /// In order.
-    downloads: VecDeque<Download>,
+    downloads: VecDeque<OracleRequest>,
 }
 
-struct Download {
+struct OracleRequest {
     /// Where it began, which is its name.
     start: u64,
     left: Range<u64>,
@@ -81,7 +81,7 @@ impl Oracle {
             let (start, bytes) = (log.asked, self.request.min(segment - log.asked % segment));
             log.asked += bytes;
             (held, in_flight) = (held + bytes, in_flight + bytes);
-            log.downloads.push_back(Download {
+            log.downloads.push_back(OracleRequest {
                 start,
                 left: start..log.asked,
                 hedge_at: Some(self.now + Duration::from_secs_f64(2.1 * latency / 1000.0)),

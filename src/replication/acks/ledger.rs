@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
-use super::records::Records;
+use super::records::AckedRecords;
 use super::{AckLimits, Admission};
 use crate::format::{Batch, Position};
 use crate::{Error, Result};
@@ -33,7 +33,7 @@ struct Open {
     /// Everything below this is acknowledged.
     floor: u32,
     /// `None` while every offset has a record and none is acknowledged singly.
-    records: Option<Box<Records>>,
+    records: Option<Box<AckedRecords>>,
 }
 
 impl Open {
@@ -116,7 +116,7 @@ impl Ledger {
     pub(super) fn admit(
         &mut self,
         batch: &Batch,
-        records: &mut Option<Box<Records>>,
+        records: &mut Option<Box<AckedRecords>>,
         limits: AckLimits,
     ) -> Result<Admission> {
         let (epoch, base, next) = (batch.epoch(), batch.base_offset(), batch.next_offset());
@@ -190,7 +190,9 @@ impl Ledger {
         self.update(epoch, base, |open| {
             if let Some(relative) = open.relative(base, offset) {
                 let span = open.span;
-                let records = open.records.get_or_insert_with(|| Records::dense(span));
+                let records = open
+                    .records
+                    .get_or_insert_with(|| AckedRecords::dense(span));
                 records.ack(relative);
                 if open.is_complete() {
                     open.floor = span;

@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 pub use self::acknowledger::Acknowledger;
 
 use self::ledger::{Ledger, Settled};
-use self::records::Records;
+use self::records::AckedRecords;
 use crate::Result;
 use crate::format::{Batch, Position};
 use crate::storage::TopicIdPartition;
@@ -157,7 +157,7 @@ impl AckTracker {
         if self.ledger.lock().is_full_for(batch, self.limits) {
             return Ok(Admission::Full);
         }
-        let mut records = Records::if_compacted(batch);
+        let mut records = AckedRecords::if_compacted(batch);
         let admission = self.ledger.lock().admit(batch, &mut records, self.limits);
         admission.map_err(|error| error.context(&self.partition))
     }

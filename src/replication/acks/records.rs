@@ -15,7 +15,7 @@ const LEVEL_BITS: u32 = u64::BITS.ilog2();
 
 /// Offsets here are relative to the batch's base. A record's *index* counts back from the last.
 #[derive(Debug)]
-pub(super) struct Records {
+pub(super) struct AckedRecords {
     count: u32,
     /// `None` if every offset has a record.
     survivors: Option<Survivors>,
@@ -32,7 +32,7 @@ struct Survivors {
     indexes: HashMap<u32, u32>,
 }
 
-impl Records {
+impl AckedRecords {
     pub(super) fn dense(count: u32) -> Box<Self> {
         Box::new(Self {
             count,

@@ -160,7 +160,7 @@ fn the_widest_span_costs_only_its_records() {
     assert!(!acks.ack_record(&acks.key(&widest), 5));
     assert!(acks.ack_record(&acks.key(&widest), i32::MAX.into()));
 
-    let mut claimed = Records::dense(1 << 31);
+    let mut claimed = AckedRecords::dense(1 << 31);
     claimed.ack(i32::MAX as u32);
     assert_eq!(claimed.last_pending(), Some(i32::MAX as u32 - 1));
 }
@@ -173,7 +173,7 @@ fn the_last_pending_record_is_known_at_every_depth_of_the_tree() {
         let mut shuffled = rising.clone();
         shuffled.shuffle(&mut SmallRng::seed_from_u64(count.into()));
         for order in [rising, falling, shuffled] {
-            let mut records = Records::dense(count);
+            let mut records = AckedRecords::dense(count);
             let mut pending: BTreeSet<u32> = (0..count).collect();
             for offset in order {
                 records.ack(offset);

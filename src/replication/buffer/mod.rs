@@ -52,7 +52,7 @@ pub struct ReadBuffer {
 struct Core {
     source: Arc<dyn LogSource>,
     budget: Option<ReplicationBudget>,
-    state: Mutex<State>,
+    state: Mutex<BufferState>,
     /// Signals that the view has changed or a truncation has ended.
     changes: watch::Sender<()>,
     /// Held by the one waiter that watches the source for all, with the view that it started from.
@@ -93,14 +93,14 @@ impl Evict for Core {
 }
 
 #[derive(Default)]
-struct State {
+struct BufferState {
     pages: Pages,
     /// Rises when a truncation begins and when it ends.
     generation: u64,
     truncations: usize,
 }
 
-impl State {
+impl BufferState {
     fn no_truncation_since(&self, generation: u64) -> bool {
         self.generation == generation && self.truncations == 0
     }
@@ -137,9 +137,9 @@ impl ReadBuffer {
             Core {
                 source,
                 budget: budget.cloned(),
-                state: Mutex::new(State {
+                state: Mutex::new(BufferState {
                     pages,
-                    ..State::default()
+                    ..BufferState::default()
                 }),
                 changes: watch::Sender::new(()),
                 watcher: TaskLock::default(),

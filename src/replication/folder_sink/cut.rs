@@ -9,8 +9,8 @@ use std::fs;
 use std::path::Path;
 
 use super::files;
-use super::mark::{Closed, Gap, Mark, behind};
-use super::segment::Segment;
+use super::mark::{Closed, Gap, ReplicaMark, behind};
+use super::segment::ReplicaSegment;
 use crate::disk::{self, sync_dir};
 use crate::format::{ProducerState, SegmentIndexer};
 use crate::log::SegmentFile;
@@ -21,11 +21,11 @@ use crate::{Error, ErrorKind, Result};
 
 /// What a folder holds after truncation.
 #[derive(Debug, Default)]
-pub(super) struct Contents {
+pub(super) struct FileContents {
     /// The first segment's base.
     pub start: Option<i64>,
     /// The last segment, which has a batch and no index files.
-    pub active: Option<Segment>,
+    pub active: Option<ReplicaSegment>,
     pub producers: ProducerState,
 }
 
@@ -45,7 +45,11 @@ enum Stop {
     Damage,
 }
 
-pub(super) fn cut(dir: &Path, cursor: &SavedCursor, mark: &mut Mark) -> Result<Contents> {
+pub(super) fn cut(
+    dir: &Path,
+    cursor: &SavedCursor,
+    mark: &mut ReplicaMark,
+) -> Result<FileContents> {
     let (bases, offset) = (segment_bases(dir)?, cursor.position.offset);
     if Closed::measure(dir, &bases, mark.closed.below)?.bytes != mark.closed.bytes {
         return Err(behind(dir, cursor, None));
@@ -73,12 +77,17 @@ pub(super) fn cut(dir: &Path, cursor: &SavedCursor, mark: &mut Mark) -> Result<C
 
     remove(dir, &["log", "snapshot"], |base| Some(base) > active)?;
     let contents = match last {
-        Some(last) => Contents {
+        Some(last) => FileContents {
             start: bases.first().copied(),
-            active: Some(Segment::open(dir, last.base, last.end, last.indexer)?),
+            active: Some(ReplicaSegment::open(
+                dir,
+                last.base,
+                last.end,
+                last.indexer,
+            )?),
             producers: last.producers,
         },
-        None => Contents::default(),
+        None => FileContents::default(),
     };
 
     // Only now, or an interruption would leave the sink's own batches outside its bounds.

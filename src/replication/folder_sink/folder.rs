@@ -6,10 +6,10 @@
 
 use std::path::PathBuf;
 
-use super::cut::{Contents, cut};
+use super::cut::{FileContents, cut};
 use super::files::{self, Lock};
-use super::mark::{Closed, Gap, Mark};
-use super::segment::Segment;
+use super::mark::{Closed, Gap, ReplicaMark};
+use super::segment::ReplicaSegment;
 use super::{log_start, takeover};
 use crate::disk::{self, sync_dir};
 use crate::format::{Batch, EpochHistory, SegmentIndexer, encode_partition_metadata};
@@ -25,8 +25,8 @@ pub(super) struct ReplicaFolder {
     segment_bytes: u64,
     /// While there is no batch: an empty segment that tells a broker the next offset.
     placeholder: Option<PathBuf>,
-    mark: Mark,
-    contents: Contents,
+    mark: ReplicaMark,
+    contents: FileContents,
     /// What the epoch checkpoint says, once it is known.
     epochs: Option<EpochHistory>,
     /// Every batch below this offset is on disk.
@@ -49,17 +49,17 @@ impl ReplicaFolder {
     ) -> Result<Self> {
         // Check before locking, to leave no lock file in someone else's folder, and again under the
         // lock, to rule out a race.
-        Mark::find(&dir, Some(cursor))?;
+        ReplicaMark::find(&dir, Some(cursor))?;
         let lock = lock.map_or_else(|| Lock::take(&dir), Ok)?;
         let (mark, name) = (
-            Mark::find(&dir, Some(cursor))?,
+            ReplicaMark::find(&dir, Some(cursor))?,
             cursor.partition.name().clone(),
         );
         if mark.is_none() {
             // A row that an earlier folder of this name left would hide this one's records.
             log_start::set(&dir, &name, None)?;
         }
-        let mut mark = mark.unwrap_or_else(|| Mark::new(cursor));
+        let mut mark = mark.unwrap_or_else(|| ReplicaMark::new(cursor));
         takeover::check(&dir, &mark, Some(cursor))?;
 
         let contents = cut(&dir, cursor, &mut mark)?;
@@ -159,7 +159,7 @@ impl ReplicaFolder {
         self.mark.ended = Some(self.end().unwrap_or(0));
         self.mark.unindexed_from = None;
         self.mark.write(&self.dir)?;
-        let Contents {
+        let FileContents {
             active, producers, ..
         } = &mut self.contents;
         match active {
@@ -171,7 +171,7 @@ impl ReplicaFolder {
     /// `epoch` is the highest of its group, so that the mark is written once per group.
     fn write(&mut self, batch: &Batch, epoch: Option<i32>) -> Result<()> {
         let (dir, base) = (&self.dir, batch.base_offset());
-        let Contents {
+        let FileContents {
             start,
             active,
             producers,
@@ -203,7 +203,7 @@ impl ReplicaFolder {
             active.close(dir, base, producers)?;
         }
         start.get_or_insert(base);
-        let segment = Segment::open(dir, base, base, SegmentIndexer::new(base))?;
+        let segment = ReplicaSegment::open(dir, base, base, SegmentIndexer::new(base))?;
         active.insert(segment).append(batch, producers)
     }
 
@@ -221,6 +221,6 @@ impl ReplicaFolder {
     }
 
     fn end(&self) -> Option<i64> {
-        self.contents.active.as_ref().map(Segment::end)
+        self.contents.active.as_ref().map(ReplicaSegment::end)
     }
 }

@@ -24,7 +24,7 @@ const VERSION: u32 = 1;
 const NO_EPOCH: i32 = -1;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Mark {
+pub(super) struct ReplicaMark {
     version: u32,
     partition: String,
     topic_id: Uuid,
@@ -71,7 +71,7 @@ pub(super) struct Gap {
     pub to: i64,
 }
 
-impl Mark {
+impl ReplicaMark {
     /// The folder's mark, or `None` if it is empty and may be marked. Any other folder is refused.
     pub(super) fn find(dir: &Path, cursor: Option<&SavedCursor>) -> Result<Option<Self>> {
         let names = files::list(dir)?;

@@ -27,7 +27,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use self::files::Lock;
 use self::folder::ReplicaFolder;
-use self::mark::Mark;
+use self::mark::ReplicaMark;
 use crate::format::Position;
 use crate::replication::{Receipt, SavedCursor, Shipment, Sink};
 use crate::{Error, ErrorKind, Result, limits, task};
@@ -98,7 +98,7 @@ impl FolderSink {
     pub async fn check(&self, cursor: Option<&SavedCursor>) -> Result<()> {
         let (dir, cursor, guard) = (self.dir.clone(), cursor.cloned(), self.lock_folder().await);
         task::blocking(move || {
-            let mark = Mark::find(&dir, cursor.as_ref())?;
+            let mark = ReplicaMark::find(&dir, cursor.as_ref())?;
             if guard.is_none() {
                 Lock::probe(&dir)?;
             }

@@ -13,7 +13,7 @@ use crate::log::kafka::segment_file;
 const BUFFER_BYTES: usize = 256 << 10;
 
 #[derive(Debug)]
-pub(super) struct Segment {
+pub(super) struct ReplicaSegment {
     base: i64,
     /// The offset after the last batch.
     end: i64,
@@ -22,7 +22,7 @@ pub(super) struct Segment {
     indexer: SegmentIndexer,
 }
 
-impl Segment {
+impl ReplicaSegment {
     /// Opens or creates the log file, and cuts it to the batches that `indexer` has seen, which end
     /// at `end`.
     pub(super) fn open(dir: &Path, base: i64, end: i64, indexer: SegmentIndexer) -> Result<Self> {

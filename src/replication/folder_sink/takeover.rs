@@ -10,7 +10,7 @@
 
 use std::path::Path;
 
-use super::mark::{Closed, Mark};
+use super::mark::{Closed, ReplicaMark};
 use crate::format::Batch;
 use crate::log::SegmentFile;
 use crate::log::kafka::{segment_bases, segment_file};
@@ -18,7 +18,7 @@ use crate::replication::SavedCursor;
 use crate::{Error, ErrorKind, Result};
 
 /// Refuses a folder with a whole batch that the sink cannot have written. It only reads.
-pub(super) fn check(dir: &Path, mark: &Mark, cursor: Option<&SavedCursor>) -> Result<()> {
+pub(super) fn check(dir: &Path, mark: &ReplicaMark, cursor: Option<&SavedCursor>) -> Result<()> {
     let bases = segment_bases(dir)?;
     let Some((base, last)) = last_batch(dir, &bases)? else {
         return Ok(());

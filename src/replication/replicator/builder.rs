@@ -6,8 +6,8 @@ use std::time::Duration;
 use tracing::{info, warn};
 
 use super::fork::{OnFork, ReadState};
-use super::reader::Reader;
-use super::{Replicator, Settings};
+use super::reader::SourceReader;
+use super::{Replicator, ReplicatorSettings};
 use crate::format::Position;
 use crate::log::LogView;
 use crate::replication::{AckLimits, Cursor, PolicyScope, ReadBuffer, SavedCursor, StartAt, State};
@@ -52,18 +52,18 @@ pub enum Beginning {
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct ReplicatorBuilder {
-    reader: Reader,
+    reader: SourceReader,
     state: State,
     name: String,
     namespace: Option<String>,
     start_at: Option<StartAt>,
-    settings: Settings,
+    settings: ReplicatorSettings,
 }
 
 impl ReplicatorBuilder {
     pub(super) fn new(buffer: ReadBuffer, state: State, name: String) -> Self {
         Self {
-            reader: Reader {
+            reader: SourceReader {
                 buffer,
                 follow: false,
             },
@@ -71,7 +71,7 @@ impl ReplicatorBuilder {
             name,
             namespace: None,
             start_at: None,
-            settings: Settings {
+            settings: ReplicatorSettings {
                 on_fork: OnFork::default(),
                 limits: AckLimits::default(),
                 save_interval: SAVE_INTERVAL,

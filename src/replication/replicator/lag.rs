@@ -7,14 +7,17 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Progress;
-use super::reader::Reader;
+use super::reader::SourceReader;
 use crate::format::Position;
 use crate::metrics::{self, GaugeShare};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs until it is dropped. It does nothing while the cursor is at the high watermark.
-pub(super) async fn report(reader: &Reader, progress: &watch::Sender<Progress>) -> Infallible {
+pub(super) async fn report(
+    reader: &SourceReader,
+    progress: &watch::Sender<Progress>,
+) -> Infallible {
     let (mut gauge, mut changes) = (
         GaugeShare::new(metrics::REPLICATION_LAG),
         progress.subscribe(),
@@ -40,7 +43,7 @@ pub(super) async fn report(reader: &Reader, progress: &watch::Sender<Progress>) 
 }
 
 /// Ignores errors, since the run itself reports a failing source.
-async fn poll_source(reader: &Reader, progress: &watch::Sender<Progress>, end: i64) {
+async fn poll_source(reader: &SourceReader, progress: &watch::Sender<Progress>, end: i64) {
     let grown = async {
         reader.buffer.wait(Position::at(end)).await?;
         reader.buffer.source().view_at(end).await

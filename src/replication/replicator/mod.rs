@@ -32,7 +32,7 @@ pub use self::sink::{Receipt, Shipment, Sink};
 
 use self::fork::{ReadState, Verdict};
 use self::pump::{Exit, Pump};
-use self::reader::{BACKOFF, PAUSE, Reader};
+use self::reader::{BACKOFF, PAUSE, SourceReader};
 use self::saver::Saver;
 use crate::format::{EpochHistory, Position};
 use crate::log::LogView;
@@ -84,7 +84,7 @@ pub struct Replicator {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Settings {
+struct ReplicatorSettings {
     on_fork: OnFork,
     limits: AckLimits,
     save_interval: Duration,
@@ -95,8 +95,8 @@ struct Settings {
 /// What the pump and the saver both use.
 #[derive(Debug)]
 struct Shared {
-    reader: Reader,
-    settings: Settings,
+    reader: SourceReader,
+    settings: ReplicatorSettings,
     acks: Arc<AckTracker>,
     /// The epochs of the branch that was delivered, at least as far as it was.
     history: Mutex<EpochHistory>,
@@ -142,8 +142,8 @@ impl Replicator {
     }
 
     fn new(
-        reader: Reader,
-        settings: Settings,
+        reader: SourceReader,
+        settings: ReplicatorSettings,
         cursor: Cursor,
         beginning: Beginning,
         high_watermark: i64,

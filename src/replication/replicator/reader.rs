@@ -28,12 +28,12 @@ pub(super) const PAUSE: Duration = Duration::from_millis(100);
 pub(super) const BACKOFF: Backoff = Backoff::new(PAUSE, Duration::from_secs(10));
 
 #[derive(Debug, Clone)]
-pub(super) struct Reader {
+pub(super) struct SourceReader {
     pub buffer: ReadBuffer,
     pub follow: bool,
 }
 
-impl Reader {
+impl SourceReader {
     pub(super) fn partition(&self) -> &TopicIdPartition {
         self.buffer.source().partition()
     }

@@ -12,7 +12,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::State;
 use super::owner::Cursor;
 use super::record::{ATTEMPTS, Written, contended, decode, is_present};
-use super::saved::{SavedCursor, Stored, conflict};
+use super::saved::{SavedCursor, StoredCursor, conflict};
 use crate::Result;
 use crate::format::{EpochHistory, Position, Uuid};
 use crate::storage::{TopicIdPartition, TopicPartition};
@@ -55,7 +55,7 @@ impl State {
             let Some(stored) = found else {
                 return Ok(None);
             };
-            Ok(Some(Stored {
+            Ok(Some(StoredCursor {
                 owner: Uuid::random(),
                 ..stored.check(partition, name)?
             }))
@@ -78,7 +78,7 @@ impl State {
     ) -> Result<Cursor> {
         let created = self.own(partition, name, |found| match found {
             Some(stored) => stored.check(partition, name).map(|_| None),
-            None => Stored::new(partition.topic_id(), position, history).map(Some),
+            None => StoredCursor::new(partition.topic_id(), position, history).map(Some),
         });
         let problem = "already exists; claim it, or choose another name";
         created
@@ -99,7 +99,7 @@ impl State {
         let key = self.key_of(partition, name).await?;
         let reset = self.replace(&key, |found| {
             is_present(found)?;
-            Stored::new(partition.topic_id(), position, history).map(Some)
+            StoredCursor::new(partition.topic_id(), position, history).map(Some)
         });
         reset.await.map(drop)
     }
@@ -183,7 +183,7 @@ impl State {
         &self,
         partition: &TopicIdPartition,
         name: &str,
-        decide: impl Fn(Option<Stored>) -> Result<Option<Stored>>,
+        decide: impl Fn(Option<StoredCursor>) -> Result<Option<StoredCursor>>,
     ) -> Result<Option<Cursor>> {
         let key = self.key_of(partition, name).await?;
         let written = self.replace(&key, move |found| decide(found?)).await?;
@@ -204,14 +204,14 @@ impl State {
             return Ok(key);
         }
         let outer = outer.cursor(partition.name(), name)?;
-        let found = self.records.read::<Stored>(&outer).await?;
+        let found = self.records.read::<StoredCursor>(&outer).await?;
         let is_ours = found.is_some_and(|found| found.topic_id == partition.topic_id());
         Ok(if is_ours { outer } else { key })
     }
 
-    fn read_cursor<'a>(&'a self, key: &'a str) -> BoxFuture<'a, Result<Option<Stored>>> {
+    fn read_cursor<'a>(&'a self, key: &'a str) -> BoxFuture<'a, Result<Option<StoredCursor>>> {
         Box::pin(async move {
-            let Some(stored) = self.records.read::<Stored>(key).await? else {
+            let Some(stored) = self.records.read::<StoredCursor>(key).await? else {
                 return Ok(None);
             };
             Ok(Some(match stored.group {
@@ -229,19 +229,19 @@ impl State {
     async fn replace<U: Written>(
         &self,
         key: &str,
-        decide: impl Fn(Result<Option<Stored>>) -> Result<Option<U>>,
+        decide: impl Fn(Result<Option<StoredCursor>>) -> Result<Option<U>>,
     ) -> Result<Option<(U, String)>> {
         let records = &self.records;
         for _ in 0..ATTEMPTS {
             let found = records.store.get(key).await?;
             let old = found
                 .as_ref()
-                .map_or(Ok(None), |old| decode::<Stored>(key, &old.bytes));
+                .map_or(Ok(None), |old| decode::<StoredCursor>(key, &old.bytes));
             let mut new = decide(old.clone())?;
             match old {
                 _ if new.is_none() => {}
                 Ok(Some(
-                    old @ Stored {
+                    old @ StoredCursor {
                         group: Some(id), ..
                     },
                 )) => {

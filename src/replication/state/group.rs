@@ -37,17 +37,17 @@ const BUSY: u32 = 16;
 
 /// A group's record: the entries by owner.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Stored(BTreeMap<Uuid, Entry>);
+pub(super) struct StoredGroup(BTreeMap<Uuid, GroupEntry>);
 
-impl super::record::Written for Stored {}
+impl super::record::Written for StoredGroup {}
 
-impl Value for Stored {
+impl Value for StoredGroup {
     const REMEDY: &'static str = "reset its cursors to positions that are known to be safe, or remove \
                                   them (`segue cursor reset`, `segue cursor rm`)";
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct GroupEntry {
     /// A digest of the cursor's key, by which its owner is found if its own record is damaged.
     cursor: Uuid,
     pub(super) origin: i64,
@@ -56,7 +56,7 @@ pub(super) struct Entry {
     pub(super) fenced: bool,
 }
 
-impl Entry {
+impl GroupEntry {
     pub(super) fn new(key: &str, origin: i64, position: Position) -> Self {
         Self {
             cursor: Uuid::from_name(key.as_bytes()),
@@ -81,23 +81,23 @@ pub(super) struct Groups {
 pub(super) struct Group {
     pub(super) id: Uuid,
     key: String,
-    queue: Mutex<Queue>,
+    queue: Mutex<SaveQueue>,
     /// Group commit: the holder writes every queued change, including those of the callers waiting
     /// for it.
     written: TaskLock<Written>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct SaveQueue {
     /// By owner: its new entry, or `None` to fence it. Each stays until a write of it has succeeded.
-    changes: HashMap<Uuid, (u64, Option<Entry>)>,
+    changes: HashMap<Uuid, (u64, Option<GroupEntry>)>,
     serial: u64,
 }
 
 #[derive(Default)]
 struct Written {
     /// The record as it was last written, and its version.
-    record: Option<(Stored, String)>,
+    record: Option<(StoredGroup, String)>,
     at: Option<Instant>,
     /// The last change that was tried, and why that failed if it did.
     serial: u64,
@@ -147,7 +147,12 @@ impl Groups {
     }
 
     /// Stops `owner` from saving in a group, and returns its last entry.
-    pub(super) async fn fence(&self, records: &Records, id: Uuid, owner: Uuid) -> Result<Entry> {
+    pub(super) async fn fence(
+        &self,
+        records: &Records,
+        id: Uuid,
+        owner: Uuid,
+    ) -> Result<GroupEntry> {
         let group = {
             let mut others = self.others.lock();
             others.retain(|_, group| group.strong_count() > 0);
@@ -170,7 +175,10 @@ impl Groups {
                 .iter()
                 .filter_map(|key| key::parse_group(&self.folder, key)),
         ) {
-            let mut entries = match records.read::<Stored>(&key::group(&self.folder, id)).await {
+            let mut entries = match records
+                .read::<StoredGroup>(&key::group(&self.folder, id))
+                .await
+            {
                 // Its owners cannot write a corrupt group either, so they need no fencing.
                 Err(error) if error.kind() == ErrorKind::Corrupt => continue,
                 read => read?.unwrap_or_default().0,
@@ -184,23 +192,28 @@ impl Groups {
     }
 
     /// The entry of `owner` in a group.
-    pub(super) async fn read(&self, records: &Records, id: Uuid, owner: Uuid) -> Result<Entry> {
+    pub(super) async fn read(
+        &self,
+        records: &Records,
+        id: Uuid,
+        owner: Uuid,
+    ) -> Result<GroupEntry> {
         let key = key::group(&self.folder, id);
-        let stored = records.read::<Stored>(&key).await?;
+        let stored = records.read::<StoredGroup>(&key).await?;
         stored.unwrap_or_default().entry(&key, owner)
     }
 }
 
-impl Stored {
-    fn entry(&self, key: &str, owner: Uuid) -> Result<Entry> {
+impl StoredGroup {
+    fn entry(&self, key: &str, owner: Uuid) -> Result<GroupEntry> {
         self.0.get(&owner).copied().ok_or_else(|| lost(key))
     }
 
-    fn with(mut self, changes: &HashMap<Uuid, (u64, Option<Entry>)>) -> Self {
+    fn with(mut self, changes: &HashMap<Uuid, (u64, Option<GroupEntry>)>) -> Self {
         for (owner, (_, change)) in changes {
             match (self.0.get_mut(owner), change) {
                 (Some(entry), None) => entry.fenced = true,
-                (Some(Entry { fenced: true, .. }), _) | (None, None) => {}
+                (Some(GroupEntry { fenced: true, .. }), _) | (None, None) => {}
                 (_, Some(entry)) => drop(self.0.insert(*owner, *entry)),
             }
         }
@@ -211,7 +224,7 @@ impl Stored {
 fn lost(key: &str) -> Error {
     Error::corrupt(format!(
         "{key} is gone, or lacks a cursor; {}",
-        Stored::REMEDY
+        StoredGroup::REMEDY
     ))
 }
 
@@ -221,8 +234,8 @@ impl Group {
         self: &Arc<Self>,
         records: &Records,
         owner: Uuid,
-        entry: Option<Entry>,
-    ) -> Result<Entry> {
+        entry: Option<GroupEntry>,
+    ) -> Result<GroupEntry> {
         let serial = {
             let mut queue = self.queue.lock();
             queue.serial += 1;
@@ -271,10 +284,10 @@ impl Group {
     async fn write(
         &self,
         records: &Records,
-        last: Option<&(Stored, String)>,
-        changes: &HashMap<Uuid, (u64, Option<Entry>)>,
+        last: Option<&(StoredGroup, String)>,
+        changes: &HashMap<Uuid, (u64, Option<GroupEntry>)>,
         may_create: bool,
-    ) -> Result<(Stored, String)> {
+    ) -> Result<(StoredGroup, String)> {
         let key = &self.key;
         if let Some((record, version)) = last {
             let record = record.clone().with(changes);
@@ -284,8 +297,8 @@ impl Group {
         }
         // A group that has disappeared is not recreated, because its fencing marks are lost.
         let may_create = may_create && last.is_none();
-        let updated = records.update::<Stored, _>(key, |found| {
-            let found = found?.or_else(|| may_create.then(Stored::default));
+        let updated = records.update::<StoredGroup, _>(key, |found| {
+            let found = found?.or_else(|| may_create.then(StoredGroup::default));
             Ok(found.map(|found| found.with(changes)))
         });
         updated.await?.ok_or_else(|| lost(&self.key))

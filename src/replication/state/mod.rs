@@ -140,24 +140,26 @@ impl State {
     /// Sets the policy of `scope`, even over a damaged one. Cursors that exist do not move.
     pub async fn set_start_policy(&self, scope: &PolicyScope, start_at: StartAt) -> Result<()> {
         let key = self.scope.policy(scope)?;
-        let set = self.records.update::<policy::Stored, _>(&key, |found| {
-            is_present(found)?;
-            Ok(Some(policy::Stored { start_at }))
-        });
+        let set = self
+            .records
+            .update::<policy::StoredPolicy, _>(&key, |found| {
+                is_present(found)?;
+                Ok(Some(policy::StoredPolicy { start_at }))
+            });
         set.await.map(drop)
     }
 
     /// The policy that is set on `scope` itself.
     pub async fn start_policy(&self, scope: &PolicyScope) -> Result<Option<StartAt>> {
         let key = self.scope.policy(scope)?;
-        let stored = self.records.read::<policy::Stored>(&key).await?;
+        let stored = self.records.read::<policy::StoredPolicy>(&key).await?;
         Ok(stored.map(|stored| stored.start_at))
     }
 
     /// Removes the policy of `scope`, even a damaged one, and says whether there was one.
     pub async fn remove_start_policy(&self, scope: &PolicyScope) -> Result<bool> {
         let key = self.scope.policy(scope)?;
-        let present = is_present(self.records.read::<policy::Stored>(&key).await)?;
+        let present = is_present(self.records.read::<policy::StoredPolicy>(&key).await)?;
         if present {
             self.records.store.delete(&key).await?;
         }
@@ -218,8 +220,8 @@ impl State {
 #[cfg(fuzzing)]
 pub(crate) fn fuzz(data: &[u8]) {
     for bytes in [data, &record::seal(data)[..]] {
-        let _ = record::decode::<saved::Stored>("key", bytes);
-        let _ = record::decode::<group::Stored>("key", bytes);
-        let _ = record::decode::<policy::Stored>("key", bytes);
+        let _ = record::decode::<saved::StoredCursor>("key", bytes);
+        let _ = record::decode::<group::StoredGroup>("key", bytes);
+        let _ = record::decode::<policy::StoredPolicy>("key", bytes);
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::State;
-use super::group::{Entry, Group};
-use super::saved::{SavedCursor, Stored, conflict, epochs_below};
+use super::group::{Group, GroupEntry};
+use super::saved::{SavedCursor, StoredCursor, conflict, epochs_below};
 use crate::format::{EpochHistory, Position, Uuid};
 use crate::{Error, ErrorKind, Result};
 
@@ -92,7 +92,7 @@ impl Cursor {
             return self.write(stored).await;
         };
         self.group = Some(group.clone());
-        let entry = Entry::new(&self.key, stored.origin, position);
+        let entry = GroupEntry::new(&self.key, stored.origin, position);
         match group
             .change(&self.state.records, self.owner, Some(entry))
             .await
@@ -125,7 +125,7 @@ impl Cursor {
     /// Fails as a save would if this is no longer the owner, and writes nothing.
     pub(in crate::replication) async fn check_owner(&self) -> Result<()> {
         let records = &self.state.records;
-        let found = records.read::<Stored>(&self.key).await?;
+        let found = records.read::<StoredCursor>(&self.key).await?;
         let found = found
             .filter(|found| found.owner == self.owner)
             .ok_or_else(|| self.fenced())?;
@@ -144,8 +144,8 @@ impl Cursor {
         }
     }
 
-    fn record(&self, position: Position, history: &EpochHistory) -> Result<Stored> {
-        Ok(Stored {
+    fn record(&self, position: Position, history: &EpochHistory) -> Result<StoredCursor> {
+        Ok(StoredCursor {
             topic_id: self.saved.partition.topic_id(),
             id: self.saved.id,
             owner: self.owner,
@@ -156,7 +156,7 @@ impl Cursor {
         })
     }
 
-    async fn write(&mut self, stored: Stored) -> Result<()> {
+    async fn write(&mut self, stored: StoredCursor) -> Result<()> {
         if self.record_state == RecordState::Fenced {
             return Err(self.fenced());
         }
@@ -169,7 +169,7 @@ impl Cursor {
             Some(version) => Some(version),
             // The conflicting write may be one of this owner's saves whose outcome it never saw.
             None => {
-                let written = records.update::<Stored, _>(&self.key, |found| {
+                let written = records.update::<StoredCursor, _>(&self.key, |found| {
                     let ours = found?.is_some_and(|found| found.owner == self.owner);
                     Ok(ours.then(|| stored.clone()))
                 });

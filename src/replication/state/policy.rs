@@ -77,13 +77,13 @@ impl fmt::Display for PolicyScope {
 
 /// A policy's record. Its key names the scope.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Stored {
+pub(super) struct StoredPolicy {
     pub(super) start_at: StartAt,
 }
 
-impl Written for Stored {}
+impl Written for StoredPolicy {}
 
-impl Value for Stored {
+impl Value for StoredPolicy {
     const REMEDY: &'static str =
         "set the policy again, or remove it (`segue start-at set`, `segue start-at remove`)";
 }

@@ -51,12 +51,12 @@ pub(super) trait Written: Serialize {
 impl Written for () {}
 
 #[derive(Deserialize)]
-struct Header {
+struct VersionOnly {
     version: u32,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Record<T> {
+struct StateRecord<T> {
     version: u32,
     key: String,
     write: Uuid,
@@ -140,7 +140,7 @@ pub(super) fn is_present<T>(found: Result<Option<T>>) -> Result<bool> {
 }
 
 fn encode(key: &str, value: &impl Written) -> Result<Bytes> {
-    let record = Record {
+    let record = StateRecord {
         version: if value.is_in_group() {
             IN_GROUP
         } else {
@@ -169,7 +169,7 @@ pub(super) fn decode<T: Value>(key: &str, bytes: &[u8]) -> Result<Option<T>> {
     if parts.is_none_or(|(stored, covered)| stored != checksum(covered).as_bytes()) {
         return Err(damaged("its checksum does not match"));
     }
-    let Header { version } = serde_json::from_slice(bytes).map_err(malformed)?;
+    let VersionOnly { version } = serde_json::from_slice(bytes).map_err(malformed)?;
     if ![VERSION, IN_GROUP].contains(&version) {
         let message = format!(
             "{key} has format version {version}, and this release reads only up to {IN_GROUP}; \
@@ -177,7 +177,7 @@ pub(super) fn decode<T: Value>(key: &str, bytes: &[u8]) -> Result<Option<T>> {
         );
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
-    let record: Record<Option<T>> = serde_json::from_slice(bytes).map_err(malformed)?;
+    let record: StateRecord<Option<T>> = serde_json::from_slice(bytes).map_err(malformed)?;
     if record.key != key {
         return Err(damaged(&format!("it was written as {:?}", record.key)));
     }

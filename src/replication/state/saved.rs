@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::group::Entry;
+use super::group::GroupEntry;
 use super::record::{Value, Written};
 use crate::format::{EpochHistory, Position, Uuid};
 use crate::storage::{TopicIdPartition, TopicPartition};
@@ -33,7 +33,7 @@ pub struct SavedCursor {
 
 /// A cursor's record. Its key names the partition and the cursor.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Stored {
+pub(super) struct StoredCursor {
     pub(super) topic_id: Uuid,
     pub(super) id: Uuid,
     pub(super) owner: Uuid,
@@ -45,18 +45,18 @@ pub(super) struct Stored {
     pub(super) group: Option<Uuid>,
 }
 
-impl Written for Stored {
+impl Written for StoredCursor {
     fn is_in_group(&self) -> bool {
         self.group.is_some()
     }
 }
 
-impl Value for Stored {
+impl Value for StoredCursor {
     const REMEDY: &'static str = "reset the cursor to a position that is known to be safe, or \
                                   remove it (`segue cursor reset`, `segue cursor rm`)";
 }
 
-impl Stored {
+impl StoredCursor {
     /// A newly created or reset cursor.
     pub(super) fn new(topic_id: Uuid, position: Position, history: &EpochHistory) -> Result<Self> {
         Ok(Self {
@@ -70,7 +70,7 @@ impl Stored {
         })
     }
 
-    pub(super) fn at(self, entry: Entry) -> Self {
+    pub(super) fn at(self, entry: GroupEntry) -> Self {
         Self {
             origin: entry.origin,
             position: entry.position,

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::checksums::{Checksums, block_size};
 use super::layout::{INDEXES, LOG, MANIFEST, Name};
 use super::manifest::{Form, Manifest};
-use super::read::Reader;
+use super::read::BucketReader;
 use crate::storage::client::{Client, Upload, head_of};
 use crate::storage::custom::{CustomField, custom_metadata};
 use crate::storage::transform::{Encoder, HEAD_BYTES, Transforms};
@@ -21,7 +21,7 @@ pub(super) struct Copier<'a> {
     pub(super) transforms: &'a Transforms,
     pub(super) custom_fields: &'a BTreeSet<CustomField>,
     /// Its cache must not outlive an earlier copy.
-    pub(super) reader: &'a Reader,
+    pub(super) reader: &'a BucketReader,
 }
 
 impl Copier<'_> {

@@ -18,7 +18,7 @@ const VERSION: &str = "1";
 
 pub(super) struct Manifest {
     pub(super) segment: RemoteLogSegmentMetadata,
-    indexes: Indexes,
+    indexes: IndexRanges,
     /// How its data is transformed, if it is. A segment that cannot be read can still be listed.
     pub(super) stored: Option<Result<Arc<Stored>>>,
     /// `None` if Aiven's plugin wrote it, or a release before 0.3.
@@ -63,9 +63,9 @@ impl Manifest {
             let (position, bytes) = (joined.len() as u64, index.unwrap_or_default());
             joined.extend_from_slice(bytes);
             let size = bytes.len() as u64;
-            (Span { position, size }, index.is_some())
+            (ByteSpan { position, size }, index.is_some())
         };
-        let indexes = Indexes {
+        let indexes = IndexRanges {
             offset: next().0,
             timestamp: next().0,
             producer_snapshot: next().0,
@@ -105,7 +105,7 @@ impl Manifest {
             segment_indexes: self.indexes,
             compression: form.compressed,
             encryption: form.key,
-            remote_log_segment_metadata: Segment {
+            remote_log_segment_metadata: SegmentJson {
                 remote_log_segment_id: SegmentId {
                     topic_id_partition: IdPartition {
                         topic_id: partition.topic_id(),
@@ -195,24 +195,24 @@ struct Versioned {
 struct Json {
     version: String,
     chunk_index: ChunkIndex,
-    segment_indexes: Indexes,
+    segment_indexes: IndexRanges,
     compression: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     encryption: Option<Wrapped>,
-    remote_log_segment_metadata: Segment,
+    remote_log_segment_metadata: SegmentJson,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Indexes {
-    offset: Span,
-    timestamp: Span,
-    producer_snapshot: Span,
-    leader_epoch: Span,
-    transaction: Option<Span>,
+struct IndexRanges {
+    offset: ByteSpan,
+    timestamp: ByteSpan,
+    producer_snapshot: ByteSpan,
+    leader_epoch: ByteSpan,
+    transaction: Option<ByteSpan>,
 }
 
-impl Indexes {
+impl IndexRanges {
     fn get(&self, index: IndexType) -> Option<Range<u64>> {
         let span = match index {
             IndexType::Offset => self.offset,
@@ -231,14 +231,14 @@ impl Indexes {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-struct Span {
+struct ByteSpan {
     position: u64,
     size: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Segment {
+struct SegmentJson {
     remote_log_segment_id: SegmentId,
     start_offset: i64,
     end_offset: i64,
@@ -256,7 +256,7 @@ struct Segment {
     checksums: Option<Checksums>,
 }
 
-impl Segment {
+impl SegmentJson {
     fn build(
         self,
         size: u64,

@@ -43,7 +43,7 @@ use self::manifests::Manifests;
 pub(crate) use self::mark::Mark;
 use self::owner::Owners;
 pub(crate) use self::owner::{Heir, LEASE, Owner, READ_ONLY, refuse_read_only};
-use self::read::{Reader, no_such_index};
+use self::read::{BucketReader, no_such_index};
 pub(crate) use self::record::Bounds;
 pub(crate) use self::summary::SummaryPart;
 use super::client::{Backend, BucketStats, Client};
@@ -63,7 +63,7 @@ use crate::{ErrorKind, Result};
 pub struct Bucket(Arc<Inner>);
 
 struct Inner {
-    reader: Arc<Reader>,
+    reader: Arc<BucketReader>,
     owners: Owners,
     custom_fields: BTreeSet<CustomField>,
 }
@@ -106,7 +106,7 @@ impl Bucket {
     fn on(client: Client, options: &StoreOptions) -> Result<Self> {
         Ok(Self(Arc::new(Inner {
             owners: Owners::new(client.clone()),
-            reader: Arc::new(Reader {
+            reader: Arc::new(BucketReader {
                 manifests: Manifests::new(client.clone()),
                 client,
                 transforms: Transforms::new(&options.transforms)?,

@@ -23,13 +23,13 @@ use crate::storage::transform::{Decoder, Transforms};
 use crate::storage::{IndexType, RemoteLogSegmentMetadata as Segment, SegmentStream};
 use crate::{Error, ErrorKind, Result};
 
-pub(super) struct Reader {
+pub(super) struct BucketReader {
     pub(super) client: Client,
     pub(super) manifests: Manifests,
     pub(super) transforms: Transforms,
 }
 
-impl Reader {
+impl BucketReader {
     pub(super) fn path(&self, segment: &Segment, suffix: &str) -> Result<Path> {
         path_of(&self.client, segment, suffix)
     }
@@ -193,7 +193,7 @@ pub(super) fn no_such_index(segment: &Segment, index: IndexType) -> Error {
 
 /// A read of a range, which begins again where it has met damage.
 struct Reading {
-    reader: Arc<Reader>,
+    reader: Arc<BucketReader>,
     segment: Segment,
     rest: Range<u64>,
     body: Option<SegmentStream>,

@@ -83,7 +83,7 @@ impl Bounds {
         partition: &TopicIdPartition,
         history: &EpochHistory,
     ) -> Result<()> {
-        let record = Record {
+        let record = RecordBody {
             bounds: self,
             leader_epochs: history.clone(),
         };
@@ -99,7 +99,7 @@ impl Bounds {
     ) -> Result<EpochHistory> {
         let path = bucket.client().path(&self.key(partition))?;
         let record = sealed::read(bucket.client(), &path, limits::STATE_RECORD_BYTES).await;
-        let history = record.and_then(|record: Record| {
+        let history = record.and_then(|record: RecordBody| {
             let latest = record.leader_epochs.latest_epoch().unwrap_or(-1);
             if record.bounds != self || latest != self.epoch {
                 return Err(Error::corrupt("it contradicts its key"));
@@ -112,7 +112,7 @@ impl Bounds {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Record {
+pub(super) struct RecordBody {
     bounds: Bounds,
     leader_epochs: EpochHistory,
 }

@@ -16,7 +16,7 @@ const START: &str = "0-summary_";
 /// has no aborts, its epochs, whether it is in another format than Kafka's, the size of its stored data, its notes,
 /// whether it has checksums and is encrypted, and the name of its format.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Row(
+pub(super) struct SummaryRow(
     Uuid,
     i64,
     i64,
@@ -83,7 +83,8 @@ impl SummaryPart {
         partition: &TopicIdPartition,
     ) -> Result<Vec<RemoteLogSegmentMetadata>> {
         let path = bucket.client().path(&self.key(partition))?;
-        let read = sealed::read::<(String, Vec<Row>)>(bucket.client(), &path, limits::INDEX_BYTES);
+        let read =
+            sealed::read::<(String, Vec<SummaryRow>)>(bucket.client(), &path, limits::INDEX_BYTES);
         let segments = read.await.and_then(|(own, rows)| {
             if own != layout::folder(partition) {
                 return Err(crate::Error::corrupt(format!("it is that of {own}")));
@@ -96,8 +97,8 @@ impl SummaryPart {
     }
 }
 
-fn row(segment: &RemoteLogSegmentMetadata) -> Row {
-    Row(
+fn row(segment: &RemoteLogSegmentMetadata) -> SummaryRow {
+    SummaryRow(
         segment.id(),
         segment.start_offset(),
         segment.end_offset(),
@@ -115,9 +116,9 @@ fn row(segment: &RemoteLogSegmentMetadata) -> Row {
     )
 }
 
-fn segment(partition: &TopicIdPartition, row: Row) -> Result<RemoteLogSegmentMetadata> {
-    let Row(id, start, end, size, newest, broker, tiered, no_aborts, ..) = row;
-    let Row(.., epochs, opaque, stored, notes, (is_checked, is_encrypted), format) = row;
+fn segment(partition: &TopicIdPartition, row: SummaryRow) -> Result<RemoteLogSegmentMetadata> {
+    let SummaryRow(id, start, end, size, newest, broker, tiered, no_aborts, ..) = row;
+    let SummaryRow(.., epochs, opaque, stored, notes, (is_checked, is_encrypted), format) = row;
     let packing = Packing {
         size: stored,
         index_bytes: 0,

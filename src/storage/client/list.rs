@@ -83,7 +83,7 @@ impl Query {
 
 /// One answer of a store.
 #[derive(Debug)]
-pub(in crate::storage) struct Page {
+pub(in crate::storage) struct KeyPage {
     pub(in crate::storage) entries: Vec<Listed>,
     pub(in crate::storage) truncated: bool,
     pub(in crate::storage) token: Option<String>,
@@ -91,16 +91,16 @@ pub(in crate::storage) struct Page {
 
 /// A store that lists in pages.
 #[async_trait]
-pub(in crate::storage) trait Pages: fmt::Debug + Send + Sync {
-    async fn page(&self, query: &Query) -> object_store::Result<Page>;
+pub(in crate::storage) trait PagedStore: fmt::Debug + Send + Sync {
+    async fn page(&self, query: &Query) -> object_store::Result<KeyPage>;
 }
 
 #[async_trait]
-impl<S: PaginatedListStore + fmt::Debug> Pages for S {
-    async fn page(&self, query: &Query) -> object_store::Result<Page> {
+impl<S: PaginatedListStore + fmt::Debug> PagedStore for S {
+    async fn page(&self, query: &Query) -> object_store::Result<KeyPage> {
         let answer = self.list_paginated(Some(&query.prefix), query.options());
         let answer = answer.await?;
-        Ok(Page {
+        Ok(KeyPage {
             entries: entries_of(answer.result, query),
             truncated: answer.page_token.is_some(),
             token: answer.page_token,
@@ -188,7 +188,7 @@ impl Listing {
         exact_path(self.query.parent())
     }
 
-    async fn request(&self, pages: &Arc<dyn Pages>, query: &Query) -> Result<Page> {
+    async fn request(&self, pages: &Arc<dyn PagedStore>, query: &Query) -> Result<KeyPage> {
         let (path, send) = (self.path()?, || pages.page(query));
         let page = self
             .client
@@ -196,7 +196,7 @@ impl Listing {
         page.await
     }
 
-    async fn next_page(&mut self, pages: &Arc<dyn Pages>) -> Result<Vec<Listed>> {
+    async fn next_page(&mut self, pages: &Arc<dyn PagedStore>) -> Result<Vec<Listed>> {
         let page = self.request(pages, &self.query).await?;
         // Some stores truncate a page but give no token. The listing then resumes after the last
         // key.
@@ -219,7 +219,7 @@ impl Listing {
     }
 
     /// For a store whose pages have no order, and which lists only whole folders from their start.
-    async fn all_pages(&mut self, pages: &Arc<dyn Pages>) -> Result<Vec<Listed>> {
+    async fn all_pages(&mut self, pages: &Arc<dyn PagedStore>) -> Result<Vec<Listed>> {
         let end = self.query.prefix.rfind('/').map_or(0, |slash| slash + 1);
         let mut query = Query {
             prefix: self.query.prefix[..end].to_owned(),

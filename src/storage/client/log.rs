@@ -12,7 +12,7 @@ use crate::storage::{CheckedFile, LogSegmentData};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone)]
-enum Origin {
+enum LogBytes {
     File(Arc<Mutex<File>>),
     Memory(Bytes),
 }
@@ -20,7 +20,7 @@ enum Origin {
 /// A log. A file is opened once, so that a rename or a delete cannot change it midway.
 #[derive(Clone)]
 pub(super) struct Log {
-    origin: Origin,
+    origin: LogBytes,
     path: PathBuf,
     checked: Option<CheckedFile>,
 }
@@ -36,10 +36,10 @@ impl Log {
                 );
                 return Err(Error::invalid(message));
             }
-            (Some(bytes), _) => Origin::Memory(bytes.clone()),
-            (None, Some(checked)) => Origin::File(checked.file()),
+            (Some(bytes), _) => LogBytes::Memory(bytes.clone()),
+            (None, Some(checked)) => LogBytes::File(checked.file()),
             (None, None) => {
-                Origin::File(Arc::new(Mutex::new(open_at_least(data.log(), size).await?)))
+                LogBytes::File(Arc::new(Mutex::new(open_at_least(data.log(), size).await?)))
             }
         };
         Ok(Self {
@@ -52,16 +52,18 @@ impl Log {
     /// Its bytes, if it is in memory.
     pub(super) fn memory(&self) -> Option<&Bytes> {
         match &self.origin {
-            Origin::Memory(bytes) => Some(bytes),
-            Origin::File(_) => None,
+            LogBytes::Memory(bytes) => Some(bytes),
+            LogBytes::File(_) => None,
         }
     }
 
     /// Fills `bytes` from `position`. It blocks.
     pub(super) fn read_unchecked(&self, position: u64, bytes: &mut [u8]) -> Result<()> {
         match &self.origin {
-            Origin::Memory(all) => bytes.copy_from_slice(&all[position as usize..][..bytes.len()]),
-            Origin::File(file) => {
+            LogBytes::Memory(all) => {
+                bytes.copy_from_slice(&all[position as usize..][..bytes.len()])
+            }
+            LogBytes::File(file) => {
                 let mut file = file.lock();
                 let read = file
                     .seek(SeekFrom::Start(position))

@@ -36,7 +36,7 @@ use self::conditional::Guarded;
 pub(super) use self::conditional::NO_ETAG;
 use self::download::{Download, Object};
 pub(super) use self::folder::Folder;
-use self::list::Pages;
+use self::list::PagedStore;
 pub(crate) use self::list::{Listed, Listing};
 use self::progress::Allowance;
 use self::retry::{Operation, Retry};
@@ -55,7 +55,7 @@ pub(crate) struct Backend {
     /// The same store, if it is a folder.
     pub(super) folder: Option<Arc<Folder>>,
     /// The same store, if it lists in pages.
-    pub(super) pages: Option<Arc<dyn Pages>>,
+    pub(super) pages: Option<Arc<dyn PagedStore>>,
     /// Whether those pages are in order, which is what lets a listing stop early or resume.
     pub(super) ordered: bool,
     /// The same store, deleting with a request for each key, if it otherwise deletes in bulk.

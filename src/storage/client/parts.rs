@@ -67,7 +67,7 @@ impl PartMemory {
 }
 
 /// The first `size` bytes of a log, as the parts of an object.
-pub(super) struct Source {
+pub(super) struct PartSource {
     log: Log,
     pub(super) size: u64,
     part: u64,
@@ -98,7 +98,7 @@ impl BlockChecksums {
     }
 }
 
-pub(super) struct Part {
+pub(super) struct UploadPart {
     pub(super) bytes: Bytes,
     /// The bytes of the log that it was made from, if it can be made again.
     range: Option<Range<u64>>,
@@ -106,7 +106,7 @@ pub(super) struct Part {
     _permit: OwnedSemaphorePermit,
 }
 
-impl Drop for Part {
+impl Drop for UploadPart {
     fn drop(&mut self) {
         // This fails if the store has kept the bytes.
         self.spares
@@ -115,7 +115,7 @@ impl Drop for Part {
     }
 }
 
-impl Source {
+impl PartSource {
     pub(super) async fn open(
         data: &LogSegmentData,
         size: u64,
@@ -141,7 +141,7 @@ impl Source {
     }
 
     /// All of it as one part.
-    pub(super) async fn whole(&self) -> Result<Part> {
+    pub(super) async fn whole(&self) -> Result<UploadPart> {
         let Some(encoded) = &self.encoded else {
             return self.read(0..self.size).await;
         };
@@ -154,9 +154,9 @@ impl Source {
     /// Lets other uploads have the memory of `part` during `pause`, if it can be made again afterwards.
     pub(super) async fn lend(
         &self,
-        part: Part,
+        part: UploadPart,
         pause: impl Future<Output = Result<()>>,
-    ) -> Result<Part> {
+    ) -> Result<UploadPart> {
         let Some(range) = part.range.clone() else {
             return pause.await.map(|()| part);
         };
@@ -169,7 +169,7 @@ impl Source {
     }
 
     /// Its parts in order, from the first. Those that need no encoding can be read concurrently.
-    pub(super) fn parts(&self) -> BoxStream<'_, BoxFuture<'_, Result<Part>>> {
+    pub(super) fn parts(&self) -> BoxStream<'_, BoxFuture<'_, Result<UploadPart>>> {
         let (size, part) = (self.size, self.part);
         let Some(encoded) = &self.encoded else {
             let read = move |n| self.read(n * part..size.min((n + 1) * part)).boxed();
@@ -183,7 +183,7 @@ impl Source {
     }
 
     /// The next `most` bytes of `pass`, which is left `None` after a failure.
-    async fn encode(&self, pass: &mut Option<Pass>, most: u64) -> Result<Part> {
+    async fn encode(&self, pass: &mut Option<Pass>, most: u64) -> Result<UploadPart> {
         let (mut part, mut own) = (self.admit().await?, pass.take().ok_or_else(stopped)?);
         let room = self.part.min(self.size) as usize;
         let spare = self
@@ -203,7 +203,7 @@ impl Source {
         Ok(part)
     }
 
-    async fn read(&self, range: Range<u64>) -> Result<Part> {
+    async fn read(&self, range: Range<u64>) -> Result<UploadPart> {
         let mut part = self.admit().await?;
         part.range = Some(range.clone());
         let checksums = self.checksums.clone();
@@ -230,14 +230,14 @@ impl Source {
     }
 
     /// An empty part, once there is memory for it.
-    async fn admit(&self) -> Result<Part> {
+    async fn admit(&self) -> Result<UploadPart> {
         let permit = self
             .permits
             .clone()
             .acquire_owned()
             .await
             .map_err(|_| stopped())?;
-        Ok(Part {
+        Ok(UploadPart {
             bytes: Bytes::new(),
             range: None,
             spares: self.spares.clone(),

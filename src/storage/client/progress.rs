@@ -13,15 +13,15 @@ use super::parts::PartMemory;
 const RECOUNT: Duration = Duration::from_secs(1);
 
 tokio::task_local! {
-    static CURRENT: Progress;
+    static CURRENT: BodyProgress;
 }
 
 /// When the request that is being awaited last made progress.
 #[derive(Clone)]
-pub(in crate::storage) struct Progress(Arc<Mutex<Instant>>);
+pub(in crate::storage) struct BodyProgress(Arc<Mutex<Instant>>);
 
 #[cfg(feature = "_cloud")]
-impl Progress {
+impl BodyProgress {
     pub(in crate::storage) fn current() -> Option<Self> {
         CURRENT.try_with(Self::clone).ok()
     }
@@ -63,7 +63,7 @@ pub(super) async fn while_moving<T>(
     answer: impl Future<Output = T>,
 ) -> (Option<T>, Duration, u32) {
     let began = Instant::now();
-    let progress = Progress(Arc::new(Mutex::new(began)));
+    let progress = BodyProgress(Arc::new(Mutex::new(began)));
     let mut answer = std::pin::pin!(CURRENT.scope(progress.clone(), answer));
     let moved = || *progress.0.lock();
     // The last progress, and the other parts' share of the time since.
@@ -104,7 +104,7 @@ mod tests {
         for (answered_after, in_time) in [(9, true), (11, false)] {
             let request = async {
                 sleep(second / 100).await;
-                Progress::current().unwrap().note();
+                BodyProgress::current().unwrap().note();
                 sleep(answered_after * second).await;
             };
             let (answer, ..) = while_moving(2 * second, allowance, request).await;

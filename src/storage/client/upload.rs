@@ -19,7 +19,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::encoded::{Encoded, StoredChunk};
 use super::log::Log;
-use super::parts::{BlockChecksums, PARTS_IN_FLIGHT, Part, PartMemory, Source};
+use super::parts::{BlockChecksums, PARTS_IN_FLIGHT, PartMemory, PartSource, UploadPart};
 use super::progress::Allowance;
 use super::retry::Operation;
 use super::{Client, Folder, PartStore};
@@ -108,7 +108,7 @@ pub(in crate::storage) async fn head_of(data: &LogSegmentData, length: u64) -> R
 pub(in crate::storage) struct Upload {
     client: Client,
     path: Path,
-    source: Source,
+    source: PartSource,
 }
 
 impl Upload {
@@ -121,7 +121,7 @@ impl Upload {
     ) -> Result<Self> {
         let uploads = &client.0.uploads;
         Ok(Self {
-            source: Source::open(data, size, uploads.part, &uploads.memory).await?,
+            source: PartSource::open(data, size, uploads.part, &uploads.memory).await?,
             client: client.clone(),
             path,
         })
@@ -149,7 +149,7 @@ impl Upload {
     }
 
     /// In a task, since its parts hold the memory that all uploads share.
-    async fn in_task(self) -> Result<Source> {
+    async fn in_task(self) -> Result<PartSource> {
         let tracked = TrackOnDrop(self.client.0.uploads.aborts.clone(), Arc::default());
         let token = tracked.1.clone();
         in_task(async move {
@@ -194,7 +194,7 @@ impl Upload {
 
     /// Sends a part, with retries. Between them it holds no memory, so that uploads which the store throttles do not
     /// keep the others waiting.
-    async fn send_part<T, F>(&self, mut part: Part, send: impl Fn(Bytes) -> F) -> Result<T>
+    async fn send_part<T, F>(&self, mut part: UploadPart, send: impl Fn(Bytes) -> F) -> Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
     {
@@ -266,7 +266,7 @@ impl Upload {
             let id = own
                 .request(Operation::Put, &own_path, Duration::ZERO, send)
                 .await?;
-            let open = Open::Numbered(own_store, id.clone());
+            let open = OpenUpload::Numbered(own_store, id.clone());
             Ok::<_, Error>((id, AbortOnDrop::new(&own, &own_path, open)))
         };
         // If the caller is gone, the guard is dropped inside this task, which `aborts` still
@@ -324,7 +324,7 @@ impl Upload {
             .send(Operation::Put, create)
             .await?;
         let upload = Arc::new(tokio::sync::Mutex::new(upload));
-        let mut guard = AbortOnDrop::new(client, path, Open::Sequential(upload.clone()));
+        let mut guard = AbortOnDrop::new(client, path, OpenUpload::Sequential(upload.clone()));
         let in_order = source.parts().then(|part| async {
             let part = part.await?;
             let size = part.bytes.len() as u64;
@@ -361,7 +361,7 @@ impl Drop for TrackOnDrop {
     }
 }
 
-enum Open {
+enum OpenUpload {
     Numbered(Arc<dyn PartStore>, MultipartId),
     Sequential(Arc<tokio::sync::Mutex<Box<dyn MultipartUpload>>>),
 }
@@ -369,11 +369,11 @@ enum Open {
 struct AbortOnDrop {
     client: Client,
     path: Path,
-    open: Option<Open>,
+    open: Option<OpenUpload>,
 }
 
 impl AbortOnDrop {
-    fn new(client: &Client, path: &Path, open: Open) -> Self {
+    fn new(client: &Client, path: &Path, open: OpenUpload) -> Self {
         Self {
             client: client.clone(),
             path: path.clone(),
@@ -392,8 +392,8 @@ impl Drop for AbortOnDrop {
         let abort = async move {
             let send = || async {
                 match &open {
-                    Open::Numbered(store, id) => store.abort_multipart(&path, id).await,
-                    Open::Sequential(upload) => upload.lock().await.abort().await,
+                    OpenUpload::Numbered(store, id) => store.abort_multipart(&path, id).await,
+                    OpenUpload::Sequential(upload) => upload.lock().await.abort().await,
                 }
             };
             let abort = client.request(Operation::Delete, &path, Duration::ZERO, send);

@@ -13,7 +13,7 @@ use chrono::DateTime;
 use object_store::list::PaginatedListStore;
 use serde::Deserialize;
 
-use crate::storage::client::list::{Listed, Page, Pages, Query};
+use crate::storage::client::list::{KeyPage, Listed, PagedStore, Query};
 use crate::{Error, ErrorKind};
 
 /// An empty listing that both of object_store's parsers accept.
@@ -29,8 +29,8 @@ pub(super) struct RawBody(pub(super) Bytes);
 pub(super) struct RawPages<S>(pub(super) Arc<S>);
 
 #[async_trait]
-impl<S: PaginatedListStore + std::fmt::Debug> Pages for RawPages<S> {
-    async fn page(&self, query: &Query) -> object_store::Result<Page> {
+impl<S: PaginatedListStore + std::fmt::Debug> PagedStore for RawPages<S> {
+    async fn page(&self, query: &Query) -> object_store::Result<KeyPage> {
         let mut options = query.options();
         options
             .extensions
@@ -61,14 +61,14 @@ struct Answer {
     is_truncated: bool,
     next_continuation_token: Option<String>,
     #[serde(default)]
-    contents: Vec<Object>,
+    contents: Vec<ListedObject>,
     #[serde(default)]
     common_prefixes: Vec<CommonPrefix>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Object {
+struct ListedObject {
     key: String,
     size: u64,
     #[serde(default)]
@@ -119,7 +119,7 @@ struct Properties {
 
 impl From<AzureAnswer> for Answer {
     fn from(AzureAnswer { next_marker, blobs }: AzureAnswer) -> Self {
-        let object = |blob: Blob| Object {
+        let object = |blob: Blob| ListedObject {
             key: blob.name,
             size: blob.properties.size,
             last_modified: blob.properties.last_modified,
@@ -142,12 +142,12 @@ impl From<AzureAnswer> for Answer {
     }
 }
 
-fn parse(body: &[u8], folders: bool) -> Result<Page, quick_xml::DeError> {
+fn parse(body: &[u8], folders: bool) -> Result<KeyPage, quick_xml::DeError> {
     let answer = match quick_xml::de::from_reader(body)? {
         Root::ListBucketResult(answer) => answer,
         Root::EnumerationResults(answer) => answer.into(),
     };
-    let object = |object: Object| Listed {
+    let object = |object: ListedObject| Listed {
         // An object of unknown age is never old enough to delete.
         modified: DateTime::parse_from_rfc3339(&object.last_modified)
             .or_else(|_| DateTime::parse_from_rfc2822(&object.last_modified))
@@ -157,7 +157,7 @@ fn parse(body: &[u8], folders: bool) -> Result<Page, quick_xml::DeError> {
     };
     let prefixes = answer.common_prefixes.iter();
     let token = answer.next_continuation_token.filter(|t| !t.is_empty());
-    Ok(Page {
+    Ok(KeyPage {
         entries: match folders {
             true => prefixes.map(|f| Listed::folder(&f.prefix)).collect(),
             false => answer.contents.into_iter().map(object).collect(),

@@ -10,7 +10,7 @@ use object_store::client::{HttpError, HttpErrorKind, HttpResponse, HttpResponseB
 
 use super::listing::RawBody;
 use crate::storage::client::NO_ETAG;
-use crate::storage::client::progress::Progress;
+use crate::storage::client::progress::BodyProgress;
 use crate::storage::client::refusal::Refusal;
 use crate::{Error, limits};
 
@@ -114,12 +114,13 @@ fn span(text: &str) -> Option<(u64, u64)> {
 
 /// Each piece is progress: S3 sends spaces while it joins the parts of an upload.
 pub(super) async fn read_body(body: HttpResponseBody, limit: u64) -> Result<Bytes, HttpError> {
-    let (mut pieces, mut bytes, progress) = (body.bytes_stream(), Vec::new(), Progress::current());
+    let (mut pieces, mut bytes, progress) =
+        (body.bytes_stream(), Vec::new(), BodyProgress::current());
     while let Some(piece) = pieces.try_next().await? {
         bytes.extend_from_slice(&piece);
         let checked = limits::check("the store's answer", bytes.len() as u64, limit);
         checked.map_err(|error: Error| HttpError::new(HttpErrorKind::Decode, error))?;
-        progress.iter().for_each(Progress::note);
+        progress.iter().for_each(BodyProgress::note);
     }
     Ok(bytes.into())
 }

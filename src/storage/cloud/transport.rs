@@ -18,7 +18,7 @@ use object_store::client::{
 };
 
 use super::repair::{read_body, repair};
-use crate::storage::client::progress::Progress;
+use crate::storage::client::progress::BodyProgress;
 use crate::storage::client::refusal::Refusal;
 
 /// A body is handed over in pieces of this size, each of which is progress.
@@ -136,9 +136,9 @@ impl Transport {
             0 => builder.headers(headers),
             length => {
                 headers.insert(CONTENT_LENGTH, length.into());
-                let progress = Progress::current();
-                let body =
-                    stream::iter(pieces).inspect(move |_| progress.iter().for_each(Progress::note));
+                let progress = BodyProgress::current();
+                let body = stream::iter(pieces)
+                    .inspect(move |_| progress.iter().for_each(BodyProgress::note));
                 builder
                     .headers(headers)
                     .body(reqwest::Body::wrap_stream(body.map(Ok::<_, HttpError>)))

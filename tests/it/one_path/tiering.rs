@@ -130,7 +130,8 @@ async fn cleaned_before_a_fork(site: &mut Site, last: i64) -> Folder {
         aborted.transactional(7).build().unwrap(),
         BatchBuilder::abort(4, 0, 7, 0).unwrap(),
     ];
-    let old = Folder::orders(&[0], ONE_EPOCH);
+    let old = Folder::orders(&[], ONE_EPOCH);
+    old.append(0, &[]);
     old.append(2, &[]);
     old.append(4, &shared[4..]);
     old.append(5, &[keyed(5, "kept", Some("dead"))]);

@@ -78,7 +78,7 @@ pub(super) async fn connect(bucket: &str, name: &str, mut settings: Settings) ->
         for_tokens: None,
     };
     let mut builder = AmazonS3Builder::new();
-    for (key, value) in passed_on::<Key>(settings, NOT_PASSED_ON)? {
+    for (key, value) in passed_on::<S3Setting>(settings, NOT_PASSED_ON)? {
         builder = builder.with_config(key.0, value);
     }
     let builder = builder
@@ -126,9 +126,9 @@ fn check_encryption(mut settings: Settings) -> Result<()> {
 }
 
 /// One of object_store's settings, by its name with or without `aws_`.
-struct Key(AmazonS3ConfigKey);
+struct S3Setting(AmazonS3ConfigKey);
 
-impl std::str::FromStr for Key {
+impl std::str::FromStr for S3Setting {
     type Err = object_store::Error;
 
     fn from_str(name: &str) -> object_store::Result<Self> {
