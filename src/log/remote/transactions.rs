@@ -17,7 +17,7 @@ use super::walk::{Walk, is_gone, lost};
 use super::{RemoteLog, confirm_aborts};
 use crate::format::{AbortedTransaction, Batch, Position, parse_transaction_index};
 use crate::log::catalog::{Catalog, Depth};
-use crate::log::snapshot::{Snapshot, Span};
+use crate::log::snapshot::{Key, Snapshot, Span};
 use crate::storage::IndexType;
 use crate::task::TaskLock;
 use crate::{Error, ErrorKind, Result};
@@ -326,9 +326,13 @@ impl Committed {
 
     async fn is_visible(&mut self, batch: &Batch) -> Result<bool> {
         let (Search { log, snapshot, .. }, history) = (&self.search, &self.walk.view().history);
+        let is_new = |segment| snapshot.contents.get(Key::of(segment)).is_none();
         let fresh = if history.latest_epoch() > snapshot.history().latest_epoch() {
             // The log has forked ahead, where the markers that were found may be.
             log.under(history).snapshot(i64::MAX).await?
+        } else if batch.is_transactional() && self.walk.segment().is_some_and(is_new) {
+            // A newer copy may have the records of a transaction that the older ones knew nothing of.
+            log.snapshot(i64::MAX).await?
         } else {
             // If it has forked behind, the walk has yet to find out.
             if history != snapshot.history() {

@@ -72,6 +72,11 @@ impl Walk {
         &self.view
     }
 
+    /// The segment that the last batch came from.
+    pub(super) fn segment(&self) -> Option<&RemoteLogSegmentMetadata> {
+        Some(&self.visit.as_ref()?.span.segment)
+    }
+
     /// Saves the walk's position, for the read that will continue it.
     pub(super) fn leave_bookmark(&self) {
         if let Some(visit) = self.visit.as_deref().filter(|v| v.trust == Trust::Proven) {

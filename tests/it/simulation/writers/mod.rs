@@ -37,6 +37,7 @@ const EVENTS: &[&str] = &[
     "fenced",
     "rebuilt within a transaction",
     "cleaned",
+    "cleaned for a dead branch",
     "records deleted",
     "object lost",
     "killed",
@@ -142,6 +143,7 @@ impl World {
         }
         for (number, replica) in replicas.iter_mut().enumerate() {
             if number == 0 || replica.log.epoch() == self.live.epoch() || run.chance(0.5) {
+                self.rebuild_if_misled(replica);
                 replica.writer.leads = number == 0;
                 replica.follow(&self.live);
             }
@@ -167,10 +169,19 @@ impl World {
         self.move_cursor().await;
     }
 
+    /// One whose cleaner has gone by a dead branch lacks records itself, which no bucket can put right.
+    fn rebuild_if_misled(&self, replica: &mut Replica) {
+        if replica.cleaner_saw > replica.log.shared_with(&self.live) {
+            self.run
+                .note("cleaned for a dead branch", replica.cleaned_below);
+            *replica = self.replica(0);
+        }
+    }
+
     /// Returns where the new leader goes on.
     fn elect(&mut self, replicas: &mut [Replica]) -> i64 {
         let mut fork = self.live.end();
-        if !self.is_compacted && self.run.chance(0.6) {
+        if self.run.chance(0.6) {
             fork = self.run.pick(self.deleted_below..=fork);
             self.run.note(
                 if fork == 0 {
@@ -183,6 +194,7 @@ impl World {
         }
         self.past.push(self.live.clone());
         let leader = self.run.pick(1..3);
+        self.rebuild_if_misled(&mut replicas[leader]);
         replicas[leader].follow(&self.live);
         replicas.swap(0, leader);
         self.live.fork(fork, self.live.epoch() + 1);

@@ -24,6 +24,8 @@ pub struct Replica {
     pub bases: Vec<i64>,
     pub writer: Writer,
     pub cleaned_below: i64,
+    /// The log's end when it was last cleaned.
+    pub cleaner_saw: i64,
     cleaned: BTreeSet<i64>,
     is_compacted: bool,
 }
@@ -44,6 +46,7 @@ impl Replica {
             bases: vec![start],
             writer: Writer::new(entry, &stack(store), &partition(), is_compacted),
             cleaned_below: 0,
+            cleaner_saw: 0,
             cleaned: BTreeSet::new(),
             is_compacted,
         };
@@ -124,7 +127,7 @@ impl Replica {
             self.writer.given = 0;
         }
         (0..files).for_each(|index| self.write(index));
-        self.cleaned_below = end;
+        (self.cleaned_below, self.cleaner_saw) = (end, self.log.end());
         self.disk.set_cleaned_below(end);
     }
 }
