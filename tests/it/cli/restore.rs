@@ -110,7 +110,12 @@ fn described_topics_keep_their_partitions_and_settings_and_lose_their_retention(
         .run("restore store --log-dir node --topics topics")
         .ok();
     let script = read(&shell, "node/segue-finish.sh");
-    assert!(script.contains("--topic='orders' --add-config 'retention.ms=86400000' --delete-config 'local.retention.ms,retention.bytes'"), "{script}");
+    for step in [
+        "--topic='orders' --add-config 'local.retention.ms=86400000,retention.bytes=-1,retention.ms=86400000'",
+        "--topic='orders' --delete-config 'local.retention.ms,retention.bytes'",
+    ] {
+        assert!(script.contains(step), "{script}");
+    }
     run.prints("orders-2")
         .prints("sh segue-finish.sh")
         .prints("a transaction may be back in only some")

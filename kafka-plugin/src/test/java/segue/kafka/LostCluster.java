@@ -134,6 +134,32 @@ final class LostCluster {
     checkObjectsAreKept();
   }
 
+  /** Runs the restore's script with Kafka's own tools, and once more as after a failure. */
+  void finish(Cluster cluster) throws Exception {
+    String script = Files.readString(cluster.broker(1).data().resolve("segue-finish.sh"));
+    Map<String, String> tools =
+        Map.of(
+            "kafka-configs.sh", "kafka.admin.ConfigCommand",
+            "kafka-consumer-groups.sh",
+                "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand");
+    for (var tool : tools.entrySet()) {
+      List<String> command = cluster.kafka.command(List.of(), tool.getValue());
+      script = script.replace(tool.getKey(), String.join(" ", command));
+    }
+    List<String> run = List.of("sh", "-c", script, "sh", "--bootstrap-server", cluster.bootstrap());
+    String groups = "billing:trimmed";
+    assertEquals(2, Host.run(Map.of("GROUP_TOPICS", groups, "RESUME_AT", "today"), run).status());
+    Host.run(Map.of("GROUP_TOPICS", groups, "RESUME_AT", "1970-01-02T00:00:00Z"), run).orFail();
+    Host.run(Map.of(), run).orFail();
+    try (Admin admin = cluster.admin()) {
+      var offsets = admin.listConsumerGroupOffsets("billing").partitionsToOffsetAndMetadata().get();
+      assertEquals(DELETED_BELOW, offsets.get(new TopicPartition("trimmed", 0)).offset());
+      ConfigResource orders = new ConfigResource(ConfigResource.Type.TOPIC, "orders");
+      var settings = admin.describeConfigs(List.of(orders)).all().get().get(orders);
+      assertEquals("86400000", settings.get("retention.ms").value());
+    }
+  }
+
   void awaitInSync(Integer... brokers) throws Exception {
     for (Topic topic : tiered) {
       topic.awaitInSync(brokers);

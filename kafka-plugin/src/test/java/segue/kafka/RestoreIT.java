@@ -48,6 +48,9 @@ final class RestoreIT {
         // A clean stop rewrites every checkpoint that the restore made.
         cluster.broker(1).stop();
         lost.checkServedBy(cluster.start());
+        if (name.equals("one-restored")) {
+          lost.finish(cluster);
+        }
         lost.destroy(cluster);
       }
     }
