@@ -156,11 +156,8 @@ impl PackWriter {
             metadata.put(&journal.bucket, &key).await?;
             (self.metadata.1, self.cuts.due) = (false, 0);
         }
-        let (report, host, now) = (broker.clone(), self.shared.host.clone(), broker.time);
-        if self
-            .on_disk(move |disk| disk.logs.observe(&report, &metadata, &host))
-            .await?
-        {
+        if self.observe(broker).await? {
+            let now = broker.time;
             let load = || async {
                 Point::load(
                     Journal::all(&journal.bucket, journal.backup).await?,
@@ -175,11 +172,28 @@ impl PackWriter {
             self.on_disk(move |disk| disk.logs.resume(&stored, now))
                 .await?;
         }
+        // The store may have kept it waiting, and the cut must not date back what has happened meanwhile.
+        let latest = self.shared.host.report.borrow().1.clone();
+        if latest.time > broker.time {
+            self.observe(&latest).await?;
+        }
+        let (broker, now) = (&latest, latest.time);
         self.visit(now);
         let (draft, has_more) = self.on_disk(move |disk| disk.logs.pack(now)).await?;
         self.visit(now);
         self.cut(&journal, broker, metadata_offset, draft).await?;
         Ok(has_more)
+    }
+
+    /// Returns whether any partition needs another leader's state.
+    async fn observe(&mut self, broker: &Arc<BrokerState>) -> Result<bool> {
+        let (broker, metadata, host) = (
+            broker.clone(),
+            self.metadata.0.clone(),
+            self.shared.host.clone(),
+        );
+        self.on_disk(move |disk| disk.logs.observe(&broker, &metadata, &host))
+            .await
     }
 
     /// Returns how far the log has been read.

@@ -429,3 +429,33 @@ async fn a_tiered_topic_whose_copying_is_turned_off_is_backed_up_all_the_same() 
     assert_eq!(restored.partitions[0].offsets, 0..1000);
     cluster.assert_whole(&restored);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_that_the_store_held_up_does_not_date_later_deletions_back() {
+    let mut cluster =
+        Cluster::start(TestStore::default(), StoreOptions::default(), 2, secs(60)).await;
+    cluster.create("events", 1, PLAIN);
+    cluster.write(5).await;
+    cluster.store.inject(Fault::Error, usize::MAX, |request| {
+        request.key.contains("/0_") && request.key.ends_with(".metadata")
+    });
+    cluster.record(
+        4,
+        &[&[2], &text("events"), &text("retention.ms"), &text("1")],
+    );
+    let held_up = cluster.now();
+    cluster.tick().await;
+    cluster.partitions[0].replicate(1, || false);
+    cluster.partitions[0].elect(1);
+    cluster.partitions[0].log().raise_start(20);
+    cluster.write(3).await;
+    cluster.partitions[0].replicate(0, || false);
+    cluster.store.heal();
+    cluster.idle(3).await;
+
+    let restored = cluster
+        .restore(|restore| restore.until(held_up))
+        .await
+        .unwrap();
+    assert_eq!(restored.partitions[0].offsets, 0..25);
+}
