@@ -137,9 +137,10 @@ final class LostCluster {
   /** Runs the restore's script with Kafka's own tools, and once more as after a failure. */
   void finish(Cluster cluster) throws Exception {
     String script = Files.readString(cluster.broker(1).data().resolve("segue-finish.sh"));
+    String home = cluster.kafka.isAtLeast("4.4") ? "org.apache.kafka.tools" : "kafka.admin";
     Map<String, String> tools =
         Map.of(
-            "kafka-configs.sh", "kafka.admin.ConfigCommand",
+            "kafka-configs.sh", home + ".ConfigCommand",
             "kafka-consumer-groups.sh",
                 "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand");
     for (var tool : tools.entrySet()) {
