@@ -348,8 +348,8 @@ pub(crate) fn fuzz(data: &[u8]) {
     );
     let sealed = [sealed::checksum(data).as_bytes(), b"\n", data].concat();
     let _ = sealed::open::<Owner>(&sealed);
-    let _ = sealed::open::<record::Record>(&sealed);
-    let _ = sealed::open::<(String, Vec<summary::Row>)>(&sealed);
+    let _ = sealed::open::<record::RecordBody>(&sealed);
+    let _ = sealed::open::<(String, Vec<summary::SummaryRow>)>(&sealed);
     if let Ok(manifest) = manifest::Manifest::parse(data) {
         let again = manifest
             .encode(manifest::Form::plain(manifest.segment.size()))
