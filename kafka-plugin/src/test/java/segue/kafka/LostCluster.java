@@ -140,9 +140,10 @@ final class LostCluster {
     String home = cluster.kafka.isAtLeast("4.4") ? "org.apache.kafka.tools" : "kafka.admin";
     Map<String, String> tools =
         Map.of(
-            "kafka-configs.sh", home + ".ConfigCommand",
+            "kafka-configs.sh",
+            home + ".ConfigCommand",
             "kafka-consumer-groups.sh",
-                "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand");
+            "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand");
     for (var tool : tools.entrySet()) {
       List<String> command = cluster.kafka.command(List.of(), tool.getValue());
       script = script.replace(tool.getKey(), String.join(" ", command));
