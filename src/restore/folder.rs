@@ -38,7 +38,7 @@ pub(super) struct RestoredFolder {
 pub(super) enum Content {
     /// A log that the restore has made up, from the history's start.
     Batches(Vec<Batch>),
-    LogDownload(Box<LogDownload>),
+    Download(Box<LogDownload>),
 }
 
 /// The offsets of a folder that a broker keeps in its checkpoints.
@@ -74,7 +74,7 @@ impl RestoredFolder {
 
     pub(super) fn download(&self) -> Option<&LogDownload> {
         match &self.content {
-            Content::LogDownload(download) => Some(download),
+            Content::Download(download) => Some(download),
             Content::Batches(_) => None,
         }
     }
@@ -84,7 +84,7 @@ impl RestoredFolder {
         let mut bytes = format!("{:?} {:?}", self.partition, self.history).into_bytes();
         match &self.content {
             Content::Batches(batches) => bytes.extend(batches.iter().flat_map(Batch::fingerprint)),
-            Content::LogDownload(download) => {
+            Content::Download(download) => {
                 let snapshot = &download.source.snapshot;
                 let cleaned = snapshot
                     .spans(download.offsets.clone())
@@ -141,7 +141,7 @@ impl RestoredFolder {
         log = blocking(create).await?;
         match &self.content {
             Content::Batches(batches) => log = log.appended(batches.clone()).await?,
-            Content::LogDownload(download) => {
+            Content::Download(download) => {
                 let mut pages = download.pages(segue, spool).await?;
                 while let Some(page) = pages.next().await? {
                     progress(page.iter().map(|batch| batch.size() as u64).sum());

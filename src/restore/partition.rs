@@ -175,7 +175,7 @@ pub(super) async fn adopt(
             history,
             segment_bytes: topic.segment_bytes(),
             is_compacted: is_compacted(&topic.settings),
-            content: Content::LogDownload(Box::new(download)),
+            content: Content::Download(Box::new(download)),
         },
         seen: Seen::of(&log, &stored),
         report,

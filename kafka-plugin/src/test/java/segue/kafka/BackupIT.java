@@ -152,7 +152,8 @@ final class BackupIT {
   }
 
   private Cluster restore(String name, String... flags) throws Exception {
-    Cluster cluster = new Cluster(name, 1, 1).installPlugin().set(AUTHORIZER).format();
+    Cluster cluster =
+        new Cluster(Kafka.RESTORED, name, 1, 1).installPlugin().set(AUTHORIZER).format();
     List<Object> command = new ArrayList<>(List.of("restore", store, "--log-dir"));
     command.add(cluster.broker(1).data());
     command.addAll(List.of(flags));

@@ -59,7 +59,9 @@ final class DrillIT {
       // With so short a window, packs are merged and deleted within the drill.
       cluster.tiering(Map.of("store", "" + store, "backup", "true", "backup.window", "30s"));
       // Every other bucket begins with the transactions of Kafka 3.
-      cluster.format("--feature", "transaction.version=" + (2 - first % 2));
+      if (cluster.kafka.isAtLeast("4")) {
+        cluster.format("--feature", "transaction.version=" + (2 - first % 2));
+      }
       Load.createTopics(cluster.start());
       for (long seed = first; seed < end; seed++) {
         Random random = new Random(Long.hashCode(seed) * 0x9E3779B97F4A7C15L);
@@ -73,7 +75,8 @@ final class DrillIT {
           lost = cluster.destroy();
         }
         int brokers = seed == 0 ? 3 : 2 + random.nextInt(3);
-        cluster = new Cluster("drill-after-" + seed, brokers, 1).set(SETTINGS).installPlugin();
+        cluster = new Cluster(Kafka.RESTORED, "drill-after-" + seed, brokers, 1);
+        cluster.set(SETTINGS).installPlugin();
         String report = seed == 0 ? followManual(cluster, store) : restore(cluster, store, seed);
         assertContains(report, "rsm.config.backup=true");
         Ledger.Loss loss = ledger.check(cluster.set(settingsIn(report)).start(), lost);

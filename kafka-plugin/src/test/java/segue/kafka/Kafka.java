@@ -17,6 +17,9 @@ record Kafka(String version, String java) {
   static final Kafka TESTED =
       new Kafka(System.getProperty("broker.version"), System.getProperty("broker.java", "java"));
 
+  /** The one that a lost cluster is restored onto. Kafka 3 comes back only as Kafka 4. */
+  static final Kafka RESTORED = TESTED.isAtLeast("4") ? TESTED : new Kafka("4.4.0", "java");
+
   boolean isAtLeast(String other) {
     return Runtime.Version.parse(version + ".1").compareTo(Runtime.Version.parse(other)) >= 0;
   }
