@@ -6,10 +6,9 @@ use rangemap::RangeSet;
 
 use super::cut::LogState;
 use super::spool::{PackedRange, Packs};
-use crate::log::RemoteLog;
+use crate::Error;
 use crate::log::snapshot::{Snapshot, covers, offset_set, without};
 use crate::storage::RemoteLogSegmentMetadata as Segment;
-use crate::{Error, Segue};
 
 #[derive(Debug, Clone)]
 pub(crate) struct RecordPlaces {
@@ -64,11 +63,6 @@ impl RecordPlaces {
             .as_of(cleaned.unwrap_or(0))
             .cut(old.offsets(), old.history());
         Self { snapshot, ..self }
-    }
-
-    /// Reads its segments.
-    pub(crate) fn log(&self, segue: &Segue) -> RemoteLog {
-        RemoteLog::of_snapshot(segue.storage(), &self.snapshot)
     }
 
     /// What must come from packs, of `offsets`.

@@ -125,7 +125,7 @@ pub(crate) struct Spool {
     file: Option<Arc<Mutex<File>>>,
     /// By offset, where the extent is in the file.
     places: HashMap<TopicIdPartition, RangeMap<i64, Range<u64>>>,
-    /// An error for each pack whose batches cannot be read.
+    /// An error for each extent whose batches cannot be read.
     pub(crate) problems: Vec<Error>,
 }
 
@@ -192,18 +192,32 @@ impl Spool {
         }
         let read = |(pack, extents): (Arc<Pack>, Vec<PackEntry>)| async move {
             let bytes = pack.read(&extents).await;
-            (extents, bytes)
+            (pack, extents, bytes)
         };
         let reads = Vec::from_iter(chosen.into_values().map(read));
         let (mut reads, mut is_whole) = (stream::iter(reads).buffer_unordered(DOWNLOADS), true);
-        while let Some((extents, bytes)) = reads.next().await {
+        while let Some((pack, extents, bytes)) = reads.next().await {
             match bytes {
                 Err(error) if error.kind() == ErrorKind::NotFound => is_whole = false,
-                Err(error) if error.is_loss() => self.problems.push(error),
+                Err(error) if error.is_loss() => progress(self.salvage(&pack, extents).await?),
                 bytes => progress(self.append(extents, bytes?).await?),
             }
         }
         Ok(is_whole)
+    }
+
+    /// Reads each extent of a damaged pack by itself, so that what is lost does not depend on what else a node needs.
+    async fn salvage(&mut self, pack: &Pack, extents: Vec<PackEntry>) -> Result<u64> {
+        let mut added = 0;
+        for extent in extents {
+            match pack.read(std::slice::from_ref(&extent)).await {
+                Err(error) if error.is_loss() => {
+                    self.problems.push(error.context(&extent.partition))
+                }
+                bytes => added += self.append(vec![extent], bytes?).await?,
+            }
+        }
+        Ok(added)
     }
 
     /// Returns the bytes that it has added.

@@ -20,7 +20,7 @@ use crate::storage::{
     Bucket, IndexType, RemoteLogSegmentMetadata as Segment, RemoteStorageManager, Successors,
     TopicIdPartition, TopicKey,
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, time};
 
 /// A hole counts once two listings in a row show it, or the last of this many does.
 const LISTINGS: usize = 4;
@@ -73,12 +73,14 @@ pub(crate) async fn verify(
     mut progress: impl FnMut(u64, u64) + Send,
 ) -> Result<Verification> {
     let (mut found, mut failed) = (Verification::default(), Vec::new());
-    for (_, owner) in bucket.owners().history(&TopicKey::of(partition)).await? {
-        match owner {
-            Ok(owner) if owner.deleted_at.is_some() => return Ok(Verification::default()),
-            owner => found.problems.extend(owner.err()),
-        }
+    let owners = bucket.owners().history(&TopicKey::of(partition)).await?;
+    // Its objects are being deleted.
+    if matches!(owners.last(), Some((_, Ok(owner))) if owner.is_gone(time::now())) {
+        return Ok(found);
     }
+    found
+        .problems
+        .extend(owners.into_iter().filter_map(|(_, owner)| owner.err()));
     let mut snapshot = read_snapshot(bucket, partition).await?;
     let spares = damaged_spares(bucket, &snapshot.contents).await?;
     found

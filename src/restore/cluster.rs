@@ -40,7 +40,7 @@ struct Placed {
     folder: RestoredFolder,
     replicas: Vec<i32>,
     /// Decides its brokers and their directories. If it is tiered, this is its partition of `__remote_log_metadata`.
-    group: usize,
+    slot: usize,
 }
 
 /// All that the nodes are given.
@@ -56,11 +56,11 @@ pub(super) struct Cluster {
 }
 
 impl Cluster {
-    /// `brokers` is not empty. `groups` is the number of partitions of `__remote_log_metadata`.
+    /// `brokers` is not empty.
     pub(super) fn new(
         formatted_id: &str,
         brokers: Vec<i32>,
-        groups: usize,
+        metadata_partitions: usize,
         topics: Vec<(&Topic, Vec<Adopted>)>,
         origin: Option<&Origin>,
     ) -> Result<Self> {
@@ -71,7 +71,7 @@ impl Cluster {
             backup_id: Uuid::default(),
             warnings: Vec::new(),
         };
-        let (mut events, mut untiered) = (vec![Vec::new(); groups], 0..);
+        let (mut events, mut untiered) = (vec![Vec::new(); metadata_partitions], 0..);
         let mut highest_producer = origin.map(|origin| origin.metadata.next_producer_id);
         for (topic, partitions) in topics {
             let settings = topic
@@ -80,15 +80,16 @@ impl Cluster {
                 .map(|(name, value)| (&**name, &**value));
             cluster.add_topic(&topic.name, topic.id, settings);
             for adopted in partitions {
-                let listed_in = records::metadata_partition(&adopted.folder.partition, groups);
+                let listed_in =
+                    records::metadata_partition(&adopted.folder.partition, metadata_partitions);
                 events[listed_in].extend(adopted.events);
                 highest_producer = highest_producer.max(adopted.highest_producer);
-                let group = if topic.is_tiered {
+                let slot = if topic.is_tiered {
                     listed_in
                 } else {
                     untiered.next().unwrap_or(0)
                 };
-                cluster.place(adopted.folder, group, topic.replicas, adopted.epoch + 1);
+                cluster.place(adopted.folder, slot, topic.replicas, adopted.epoch + 1);
             }
         }
 
@@ -98,10 +99,10 @@ impl Cluster {
         let in_sync = cluster.brokers.len().min(METADATA_IN_SYNC).to_string();
         let in_sync = records::setting(TOPIC_RESOURCE, REMOTE_LOG_METADATA, MIN_IN_SYNC, &in_sync);
         cluster.metadata.since.push((KAFKA_4_3, in_sync));
-        for (group, events) in events.iter().enumerate() {
-            let partition = TopicIdPartition::new(id, REMOTE_LOG_METADATA, group as i32)?;
+        for (slot, events) in events.iter().enumerate() {
+            let partition = TopicIdPartition::new(id, REMOTE_LOG_METADATA, slot as i32)?;
             let folder = RestoredFolder::made_up(partition, 0, 0, records::batches(0, events)?)?;
-            cluster.place(folder, group, USUAL_REPLICAS, 1);
+            cluster.place(folder, slot, USUAL_REPLICAS, 1);
         }
         let next = highest_producer
             .unwrap_or(0)
@@ -165,9 +166,9 @@ impl Cluster {
         }
     }
 
-    fn place(&mut self, folder: RestoredFolder, group: usize, replicas: usize, epoch: i32) {
+    fn place(&mut self, folder: RestoredFolder, slot: usize, replicas: usize, epoch: i32) {
         let (ring, count) = (self.brokers.iter().copied().cycle(), self.brokers.len());
-        let replicas = Vec::from_iter(ring.skip(group % count).take(replicas.min(count)));
+        let replicas = Vec::from_iter(ring.skip(slot % count).take(replicas.min(count)));
         self.metadata
             .always
             .push(records::partition(&folder.partition, &replicas, epoch));
@@ -177,7 +178,7 @@ impl Cluster {
         self.partitions.push(Placed {
             folder,
             replicas,
-            group,
+            slot,
         });
     }
 
@@ -220,8 +221,8 @@ impl Cluster {
         let place_on = |node: &i32, placed: &Placed| {
             let own = (0..directories.len())
                 .filter(|at| directories[*at].node == *node && directories[*at].holds_logs);
-            let slot = (placed.group / self.brokers.len()).checked_rem(own.clone().count())?;
-            own.clone().nth(slot)
+            let nth = (placed.slot / self.brokers.len()).checked_rem(own.clone().count())?;
+            own.clone().nth(nth)
         };
         let places = |placed: &Placed| {
             Vec::from_iter(

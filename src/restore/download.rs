@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
+use rangemap::RangeSet;
 
 use super::transactions::{Markers, Verdicts};
 use crate::backup::source::RecordPlaces;
@@ -79,11 +80,14 @@ impl LogDownload {
         Ok(LogPages {
             download: self,
             spool,
-            log: source.log(segue),
+            // It must fail at an accepted hole too, so that the transactions which are open there can be aborted.
+            log: RemoteLog::of_snapshot(segue.storage(), &source.snapshot.without_accepted()),
+            holes: RangeSet::new(),
+            losses: Vec::new(),
             source,
             markers: Markers::new(&self.verdicts, partition.name()),
             producers: self.producers.clone(),
-            segments: None,
+            segment: None,
             read: self.offsets.start,
             given: self.offsets.start,
             is_closed: false,
@@ -98,9 +102,13 @@ pub(super) struct LogPages<'a> {
     spool: &'a Spool,
     markers: Markers<'a>,
     producers: ProducerState,
-    /// The batches of segments that are being read, up to `read`.
-    segments: Option<BoxStream<'static, Result<Batch>>>,
+    /// The batches of the segment that is being read, from `read` to the offset beside them.
+    segment: Option<(BoxStream<'static, Result<Batch>>, i64)>,
     read: i64,
+    /// The offsets that have been skipped.
+    holes: RangeSet<i64>,
+    /// An error for each that only reading has shown, unless its loss was accepted before.
+    pub(super) losses: Vec<Error>,
     /// The offset after the last batch that was handed on.
     given: i64,
     is_closed: bool,
@@ -114,11 +122,13 @@ impl LogPages<'_> {
                 .then(|| self.closing())
                 .transpose();
         };
-        let (history, mut page) = (&self.download.history, Vec::new());
+        let (download, mut page) = (self.download, Vec::new());
+        let history = &download.history;
         for mut batch in stored {
             if batch.next_offset() <= self.given {
                 continue;
             }
+            page.extend(self.aborts_before(&batch)?);
             let own = history
                 .latest_epoch()
                 .filter(|_| Some(batch.last_offset()) >= history.latest_start());
@@ -134,51 +144,95 @@ impl LogPages<'_> {
         Ok(Some(page))
     }
 
+    /// Aborts what was open at a hole before `batch`. A later marker would commit it, with part of it lost.
+    fn aborts_before(&mut self, batch: &Batch) -> Result<Vec<Batch>> {
+        let gap = self.given..batch.base_offset();
+        let Some(hole) = self
+            .holes
+            .overlapping(&gap)
+            .next()
+            .filter(|_| !gap.is_empty())
+        else {
+            return Ok(Vec::new());
+        };
+        let start = hole.start.max(gap.start);
+        let epoch = self.download.history.epoch_at(start).unwrap_or(0);
+        let mut markers = self
+            .producers
+            .abort_markers(start, epoch, self.download.time)?;
+        markers.retain(|marker| marker.next_offset() <= gap.end);
+        for marker in &markers {
+            self.producers.apply(marker)?;
+        }
+        Ok(markers)
+    }
+
     async fn stored(&mut self) -> Result<Option<Vec<Batch>>> {
-        if let Some(mut batches) = self.segments.take() {
-            let (mut page, mut bytes) = (Vec::new(), 0);
-            while let Some(batch) = batches.try_next().await? {
-                bytes += batch.size();
-                page.push(batch);
-                if bytes >= PAGE {
-                    self.segments = Some(batches);
-                    break;
-                }
-            }
-            return Ok(Some(page));
+        if let Some((batches, end)) = self.segment.take() {
+            return self.page_of_segment(batches, end).await.map(Some);
         }
         let (mut rest, snapshot) = (self.read..self.download.offsets.end, &self.source.snapshot);
         if rest.is_empty() {
             return Ok(None);
         }
-        if let Some(stretch) = snapshot.layout.live.overlapping(&rest).next() {
-            if stretch.start <= rest.start {
-                self.read = rest.end.min(stretch.end);
-                self.segments = Some(self.log.batches_within(rest.start..self.read));
+        if let Some(span) = snapshot.spans(rest.clone()).next() {
+            if span.offsets.start <= rest.start {
+                let end = rest.end.min(span.offsets.end);
+                self.segment = Some((self.log.batches_within(rest.start..end), end));
                 return Ok(Some(Vec::new()));
             }
-            rest.end = stretch.start;
+            rest.end = span.offsets.start;
         }
         if let Some((batches, end)) = self.spool.read(snapshot.partition(), rest.clone()).await? {
             self.read = end;
             return Ok(Some(batches));
         }
-        let hole = self
-            .spool
-            .offsets(snapshot.partition())
-            .gaps(&rest)
-            .next()
-            .unwrap_or(rest);
+        let spooled = self.spool.offsets(snapshot.partition());
+        let hole = spooled.gaps(&rest).next().unwrap_or(rest);
         self.read = hole.end;
-        // A later marker would commit what was open at the hole, with part of it lost.
-        let epoch = self.download.history.epoch_at(hole.start).unwrap_or(0);
-        let mut markers = self
-            .producers
-            .abort_markers(hole.start, epoch, self.download.time)?;
-        markers.retain(|marker| {
-            marker.next_offset() <= hole.end && hole.end < self.download.offsets.end
-        });
-        Ok(Some(markers))
+        self.holes.insert(hole);
+        Ok(Some(Vec::new()))
+    }
+
+    /// From damage on, the rest of the segment is a hole.
+    async fn page_of_segment(
+        &mut self,
+        mut batches: BoxStream<'static, Result<Batch>>,
+        end: i64,
+    ) -> Result<Vec<Batch>> {
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        while bytes < PAGE {
+            let batch = match batches.try_next().await {
+                Err(error) if error.is_loss() => {
+                    self.lose(self.read..end, error);
+                    None
+                }
+                batch => batch?,
+            };
+            let Some(batch) = batch else {
+                self.read = end;
+                return Ok(page);
+            };
+            self.read = batch.next_offset();
+            bytes += batch.size();
+            page.push(batch);
+        }
+        self.segment = Some((batches, end));
+        Ok(page)
+    }
+
+    fn lose(&mut self, offsets: Range<i64>, cause: Error) {
+        let snapshot = &self.source.snapshot;
+        if !snapshot.layout.accepted.overlaps(&offsets) {
+            let message = format!(
+                "offsets {} to {} cannot be read",
+                offsets.start,
+                offsets.end - 1
+            );
+            let error = Error::new(ErrorKind::Missing, message).with_source(cause);
+            self.losses.push(error.context(snapshot.partition()));
+        }
+        self.holes.insert(offsets);
     }
 
     /// Empty batches lead a consumer over a gap at the end, whose offsets must not be used again. The markers follow.

@@ -13,7 +13,7 @@ use crate::format::{
 use crate::log::kafka::{EPOCH_CHECKPOINT, PARTITION_METADATA, segment_file};
 use crate::storage::TopicIdPartition;
 use crate::task::blocking;
-use crate::{Result, Segue, disk};
+use crate::{Error, Result, Segue, disk};
 
 /// A broker reads its last segments at its first start, so they are no larger than this, whatever the topic's setting.
 const SEGMENT_BYTES: u64 = 256 << 20;
@@ -99,13 +99,15 @@ impl RestoredFolder {
         bytes
     }
 
-    /// Makes it in each of the log directories `dirs`. `progress` is given the bytes of each page that is downloaded.
+    /// Makes it in each of the log directories `dirs`. `progress` is given the bytes of each page that is downloaded, and
+    /// `on_loss` decides whether to go on past damage.
     pub(super) async fn write(
         &self,
         dirs: Vec<PathBuf>,
         segue: &Segue,
         spool: &Spool,
         progress: &(dyn Fn(u64) + Send + Sync),
+        on_loss: &(dyn Fn(Error) -> Result<()> + Send + Sync),
     ) -> Result<WrittenFolder> {
         let mut log = SegmentWriter {
             folders: dirs
@@ -144,6 +146,7 @@ impl RestoredFolder {
             Content::Download(download) => {
                 let mut pages = download.pages(segue, spool).await?;
                 while let Some(page) = pages.next().await? {
+                    pages.losses.drain(..).try_for_each(on_loss)?;
                     progress(page.iter().map(|batch| batch.size() as u64).sum());
                     log = log.appended(page).await?;
                 }

@@ -20,8 +20,8 @@ type GroupPartition = (String, TopicPartition);
 
 #[derive(Debug, Clone)]
 struct Commit {
-    /// Its own place in the log. Of two, the later holds, whenever their transactions ended.
-    position: i64,
+    /// Its own offset in `__consumer_offsets`. Of two, the later holds, whenever their transactions ended.
+    record_offset: i64,
     offset: i64,
     metadata: String,
     topic_id: Option<Uuid>,
@@ -46,7 +46,7 @@ impl Commits {
                     if self
                         .committed
                         .get(&key)
-                        .is_none_or(|other| other.position < commit.position)
+                        .is_none_or(|other| other.record_offset < commit.record_offset)
                     {
                         self.committed.insert(key, commit);
                     }
@@ -144,7 +144,7 @@ fn parse_key(mut key: &[u8]) -> Option<GroupPartition> {
     ))
 }
 
-fn parse_value(mut value: &[u8], position: i64) -> Option<Commit> {
+fn parse_value(mut value: &[u8], record_offset: i64) -> Option<Commit> {
     const TOPIC_ID_TAG: u64 = 0;
     let (version, offset) = (value.try_get_i16().ok()?, value.try_get_i64().ok()?);
     if version >= 3 {
@@ -164,7 +164,7 @@ fn parse_value(mut value: &[u8], position: i64) -> Option<Commit> {
         .and_then(|(_, mut id)| id.try_get_u128().ok())
         .filter(|id| *id != 0);
     Some(Commit {
-        position,
+        record_offset,
         offset,
         metadata,
         topic_id: id.map(Uuid::from_u128),

@@ -25,6 +25,7 @@
 mod bootstrap;
 mod chain;
 mod cluster;
+mod coordinators;
 mod described;
 mod directory;
 mod download;
@@ -200,7 +201,7 @@ impl Restore {
         let (formatted_id, brokers) = self.check_nodes(&directories)?;
         let (bucket, scratch) = (self.segue.bucket(), &directories[0].path);
         let mut origin = Origin::load(&self.segue, self.choice, scratch).await?;
-        let groups = self.metadata_partitions_of(origin.as_ref())?;
+        let metadata_partitions = self.metadata_partitions_of(origin.as_ref())?;
         let (topics, mut warnings) = match &origin {
             Some(origin) => self.wanted.of_backup(bucket, origin, brokers.len()).await?,
             None => (self.wanted.choose(bucket, brokers.len()).await?, Vec::new()),
@@ -208,7 +209,8 @@ impl Restore {
         let mut adopted = self.adopt(&topics, origin.as_ref()).await?;
         let (mut backup, mut losses) = (None, Vec::new());
         if let Some(origin) = &mut origin {
-            backup = Some(RestoredBackup::new(origin, &self.segue, &mut adopted, scratch).await?);
+            let groups = coordinators::rewrite(origin, &self.segue, &mut adopted, scratch).await?;
+            backup = Some(RestoredBackup::new(origin, groups));
             warnings.extend(origin.left_out());
             losses.clone_from(&origin.problems);
         }
@@ -248,7 +250,7 @@ impl Restore {
         let cluster = Cluster::new(
             &formatted_id,
             brokers.clone(),
-            groups as usize,
+            metadata_partitions as usize,
             by_topic.collect(),
             origin.as_ref(),
         )?;
@@ -257,7 +259,7 @@ impl Restore {
             cluster_id: cluster.derived_id(self.wanted.read_only)?,
             takeover: Some(takeover).filter(|_| !self.wanted.read_only),
             script: script::script(&topics, origin.is_some()),
-            metadata_partitions: groups,
+            metadata_partitions,
             writer: DirectoryWriter {
                 segue: self.segue.clone(),
                 directories: directories.into(),

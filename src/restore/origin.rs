@@ -232,6 +232,7 @@ impl Origin {
                     read.map_err(|error| error.context(partition))?;
                 }
             }
+            self.problems.extend(pages.losses);
         }
         let verdicts = judge.finish(oldest_cut);
         let certain = self

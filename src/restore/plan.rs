@@ -1,21 +1,16 @@
 //! What a restore will do, and the doing of it.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::path::Path;
 use std::time::Duration;
 
 use super::directory::Directory;
-use super::folder::RestoredFolder;
-use super::groups::Commits;
 use super::origin::Origin;
-use super::partition::{Adopted, RestoredPartition};
+use super::partition::RestoredPartition;
 use super::takeover::Takeover;
-use super::topics::{CONSUMER_OFFSETS, TRANSACTION_STATE};
 use super::writer::DirectoryWriter;
 use crate::backup::metadata::kind;
 use crate::format::Uuid;
-use crate::{Error, Result, Segue, time};
+use crate::{Error, Result};
 
 /// What a restore will do. Nothing is written before [`apply`](Self::apply).
 #[must_use]
@@ -64,60 +59,9 @@ pub struct RestoredBackup {
 }
 
 impl RestoredBackup {
-    /// Also writes the logs of the group and transaction coordinators afresh, among `adopted`.
-    pub(super) async fn new(
-        origin: &mut Origin,
-        segue: &Segue,
-        adopted: &mut [Adopted],
-        scratch: &Path,
-    ) -> Result<Self> {
-        let end = |a: &Adopted| {
-            (
-                a.folder.partition.name().clone(),
-                (a.folder.partition.topic_id(), a.report.offsets.end),
-            )
-        };
-        let ends = HashMap::from_iter(adopted.iter().map(end));
-        let is = |a: &Adopted, topic: &str| a.folder.partition.topic() == topic;
-        let logs = Vec::from_iter(
-            adopted
-                .iter()
-                .filter(|a| is(a, CONSUMER_OFFSETS))
-                .filter_map(|a| a.folder.download()),
-        );
-        let (spool, mut groups) = (origin.spool(logs, scratch, &|_| {}).await?, 0);
-        // A commit expires a week after its time. This is new enough, and the same for every node's run.
-        let committed_at = origin.point.time.max(time::now() / time::DAY * time::DAY);
-        for adopted in adopted
-            .iter_mut()
-            .filter(|a| is(a, CONSUMER_OFFSETS) || is(a, TRANSACTION_STATE))
-        {
-            let (mut commits, partition) = (Commits::default(), adopted.folder.partition.clone());
-            if let Some(log) = adopted
-                .folder
-                .download()
-                .filter(|_| is(adopted, CONSUMER_OFFSETS))
-            {
-                let mut pages = log.pages(segue, &spool).await?;
-                while let Some(page) = pages.next().await? {
-                    page.iter()
-                        .try_for_each(|batch| commits.apply(batch))
-                        .map_err(|e| e.context(&partition))?;
-                }
-            }
-            commits.clamp(&ends);
-            groups += commits.groups();
-            let (epoch, start) = (adopted.epoch, adopted.report.offsets.end);
-            adopted.folder = RestoredFolder::made_up(
-                partition,
-                epoch,
-                start,
-                commits.encode(start, epoch, committed_at)?,
-            )?;
-        }
-        origin.problems.extend(spool.problems);
+    pub(super) fn new(origin: &Origin, groups: usize) -> Self {
         let count = |kind| origin.metadata.records(kind).count();
-        Ok(Self {
+        Self {
             time: origin.point.time,
             transactions_to: origin.decided_by,
             rolled_back: origin.verdicts.rolled_back.clone().into_iter().collect(),
@@ -126,7 +70,7 @@ impl RestoredBackup {
             acls: count(kind::ACL),
             quotas: count(kind::QUOTA),
             users: count(kind::USER),
-        })
+        }
     }
 }
 
@@ -146,7 +90,7 @@ impl Plan {
     ///
     /// [`Conflict`](crate::ErrorKind::Conflict) if another restore is writing a directory, or if the old cluster is running,
     /// unless it is to be [replaced](super::Restore::take_over); [`NotReady`](crate::ErrorKind::NotReady) if the bucket has
-    /// changed, so that a new plan is needed.
+    /// changed, so that a new plan is needed; [`Missing`](crate::ErrorKind::Missing) for damage that only the download shows.
     pub async fn apply(self) -> Result<()> {
         self.apply_with(|_, _| {}).await
     }
@@ -156,13 +100,10 @@ impl Plan {
         self.check()?;
         let locks = self.writer.directories.iter().map(Directory::lock);
         let _held = locks.collect::<Result<Vec<_>>>()?;
-        let (cluster_id, cluster) = (self.cluster_id.to_string(), &self.writer.cluster);
-        if let Some(takeover) = &self.takeover {
-            takeover
-                .run(&cluster_id, self.writer.origin.as_ref(), cluster.backup_id)
-                .await?;
-        }
-        self.writer.write(&cluster_id, self.script, &progress).await
+        let cluster_id = self.cluster_id.to_string();
+        self.writer
+            .write(&cluster_id, self.script, self.takeover, &progress)
+            .await
     }
 }
 

@@ -121,13 +121,18 @@ pub(super) fn restored(
     needs: &Needs,
 ) -> Result<(Configs, HeldConfigs, Vec<String>)> {
     let (mut new, mut dropped, mut changes) = (Configs::new(), Vec::new(), Vec::new());
+    // Only Kafka 4.2 and later allow it. Retention then applies to local files alone.
+    let keeps_all = old
+        .get("cleanup.policy")
+        .is_some_and(|policy| policy.trim().is_empty());
     for (name, text) in old {
-        // An empty `cleanup.policy` is allowed only from Kafka 4.2 on.
-        let is_empty_policy = name == "cleanup.policy" && text.is_empty();
-        match KNOWN
-            .iter()
-            .find(|known| known.0 == name && !is_empty_policy)
-        {
+        match KNOWN.iter().find(|known| known.0 == name) {
+            Some(_) if name == "cleanup.policy" && keeps_all => {
+                new.insert(name.clone(), "delete".to_owned());
+                changes.push(
+                    "its empty cleanup.policy becomes delete, with unlimited retention".to_owned(),
+                );
+            }
             Some((_, values)) => {
                 let bad = || Error::invalid(format!("{name} cannot be {text:?}"));
                 new.insert(name.clone(), values.check(text.trim()).ok_or_else(bad)?);
@@ -167,7 +172,7 @@ pub(super) fn restored(
         .is_none_or(|policy| policy != "compact");
     for unit in ["ms", "bytes"]
         .into_iter()
-        .filter(|_| needs.holds_retention && expires)
+        .filter(|_| keeps_all || (needs.holds_retention && expires))
     {
         let (total, local) = (
             format!("retention.{unit}"),
@@ -189,7 +194,7 @@ pub(super) fn restored(
             .filter(|name| new.get(name) != before.get(name));
         held.extend(
             changed
-                .filter(|_| !needs.read_only)
+                .filter(|_| !needs.read_only && !keeps_all)
                 .map(|name| (name.clone(), before.get(&name).cloned())),
         );
     }

@@ -80,12 +80,12 @@ impl Takeover {
         }
     }
 
-    pub(super) async fn run(
+    /// Fails if another cluster is still writing the topics. Returns whether any of those has an owner record.
+    pub(super) async fn await_stop(
         &self,
         cluster_id: &str,
         origin: Option<&Origin>,
-        backup_id: Uuid,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let owners = self.bucket.owners();
         let known = owners.all(|topic| self.topics.contains_key(topic)).await?;
         // `None` is a cluster that has left no record.
@@ -105,6 +105,18 @@ impl Takeover {
         if !others.is_empty() && !self.is_forced {
             self.await_silence(&others).await?;
         }
+        Ok(others.iter().any(Option::is_some))
+    }
+
+    /// Makes the new cluster the owner. If the topics `had_owner`, it waits until that one has noticed.
+    pub(super) async fn claim(
+        &self,
+        cluster_id: &str,
+        origin: Option<&Origin>,
+        backup_id: Uuid,
+        had_owner: bool,
+    ) -> Result<()> {
+        let owners = self.bucket.owners();
         if let Some(origin) = origin {
             self.inherit(cluster_id, origin, backup_id).await?;
         }
@@ -127,7 +139,7 @@ impl Takeover {
         let claims = claims.buffer_unordered(READS_AT_ONCE);
         claims.map_ok(drop).try_collect::<()>().await?;
         // A cluster that has left no record has never asked who the owner is.
-        if others.iter().any(Option::is_some) {
+        if had_owner {
             sleep(2 * LEASE).await;
         }
         if self.has_changed().await? {

@@ -9,6 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::cluster::Cluster;
 use super::directory::Directory;
 use super::origin::Origin;
+use super::takeover::Takeover;
 use crate::backup::spool::Spool;
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result, Segue, disk};
@@ -26,14 +27,19 @@ pub(super) struct DirectoryWriter {
 }
 
 impl DirectoryWriter {
+    /// The packs are downloaded first, so that damage to one is a refusal before `takeover` or anything else has written.
     pub(super) async fn write(
         self,
         cluster_id: &str,
         script: Option<String>,
+        takeover: Option<Takeover>,
         progress: &(dyn Fn(u64, u64) + Send + Sync),
     ) -> Result<()> {
-        let directories = self.directories.clone();
-        blocking(move || begin(&directories)).await?;
+        let origin = self.origin.as_ref();
+        let mut had_owner = false;
+        if let Some(takeover) = &takeover {
+            had_owner = takeover.await_stop(cluster_id, origin).await?;
+        }
 
         let held = self.cluster.held_by(&self.directories);
         let downloads = Vec::from_iter(held.iter().filter_map(|(folder, _)| folder.download()));
@@ -42,7 +48,7 @@ impl DirectoryWriter {
             .iter()
             .map(|download| download.segment_bytes())
             .sum::<u64>();
-        if let Some(origin) = &self.origin {
+        if let Some(origin) = origin {
             let packed = downloads
                 .iter()
                 .map(|d| origin.packs.bytes(&d.source.wanted(d.offsets.clone())));
@@ -51,25 +57,33 @@ impl DirectoryWriter {
         let done = AtomicU64::new(0);
         let advance = |bytes| progress((done.fetch_add(bytes, Relaxed) + bytes).min(total), total);
         let scratch = &self.directories[0].path;
-        let spool = match &self.origin {
+        let spool = match origin {
             Some(origin) => origin.spool(downloads, scratch, &advance).await?,
             None => Spool::new(scratch),
         };
-        for problem in &spool.problems {
+        let on_loss = |problem: Error| {
+            let message = format!("records are lost: {problem}");
             if !self.accepts_holes {
-                return Err(Error::new(
-                    ErrorKind::Missing,
-                    format!("records are lost: {problem}"),
-                ));
+                return Err(Error::new(ErrorKind::Missing, message));
             }
-            tracing::warn!("records are lost: {problem}");
+            tracing::warn!("{message}");
+            Ok(())
+        };
+        spool.problems.iter().cloned().try_for_each(on_loss)?;
+        if let Some(takeover) = &takeover {
+            takeover
+                .claim(cluster_id, origin, self.cluster.backup_id, had_owner)
+                .await?;
         }
+
+        let directories = self.directories.clone();
+        blocking(move || begin(&directories)).await?;
         let writes = held.iter().map(|(folder, places)| async {
             let dirs = places
                 .iter()
                 .map(|place| self.directories[*place].path.clone());
             let written = folder
-                .write(dirs.collect(), &self.segue, &spool, &advance)
+                .write(dirs.collect(), &self.segue, &spool, &advance, &on_loss)
                 .await;
             Ok::<_, Error>((
                 written.map_err(|error| error.context(&folder.partition))?,

@@ -72,6 +72,11 @@ fn time(text: &str) -> Option<i64> {
     time.map(|time| time.timestamp_millis())
 }
 
+/// A time, as milliseconds since the Unix epoch.
+pub fn moment(text: &str) -> Result<i64, String> {
+    time(text).ok_or_else(|| format!("use {TIME_EXAMPLE}"))
+}
+
 /// A time, or an age that is counted back from now, as milliseconds since the Unix epoch.
 pub fn time_or_age(text: &str) -> Result<i64, String> {
     let from_age = || {

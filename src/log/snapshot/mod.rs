@@ -132,6 +132,15 @@ impl Snapshot {
         }
     }
 
+    /// As if no loss had been accepted, so that a reader fails at each.
+    pub(crate) fn without_accepted(&self) -> Self {
+        self.changed(|contents| {
+            contents
+                .marks
+                .retain(|mark| !matches!(mark, Mark::Accepted { .. }))
+        })
+    }
+
     /// Without the compacted copies that were stored after `time`.
     pub(crate) fn as_of(&self, time: i64) -> Self {
         let later = self

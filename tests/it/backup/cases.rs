@@ -5,11 +5,13 @@ use std::fs;
 use futures::TryStreamExt;
 use object_store::{ObjectStore, ObjectStoreExt};
 use segue::ErrorKind::{InvalidInput, Missing, NotFound};
+use segue::plugin::Deletion;
 use segue::storage::StoreOptions;
 
 use super::cluster::{COMPACTED, Cluster, PLAIN, TIERED, text};
 use crate::cli::restore::format_dir;
 use crate::cli::shell::Shell;
+use crate::log::fixtures::stored_batches;
 use crate::support::metrics::Metrics;
 use crate::support::store::{Fault, TestStore};
 use crate::support::{assert_fails, secs};
@@ -250,11 +252,10 @@ async fn a_damaged_or_lost_pack_is_found_and_never_restored_in_silence() {
             .run("verify store")
             .exits(1)
             .says("backup/");
-        assert_fails(
-            cluster.restore(|restore| restore).await.map(drop),
-            Missing,
-            "records are lost",
-        );
+        let before = cluster.keys("").await;
+        let refused = cluster.restore(|restore| restore.read_only(false).take_over(true));
+        assert_fails(refused.await.map(drop), Missing, "records are lost");
+        assert_eq!(cluster.keys("").await, before);
         let restored = cluster
             .restore(|restore| restore.accept_holes(true))
             .await
@@ -458,4 +459,59 @@ async fn a_cut_that_the_store_held_up_does_not_date_later_deletions_back() {
         .await
         .unwrap();
     assert_eq!(restored.partitions[0].offsets, 0..25);
+}
+
+#[tokio::test(start_paused = true)]
+async fn damage_to_a_pack_costs_only_the_partitions_that_it_touches() {
+    let options = StoreOptions::default();
+    let mut cluster = Cluster::start(TestStore::default(), options, 1, secs(60)).await;
+    cluster.create("events", 2, PLAIN);
+    cluster.idle(3).await;
+    // Each batch is larger than a checksummed chunk.
+    for partition in &mut cluster.partitions {
+        partition.write(80_000);
+    }
+    cluster.idle(3).await;
+    cluster.kill(0);
+    let objects = cluster.store.objects();
+    let all: Vec<_> = objects.list(None).try_collect().await.unwrap();
+    let key = &all.iter().max_by_key(|pack| pack.size).unwrap().location;
+    let mut bytes = Vec::from(objects.get(key).await.unwrap().bytes().await.unwrap());
+    bytes[200] ^= 1;
+    objects.put(key, bytes.into()).await.unwrap();
+
+    let restored = cluster.restore(|restore| restore.accept_holes(true));
+    let node = restored.await.unwrap().node;
+
+    let records = |folder| super::places(&stored_batches(&node.path().join(folder))).len();
+    assert_eq!(records("events-0") + records("events-1"), 80_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_topic_is_verified_while_it_can_be_restored_and_once_it_has_been() {
+    let options = StoreOptions::default();
+    let mut cluster = Cluster::start(TestStore::default(), options, 1, secs(60)).await;
+    cluster.create("orders", 1, TIERED);
+    cluster.write(10).await;
+    cluster.partitions[0].log().roll();
+    cluster.tier(0).await;
+    cluster.write(5).await;
+    let (partition, before) = (cluster.partitions[0].id.clone(), cluster.now() - 1);
+    let log = cluster.segue().log_by_id(partition.clone()).await.unwrap();
+    let segment = log.segments().await.unwrap().remove(0);
+    cluster.delete("orders");
+    let deleted = cluster.plugin(0).delete(&segment, Deletion::Topic, None);
+    deleted.await.unwrap();
+    cluster.idle(20).await;
+    cluster.kill(0);
+    let verified = async || {
+        let found = cluster.segue().verify(&partition, |_, _| {}).await;
+        found.unwrap().records
+    };
+    assert_eq!(verified().await, 50);
+
+    let restore = cluster.restore(|restore| restore.until(before).read_only(false).take_over(true));
+    restore.await.unwrap();
+
+    assert_eq!(verified().await, 50);
 }

@@ -172,6 +172,10 @@ impl Cluster {
         .unwrap()
     }
 
+    pub fn plugin(&self, node: usize) -> &Plugin {
+        self.brokers[node].plugin.as_ref().unwrap()
+    }
+
     pub fn kill(&mut self, node: usize) {
         self.brokers[node].plugin = None;
     }

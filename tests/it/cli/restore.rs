@@ -6,7 +6,7 @@ use segue::format::{Batch, BatchBuilder, Uuid};
 use segue::restore::Restore;
 
 use super::shell::{Run, Shell, contents};
-use crate::log::fixtures::Entry::{Abort, Data, Plain};
+use crate::log::fixtures::Entry::{Abort, Commit, Data, Plain};
 use crate::log::fixtures::{Folder, ONE_EPOCH, files, joined, stored_batches, written};
 use crate::log::harness::{stack, upload};
 use crate::support::segments::{LOG, MANIFEST};
@@ -612,4 +612,85 @@ fn the_printed_settings_have_the_keys_and_absolute_paths() {
             "pairs.main.private.key.file={here}/cl\\u00e9.pem\n"
         ))
         .prints("  rsm.config.encryption.key.pair.id=main\n  rsm.config.encryption.enabled=true\n");
+}
+
+#[test]
+fn a_topic_with_an_empty_cleanup_policy_goes_on_keeping_everything() {
+    let shell = with_node();
+    fs::write(
+        shell.path("topics"),
+        DESCRIBED.replace("=compact,delete", "="),
+    )
+    .unwrap();
+    shell
+        .run("restore store --log-dir node --topics topics")
+        .ok();
+    assert!(has_setting(&shell, "\rretention.ms", "-1"));
+    assert!(has_setting(&shell, "local.retention.ms", "86400000"));
+    assert!(!read(&shell, "node/segue-finish.sh").contains("--topic='orders'"));
+}
+
+#[test]
+fn damage_that_shows_only_in_the_download_is_a_hole_like_any_other() {
+    let (shell, folder) = (
+        Shell::new(),
+        Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH),
+    );
+    shell
+        .run_on("upload {} store --compacted", folder.path())
+        .ok();
+    let mut bytes = fs::read(shell.object(20, LOG)).unwrap();
+    bytes[100] ^= 1;
+    fs::write(shell.object(20, LOG), bytes).unwrap();
+    format(&shell, "node", 1);
+    fs::write(shell.path("topics"), DESCRIBED).unwrap();
+    let line = "restore store --log-dir node --topics topics";
+
+    shell.run(line).exits(1).says("--accept-holes");
+
+    let accepted = shell.run(&format!("{line} --accept-holes")).ok();
+    accepted.says("orders-0: offsets 20 to 39");
+    let mut kept = stored_batches(folder.path());
+    kept.retain(|batch| !(20..40).contains(&batch.base_offset()));
+    assert_eq!(stored_batches(&shell.path("node/orders-0")), kept);
+}
+
+#[test]
+fn an_age_is_no_time_to_restore_to_since_each_node_would_count_from_its_own_start() {
+    let run = with_node().run("restore store --log-dir node --until 2h");
+    run.exits(2).says("2025-01-31T12:00:00Z");
+}
+
+#[test]
+fn a_transaction_that_is_open_at_a_damaged_segment_is_downloaded_as_aborted() {
+    for accepted_by in [
+        "verify store --accept-holes",
+        "restore store --accept-holes",
+    ] {
+        let folder = written(&[&[Data(1)], &[Data(1)], &[Commit(1)], &[]], ONE_EPOCH);
+        let shell = Shell::new();
+        shell
+            .run_on("upload {} store --compacted", folder.path())
+            .ok();
+        let middle = &files(&shell.objects(), LOG)[1];
+        let mut bytes = fs::read(middle).unwrap();
+        bytes[30] ^= 1;
+        fs::write(middle, bytes).unwrap();
+        format(&shell, "node", 1);
+        fs::write(shell.path("topics"), DESCRIBED).unwrap();
+        let flags = "--log-dir node --topics topics";
+        if accepted_by.starts_with("verify") {
+            shell.run(accepted_by).ok();
+            shell.run(&format!("restore store {flags}")).ok();
+        } else {
+            shell.run(&format!("{accepted_by} {flags}")).ok();
+        }
+        let batches = stored_batches(&shell.path("node/orders-0"));
+        let abort = BatchBuilder::abort(1, 0, 1, 0).unwrap().records().unwrap();
+        assert_eq!(
+            batches[1].records().unwrap()[0].key,
+            abort[0].key,
+            "{accepted_by}"
+        );
+    }
 }

@@ -27,8 +27,10 @@ Examples:
 Format the folders with kafka-storage.sh first, and start nothing. Run it as Kafka's user, on every
 node, controllers too. It makes the new cluster the topics' owner, and can be run again.";
 
-/// The first plan stops the old cluster's writes, so the second should stand.
+/// The first plan stops the old cluster's writes. One more allows for what was under way then.
 const PLANS: usize = 3;
+
+const ON_LOSS: &str = "repair the store, or accept the loss with --accept-holes";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -48,8 +50,8 @@ pub struct Restore {
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     brokers: Vec<i32>,
 
-    /// The cluster as it was at this time, or this long ago [default: the backup's last cut]
-    #[arg(long, value_name = "TIME", value_parser = values::time_or_age)]
+    /// The cluster as it was at this time [default: the backup's last cut]
+    #[arg(long, value_name = "TIME", value_parser = values::moment)]
     until: Option<i64>,
 
     /// Which backup, if several clusters share the store; `segue status` lists them
@@ -104,20 +106,26 @@ impl Restore {
             }
         }
         let failure = Failure::Failed(format!("{} keeps changing", self.store.store));
-        Err(failure.advise("stop the old cluster, or revoke its credentials"))
+        Err(failure.advise(if self.read_only || self.dry_run {
+            "run it again"
+        } else {
+            "stop the old cluster, or revoke its credentials"
+        }))
     }
 
     /// Returns false if the store changed meanwhile.
     async fn restore(&self, console: &Console) -> Outcome<bool> {
-        let plan = self.options().await?.plan().await?;
+        let plan = match self.options().await?.plan().await {
+            Err(error) if error.kind() == ErrorKind::NotReady => return Ok(false),
+            plan => plan?,
+        };
         plan.warnings
             .iter()
             .for_each(|warning| console.warn(warning));
         let report = report::partitions(&plan);
         if let Err(refusal) = plan.check() {
             print(report).or_else(Failure::unless_pipe_closed)?;
-            let advice = "repair the store, or accept the loss with --accept-holes";
-            return Err(Failure::from(refusal).advise(advice));
+            return Err(Failure::from(refusal).advise(ON_LOSS));
         }
         let report =
             report + &report::rest(&plan) + &settings::lines(&plan, &self.store, self.read_only)?;
@@ -126,6 +134,9 @@ impl Restore {
         if !self.dry_run {
             match plan.apply_with(console.byte_progress(&"restoring")).await {
                 Err(error) if error.kind() == ErrorKind::NotReady => return Ok(false),
+                Err(error) if error.kind() == ErrorKind::Missing => {
+                    return Err(Failure::from(error).advise(ON_LOSS));
+                }
                 applied => applied?,
             }
         }
@@ -159,18 +170,15 @@ impl Restore {
         restore = (self.metadata_log_dir.iter()).fold(restore, |r, dir| r.metadata_log_dir(dir));
         restore = self.topic.iter().fold(restore, |r, name| r.topic(name));
         restore = self.topic_id.iter().fold(restore, |r, id| r.topic_id(*id));
-        restore = self
-            .until
-            .into_iter()
-            .fold(restore, restore::Restore::until);
-        restore = self
-            .backup
-            .into_iter()
-            .fold(restore, restore::Restore::backup);
-        restore = self
-            .metadata_partitions
-            .into_iter()
-            .fold(restore, restore::Restore::metadata_partitions);
+        if let Some(time) = self.until {
+            restore = restore.until(time);
+        }
+        if let Some(id) = self.backup {
+            restore = restore.backup(id);
+        }
+        if let Some(count) = self.metadata_partitions {
+            restore = restore.metadata_partitions(count);
+        }
         let Some(file) = &self.topics else {
             return Ok(restore);
         };
