@@ -303,6 +303,15 @@ impl ReadBuffer {
     /// Returns once there is something to read at `position`, or a read there would fail for a
     /// fork or for retention. However many wait, only one of them watches the source.
     pub async fn wait(&self, position: Position) -> Result<()> {
+        self.wait_or_deletion(position, None).await
+    }
+
+    /// As [`wait`](Self::wait), but it also returns once records past `deleted_below` have been deleted.
+    pub(super) async fn wait_or_deletion(
+        &self,
+        position: Position,
+        deleted_below: Option<i64>,
+    ) -> Result<()> {
         let Core {
             source,
             changes,
@@ -312,8 +321,9 @@ impl ReadBuffer {
         loop {
             let mut updates = changes.subscribe();
             let view = source.view_at(position.offset).await?;
+            let has_deleted = deleted_below.is_some_and(|known| view.deleted_below > known);
             match view.check(position) {
-                Ok(()) if position.offset == view.high_watermark => {}
+                Ok(()) if position.offset == view.high_watermark && !has_deleted => {}
                 // The source may only be behind.
                 Err(error) if error.kind() == ErrorKind::BeyondEnd => {}
                 _ => return Ok(()),

@@ -19,6 +19,7 @@ mod sink;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -100,8 +101,10 @@ struct Shared {
     acks: Arc<AckTracker>,
     /// The epochs of the branch that was delivered, at least as far as it was.
     history: Mutex<EpochHistory>,
-    /// The source's [`LogView::deleted_below`], and what the sink has been told of it.
-    deleted_below: Mutex<(i64, i64)>,
+    /// The source's [`LogView::deleted_below`].
+    deleted_below: watch::Sender<i64>,
+    /// What the sink has been told of that.
+    sink_deleted_below: AtomicI64,
     progress: watch::Sender<Progress>,
 }
 
@@ -118,9 +121,15 @@ impl Shared {
     fn adopt(&self, view: &LogView) {
         let history = self.history().extended(&view.history);
         *self.history.lock() = history;
-        self.deleted_below.lock().0 = view.deleted_below;
+        self.note_deletion(view);
         self.progress
             .send_modify(|progress| progress.high_watermark = view.high_watermark);
+    }
+
+    fn note_deletion(&self, view: &LogView) {
+        let offset = view.deleted_below;
+        self.deleted_below
+            .send_if_modified(|known| std::mem::replace(known, offset) != offset);
     }
 
     fn seek(&self, position: Position) {
@@ -155,7 +164,8 @@ impl Replicator {
             settings,
             acks: Arc::new(acks),
             history: Mutex::new(saved.history.clone()),
-            deleted_below: Mutex::default(),
+            deleted_below: watch::Sender::new(0),
+            sink_deleted_below: AtomicI64::new(0),
             progress: watch::Sender::new(Progress {
                 delivered: saved.position,
                 saved: saved.position,
@@ -283,7 +293,7 @@ impl Replicator {
         };
         let view = view?;
         Box::pin(self.align(sink, &view)).await?;
-        self.shared.deleted_below.lock().0 = view.deleted_below;
+        self.shared.note_deletion(&view);
         self.saver(sink).forward_deletion().await?;
 
         // Whichever ends first stops the other, which is never dropped in the middle of a call.

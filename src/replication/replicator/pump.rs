@@ -110,7 +110,12 @@ impl<'a> Pump<'a> {
                 // A read that is never polled again would keep locks that the buffer's readers share.
                 self.read = Fuse::terminated();
             } else if self.wants_page() && self.read.is_terminated() {
-                self.read = shared.reader.page(shared.delivered()).boxed().fuse();
+                let deleted_below = *shared.deleted_below.borrow();
+                self.read = shared
+                    .reader
+                    .page(shared.delivered(), deleted_below)
+                    .boxed()
+                    .fuse();
             }
             let stalled = self.calls.is_empty() && !self.sent.is_empty();
             let redeliver_in = match self.retry_after {

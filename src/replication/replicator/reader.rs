@@ -48,16 +48,25 @@ impl SourceReader {
         }
     }
 
-    /// What comes after `position`, or `None` if the reader is caught up and does not follow.
-    pub(super) async fn page(&self, position: Position) -> Result<Option<Leased>> {
+    /// What comes after `position`, or `None` if the reader is caught up and does not follow. The page is empty if
+    /// all that is new is a deletion of records past `deleted_below`.
+    pub(super) async fn page(
+        &self,
+        position: Position,
+        deleted_below: i64,
+    ) -> Result<Option<Leased>> {
         let mut backoff = BACKOFF;
         loop {
             // A source and a sink that are always ready would otherwise never yield the thread.
             tokio::task::yield_now().await;
-            let waited = match Box::pin(self.read(position)).await {
+            let waited = match Box::pin(self.read(position, deleted_below)).await {
                 Ok(Some(page)) => return Ok(Some(page)),
                 Ok(None) if !self.follow => return Ok(None),
-                Ok(None) => self.buffer.wait(position).await,
+                Ok(None) => {
+                    self.buffer
+                        .wait_or_deletion(position, Some(deleted_below))
+                        .await
+                }
                 Err(error) => Err(error),
             };
             if let Err(error) = waited {
@@ -66,7 +75,7 @@ impl SourceReader {
         }
     }
 
-    async fn read(&self, position: Position) -> Result<Option<Leased>> {
+    async fn read(&self, position: Position, deleted_below: i64) -> Result<Option<Leased>> {
         let mut lease = self.buffer.budget().map(|budget| budget.lease(PAGE_BYTES));
         let max_bytes = lease.as_ref().map_or(PAGE_BYTES, Lease::bytes);
         let mut page = self.buffer.read(position, max_bytes as usize).await?;
@@ -84,7 +93,8 @@ impl SourceReader {
             page.batches.truncate(kept);
             lease.settle(bytes);
         }
-        Ok((page.next.offset > position.offset).then_some((page, lease)))
+        let is_news = page.next.offset > position.offset || page.view.deleted_below > deleted_below;
+        Ok(is_news.then_some((page, lease)))
     }
 
     /// Waits until it is worth trying again after `error`, or returns it if it never will be.

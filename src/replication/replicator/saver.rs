@@ -1,5 +1,7 @@
 //! Saves the acknowledged position: at once after an idle period, then at most once per interval.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
@@ -21,8 +23,14 @@ impl Saver<'_> {
         let mut backoff = BACKOFF;
         while !done.is_cancelled() {
             let changed = shared.acks.changed();
-            if !self.has_moved() {
-                done.run_until_cancelled(changed).await;
+            let mut deleted_below = shared.deleted_below.subscribe();
+            if !self.has_moved() && self.untold_deletion().is_none() {
+                tokio::select! {
+                    biased;
+                    () = done.cancelled() => {}
+                    () = changed => {}
+                    _ = deleted_below.changed() => {}
+                }
                 continue;
             }
             let mut pause = shared.settings.save_interval;
@@ -42,7 +50,7 @@ impl Saver<'_> {
 
     /// Saves the acknowledged position to the cursor's own record, not to a group.
     pub(super) async fn finish(&mut self) -> Result<()> {
-        if self.has_moved() || self.cursor.is_in_group() {
+        if self.has_moved() || self.untold_deletion().is_some() || self.cursor.is_in_group() {
             self.save(false).await?;
         }
         Ok(())
@@ -62,13 +70,17 @@ impl Saver<'_> {
 
     /// Tells the sink of records that were deleted, as far as the saved cursor has passed them.
     pub(super) async fn forward_deletion(&self) -> Result<()> {
-        let (known, told) = *self.shared.deleted_below.lock();
-        let offset = known.min(self.cursor.saved().position.offset);
-        if offset > told {
+        if let Some(offset) = self.untold_deletion() {
             self.sink.delete_records(offset).await?;
-            self.shared.deleted_below.lock().1 = offset;
+            self.shared.sink_deleted_below.store(offset, Relaxed);
         }
         Ok(())
+    }
+
+    fn untold_deletion(&self) -> Option<i64> {
+        let known = *self.shared.deleted_below.borrow();
+        let offset = known.min(self.cursor.saved().position.offset);
+        (offset > self.shared.sink_deleted_below.load(Relaxed)).then_some(offset)
     }
 
     fn has_moved(&self) -> bool {

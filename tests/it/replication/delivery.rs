@@ -236,3 +236,17 @@ async fn a_second_owner_fences_the_first() {
     assert_fails(first.await, Conflict, CURSOR);
     assert_eq!(rig.cursor().await.position.offset, 10);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_follower_passes_deleted_records_on_although_the_log_is_idle() {
+    let (rig, sink) = (Rig::new(50), Recorder::durable());
+    let script = async |mut watcher: super::Watcher| {
+        watcher.saved(50).await;
+        sleep(secs(10)).await;
+        rig.log
+            .change(|log| (log.start, log.local_start, log.deleted_below) = (20, 20, 20));
+        sleep(secs(10)).await;
+        assert!(sink.events().contains(&Event::DeleteRecords(20)));
+    };
+    follow(rig.builder(), &sink, script).await.unwrap();
+}

@@ -14,6 +14,7 @@ pub enum Event {
     /// The cursor's offset, and what to discard.
     Rewind(i64, Range<i64>),
     Checkpoint(i64),
+    DeleteRecords(i64),
     Flush,
 }
 
@@ -89,6 +90,10 @@ impl Sink for Recorder {
 
     async fn checkpoint(&self, position: Position) -> Result<()> {
         self.note(Event::Checkpoint(position.offset))
+    }
+
+    async fn delete_records(&self, offset: i64) -> Result<()> {
+        self.note(Event::DeleteRecords(offset))
     }
 
     async fn flush(&self) -> Result<()> {

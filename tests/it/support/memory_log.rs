@@ -36,6 +36,7 @@ pub struct Moment {
     batches: Arc<Vec<Batch>>,
     pub history: EpochHistory,
     pub start: i64,
+    pub deleted_below: i64,
     pub local_start: i64,
     pub tiered: i64,
     pub end: i64,
@@ -83,7 +84,9 @@ impl Moment {
     }
 
     fn view(&self) -> LogView {
-        LogView::new(self.start..self.end, self.history.clone()).with_local_start(self.local_start)
+        LogView::new(self.start..self.end, self.history.clone())
+            .with_local_start(self.local_start)
+            .with_deleted_below(self.deleted_below)
     }
 }
 
@@ -121,6 +124,7 @@ impl MemoryLog {
             batches: Arc::default(),
             history: EpochHistory::new([(epoch, 0)]).unwrap(),
             start: 0,
+            deleted_below: 0,
             local_start: 0,
             tiered: 0,
             end: 0,
