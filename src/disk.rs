@@ -6,6 +6,8 @@ use std::path::Path;
 
 use crate::{Error, Result};
 
+pub(crate) const FULL: &str = "the disk is full (nothing is lost: free some space and run again)";
+
 /// Writes and syncs a file. A crash can tear it.
 pub(crate) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     write_synced(path, bytes).map_err(|error| write_error(path, error))
@@ -61,13 +63,17 @@ pub(crate) fn sync_entries(dir: &Path) -> io::Result<()> {
 
 /// A failure to write, which says so if the disk is full.
 pub(crate) fn write_error(path: &Path, error: io::Error) -> Error {
-    use io::ErrorKind::{QuotaExceeded, StorageFull};
-    let full = matches!(error.kind(), StorageFull | QuotaExceeded);
-    let error = Error::io("write", path, error);
-    if full {
-        return error.context("the disk is full (nothing is lost: free some space and run again)");
+    if is_full(&error) {
+        return Error::io("write", path, error).context(FULL);
     }
-    error
+    Error::io("write", path, error)
+}
+
+pub(crate) fn is_full(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+    )
 }
 
 #[cfg(test)]

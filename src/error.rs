@@ -68,6 +68,7 @@ struct Inner {
     kind: ErrorKind,
     message: String,
     offsets: Option<Range<i64>>,
+    is_out_of_space: bool,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -89,6 +90,7 @@ impl Error {
             kind,
             message: message.into(),
             offsets: None,
+            is_out_of_space: false,
             source: None,
         }))
     }
@@ -149,6 +151,17 @@ impl Error {
     /// A failure to `action` (such as "read") a local file.
     pub(crate) fn io(action: &str, path: &Path, source: io::Error) -> Self {
         Self::new(ErrorKind::Io, format!("cannot {action} {}", path.display())).with_source(source)
+    }
+
+    /// A disk or a store is full.
+    pub(crate) fn out_of_space(message: impl Into<String>) -> Self {
+        let mut error = Self::new(ErrorKind::Io, message);
+        Arc::make_mut(&mut error.0).is_out_of_space = true;
+        error
+    }
+
+    pub(crate) fn is_out_of_space(&self) -> bool {
+        self.0.is_out_of_space
     }
 
     /// Whether stored bytes were read and cannot be used: they are damaged, unknown or over a limit.

@@ -17,8 +17,8 @@ use crate::storage::{
 };
 use crate::{Error, ErrorKind, Result, Segue};
 
-/// Passes on `bytes`, which are `range` of `segment` and begin with a batch, as far as they are whole, sound
-/// batches in order.
+/// Passes on `bytes`, which are `range` of `segment` and begin with a batch, once they have proved to be sound batches
+/// in order. It fails as soon as damage has arrived.
 pub(super) async fn batches(
     segue: &Segue,
     segment: &Segment,

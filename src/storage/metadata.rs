@@ -77,10 +77,10 @@ struct Fields {
     state: SegmentState,
 }
 
-/// What a later writer must know of a segment's records, kept in clear text so that it needs no key.
+/// What a later writer must know of a segment's records. A manifest has it in clear text, so that the writer needs no key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Notes {
+pub struct Notes {
     /// Whether the cleaner had been over its offsets when it was tiered.
     pub(crate) compacted: bool,
     /// Where the oldest transaction that is open at its end began, or else that end.
@@ -231,8 +231,8 @@ impl RemoteLogSegmentMetadata {
         self.0.opaque && self.0.format.is_none()
     }
 
-    /// `None` if a broker tiered it, or a release before 0.3.
-    pub(crate) fn notes(&self) -> Option<Notes> {
+    /// `None` if Kafka tiered it, or a release before 0.3. A catalog of your own must keep them, in any format of serde's.
+    pub fn notes(&self) -> Option<Notes> {
         self.0.notes
     }
 
@@ -342,7 +342,8 @@ impl MetadataBuilder {
         self
     }
 
-    pub(crate) fn notes(mut self, notes: Option<Notes>) -> Self {
+    /// Sets its [notes](RemoteLogSegmentMetadata::notes).
+    pub fn notes(mut self, notes: Option<Notes>) -> Self {
         self.0.notes = notes;
         self
     }

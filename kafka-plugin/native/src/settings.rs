@@ -136,6 +136,9 @@ impl Settings {
 
     pub(crate) async fn start(&self, segue: Segue) -> Result<Plugin> {
         if !self.backup {
+            if self.backup_window.is_some() {
+                tracing::warn!(target: logs::TARGET, "there is no backup: {} needs {}=true", full("backup.window"), full("backup"));
+            }
             return Ok(Plugin::start(segue).await);
         }
         let window = self.backup_window.unwrap_or(BACKUP_WINDOW);

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::ErrorKind::{InvalidInput, NotFound};
+use crate::ErrorKind::{InvalidInput, NotFound, Unsupported};
 use crate::log::snapshot::{Contents, Key};
 use crate::storage::SegmentState::{CopyFinished, CopyStarted, DeleteFinished, DeleteStarted};
 use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
@@ -17,7 +17,8 @@ use crate::{Error, Result};
 /// The remote segments of each partition: Kafka's `RemoteLogMetadataManager`.
 ///
 /// A catalog that has not loaded a partition yet must answer
-/// [`NotReady`](crate::ErrorKind::NotReady), and never as if it were empty.
+/// [`NotReady`](crate::ErrorKind::NotReady), and never as if it were empty. One that stores segments
+/// field by field must keep their [format](RemoteLogSegmentMetadata::format) and [notes](RemoteLogSegmentMetadata::notes).
 #[async_trait]
 pub trait SegmentCatalog: Send + Sync {
     /// Adds a segment whose copy has started or finished.
@@ -122,10 +123,26 @@ impl HostCatalog {
         Ok(())
     }
 
+    /// If the catalog forgot that a copy is compacted, an older one could be served in its place, with deleted records.
+    async fn add(&self, segment: RemoteLogSegmentMetadata) -> Result<()> {
+        self.catalog.add(segment.clone()).await?;
+        if segment.is_compacted() {
+            let listed = self.catalog.list(&self.partition).await?;
+            if listed
+                .iter()
+                .any(|kept| kept.id() == segment.id() && !kept.is_compacted())
+            {
+                let message = "it is compacted, and the catalog does not keep a segment's notes";
+                return Err(Error::new(Unsupported, message).context(segment));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) async fn enter(&self, segment: RemoteLogSegmentMetadata) -> Result<()> {
         let state = segment.state();
         let outcome = match state {
-            CopyStarted => self.catalog.add(segment).await,
+            CopyStarted => self.add(segment).await,
             _ => self.catalog.update(segment).await,
         };
         self.forget();

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::retention::{Hold, Retention, RetentionPolicy};
+use super::retention::{Hold, RetentionPolicy};
 use super::runner::Garbage;
 use crate::log::snapshot::{Key, Part, Snapshot};
 use crate::storage::{Mark, Orphan, RemoteLogSegmentMetadata as Segment, SegmentState};
@@ -112,9 +112,7 @@ fn cut_by_limits(
     snapshot: &Snapshot,
     now: i64,
 ) -> (i64, Option<Duration>) {
-    if let Some(Retention::BelowOffset(offset)) = policy.rule {
-        return (offset, None);
-    }
+    let below = policy.below_offset.unwrap_or(0);
     let mut cut = snapshot.offsets().start;
     let (mut live, mut reached, mut newer) = (Vec::new(), cut, 0);
     for segment in snapshot.segments().filter(|s| !snapshot.live(s).is_empty()) {
@@ -136,13 +134,15 @@ fn cut_by_limits(
         newer -= size;
         let limit = policy.older_than(now).filter(|_| offsets.start < ageless);
         let left = limit.map(|limit| time.saturating_sub(limit));
-        if left.is_none_or(|left| left >= 0) && policy.bytes.is_none_or(|bytes| newer < bytes) {
+        let is_kept =
+            left.is_none_or(|left| left >= 0) && policy.bytes.is_none_or(|bytes| newer < bytes);
+        if is_kept && offsets.end > below {
             let next = left.map(|left| Duration::from_millis(left.unsigned_abs() + 1));
-            return (cut.min(offsets.start), next);
+            return (cut.min(offsets.start).max(below), next);
         }
         cut = cut.max(offsets.end);
     }
-    (cut, None)
+    (cut.max(below), None)
 }
 
 /// The time that a segment's age counts from. No record is newer than the upload, whatever its timestamp.

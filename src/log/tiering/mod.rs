@@ -182,7 +182,9 @@ impl Tiering {
         let mut memory = self.memory.lock();
         memory.caches.insert(Some(path.clone()), round.cache);
         let state = outcome.inspect_err(|_| self.log_warnings(&round.report))?;
-        memory.tiered.insert(path, state);
+        if !self.settings.dry_run {
+            memory.tiered.insert(path, state);
+        }
         Ok(round.report)
     }
 

@@ -37,7 +37,8 @@ pub enum Retention {
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct RetentionPolicy {
-    pub(super) rule: Option<Retention>,
+    pub(super) below_offset: Option<i64>,
+    before_time: Option<i64>,
     age: Option<Duration>,
     pub(super) bytes: Option<u64>,
     cursors: Vec<Cursors>,
@@ -71,7 +72,10 @@ impl RetentionPolicy {
     }
 
     pub(crate) fn keeps_all(&self) -> bool {
-        self.rule.is_none() && self.age.is_none() && self.bytes.is_none()
+        self.below_offset.is_none()
+            && self.before_time.is_none()
+            && self.age.is_none()
+            && self.bytes.is_none()
     }
 
     /// The time before which records have expired.
@@ -80,19 +84,18 @@ impl RetentionPolicy {
             .age
             .map(|age| i64::try_from(age.as_millis()).unwrap_or(i64::MAX));
         let by_age = age.map(|age| now.saturating_sub(age).saturating_add(1));
-        match self.rule {
-            Some(Retention::OlderThan(time)) => by_age.max(Some(time)),
-            _ => by_age,
-        }
+        by_age.max(self.before_time)
     }
 }
 
 impl From<Retention> for RetentionPolicy {
     fn from(rule: Retention) -> Self {
-        Self {
-            rule: Some(rule),
-            ..Self::default()
+        let mut policy = Self::default();
+        match rule {
+            Retention::BelowOffset(offset) => policy.below_offset = Some(offset),
+            Retention::OlderThan(time) => policy.before_time = Some(time),
         }
+        policy
     }
 }
 

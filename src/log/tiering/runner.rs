@@ -213,8 +213,8 @@ impl<'a> Runner<'a> {
         while let Err(error) = self.record(bounds).await {
             // A full store has no room for the record until something has gone. Until then, a reader there
             // is told of missing data, and the manifest makes the next run expire it again.
-            let is_full = error.kind() == ErrorKind::Io;
-            let oldest = expired.next().filter(|_| is_full).ok_or(error)?;
+            let oldest = expired.next().filter(|_| error.is_out_of_space());
+            let oldest = oldest.ok_or(error)?;
             self.delete_content(oldest).await?;
         }
         self.delete_all(garbage, true, progress).await

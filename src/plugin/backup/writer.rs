@@ -43,6 +43,7 @@ pub(super) async fn run(shared: Arc<BrokerBackup>) -> Result<()> {
         }
         let (began, broker) = (Instant::now(), reports.borrow_and_update().1.clone());
         if broker.cluster_id.is_none() || shared.host.require_writable().is_err() {
+            has_more = false;
             continue;
         }
         let outcome = writer.round(&broker).await;
@@ -78,8 +79,8 @@ struct PackWriter {
     /// It goes to a blocking thread and back.
     disk: Option<Disk>,
     journal: Option<Journal>,
-    /// What was last stored, and what is still to be.
-    metadata: (Arc<Metadata>, bool),
+    metadata: Arc<Metadata>,
+    is_metadata_unsaved: bool,
     cuts: Cuts,
     visits: JoinSet<Visited>,
     /// A permit for each pack that may be under way.
@@ -117,7 +118,8 @@ impl PackWriter {
             shared: shared.clone(),
             disk: None,
             journal: None,
-            metadata: Default::default(),
+            metadata: Arc::default(),
+            is_metadata_unsaved: false,
             cuts: Cuts::default(),
             visits: JoinSet::new(),
             sending: Arc::new(Semaphore::new(PACKS_AT_ONCE)),
@@ -148,13 +150,14 @@ impl PackWriter {
     async fn round(&mut self, broker: &Arc<BrokerState>) -> Result<bool> {
         let metadata_offset = self.read_metadata(broker).await?;
         let journal = self.claim(broker).await?;
-        let (metadata, is_new) = self.metadata.clone();
+        let metadata = self.metadata.clone();
         // A cut names only topics that the stored metadata has.
-        if is_new {
+        if self.is_metadata_unsaved {
             self.check_encryption(&metadata).await?;
             let key = journal.key(Kind::Metadata, self.cuts.next_time(broker), 0);
             metadata.put(&journal.bucket, &key).await?;
-            (self.metadata.1, self.cuts.due) = (false, 0);
+            self.is_metadata_unsaved = false;
+            self.cuts.due = 0;
         }
         if self.observe(broker).await? {
             let now = broker.time;
@@ -189,7 +192,7 @@ impl PackWriter {
     async fn observe(&mut self, broker: &Arc<BrokerState>) -> Result<bool> {
         let (broker, metadata, host) = (
             broker.clone(),
-            self.metadata.0.clone(),
+            self.metadata.clone(),
             self.shared.host.clone(),
         );
         self.on_disk(move |disk| disk.logs.observe(&broker, &metadata, &host))
@@ -199,14 +202,17 @@ impl PackWriter {
     /// Returns how far the log has been read.
     async fn read_metadata(&mut self, broker: &BrokerState) -> Result<i64> {
         let keeps_secrets = self.shared.host.segue.bucket().encryption() == Some(true);
-        let (log_dirs, known) = (broker.log_dirs.clone(), self.metadata.0.clone());
+        let (log_dirs, known) = (broker.log_dirs.clone(), self.metadata.clone());
         let read = move |disk: &mut Disk| {
             let mut replay = disk
                 .replay
                 .take()
                 .map_or_else(|| MetadataReplay::open(&log_dirs, keeps_secrets), Ok)?;
             if !replay.catch_up()? {
-                return Err(Error::new(ErrorKind::NotReady, "the metadata log was cut"));
+                return Err(Error::new(
+                    ErrorKind::NotReady,
+                    "the metadata log was truncated",
+                ));
             }
             let is_new = replay.take_touched() && *replay.metadata() != *known;
             let replay = disk.replay.insert(replay);
@@ -214,14 +220,20 @@ impl PackWriter {
         };
         let (offset, new) = self.on_disk(read).await??;
         if let Some(new) = new {
-            self.metadata = (Arc::new(new), true);
+            self.metadata = Arc::new(new);
+            self.is_metadata_unsaved = true;
         }
         Ok(offset)
     }
 
     /// A pack harms no new owner, so the owner is asked for only now and then.
     async fn claim(&mut self, broker: &BrokerState) -> Result<Journal> {
-        let mut topics = self.metadata.0.topics.iter();
+        if broker.node_id < 0 {
+            return Err(Error::invalid(
+                "Kafka has not given the plugin its broker.id",
+            ));
+        }
+        let mut topics = self.metadata.topics.iter();
         let Some((&id, _)) = topics.find(|(_, topic)| topic.name == REMOTE_LOG_METADATA) else {
             let message = format!(
                 "Kafka has not created {REMOTE_LOG_METADATA}; check its replication factor"

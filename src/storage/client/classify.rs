@@ -7,7 +7,7 @@ use std::error::Error as StdError;
 use std::io;
 
 use super::refusal::Refusal;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, disk};
 
 pub(super) fn classify(error: &object_store::Error) -> Error {
     if let Some(ours) = find::<Error>(error) {
@@ -42,15 +42,8 @@ pub(super) fn classify(error: &object_store::Error) -> Error {
             return shorter_than_expected();
         }
         _ if text.contains("(code: AccessDenied)") => ErrorKind::PermissionDenied,
-        _ if find::<io::Error>(error).is_some_and(|io| {
-            matches!(
-                io.kind(),
-                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
-            )
-        }) =>
-        {
-            let message = "the disk is full (nothing is lost: free some space and run again)";
-            return Error::new(ErrorKind::Io, message);
+        _ if find::<io::Error>(error).is_some_and(disk::is_full) => {
+            return Error::out_of_space(disk::FULL);
         }
         Theirs::Generic {
             store: "LocalFileSystem",

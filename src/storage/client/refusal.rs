@@ -172,7 +172,10 @@ impl Refusal {
     }
 
     pub(in crate::storage) fn to_error(&self) -> Error {
-        Error::new(self.meaning().0, self.to_string())
+        match self.meaning().0 {
+            ErrorKind::Io => Error::out_of_space(self.to_string()),
+            kind => Error::new(kind, self.to_string()),
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //! stores number their parts as they are sent, so there a failure starts the file again. An upload
 //! that fails or is dropped is aborted, because its parts would be billed until it is.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -290,7 +291,11 @@ impl Upload {
             .await?;
         parts.sort_unstable_by_key(|(number, _)| *number);
         let parts: Vec<_> = parts.into_iter().map(|(_, stored)| stored).collect();
-        let send = || store.complete_multipart(path, id, parts.clone());
+        let attempts = AtomicUsize::new(0);
+        let send = || {
+            attempts.fetch_add(1, Relaxed);
+            store.complete_multipart(path, id, parts.clone())
+        };
         if let Err(error) = client
             .request(Operation::Put, path, COMPLETE_ALLOWANCE, send)
             .await
@@ -298,6 +303,7 @@ impl Upload {
             // If an attempt succeeded but its answer was lost, the retry found no such upload, or no such parts.
             let head = || client.store().head(path);
             let landed = error.kind() == ErrorKind::Conflict
+                && attempts.load(Relaxed) > 1
                 && (client
                     .request(Operation::Get, path, Duration::ZERO, head)
                     .await)

@@ -193,7 +193,11 @@ async fn manifests_are_loaded_many_at_a_time() {
 
 /// The least that a host can write: the required methods, on a list, for one partition.
 #[derive(Default)]
-struct ListCatalog(Mutex<Vec<Segment>>);
+struct ListCatalog {
+    all: Mutex<Vec<Segment>>,
+    /// Whether it keeps only the fields that Kafka has.
+    drops_notes: bool,
+}
 
 #[async_trait]
 impl SegmentCatalog for ListCatalog {
@@ -202,7 +206,9 @@ impl SegmentCatalog for ListCatalog {
     }
 
     async fn update(&self, segment: Segment) -> Result<()> {
-        let mut all = self.0.lock();
+        let mut all = self.all.lock();
+        let notes = segment.notes().filter(|_| !self.drops_notes);
+        let segment = segment.to_builder().notes(notes).build()?;
         all.retain(|other| other.id() != segment.id());
         if segment.state() != DeleteFinished {
             all.push(segment);
@@ -213,7 +219,7 @@ impl SegmentCatalog for ListCatalog {
 
     async fn find(&self, _: &TopicIdPartition, epoch: i32, offset: i64) -> Result<Option<Segment>> {
         Ok(self
-            .0
+            .all
             .lock()
             .iter()
             .find(|segment| has(segment, epoch, offset))
@@ -221,7 +227,7 @@ impl SegmentCatalog for ListCatalog {
     }
 
     async fn list(&self, _: &TopicIdPartition) -> Result<Vec<Segment>> {
-        Ok(self.0.lock().clone())
+        Ok(self.all.lock().clone())
     }
 }
 
@@ -245,4 +251,23 @@ async fn a_hosts_own_catalog_serves_tiering_reads_and_retention() {
         .unwrap();
     assert_eq!(extent(&log).await, 120..250);
     assert_eq!(streamed(&log, 120).await, batches(120..250, FORKED));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_catalog_that_would_forget_which_copy_is_compacted_is_given_none() {
+    for drops_notes in [false, true] {
+        let (storage, all) = (Arc::new(stack(&TestStore::default())), Mutex::default());
+        let catalog = Arc::new(ListCatalog { all, drops_notes });
+        let log = RemoteLog::new(storage, catalog, partition());
+        let folder = Folder::orders(&[0, 90], ONE_EPOCH);
+        folder.append(100, &[]);
+        folder.set_cleaned_below(100);
+
+        let outcome = Tiering::new(&log).upload(&folder.open().await).await;
+
+        if drops_notes {
+            assert_fails(outcome, ErrorKind::Unsupported, "notes");
+        }
+        assert_eq!(extent(&log).await.is_empty(), drops_notes);
+    }
 }

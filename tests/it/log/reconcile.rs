@@ -794,6 +794,7 @@ async fn a_folder_has_news_only_when_a_segment_has_closed_and_is_committed() {
     );
     let (tiering, opened) = (Tiering::new(&open(&store).await), folder.open().await);
     folder.set_high_watermark(25);
+    tiering.clone().dry_run(true).upload(&opened).await.unwrap();
     assert!(tiering.has_news(&opened).await.unwrap());
     tiering.upload(&opened).await.unwrap();
     let requests = store.requests().len();

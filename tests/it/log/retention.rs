@@ -5,6 +5,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use segue::ErrorKind;
 use segue::log::Retention::{self, BelowOffset, OlderThan};
+use segue::log::RetentionPolicy;
 use tokio::time::timeout;
 
 use super::fixtures::{Epochs, ONE_EPOCH, batches, timestamp};
@@ -191,4 +192,31 @@ async fn a_stream_that_retention_passes_fails_with_the_range_that_it_lost() {
 
     let error = assert_fails(stream.try_next().await, ErrorKind::BelowStart, "orders-0");
     assert_eq!(error.offsets(), Some(5..100));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_offset_and_another_limit_each_delete_what_they_allow() {
+    let store = TestStore::default();
+    let size = put_all(&store, &[0, 10, 20, 30, 40], ONE_EPOCH).await[3].size();
+    let log = open(&store).await;
+    for (offset, bytes, deleted) in [(10, size, 3), (20, 3 * size, 2)] {
+        let policy = RetentionPolicy::from(BelowOffset(offset)).max_bytes(bytes);
+        assert_eq!(log.expired_segments(policy).await.unwrap().len(), deleted);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_full_store_has_data_deleted_before_the_start_is_raised() {
+    let store = TestStore::default();
+    put_all(&store, &[0, 10, 20, 30], ONE_EPOCH).await;
+    store.set_rule(|request| match request.operation {
+        Operation::Put => Fault::DiskError,
+        _ => Fault::None,
+    });
+
+    let outcome = open(&store).await.apply_retention(BelowOffset(20)).await;
+
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Io);
+    let log = open_uncached(&store, &partition()).await;
+    assert_eq!(streamed(&log, 0).await, batches(0..30, ONE_EPOCH));
 }

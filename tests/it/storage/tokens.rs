@@ -160,6 +160,18 @@ async fn an_azure_endpoint_and_a_signature_need_no_account_name() {
 
 #[tokio::test]
 async fn an_azure_upload_sees_that_its_blocks_were_committed_though_the_reply_was_lost() {
+    commit_beside_an_object_of_the_same_size(true)
+        .await
+        .unwrap();
+}
+
+#[tokio::test]
+async fn an_older_object_does_not_pass_for_an_upload_whose_only_commit_was_refused() {
+    let outcome = commit_beside_an_object_of_the_same_size(false).await;
+    assert_eq!(outcome.unwrap_err().kind(), segue::ErrorKind::Conflict);
+}
+
+async fn commit_beside_an_object_of_the_same_size(loses_a_reply: bool) -> segue::Result<()> {
     use wiremock::matchers::{method, query_param};
 
     let (server, segment) = (
@@ -167,11 +179,13 @@ async fn an_azure_upload_sees_that_its_blocks_were_committed_though_the_reply_wa
         Layout::Plain.segment(0, crate::support::segments::TWO_PARTS),
     );
     let commit = || Mock::given(query_param("comp", "blocklist"));
-    commit()
-        .respond_with(ResponseTemplate::new(500))
-        .up_to_n_times(1)
-        .mount(&server)
-        .await;
+    if loses_a_reply {
+        commit()
+            .respond_with(ResponseTemplate::new(500))
+            .up_to_n_times(1)
+            .mount(&server)
+            .await;
+    }
     let refusal = ResponseTemplate::new(400).insert_header("x-ms-error-code", "InvalidBlockList");
     commit()
         .respond_with(refusal)
@@ -195,5 +209,5 @@ async fn an_azure_upload_sees_that_its_blocks_were_committed_though_the_reply_wa
     let bucket = open("az", &server.uri(), &[("sas_key", "sv=1&sig=s")]).await;
     crate::support::segments::copy(&bucket, &segment)
         .await
-        .unwrap();
+        .map(drop)
 }

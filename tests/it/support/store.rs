@@ -65,6 +65,8 @@ pub enum Fault {
     /// A disk has no space left.
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     Full,
+    /// It has space, and fails all the same.
+    DiskError,
     /// The object is reported missing, and stays where it is.
     NotFound,
     /// The answer takes this much longer.
@@ -283,7 +285,13 @@ impl TestStore {
         let path = request.key;
         match call.fault {
             Fault::Error => return Err(failure(ErrorKind::Unavailable)),
-            Fault::Full => return Err(failure(ErrorKind::Io)),
+            Fault::Full => {
+                return Err(Error::Generic {
+                    store: "TestStore",
+                    source: std::io::Error::from(std::io::ErrorKind::StorageFull).into(),
+                });
+            }
+            Fault::DiskError => return Err(failure(ErrorKind::Io)),
             Fault::Throttle => return Err(failure(ErrorKind::Throttled)),
             Fault::Denied => {
                 return Err(Error::PermissionDenied {
