@@ -141,18 +141,19 @@ impl LogSource for Counted {
 
 /// A store that has the whole log, up to the last tip.
 async fn cold_store() -> Outcome<Arc<InMemory>> {
-    let (store, log) = (Arc::new(InMemory::new()), Generated::new(KIB, 0)?);
-    let (segue, file) = (
-        Segue::from_store(store.clone())?,
-        tempfile::NamedTempFile::new()?,
-    );
+    let store = Arc::new(InMemory::new());
+    let log = Generated::new(KIB, 0)?;
+    let segue = Segue::from_store(store.clone())?;
+    let file = tempfile::NamedTempFile::new()?;
     for start in (0..LAST_TIP).step_by(SEGMENT_BATCHES as usize) {
-        let (offsets, mut bytes) = (start..=start + SEGMENT_BATCHES - 1, Vec::new());
+        let offsets = start..=start + SEGMENT_BATCHES - 1;
+        let mut bytes = Vec::new();
         for offset in offsets.clone() {
             bytes.extend_from_slice(log.batch(offset)?.bytes());
         }
         std::fs::write(file.path(), &bytes)?;
-        let (size, epochs) = (bytes.len() as u64, EpochHistory::new([(0, start)])?);
+        let size = bytes.len() as u64;
+        let epochs = EpochHistory::new([(0, start)])?;
         let segment = RemoteLogSegmentMetadata::builder(
             log.partition.clone(),
             Uuid::random(),
@@ -210,12 +211,14 @@ async fn moving_tip(
         tip_reads: AtomicU64::new(0),
         deep_reads: AtomicU64::new(0),
     });
-    let (buffer, page_bytes) = (ReadBuffer::new(source.clone()), hot.page_bytes());
+    let buffer = ReadBuffer::new(source.clone());
+    let page_bytes = hot.page_bytes();
     buffer.set_capacity(capacity as u64);
 
     let reader = |_| tokio::spawn(follow(buffer.clone(), FIRST_TIP, LAST_TIP, page_bytes));
     let readers: Vec<_> = (0..READERS).map(reader).collect();
-    let (own, view) = (buffer.clone(), hot.view.subscribe());
+    let own = buffer.clone();
+    let view = hot.view.subscribe();
     let deep = tokio::spawn(async move {
         while tip == Tip::HotWithDeepReader && view.borrow().high_watermark < LAST_TIP {
             follow(own.clone(), 0, FIRST_TIP, page_bytes).await?;
@@ -254,7 +257,8 @@ async fn sharing(targets: &mut Targets) -> Outcome<()> {
         ),
     );
     header("Tip", &["Source reads a page", "Hit rate, %", "Deep pages"]);
-    let (store, on) = (cold_store().await?, 8 * MIB);
+    let store = cold_store().await?;
+    let on = 8 * MIB;
     let (hot_off, _) = moving_tip(&store, "hot, buffer off", Tip::Hot, 0).await?;
     let (hot, alone) = moving_tip(&store, "hot", Tip::Hot, on).await?;
     let (_, disturbed) = moving_tip(
@@ -317,7 +321,9 @@ async fn hit_cost(targets: &mut Targets) -> Outcome<()> {
         ),
     );
     header("Capacity, MiB", &["Near the tip, ns", "Anywhere, ns"]);
-    let (sizes, mut buffers, mut page_bytes) = ([1_usize, 16, 256], Vec::new(), 0);
+    let sizes = [1_usize, 16, 256];
+    let mut buffers = Vec::new();
+    let mut page_bytes = 0;
     for mebibytes in sizes {
         let end = (mebibytes * MIB / KIB) as i64;
         let log = Generated::new(KIB, end)?;
@@ -352,10 +358,12 @@ fn resident_bytes() -> f64 {
 /// buffer said it held, the growth of the resident set, and the bytes of log that it holds.
 async fn measure_memory(value_bytes: usize) -> Outcome<()> {
     let log = Generated::new(value_bytes, i64::MAX)?;
-    let (buffer, page_bytes) = (ReadBuffer::new(log.clone()), 64 * KIB);
+    let buffer = ReadBuffer::new(log.clone());
+    let page_bytes = 64 * KIB;
     // With the buffer off, so that what any read needs is in the baseline.
     let mut position = buffer.read(Position::at(0), page_bytes).await?.next;
-    let (before, mut most) = (resident_bytes(), 0);
+    let before = resident_bytes();
+    let mut most = 0;
     buffer.set_capacity(MEMORY_CAPACITY as u64);
     while position.offset as usize * log.batch_bytes < 3 * MEMORY_CAPACITY {
         position = buffer.read(position, page_bytes).await?.next;
@@ -419,10 +427,8 @@ fn main() -> Outcome<()> {
         return runtime.block_on(measure_memory(value_bytes.parse()?));
     }
     println!("# The read buffer");
-    let (runtime, mut targets) = (
-        Builder::new_multi_thread().enable_time().build()?,
-        Targets::default(),
-    );
+    let runtime = Builder::new_multi_thread().enable_time().build()?;
+    let mut targets = Targets::default();
     runtime.block_on(sharing(&mut targets))?;
     runtime.block_on(hit_cost(&mut targets))?;
     memory(&mut targets)?;

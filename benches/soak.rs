@@ -152,10 +152,8 @@ fn mean(samples: &[Sample]) -> Sample {
 
 fn judge(samples: &[Sample]) {
     let third = samples.len() / 3;
-    let (second, last) = (
-        mean(&samples[third..2 * third]),
-        mean(&samples[2 * third..]),
-    );
+    let second = mean(&samples[third..2 * third]);
+    let last = mean(&samples[2 * third..]);
     let mut targets = Targets::default();
     for (((name, slack), second), last) in GAUGES.into_iter().zip(second).zip(last) {
         let what = format!(

@@ -16,7 +16,8 @@ use segue::{RemoteLogSegmentMetadata, RemoteStorageManager};
 async fn main() -> Result<(), Box<dyn Error>> {
     // Any `ObjectStore` will do. For S3, use `Bucket::open("s3://bucket/prefix", ..)` below.
     let store = Arc::new(InMemory::new());
-    let (mut segments, mut written) = (Vec::new(), Vec::new());
+    let mut segments = Vec::new();
+    let mut written = Vec::new();
     for day in 1..=5 {
         let key = format!("journal/day-{day}.txt");
         let text = format!("an entry of day {day}\n").repeat(100_000);

@@ -62,7 +62,8 @@ pub async fn run() -> Result<Vec<i64>, Box<dyn Error>> {
         .wait_for(|status| status.lag_segments == 0)
         .await?;
 
-    let (log, mut read) = (clicks.log(), Vec::new());
+    let log = clicks.log();
+    let mut read = Vec::new();
     let mut lines = log.batches(755);
     while let Some(line) = lines.try_next().await? {
         read.push(serde_json::from_slice::<Line>(line.bytes())?.offset);

@@ -61,7 +61,8 @@ impl LogSource for HotLog {
         }
         self.reads.fetch_add(1, Relaxed);
         let end = *self.high_watermark.borrow();
-        let (mut page, mut bytes) = (Page::new(Vec::new(), offset), 0);
+        let mut page = Page::new(Vec::new(), offset);
+        let mut bytes = 0;
         while page.next_offset < end {
             let batch = batch(page.next_offset)?;
             bytes += batch.size();
@@ -86,12 +87,14 @@ impl LogSource for HotLog {
 async fn tier(segue: &Segue, partition: &TopicIdPartition) -> Result<(), Box<dyn Error>> {
     let file = tempfile::NamedTempFile::new()?;
     for start in (0..LOCAL_START).step_by(SEGMENT_OFFSETS as usize) {
-        let (offsets, mut bytes) = (start..=start + SEGMENT_OFFSETS - 1, Vec::new());
+        let offsets = start..=start + SEGMENT_OFFSETS - 1;
+        let mut bytes = Vec::new();
         for offset in offsets.clone() {
             bytes.extend_from_slice(batch(offset)?.bytes());
         }
         std::fs::write(file.path(), &bytes)?;
-        let (size, epochs) = (bytes.len() as u64, EpochHistory::new([(EPOCH, start)])?);
+        let size = bytes.len() as u64;
+        let epochs = EpochHistory::new([(EPOCH, start)])?;
         let segment = RemoteLogSegmentMetadata::builder(
             partition.clone(),
             Uuid::random(),
@@ -109,7 +112,9 @@ async fn tier(segue: &Segue, partition: &TopicIdPartition) -> Result<(), Box<dyn
 
 /// Reads the whole log and checks it. Returns the number of pages, and of those from the hot log.
 async fn replicate(buffer: ReadBuffer) -> segue::Result<(usize, usize)> {
-    let (mut position, mut pages, mut hot_pages) = (Position::at(0), 0, 0);
+    let mut position = Position::at(0);
+    let mut pages = 0;
+    let mut hot_pages = 0;
     while position.offset < LAST_TIP {
         buffer.wait(position).await?;
         let delivery = buffer.read(position, PAGE_BYTES).await?;

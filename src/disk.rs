@@ -55,9 +55,10 @@ pub(crate) fn sync_dir(dir: &Path) -> Result<()> {
 
 /// As [`sync_dir`], with the system's own error. Only Unix can open a folder to sync it.
 pub(crate) fn sync_entries(dir: &Path) -> io::Result<()> {
-    match cfg!(unix) {
-        true => File::open(dir)?.sync_all(),
-        false => Ok(()),
+    if cfg!(unix) {
+        File::open(dir)?.sync_all()
+    } else {
+        Ok(())
     }
 }
 

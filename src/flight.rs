@@ -72,7 +72,8 @@ where
         }
         let token = Arc::new(());
         let alive = Arc::downgrade(&token);
-        let (shared, own_key) = (Arc::downgrade(&self.table), key.clone());
+        let shared = Arc::downgrade(&self.table);
+        let own_key = key.clone();
         let flight = self.tasks.spawn(async move {
             let outcome = catch_panic(load).await;
             if let Some(shared) = shared.upgrade() {

@@ -48,7 +48,8 @@ fn conduct(options: &Options) -> Result<()> {
         return Ok(());
     }
     introduce(options);
-    let (mut targets, mut drawing) = (Targets::default(), None);
+    let mut targets = Targets::default();
+    let mut drawing = None;
     for reader in Reader::BY_BYTE {
         let mut modes = [None, None, None];
         for (runs, (mode, borders)) in modes.iter_mut().zip(MODES) {
@@ -71,7 +72,8 @@ fn conduct(options: &Options) -> Result<()> {
     if Reader::BY_OFFSET.into_iter().all(any) {
         let [kafka, host] =
             Reader::BY_OFFSET.map(|reader| measure(options, reader, MODES[0].0, MODES[0].1));
-        let (kafka, host) = (kafka?, host?);
+        let kafka = kafka?;
+        let host = host?;
         let wait = |runs: &Runs| Waits::of(runs).borders.median();
         targets.at_most(
             "Median border wait, a host's format / Kafka's",
@@ -93,7 +95,8 @@ fn conduct(options: &Options) -> Result<()> {
 }
 
 fn introduce(options: &Options) {
-    let (size, seeds) = (mib(PACED_SEGMENT), options.seeds);
+    let size = mib(PACED_SEGMENT);
+    let seeds = options.seeds;
     report::section(
         "cross_segment",
         format!(

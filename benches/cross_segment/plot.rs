@@ -28,7 +28,8 @@ const BLUE: &str = "#2f81f7";
 pub fn draw(reader: Reader, within: &[f64], across: &[f64]) -> String {
     let first = Waits::PER_SEGMENT;
     let end = within.len().min(across.len()).min(first * (SEGMENTS + 1));
-    let (within, across) = (&within[first..end], &across[first..end]);
+    let within = &within[first..end];
+    let across = &across[first..end];
     let longest = within
         .iter()
         .chain(across)
@@ -39,7 +40,8 @@ pub fn draw(reader: Reader, within: &[f64], across: &[f64]) -> String {
         scale: (longest / SCALE_STEP).ceil() * SCALE_STEP,
         elements: Vec::new(),
     };
-    let (upper, lower) = (140.0, 295.0);
+    let upper = 140.0;
+    let lower = 295.0;
     chart.panel(upper, "Prefetch within each segment", ORANGE, within);
     chart.panel(lower, "Prefetch across segment borders", BLUE, across);
     for fetch in (first..=end).step_by(Waits::PER_SEGMENT) {
@@ -94,7 +96,8 @@ impl Chart {
             format!("M{x:.1} {floor}v-{height:.1}")
         };
         let bars: Vec<_> = waits.iter().enumerate().map(bar).collect();
-        let (bars, width) = (bars.concat(), self.step * 0.75);
+        let bars = bars.concat();
+        let width = self.step * 0.75;
         self.elements.push(format!(
             r#"<path d="{bars}" stroke="{colour}" stroke-width="{width:.1}"/>"#
         ));

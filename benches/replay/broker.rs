@@ -113,19 +113,15 @@ impl Broker {
         let template = BatchBuilder::new(0, 1)
             .record(-1, None, Some(&[7; BATCH_BYTES]))
             .build()?;
-        let (history, topic, starting) = (
-            EpochHistory::new([(1, 0)])?,
-            Uuid::random(),
-            Meter::start()?,
-        );
+        let history = EpochHistory::new([(1, 0)])?;
+        let topic = Uuid::random();
+        let starting = Meter::start()?;
         let week = RetentionPolicy::default().max_age(Duration::from_secs(7 * 24 * 3600));
         let open = |number: usize| {
-            let (template, history, tiers, state) = (
-                template.clone(),
-                history.clone(),
-                tiers.clone(),
-                state.clone(),
-            );
+            let template = template.clone();
+            let history = history.clone();
+            let tiers = tiers.clone();
+            let state = state.clone();
             let week = week.clone();
             async move {
                 let id = TopicIdPartition::new(topic, &format!("t{}", self.active), number as i32)?;
@@ -147,7 +143,9 @@ impl Broker {
                 Ok::<_, segue::Error>((hot, partition, replicator))
             }
         };
-        let (mut all, mut runs, mut watched) = (Vec::new(), JoinSet::new(), Vec::new());
+        let mut all = Vec::new();
+        let mut runs = JoinSet::new();
+        let mut watched = Vec::new();
         let mut opened = stream::iter(0..self.partitions)
             .map(open)
             .buffer_unordered(64)
@@ -164,7 +162,8 @@ impl Broker {
         for end in 1..=WARM_UP_TICKS {
             tick(active, end, None).await?;
         }
-        let (meter, mut closed) = (Meter::start()?, 0);
+        let meter = Meter::start()?;
+        let mut closed = 0;
         for step in 0..TICKS {
             closed += tick(
                 active,
@@ -258,7 +257,8 @@ pub fn broker(options: &Options, targets: &mut Targets) -> Result<()> {
             closes_segments,
         });
         let run = Stage::new([Log::linked(1, 16 * KIB)])?.run(Model::s3(), &job)?;
-        let (closed, label) = (run.samples[0], format!("{partitions}, {active}"));
+        let closed = run.samples[0];
+        let label = format!("{partitions}, {active}");
         let others = (run.requests() - OWN_REQUESTS * closed) / run.seconds;
         let row = [
             run.samples[1] / partitions as f64,

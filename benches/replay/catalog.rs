@@ -45,7 +45,8 @@ impl Catalog {
     pub async fn measure(self) -> Result<Run> {
         let (Self::Tier(log) | Self::Load(log) | Self::Follow(log) | Self::DeleteHalf(log)) = self;
         let segue = child::open(PrefetchOptions::default()).await?;
-        let (before, mut meter) = (resident("self", "VmRSS")?, Meter::start()?);
+        let before = resident("self", "VmRSS")?;
+        let mut meter = Meter::start()?;
         let remote = segue.log(&log.name()).await?;
         remote.view().await?;
         let grown = resident("self", "VmRSS")?.saturating_sub(before);
@@ -72,7 +73,8 @@ impl Catalog {
 }
 
 async fn tier(log: Log, remote: &RemoteLog) -> Result<()> {
-    let (root, mut offset) = (tempfile::tempdir()?, log.end_offset());
+    let root = tempfile::tempdir()?;
+    let mut offset = log.end_offset();
     let dir = root.path().join(log.name());
     fs::create_dir(&dir)?;
     let file = |base: i64| dir.join(format!("{base:020}.log"));
@@ -183,7 +185,9 @@ pub fn catalog(options: &Options, targets: &mut Targets) -> Result<()> {
             delete: deleted.seconds,
         });
     }
-    let (few, many, more) = (&linear[0], &linear[1], (sizes[1].0 - sizes[0].0) as f64);
+    let few = &linear[0];
+    let many = &linear[1];
+    let more = (sizes[1].0 - sizes[0].0) as f64;
     targets.under(
         "Resident bytes for each further segment",
         (many.bytes - few.bytes) / more,

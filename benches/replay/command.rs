@@ -32,7 +32,8 @@ fn cat(stage: &Stage, log: Log, mode: PrefetchMode) -> Result<Run> {
     command
         .args(["--prefetch", &mode.to_string()])
         .stdout(Stdio::piped());
-    let (before, began) = (stage.server.stats(), Instant::now());
+    let before = stage.server.stats();
+    let began = Instant::now();
     let mut child = command.spawn()?;
     let drained = drain(&mut child, log);
     let status = child.wait()?;
@@ -53,7 +54,8 @@ fn cat(stage: &Stage, log: Log, mode: PrefetchMode) -> Result<Run> {
 fn drain(child: &mut Child, log: Log) -> Result<Run> {
     let mut output = child.stdout.take().ok_or("the child has no pipe")?;
     let mut buffer = vec![0; MIB as usize];
-    let (mut run, mut next_sample) = (Run::default(), 0);
+    let mut run = Run::default();
+    let mut next_sample = 0;
     loop {
         let count = output.read(&mut buffer)?;
         if count == 0 {
@@ -117,8 +119,11 @@ pub fn discarding(stage: &Stage, log: Log, budget: u64) -> Result<Run> {
     command
         .args(["--memory", &budget.to_string()])
         .stdout(Stdio::null());
-    let (before, cpu, began) = (stage.server.stats(), children_seconds()?, Instant::now());
-    let (mut child, mut peak_rss) = (command.spawn()?, 0);
+    let before = stage.server.stats();
+    let cpu = children_seconds()?;
+    let began = Instant::now();
+    let mut child = command.spawn()?;
+    let mut peak_rss = 0;
     let status = loop {
         peak_rss = resident(child.id(), "VmHWM").unwrap_or(peak_rss);
         match child.try_wait()? {
@@ -126,7 +131,8 @@ pub fn discarding(stage: &Stage, log: Log, budget: u64) -> Result<Run> {
             None => std::thread::sleep(std::time::Duration::from_millis(5)),
         }
     };
-    let (seconds, server) = (began.elapsed().as_secs_f64(), stage.server.stats() - before);
+    let seconds = began.elapsed().as_secs_f64();
+    let server = stage.server.stats() - before;
     if !status.success() || server.data_bytes < log.bytes() {
         return Err(format!("segue cat did not read the log ({status})").into());
     }

@@ -64,7 +64,8 @@ impl Crowd {
     pub async fn measure(self) -> Result<Run> {
         let options = PrefetchOptions::default().mode(self.mode.parse()?);
         let segue = child::open(options).await?;
-        let (mut walks, mut delivered) = (Vec::new(), 0);
+        let mut walks = Vec::new();
+        let mut delivered = 0;
         for member in self.members {
             walks.push(member.walk(segue.clone(), Source::new(member.log)?));
             delivered += member.log.bytes();
@@ -205,7 +206,8 @@ pub fn near(options: &Options, targets: &mut Targets) -> Result<()> {
         let job = Crowd::job(members, PrefetchMode::Across);
         enter(&count.to_string(), &stage, options.seeds, &job)
     };
-    let (one, all) = (crowd(1)?, crowd(NEAR)?);
+    let one = crowd(1)?;
+    let all = crowd(NEAR)?;
     let cost = all.median(downloaded) / one.median(downloaded);
     targets.at_most(
         format!("Bytes downloaded, {NEAR} readers / one"),
@@ -229,7 +231,8 @@ impl Stalled {
         let segue = child::open(PrefetchOptions::default().memory(self.budget)).await?;
         let mut idle = JoinSet::new();
         for partition in 1..=IDLE_READERS {
-            let (log, stays) = (self.log.partition(partition), partition.is_multiple_of(2));
+            let log = self.log.partition(partition);
+            let stays = partition.is_multiple_of(2);
             idle.spawn(go_idle(segue.clone(), log, stays));
         }
         let mut open = Vec::new();

@@ -150,7 +150,8 @@ impl Client {
     }
 
     async fn read(self, source: Source, reads: u64, seed: u64) -> Result<Vec<f64>> {
-        let (log, mut rng) = (source.log, StdRng::seed_from_u64(seed));
+        let log = source.log;
+        let mut rng = StdRng::seed_from_u64(seed);
         let mut times = Vec::new();
         for _ in 0..reads {
             let segment = rng.random_range(0..log.segments);
@@ -199,7 +200,8 @@ pub fn random(options: &Options, targets: &mut Targets) -> Result<()> {
         "Peak RSS, MiB",
     ];
     report::header("Reader", &figures);
-    let (stage, reads) = (Stage::new([log])?, options.pick(50, 25));
+    let stage = Stage::new([log])?;
+    let reads = options.pick(50, 25);
     let enter = |label: &str, plain: bool| -> Result<(f64, Runs)> {
         let runs = Runs::over(options.seeds, |seed| {
             let job = Job::Random(Random {
@@ -254,7 +256,8 @@ impl FirstRecord {
 
     /// Its one sample is the seconds that the catalog took to load.
     pub async fn measure(self) -> Result<Run> {
-        let (name, offset) = (self.log.name(), self.offset);
+        let name = self.log.name();
+        let offset = self.offset;
         let segue = child::open(PrefetchOptions::default()).await?;
         let mut meter = Meter::start()?;
         let remote = segue.log(&name).await?;

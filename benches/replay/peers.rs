@@ -40,7 +40,8 @@ pub fn open() -> Result<AmazonS3> {
 /// One streaming GET for each segment, one after another.
 pub fn streaming(store: AmazonS3, log: Log) -> Pieces {
     let open = move |segment: u64| {
-        let (store, path) = (store.clone(), Path::from(log.key(segment)));
+        let store = store.clone();
+        let path = Path::from(log.key(segment));
         async move { store.get(&path).await.map(|object| object.into_stream()) }
     };
     let bodies = stream::iter(0..log.segments).then(open);

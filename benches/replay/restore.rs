@@ -18,7 +18,8 @@ pub fn restore(options: &Options, targets: &mut Targets) -> Result<()> {
         "restore",
         "From the start of the command to its exit, for one broker. The bucket has no summaries.",
     );
-    let (log, partitions) = (Log::linked(SEGMENTS, 16 * KIB), options.pick(1000, 100));
+    let log = Log::linked(SEGMENTS, 16 * KIB);
+    let partitions = options.pick(1000, 100);
     let stage = Stage::new((0..partitions).map(|number| log.partition(number)))?;
     let node = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     fs::write(
@@ -39,7 +40,8 @@ pub fn restore(options: &Options, targets: &mut Targets) -> Result<()> {
     // The model reads a folder's names once.
     stage.server.set_model(Model::instant());
     let mut run = || -> Result<_> {
-        let (before, began) = (stage.server.stats(), Instant::now());
+        let before = stage.server.stats();
+        let began = Instant::now();
         let output = command.output()?;
         if !output.status.success() {
             return Err(String::from_utf8_lossy(&output.stderr).into());
@@ -51,10 +53,8 @@ pub fn restore(options: &Options, targets: &mut Targets) -> Result<()> {
     let (seconds, stats) = run()?;
 
     report::header("Partitions", &["Seconds", "Requests", "GETs of data"]);
-    let (label, data_gets) = (
-        format!("{partitions} of {SEGMENTS} segments"),
-        stats.data_gets as f64,
-    );
+    let label = format!("{partitions} of {SEGMENTS} segments");
+    let data_gets = stats.data_gets as f64;
     report::row(&label, &[seconds, stats.requests as f64, data_gets]);
     targets.under(format!("{label}: seconds"), seconds, 60.0);
     targets.at_most(format!("{label}: GETs of data"), data_gets, 0.0);

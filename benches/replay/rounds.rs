@@ -85,19 +85,24 @@ impl Rounds {
                 answered: Instant::now(),
             });
         }
-        let (threads, mut rng) = (Arc::new(Semaphore::new(THREADS)), StdRng::seed_from_u64(0));
-        let (meter, mut delivered, mut unserved) = (Meter::start()?, 0, Duration::ZERO);
+        let threads = Arc::new(Semaphore::new(THREADS));
+        let mut rng = StdRng::seed_from_u64(0);
+        let meter = Meter::start()?;
+        let mut delivered = 0;
+        let mut unserved = Duration::ZERO;
         while !cursors.is_empty() && meter.elapsed() < self.time {
-            let (deadline, (answer, mut answers)) =
-                (Instant::now() + DEADLINE, mpsc::unbounded_channel());
+            let deadline = Instant::now() + DEADLINE;
+            let (answer, mut answers) = mpsc::unbounded_channel();
             let mut served = Vec::new();
             for (index, cursor) in cursors.iter().enumerate() {
                 let Ok(thread) = timeout_at(deadline, threads.clone().acquire_owned()).await else {
                     break;
                 };
-                let (segue, remote, answer) =
-                    (segue.clone(), cursor.remote.clone(), answer.clone());
-                let (position, step_back) = (cursor.position, rng.random_range(STEP_BACK));
+                let segue = segue.clone();
+                let remote = cursor.remote.clone();
+                let answer = answer.clone();
+                let position = cursor.position;
+                let step_back = rng.random_range(STEP_BACK);
                 tokio::spawn(async move {
                     let outcome = remote.fetch(&segue, position, step_back).await;
                     // The round may be over.
@@ -127,7 +132,8 @@ impl Rounds {
 
 impl Remote {
     async fn fetch(&self, segue: &Segue, position: u64, step_back: u64) -> Result<()> {
-        let (segment, start) = (position / SEGMENT, position % SEGMENT);
+        let segment = position / SEGMENT;
+        let start = position % SEGMENT;
         let indexes = || self.source.fetch_indexes(segue, segment);
         self.indexed[segment as usize]
             .get_or_try_init(indexes)
@@ -197,10 +203,8 @@ pub fn rounds(options: &Options, targets: &mut Targets) -> Result<()> {
                 runs.peak_rss(),
             ];
             report::row(&label, &row);
-            let (share, least) = (
-                100.0 * row[0] / f64::from(link),
-                if link < 600 { 90.0 } else { 85.0 },
-            );
+            let share = 100.0 * row[0] / f64::from(link);
+            let least = if link < 600 { 90.0 } else { 85.0 };
             targets.at_least(format!("{label}: % of the link"), share, least);
             targets.at_most(format!("{label}: downloaded / delivered"), row[1], 1.05);
             targets.at_most(format!("{label}: requests a GiB"), row[2], 1500.0);

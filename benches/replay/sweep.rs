@@ -65,7 +65,8 @@ pub fn sweep(options: &Options, targets: &mut Targets) -> Result<()> {
         {
             for (budget, pair) in BUDGETS.into_iter().zip(rates[1..].chunks(2)) {
                 let label = format!("{link} MiB/s, {partitions}, {} MiB", mib(budget));
-                let (rate, ratio) = (pair[0], pair[0] / pair[1].max(rates[0]));
+                let rate = pair[0];
+                let ratio = pair[0] / pair[1].max(rates[0]);
                 report::row(&label, &[rate, pair[1], rates[0]]);
                 if ratio < LEAST_RATIO {
                     targets.at_least(
@@ -176,12 +177,16 @@ fn draw(cells: &[Cell]) -> Result<String> {
             .iter()
             .filter(|budget| **budget < cell.budget)
             .count();
-        let (x, y) = (LEFT + column * CELL.0, panel + 40 + row * CELL.1);
-        let (colour, strength) = match cell.ratio >= LEAST_RATIO {
-            true => ("#2f81f7", 0.4 * cell.rate / f64::from(cell.link)),
-            false => ("#d9650f", 0.4),
+        let x = LEFT + column * CELL.0;
+        let y = panel + 40 + row * CELL.1;
+        let (colour, strength) = if cell.ratio >= LEAST_RATIO {
+            ("#2f81f7", 0.4 * cell.rate / f64::from(cell.link))
+        } else {
+            ("#d9650f", 0.4)
         };
-        let (width, height, middle) = (CELL.0 - 2, CELL.1 - 2, x + CELL.0 / 2);
+        let width = CELL.0 - 2;
+        let height = CELL.1 - 2;
+        let middle = x + CELL.0 / 2;
         writeln!(
             svg,
             r#"<rect x="{x}" y="{y}" width="{width}" height="{height}" fill="{colour}" fill-opacity="{strength:.2}"/>"#

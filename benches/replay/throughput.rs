@@ -88,7 +88,8 @@ impl FlatOut {
 
     /// It has no samples.
     pub async fn measure(self) -> Result<Run> {
-        let (log, memory) = (self.log, self.memory);
+        let log = self.log;
+        let memory = self.memory;
         let mut pieces = match self.contender {
             Contender::Segue => prefetched(log, memory).await?,
             Contender::Streaming => peers::streaming(peers::open()?, log),
@@ -139,9 +140,11 @@ async fn prefetched(log: Log, memory: u64) -> Result<Pieces> {
         .successors(segments.clone());
     let segue = child::open(options).await?;
     let open = move |index: usize| {
-        let (segue, segments) = (segue.clone(), segments.clone());
+        let segue = segue.clone();
+        let segments = segments.clone();
         async move {
-            let (meta, next) = (&segments[index], segments.get(index + 1));
+            let meta = &segments[index];
+            let next = segments.get(index + 1);
             segue.fetch_log_segment(meta, next, 0, None).await
         }
     };
@@ -155,7 +158,8 @@ pub async fn read_batches(log: Log, budget: u64) -> Result<Run> {
     let remote = segue.log_by_id(log.id()?).await?;
     let meter = Meter::start()?;
     let mut batches = remote.batches(0);
-    let (mut delivered, mut offset) = (0, 0);
+    let mut delivered = 0;
+    let mut offset = 0;
     while let Some(batch) = batches.try_next().await? {
         if batch.base_offset() != offset {
             return Err(format!("the batch at offset {offset} was passed over").into());
@@ -222,7 +226,8 @@ struct Standing {
 /// Tunes the peers, then runs them all and segue at equal memory, and prints a table.
 fn contest(title: &str, log: Log, model: &Model, seeds: u64) -> Result<Standing> {
     println!("\n### {title}\n");
-    let (stage, job) = (Stage::new([log])?, FlatOut::new(log, TIGHT_BUDGET));
+    let stage = Stage::new([log])?;
+    let job = FlatOut::new(log, TIGHT_BUDGET);
     let inside = job.tuned(Ranged::Inside, &stage, model)?;
     let pipeline = job.tuned(Ranged::Pipeline, &stage, model)?;
     let hedged = job.tuned(Ranged::Hedged, &stage, model)?;
@@ -285,15 +290,14 @@ pub fn command(options: &Options, targets: &mut Targets) -> Result<()> {
     report::section("command", format!("{} {about}", terms(options.seeds)));
     for size in [MIB, 16 * MIB, 128 * MIB] {
         let log = Log::real(segments(options, size), size);
-        let (stage, model) = (Stage::new([log])?, Model::s3());
+        let stage = Stage::new([log])?;
+        let model = Model::s3();
         let job = FlatOut {
             check_content: false,
             ..FlatOut::new(log, TIGHT_BUDGET)
         };
-        let (label, peer) = (
-            format!("Segments of {} MiB", mib(size)),
-            job.tuned(Ranged::Hedged, &stage, &model)?,
-        );
+        let label = format!("Segments of {} MiB", mib(size));
+        let peer = job.tuned(Ranged::Hedged, &stage, &model)?;
         header(&label);
         let hedged = stage.runs(&model, options.seeds, &Job::FlatOut(job.by(peer, None)))?;
         row(peer, &hedged);
@@ -380,7 +384,8 @@ pub fn cpu(options: &Options, targets: &mut Targets) -> Result<()> {
     );
     let log = Log::real(segments(options, 16 * MIB), 16 * MIB);
     let unchecked = log.without_checksums();
-    let (stage, model) = (Stage::new([log, unchecked])?, Model::s3());
+    let stage = Stage::new([log, unchecked])?;
+    let model = Model::s3();
     let job = FlatOut {
         check_content: false,
         ..FlatOut::new(log, TIGHT_BUDGET)
@@ -412,7 +417,8 @@ pub fn tls(options: &Options, targets: &mut Targets) -> Result<()> {
     );
     report::section("tls", about);
     let log = Log::real(2 * segments(options, 128 * MIB), 128 * MIB);
-    let (stage, model) = (Stage::new([log])?.with_tls(), Model::slow_connections());
+    let stage = Stage::new([log])?.with_tls();
+    let model = Model::slow_connections();
     let job = FlatOut {
         check_content: false,
         ..FlatOut::new(log, DEFAULT_BUDGET)

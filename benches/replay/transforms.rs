@@ -94,11 +94,10 @@ fn measure(
         reader: Reader::Kafka,
         mode: "across".to_owned(),
     }))?;
-    let (flat, tight) = (
-        runs(Job::Batches(log, DEFAULT_BUDGET))?,
-        runs(Job::Batches(log, TIGHT_BUDGET))?,
-    );
-    let (border_ms, cpu) = (Waits::of(&paced).borders.median(), flat.median(cpu_per_gib));
+    let flat = runs(Job::Batches(log, DEFAULT_BUDGET))?;
+    let tight = runs(Job::Batches(log, TIGHT_BUDGET))?;
+    let border_ms = Waits::of(&paced).borders.median();
+    let cpu = flat.median(cpu_per_gib);
     let rates = [&flat, &tight].map(|runs| runs.median(Run::rate));
     report::row(
         name,
@@ -167,8 +166,10 @@ fn decoding_cost(segment: &[u8], chunk: u64, compressed: bool) -> Result<f64> {
     }
     key.seal_in_place_append_tag(nonce(), Aad::empty(), &mut stored)
         .map_err(|_| "not sealed")?;
-    let (mut decompressor, mut out) = (zstd::bulk::Decompressor::new()?, vec![0; chunk as usize]);
-    let (mut copy, mut seconds) = (stored.clone(), 0.0);
+    let mut decompressor = zstd::bulk::Decompressor::new()?;
+    let mut out = vec![0; chunk as usize];
+    let mut copy = stored.clone();
+    let mut seconds = 0.0;
     for _ in 0..GIB / chunk {
         copy.copy_from_slice(&stored);
         let began = Instant::now();
@@ -193,12 +194,12 @@ pub struct Scattered {
 impl Scattered {
     /// What it calls delivered is the chunks that those reads touch.
     pub async fn measure(self) -> Result<Run> {
-        let (segue, source) = (
-            child::open(PrefetchOptions::default()).await?,
-            Source::new(self.log)?,
-        );
+        let segue = child::open(PrefetchOptions::default()).await?;
+        let source = Source::new(self.log)?;
         segue.snapshot(&self.log.id()?).await?;
-        let (meter, mut rng, mut chunks) = (Meter::start()?, StdRng::seed_from_u64(0), 0);
+        let meter = Meter::start()?;
+        let mut rng = StdRng::seed_from_u64(0);
+        let mut chunks = 0;
         for segment in 0..self.log.segments {
             let start = rng.random_range(0..self.log.segment_bytes - SCATTERED_BYTES);
             source

@@ -29,7 +29,8 @@ impl Upload {
     /// It has no samples.
     pub async fn measure(self) -> Result<Run> {
         let segue = child::open(PrefetchOptions::default()).await?;
-        let (segments, data) = (self.log.metadata()?, LogSegmentData::new(self.file));
+        let segments = self.log.metadata()?;
+        let data = LogSegmentData::new(self.file);
         let meter = Meter::start()?;
         segue.copy_log_segment_data(&segments[0], &data).await?;
         let run = meter.stop(self.log.bytes(), Vec::new())?;

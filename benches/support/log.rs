@@ -84,7 +84,8 @@ impl RecordFormat for HostFormat {
 
     fn entry(&self, bytes: &[u8]) -> segue::Result<Option<Entry>> {
         Ok(bytes.get(..12).map(|mut fields| {
-            let (first, size) = (fields.get_i64(), fields.get_u32() as usize + 12);
+            let first = fields.get_i64();
+            let size = fields.get_u32() as usize + 12;
             Entry::new(size, first..=first + RECORDS as i64 - 1).max_timestamp(TIMESTAMP)
         }))
     }
@@ -202,7 +203,8 @@ impl Log {
     /// Fails unless `bytes` are what the log has at `position`, counted over all its segments.
     pub fn check(self, mut position: u64, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
-            let (segment, at) = (position / self.segment_bytes, position % self.segment_bytes);
+            let segment = position / self.segment_bytes;
+            let at = position % self.segment_bytes;
             let (offset, rest) = batch(self.file(segment) * self.batches() + at / BATCH);
             let in_batch = (at % BATCH) as usize;
             let expected = match in_batch.checked_sub(offset.len()) {
@@ -222,7 +224,8 @@ impl Log {
 
     /// Fails unless `delivered` is the size of the whole log.
     pub fn check_length(self, delivered: u64) -> Result<()> {
-        let (name, size) = (self.name(), self.bytes());
+        let name = self.name();
+        let size = self.bytes();
         if delivered != size {
             return Err(format!("{name}: {delivered} bytes were delivered of {size}").into());
         }
@@ -275,7 +278,8 @@ impl Log {
     /// As in Kafka, each batch but the first has an entry in both indexes. Nothing here seeks by
     /// time, so of the time index only the size is true.
     fn indexes(self) -> (Vec<u8>, Value, [u32; 5]) {
-        let (mut offsets, mut times) = (Vec::<u8>::new(), Vec::<u8>::new());
+        let mut offsets = Vec::<u8>::new();
+        let mut times = Vec::<u8>::new();
         for number in 1..self.batches() {
             let last_offset = ((number + 1) * RECORDS - 1) as u32;
             offsets.put_u32(last_offset);
@@ -300,7 +304,8 @@ impl Log {
     }
 
     fn manifest(self, segment: u64, spans: &Value, checksums: Value) -> String {
-        let (size, start) = (self.segment_bytes, self.start_offset(segment));
+        let size = self.segment_bytes;
+        let start = self.start_offset(segment);
         let partition = json!({
             "topicId": self.topic_id(),
             "topicPartition": { "topic": self.topic(), "partition": self.partition },
@@ -365,7 +370,8 @@ impl Log {
     }
 
     fn stem(self, segment: u64) -> String {
-        let (start, id) = (self.start_offset(segment), segment_id(segment));
+        let start = self.start_offset(segment);
+        let id = segment_id(segment);
         format!("{}/{start:020}-{id}", self.folder())
     }
 

@@ -32,7 +32,8 @@ pub struct Options {
 impl Options {
     /// Reads this process's arguments.
     pub fn parse() -> Result<Self> {
-        let (mut options, mut seeds) = (Self::default(), None);
+        let mut options = Self::default();
+        let mut seeds = None;
         let mut args = env::args().skip(1).filter(|arg| arg != "--bench");
         while let Some(arg) = args.next() {
             match arg.as_str() {

@@ -53,7 +53,8 @@ impl Source {
         length: Option<u64>,
     ) -> Result<Fetch> {
         let index = segment as usize;
-        let (meta, next) = (&self.segments[index], self.segments.get(index + 1));
+        let meta = &self.segments[index];
+        let next = self.segments.get(index + 1);
         let end = length.map(|length| start + length);
         let last = end.map(|end| end - 1);
         Ok(Fetch {
@@ -105,7 +106,9 @@ impl Fetch {
                 if self.position == self.end {
                     break;
                 }
-                let (name, at, end) = (self.log.name(), self.position, self.end);
+                let name = self.log.name();
+                let at = self.position;
+                let end = self.end;
                 return Err(format!("{name}: a stream ended at {at} and not at {end}").into());
             };
             let began = Instant::now();
@@ -177,7 +180,9 @@ async fn read_pages(segue: &Segue, log: Log, pause: Duration) -> Result<Vec<f64>
     if log.is_hosts {
         remote = remote.format(&HostFormat);
     }
-    let (mut offset, mut position, mut waits) = (0, 0, Vec::new());
+    let mut offset = 0;
+    let mut position = 0;
+    let mut waits = Vec::new();
     while offset < log.end_offset() {
         let began = Instant::now();
         let page = remote.read(offset, FETCH as usize).await?;
@@ -248,7 +253,8 @@ impl Waits {
 
     /// Parts the samples of `runs`.
     pub fn of(runs: &Runs) -> Self {
-        let (mut borders, mut others) = (Vec::new(), Vec::new());
+        let mut borders = Vec::new();
+        let mut others = Vec::new();
         for run in &runs.0 {
             for (number, wait) in run.samples.iter().enumerate().skip(1) {
                 if number.is_multiple_of(Self::PER_SEGMENT) {

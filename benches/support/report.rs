@@ -52,7 +52,8 @@ impl Targets {
     }
 
     fn add(&mut self, what: impl Display, measured: f64, (bound, limit): (&str, f64), met: bool) {
-        let (measured, limit) = (figure(measured), figure(limit));
+        let measured = figure(measured);
+        let limit = figure(limit);
         let verdict = if met { "met" } else { "MISSED" };
         self.0.push(format!(
             "| {what} | {measured} | {bound} {limit} | {verdict} |"

@@ -134,10 +134,8 @@ pub fn side_by_side<T: Sync>(
     measure: impl Fn(&T) -> Result<Run> + Sync,
 ) -> Result<Vec<Run>> {
     const EASY_MIB_PER_S: u32 = 400;
-    let (queue, done) = (
-        Mutex::new(cases.iter().enumerate()),
-        Mutex::new(BTreeMap::new()),
-    );
+    let queue = Mutex::new(cases.iter().enumerate());
+    let done = Mutex::new(BTreeMap::new());
     let next = || queue.lock().next();
     std::thread::scope(|scope| {
         for _ in 0..(EASY_MIB_PER_S / link).max(1) {

@@ -176,7 +176,8 @@ impl LogSource for HotLog {
     async fn read(&self, offset: i64, max_bytes: usize) -> segue::Result<Page> {
         let log = self.contents.borrow();
         log.view().check(Position::at(offset))?;
-        let (mut page, mut bytes) = (Page::new(Vec::new(), offset), 0);
+        let mut page = Page::new(Vec::new(), offset);
+        let mut bytes = 0;
         for batch in log
             .batches
             .iter()

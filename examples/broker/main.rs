@@ -46,7 +46,8 @@ impl Partition {
     async fn elect(&mut self) -> Outcome {
         let rank = |broker: &usize| (self.replicas[*broker].hot.end(), *broker != self.leader);
         self.leader = (0..2).max_by_key(rank).unwrap_or(0);
-        let (leader, follower) = (&self.replicas[self.leader], &self.replicas[1 - self.leader]);
+        let leader = &self.replicas[self.leader];
+        let follower = &self.replicas[1 - self.leader];
         let latest = leader
             .hot
             .history()
@@ -109,10 +110,8 @@ pub async fn run(root: &Path, transactions: usize) -> Outcome {
         )?);
     }
     let now = i64::try_from(SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis())?;
-    let (commit, abort) = (
-        BatchBuilder::commit(0, 0, PRODUCER, now)?,
-        BatchBuilder::abort(0, 0, PRODUCER, now)?,
-    );
+    let commit = BatchBuilder::commit(0, 0, PRODUCER, now)?;
+    let abort = BatchBuilder::abort(0, 0, PRODUCER, now)?;
 
     let mut partitions = Vec::new();
     for number in 0..PARTITIONS {
@@ -136,7 +135,8 @@ pub async fn run(root: &Path, transactions: usize) -> Outcome {
     }
 
     for step in 0..transactions {
-        let (number, commits) = (step % PARTITIONS, step % 5 != 0);
+        let number = step % PARTITIONS;
+        let commits = step % 5 != 0;
         let partition = &mut partitions[number];
         let value = if commits { "kept" } else { "aborted" };
         let data = BatchBuilder::new(0, 0).transactional(PRODUCER);
@@ -167,7 +167,8 @@ pub async fn run(root: &Path, transactions: usize) -> Outcome {
             .run(&standby)
             .await?;
 
-        let (mut offset, stable) = (0, leader.log.last_stable_offset().await?);
+        let mut offset = 0;
+        let stable = leader.log.last_stable_offset().await?;
         while offset < stable {
             let page = leader.log.read_committed(offset, PAGE_BYTES).await?;
             for batch in page.batches.iter().filter(|batch| !batch.is_control()) {

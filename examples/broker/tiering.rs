@@ -35,9 +35,10 @@ impl Replica {
     }
 
     pub fn elected(&self, leads: bool) {
-        match leads {
-            true => self.tiering.lead(self.hot.history()),
-            false => self.tiering.follow(self.hot.history()),
+        if leads {
+            self.tiering.lead(self.hot.history())
+        } else {
+            self.tiering.follow(self.hot.history())
         }
     }
 

@@ -30,7 +30,8 @@ pub fn payload(offset: i64) -> String {
 }
 
 async fn replicate(buffer: ReadBuffer) -> segue::Result<Vec<String>> {
-    let (mut position, mut payloads) = (Position::at(0), Vec::new());
+    let mut position = Position::at(0);
+    let mut payloads = Vec::new();
     while position.offset < MESSAGES {
         buffer.wait(position).await?;
         let delivery = buffer.read(position, 4 << 10).await?;
@@ -44,7 +45,8 @@ async fn replicate(buffer: ReadBuffer) -> segue::Result<Vec<String>> {
 
 /// Returns what each replica received.
 pub async fn run(folder: &Path) -> Result<[Vec<String>; 2], Box<dyn Error>> {
-    let (store, id) = (folder.join("bucket"), Uuid::random());
+    let store = folder.join("bucket");
+    let id = Uuid::random();
     std::fs::create_dir(&store)?;
     let local = Local::create(folder.join("log"), TopicIdPartition::new(id, "orders", 0)?)?;
     let local = Arc::new(local);

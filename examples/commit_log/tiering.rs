@@ -27,7 +27,8 @@ impl RecordFormat for Messages {
 
     fn entry(&self, mut bytes: &[u8]) -> Result<Option<Entry>> {
         Ok((bytes.len() >= HEADER_SIZE).then(|| {
-            let (offset, size) = (bytes.get_i64_le(), bytes.get_u32_le());
+            let offset = bytes.get_i64_le();
+            let size = bytes.get_u32_le();
             Entry::new(HEADER_SIZE + size as usize, offset..=offset)
         }))
     }

@@ -99,7 +99,8 @@ pub(crate) fn rows(old: &LogStates, new: &LogStates) -> Vec<CutRow> {
 
 /// The logs after `cuts`, which begin with a base cut.
 pub(crate) fn replay(cuts: &[Cut]) -> LogStates {
-    let (mut logs, now) = (LogStates::new(), cuts.last().map(|cut| cut.time));
+    let mut logs = LogStates::new();
+    let now = cuts.last().map(|cut| cut.time);
     for row in cuts.iter().flat_map(|cut| &cut.rows) {
         let log = logs.entry(row.partition.clone()).or_default();
         log.offsets = row.offsets.clone();

@@ -183,7 +183,8 @@ impl Metadata {
                 self.keep(kind, identity.as_bytes(), (!is_removed).then_some(record));
             }
             kind::USER | kind::REMOVE_USER => {
-                let (name, mechanism) = (take_text(fields, true)??, fields.first()?);
+                let name = take_text(fields, true)??;
+                let mechanism = fields.first()?;
                 let identity = format!("the user {name} (SCRAM mechanism {mechanism})");
                 if keeps_secrets {
                     self.keep(
@@ -231,7 +232,8 @@ impl Metadata {
 
     fn apply_setting(&mut self, fields: &mut &[u8], keeps_secrets: bool) -> Option<()> {
         let resource = fields.try_get_u8().ok()?;
-        let (owner, name) = (take_text(fields, true)??, take_text(fields, true)??);
+        let owner = take_text(fields, true)??;
+        let name = take_text(fields, true)??;
         let value = take_text(fields, true)?;
         let is_known = || NOT_SECRET.iter().any(|start| name.starts_with(start));
         // One broker's settings and a reassignment's throttles mean nothing to other brokers.
@@ -257,10 +259,8 @@ impl Metadata {
     }
 
     fn keep(&mut self, kind: u8, identity: &[u8], record: Option<&[u8]>) {
-        let (all, identity) = (
-            self.records.entry(kind).or_default(),
-            BASE64_STANDARD.encode(identity),
-        );
+        let all = self.records.entry(kind).or_default();
+        let identity = BASE64_STANDARD.encode(identity);
         match record {
             Some(record) => all.insert(identity, BASE64_STANDARD.encode(record)),
             None => all.remove(&identity),
@@ -278,7 +278,8 @@ impl Metadata {
 
 /// A record's type and its message.
 pub(crate) fn split(mut record: &[u8]) -> Option<(u8, &[u8])> {
-    let (_frame, kind) = (take_unsigned(&mut record)?, take_unsigned(&mut record)?);
+    let _frame = take_unsigned(&mut record)?;
+    let kind = take_unsigned(&mut record)?;
     take_unsigned(&mut record)?;
     Some((u8::try_from(kind).unwrap_or(u8::MAX), record))
 }

@@ -88,10 +88,8 @@ pub(crate) fn owner_key(id: Uuid) -> TopicKey {
 impl Backup {
     /// The backups in a bucket. There are several only if clusters share its prefix.
     pub async fn all(bucket: &Bucket) -> Result<Vec<Self>> {
-        let (is_backups, mut owners) = (
-            |topic: &TopicKey| *topic.name == *REMOTE_LOG_METADATA,
-            BTreeMap::new(),
-        );
+        let is_backups = |topic: &TopicKey| *topic.name == *REMOTE_LOG_METADATA;
+        let mut owners = BTreeMap::new();
         for (topic, owner) in bucket.owners().all(is_backups).await? {
             owners.insert(topic.id, owner?);
         }
@@ -124,7 +122,8 @@ impl Backup {
         let Some(point) = self.point(i64::MAX).await? else {
             return Ok(None);
         };
-        let (mut brokers, mut missed) = (BTreeMap::new(), Vec::new());
+        let mut brokers = BTreeMap::new();
+        let mut missed = Vec::new();
         for (node_id, cut) in &point.cuts {
             let broker = BrokerStatus {
                 node_id: *node_id,
@@ -159,7 +158,8 @@ impl Backup {
     /// The cluster at the last cut by `until`. It is an ancestor, if that was the one running then.
     pub(crate) async fn point(&self, until: i64) -> Result<Option<Point>> {
         relisting(|| async {
-            let (journals, mut points) = (self.journals().await?, Vec::new());
+            let journals = self.journals().await?;
+            let mut points = Vec::new();
             for (id, owner) in &self.owners {
                 let own = Vec::from_iter(journals.iter().filter(|j| j.backup == *id).cloned());
                 let until = owner.heir.map_or(until, |heir| heir.last_cut.min(until));

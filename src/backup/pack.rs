@@ -50,7 +50,8 @@ impl Draft {
     ) {
         let start = self.body.len() as u64;
         self.body.extend_from_slice(batches);
-        let (bytes, extents) = (start..self.body.len() as u64, &mut self.head.extents);
+        let bytes = start..self.body.len() as u64;
+        let extents = &mut self.head.extents;
         let goes_on = |last: &&mut PackEntry| {
             (&last.partition, last.epoch, last.offsets.end) == (partition, epoch, offsets.start)
         };

@@ -41,7 +41,9 @@ impl Point {
             let states =
                 try_join_all(journals.iter().map(|journal| last_state(journal, until))).await?;
             let mut best = HashMap::<TopicIdPartition, (LogState, usize)>::new();
-            let (mut cuts, mut problems, mut informed) = (Vec::new(), Vec::new(), None);
+            let mut cuts = Vec::new();
+            let mut problems = Vec::new();
+            let mut informed = None;
             for (place, (mut chain, unread)) in states.into_iter().enumerate() {
                 problems.extend(unread);
                 for (partition, log) in cut::replay(&chain) {
@@ -91,7 +93,8 @@ impl Point {
     }
 
     pub(crate) async fn metadata(&self) -> Result<Metadata> {
-        let (journal, time) = (self.journal(), self.informed.1);
+        let journal = self.journal();
+        let time = self.informed.1;
         let object = journal
             .of(Kind::Metadata)
             .rfind(|object| object.time <= time);

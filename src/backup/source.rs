@@ -55,10 +55,8 @@ impl RecordPlaces {
 
     /// With the segments that have been stored since.
     pub(crate) fn with_segments_of(self, stored: &Snapshot) -> Self {
-        let (old, cleaned) = (
-            &self.snapshot,
-            self.snapshot.segments().map(|s| s.event_timestamp()).max(),
-        );
+        let old = &self.snapshot;
+        let cleaned = self.snapshot.segments().map(|s| s.event_timestamp()).max();
         let snapshot = stored
             .as_of(cleaned.unwrap_or(0))
             .cut(old.offsets(), old.history());

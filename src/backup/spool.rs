@@ -195,7 +195,8 @@ impl Spool {
             (pack, extents, bytes)
         };
         let reads = Vec::from_iter(chosen.into_values().map(read));
-        let (mut reads, mut is_whole) = (stream::iter(reads).buffer_unordered(DOWNLOADS), true);
+        let mut reads = stream::iter(reads).buffer_unordered(DOWNLOADS);
+        let mut is_whole = true;
         while let Some((pack, extents, bytes)) = reads.next().await {
             match bytes {
                 Err(error) if error.kind() == ErrorKind::NotFound => is_whole = false,
@@ -222,7 +223,8 @@ impl Spool {
 
     /// Returns the bytes that it has added.
     async fn append(&mut self, extents: Vec<PackEntry>, pieces: Vec<Bytes>) -> Result<u64> {
-        let (file, folder) = (self.file.clone(), self.folder.clone());
+        let file = self.file.clone();
+        let folder = self.folder.clone();
         let sizes = Vec::from_iter(pieces.iter().map(|piece| piece.len() as u64));
         let write = move || {
             let new = || tempfile::tempfile_in(&folder).map(|file| Arc::new(Mutex::new(file)));
@@ -267,9 +269,11 @@ impl Spool {
         let Some(((own, place), file)) = place.zip(self.file.clone()) else {
             return Ok(None);
         };
-        let (offsets, place) = (overlap(own, &offsets), place.clone());
+        let offsets = overlap(own, &offsets);
+        let place = place.clone();
         blocking(move || {
-            let (mut bytes, mut file) = (vec![0; (place.end - place.start) as usize], file.lock());
+            let mut bytes = vec![0; (place.end - place.start) as usize];
+            let mut file = file.lock();
             file.seek(SeekFrom::Start(place.start))?;
             file.read_exact(&mut bytes)?;
             drop(file);

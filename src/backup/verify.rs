@@ -50,7 +50,8 @@ impl Backup {
     /// Reads its packs, cuts and metadata, and looks for the records of its newest time and its oldest. Segments are
     /// [verified](Segue::verify) by themselves.
     pub async fn verify(&self, segue: &Segue) -> Result<BackupCheck> {
-        let (mut check, packs) = (BackupCheck::default(), Packs::list(self).await?);
+        let mut check = BackupCheck::default();
+        let packs = Packs::list(self).await?;
         let reads = Vec::from_iter(packs.all.values().map(|pack| read_pack(pack)));
         let mut reads = stream::iter(reads).buffered(AT_ONCE);
         while let Some(read) = reads.next().await {

@@ -173,7 +173,8 @@ impl TieredPartition {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it leaves a gap after the last one of this
     /// term, if the history has no epoch for it, or if the partition has been stopped.
     pub fn segment_closed(&self, segment: ClosedSegment) -> Result<()> {
-        let (mut inputs, offsets) = (self.0.inputs.lock(), segment.offsets());
+        let mut inputs = self.0.inputs.lock();
+        let offsets = segment.offsets();
         let problem = match inputs.next_offset {
             _ if self.0.stopped.is_cancelled() => "its tiering has been stopped".to_owned(),
             _ if offsets.is_empty() => "it has no offsets".to_owned(),

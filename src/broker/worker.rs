@@ -133,7 +133,8 @@ impl Worker {
 
     /// Makes a pass whenever one is due. It returns only if the bucket has a later leader.
     async fn repeat(&self, job: Job, term: &Term) {
-        let (shared, mut pace) = (&self.partition.0, Pace::default());
+        let shared = &self.partition.0;
+        let mut pace = Pace::default();
         let mut changes = shared.changes.subscribe();
         loop {
             changes.mark_unchanged();
@@ -188,7 +189,8 @@ impl Worker {
         let deleted_below = Some(self.log().deleted_below().await?);
         // The epoch is recorded first, so that an earlier leader finds out before it deletes anything.
         let mut is_due = deleted_below > pace.recorded || pace.loss.is_some();
-        let (mut from, mut left_out) = (0, None);
+        let mut from = 0;
+        let mut left_out = None;
         loop {
             let queued = self.partition.next_untiered(from).filter(|_| !is_due);
             let segment = queued.as_ref().map(|queued| &queued.segment);
@@ -202,7 +204,8 @@ impl Worker {
                 None => return Ok(()),
             };
             (is_due, pace.recorded) = (false, deleted_below);
-            let (problem, mut tiered) = (report.problems().next(), None);
+            let problem = report.problems().next();
+            let mut tiered = None;
             if let Some(queued) = queued {
                 from = queued.number + 1;
                 if snapshot.as_ref().is_some_and(|s| s.has(queued.offsets())) {
@@ -220,10 +223,8 @@ impl Worker {
 
     /// Makes no request unless the catalog says that a segment has expired.
     async fn retain(&self, term: &Term, pace: &mut Pace) -> Result<Option<Duration>> {
-        let (log, interval) = (
-            self.log().under(&term.history),
-            self.limits.retention_interval,
-        );
+        let log = self.log().under(&term.history);
+        let interval = self.limits.retention_interval;
         let policy = self.partition.0.inputs.lock().retention.clone();
         let wait = pace.not_before.map(|at| at.duration_since(Instant::now()));
         if wait.is_some_and(|wait| !wait.is_zero()) && pace.failing.is_none() {
@@ -258,10 +259,8 @@ impl Worker {
             return Ok(Some(pace.next_poll(FIRST_BACKOFF)));
         }
         let _permit = self.limits.listings.acquire().await;
-        let (partition, stored) = (
-            &self.partition,
-            self.log().fresh_snapshot(Depth::from(start)).await?,
-        );
+        let partition = &self.partition;
+        let stored = self.log().fresh_snapshot(Depth::from(start)).await?;
         let snapshot = stored.under(&stored.history().continued_by(&term.history));
         partition.release(term, None, &snapshot);
         while let Some(queued) = partition.next_untiered(0) {
@@ -271,7 +270,8 @@ impl Worker {
                 cause.map_or(Ok(()), |hole| Err(hole.error))?;
                 break;
             }
-            let (history, start) = (&term.history, snapshot.offsets().start);
+            let history = &term.history;
+            let start = snapshot.offsets().start;
             self.tiering.remember(&queued.segment, history, start);
             partition.release(term, Some(queued.number), &snapshot);
         }

@@ -77,10 +77,8 @@ impl HintAudit {
     }
 
     pub(crate) fn append(&mut self, batch: &Batch) -> Result<()> {
-        let (first, last) = (
-            batch.base_offset() - self.base,
-            batch.last_offset() - self.base,
-        );
+        let first = batch.base_offset() - self.base;
+        let last = batch.last_offset() - self.base;
         while let Some((offset, at)) = self.offsets.pop_front_if(|e| e.1 <= self.position) {
             let is_right = at == self.position && offset >= first;
             require(
@@ -141,7 +139,8 @@ impl AbortAudit {
     }
 
     pub(crate) fn append(&mut self, batch: &Batch) -> Result<()> {
-        let (seen, offset) = (self.producers.apply(batch)?, batch.base_offset());
+        let seen = self.producers.apply(batch)?;
+        let offset = batch.base_offset();
         if batch.is_control() {
             let producer_id = batch.producer_id();
             let previous = self.last_markers.insert(producer_id, offset);

@@ -57,7 +57,8 @@ impl BatchBuilder {
         let (base, max) = self.timestamps.unwrap_or((timestamp, timestamp));
         self.timestamps = Some((base, max.max(timestamp)));
 
-        let (attributes, header_count) = (0, 0);
+        let attributes = 0;
+        let header_count = 0;
         let mut record = vec![attributes];
         put_varint(&mut record, timestamp.wrapping_sub(base));
         put_varint(&mut record, self.span);
@@ -91,7 +92,8 @@ impl BatchBuilder {
     /// or its producer id is negative; [`LimitExceeded`](crate::ErrorKind::LimitExceeded) above
     /// [`limits::BATCH_BYTES`].
     pub fn build(self) -> Result<Batch> {
-        let (base_offset, span) = (self.base_offset, self.span);
+        let base_offset = self.base_offset;
+        let span = self.span;
         let fits = base_offset >= 0 && span > 0 && base_offset.checked_add(span).is_some();
         let last_offset_delta = i32::try_from(span - 1).ok().filter(|_| fits);
         let last_offset_delta = last_offset_delta.ok_or_else(|| {

@@ -136,7 +136,8 @@ struct Output {
 
 impl Output {
     fn reserve(&mut self, more: usize) -> Result<()> {
-        let (length, capacity) = (self.bytes.len(), self.bytes.capacity());
+        let length = self.bytes.len();
+        let capacity = self.bytes.capacity();
         if more > self.limit - length {
             return Err(over_limit(self.limit));
         }

@@ -131,7 +131,8 @@ impl Format {
         let Some(entry) = self.ask(|format| format.entry(bytes))? else {
             return Ok(None);
         };
-        let (first, last) = (entry.base_offset, entry.last_offset);
+        let first = entry.base_offset;
+        let last = entry.last_offset;
         if fitting("batch", entry.size, left)? == 0 {
             return Err(Error::corrupt("the batch has the impossible length 0"));
         }

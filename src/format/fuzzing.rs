@@ -179,7 +179,8 @@ mod tests {
 
     /// A valid file of each kind, in the order that `indexes` numbers them.
     fn files() -> [Bytes; 7] {
-        let (mut offsets, mut times) = (Vec::new(), Vec::new());
+        let mut offsets = Vec::new();
+        let mut times = Vec::new();
         for n in 1..5 {
             put_offset_entry(&mut offsets, n * 400, n * 5000);
             put_time_entry(&mut times, i64::from(n) * 400, n);

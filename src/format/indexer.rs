@@ -126,7 +126,8 @@ mod tests {
 
     /// Indexes a segment at offset 100, of 2 KiB batches that span two offsets each.
     fn index(timestamps: &[i64]) -> SegmentIndexer {
-        let (mut indexer, mut producers) = (SegmentIndexer::new(100), ProducerState::default());
+        let mut indexer = SegmentIndexer::new(100);
+        let mut producers = ProducerState::default();
         for (offset, &timestamp) in (100..).step_by(2).zip(timestamps) {
             let builder = BatchBuilder::new(offset, 0).record(timestamp, None, Some(&[0; 1978]));
             let batch = builder.skip(1).build().unwrap();
@@ -139,7 +140,8 @@ mod tests {
     #[test]
     fn an_entry_follows_each_stretch_of_over_4096_bytes() {
         let indexer = index(&[10, 30, 20, 20, 30, 20, 20, 40]);
-        let (mut offsets, mut times) = (Vec::new(), Vec::new());
+        let mut offsets = Vec::new();
+        let mut times = Vec::new();
         put_offset_entry(&mut offsets, 7, 3 * 2048);
         put_offset_entry(&mut offsets, 13, 6 * 2048);
         put_time_entry(&mut times, 30, 3);
@@ -159,7 +161,8 @@ mod tests {
     #[test]
     fn an_abort_is_indexed_in_the_segment_of_its_marker() {
         let mut producers = ProducerState::default();
-        let (mut first, mut second) = (SegmentIndexer::new(0), SegmentIndexer::new(5));
+        let mut first = SegmentIndexer::new(0);
+        let mut second = SegmentIndexer::new(5);
         let data = BatchBuilder::new(0, 0).transactional(7).skip(5).build();
         let marker = BatchBuilder::abort(5, 0, 7, 0);
         first.append(&data.unwrap(), &mut producers).unwrap();

@@ -27,7 +27,8 @@ impl Run {
     /// `batches` are in order, and under 4 GiB in all. `None` if there are none.
     pub(crate) fn of(batches: &[Batch]) -> Option<Self> {
         let offsets = batches.first()?.base_offset()..batches.last()?.next_offset();
-        let (mut table, mut before) = (Vec::new(), (offsets.start, 0, 0));
+        let mut table = Vec::new();
+        let mut before = (offsets.start, 0, 0);
         for batch in batches {
             let epoch = i64::from(batch.epoch());
             let records = batch.is_kafka().then(|| batch.record_count());
@@ -77,14 +78,14 @@ impl Run {
         if crc32c(&self.bytes) != self.crc {
             return None;
         }
-        let (mut data, mut table) = (
-            Bytes::from_owner(self.bytes.clone()),
-            &self.bytes[self.table as usize..],
-        );
-        let (mut batches, mut before) = (Vec::new(), (self.offsets.start, 0_i64, 0));
+        let mut data = Bytes::from_owner(self.bytes.clone());
+        let mut table = &self.bytes[self.table as usize..];
+        let mut batches = Vec::new();
+        let mut before = (self.offsets.start, 0_i64, 0);
         while !table.is_empty() {
             let mut next = || take_varint(&mut table);
-            let (size, base_offset) = (next()? as usize, before.0 + next()?);
+            let size = next()? as usize;
+            let base_offset = before.0 + next()?;
             let last_offset = base_offset + next()?;
             before = (
                 last_offset + 1,

@@ -78,14 +78,16 @@ impl Splitter {
     /// The next batch, if it has at most `room` bytes. An error names its position and offset.
     pub(crate) fn next(&mut self, room: u64) -> Result<Split> {
         self.try_next(room).map_err(|error| {
-            let (position, offset) = (self.position(), self.next_offset());
+            let position = self.position();
+            let offset = self.next_offset();
             error.context(format_args!("position {position}, offset {offset}"))
         })
     }
 
     /// Takes what precedes the segment's first batch, if that is still to come. `None` if it needs more.
     pub(crate) fn header(&mut self) -> Result<Option<Bytes>> {
-        let (format, left) = (self.format, self.left());
+        let format = self.format;
+        let left = self.left();
         if self.bytes.start > 0 || left == 0 {
             return Ok(Some(Bytes::new()));
         }
@@ -112,7 +114,9 @@ impl Splitter {
         let Some(entry) = self.described else {
             return Ok(Split::NeedsMore);
         };
-        let (first, last, size) = (entry.base_offset, entry.last_offset, entry.size as u64);
+        let first = entry.base_offset;
+        let last = entry.last_offset;
+        let size = entry.size as u64;
         let misplaced = |problem: &str| {
             let message = format!("the batch has offsets {first} to {last}, which {problem}");
             Err(Error::corrupt(message))
@@ -134,7 +138,8 @@ impl Splitter {
                 _ => {}
             }
         }
-        let (position, bytes) = (self.bytes.start, self.take(size));
+        let position = self.bytes.start;
+        let bytes = self.take(size);
         self.described = None;
         let checked = self.format.check(&bytes);
         checked.inspect_err(|_| self.bytes.start = position)?;
@@ -143,7 +148,8 @@ impl Splitter {
     }
 
     fn entry_at(&mut self, skip: u64) -> Result<Option<Entry>> {
-        let (format, left) = (self.format, self.left() - skip);
+        let format = self.format;
+        let left = self.left() - skip;
         self.show(skip, |bytes| format.entry(bytes, left))
     }
 

@@ -85,7 +85,8 @@ pub(crate) fn encode_offsets(offsets: &Offsets) -> Bytes {
 /// Reads the topic id from a `partition.metadata`.
 pub(crate) fn parse_partition_metadata(bytes: &[u8]) -> Result<Uuid> {
     let mut lines = lines(bytes)?;
-    let (version, id) = (lines.next(), lines.next());
+    let version = lines.next();
+    let id = lines.next();
     value_of("topic_id", id)
         .filter(|_| value_of("version", version) == Some(VERSION))
         .and_then(|id| id.parse::<Uuid>().ok())

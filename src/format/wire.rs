@@ -102,7 +102,8 @@ pub(crate) fn put_tagged(output: &mut Vec<u8>, fields: &[(u64, Vec<u8>)]) {
 pub(crate) fn take_tagged<'a>(input: &mut &'a [u8]) -> Option<Vec<(u64, &'a [u8])>> {
     let count = take_unsigned(input)?;
     let field = |_| {
-        let (tag, size) = (take_unsigned(input)?, take_unsigned(input)?);
+        let tag = take_unsigned(input)?;
+        let size = take_unsigned(input)?;
         Some((tag, input.split_off(..usize::try_from(size).ok()?)?))
     };
     (0..count).map(field).collect()

@@ -68,7 +68,9 @@ impl ListedSuccessors {
     }
 
     async fn list(&self, key: ListingKey) -> Result<Arc<NameListing>> {
-        let (bucket, listings, own_key) = (self.bucket.clone(), self.listings.clone(), key.clone());
+        let bucket = self.bucket.clone();
+        let listings = self.listings.clone();
+        let own_key = key.clone();
         let load = async move {
             let names = bucket.names_from(&own_key.0, own_key.1).await?;
             let made = Instant::now();
@@ -139,7 +141,8 @@ impl Successors for ListedSuccessors {
             return Ok(None);
         };
         let offsets = segment.offsets().end..next.offsets().end;
-        let (bucket, segment) = (&self.bucket, next);
+        let bucket = &self.bucket;
+        let segment = next;
         Ok(Some(wanted_bytes(bucket, Span { segment, offsets }).await?))
     }
 }

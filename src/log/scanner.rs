@@ -16,7 +16,8 @@ pub(super) fn check_format(format: Format, segment: &RemoteLogSegmentMetadata) -
     let message = if segment.is_opaque() && format.is_kafka() {
         "it is in a broker's own format, and has no record batches".to_owned()
     } else if !segment.is_opaque() && segment.format() != format.stored_name() {
-        let (stored, given) = (name(segment.format()), name(format.stored_name()));
+        let stored = name(segment.format());
+        let given = name(format.stored_name());
         format!("it is in {stored}, and the log was opened with {given}")
     } else {
         return Ok(());
@@ -52,10 +53,8 @@ impl Scanner {
         storage: &dyn RemoteStorageManager,
         segment: &RemoteLogSegmentMetadata,
     ) -> Result<Self> {
-        let (from, bytes) = (
-            Bookmark::start_of(segment),
-            storage.fetch_range(segment, 0, None),
-        );
+        let from = Bookmark::start_of(segment);
+        let bytes = storage.fetch_range(segment, 0, None);
         Self::new(Format::default(), segment.clone(), from, bytes.await?)
     }
 

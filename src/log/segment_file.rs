@@ -143,8 +143,10 @@ impl SegmentFile {
 
     /// Whether the next batch is one that was being written when the writer stopped.
     fn ends_torn(&mut self) -> io::Result<bool> {
-        let (mut tail, length) = (Vec::new(), (self.size - self.position()).min(TAIL));
-        let (position, file) = (self.position(), self.file()?);
+        let mut tail = Vec::new();
+        let length = (self.size - self.position()).min(TAIL);
+        let position = self.position();
+        let file = self.file()?;
         file.seek(SeekFrom::Start(position))?;
         file.take(length).read_to_end(&mut tail)?;
         // Kafka can preallocate a segment, so trailing zeros are ignored.

@@ -139,7 +139,8 @@ impl LogView {
     ///   The source may only be behind, so this is no reason to discard anything.
     pub fn check(&self, position: Position) -> Result<()> {
         let Position { offset, epoch } = position;
-        let (start, end) = (self.start, self.high_watermark);
+        let start = self.start;
+        let end = self.high_watermark;
         if offset < start {
             let message = format!("offset {offset} is below the log start {start}");
             return Err(Error::new(ErrorKind::BelowStart, message).with_offsets(offset..start));
@@ -168,14 +169,16 @@ impl LogView {
 
 /// The error for offsets that a log should have and no segment does.
 pub(crate) fn hole(offsets: Range<i64>) -> Error {
-    let (first, last) = (offsets.start, offsets.end - 1);
+    let first = offsets.start;
+    let last = offsets.end - 1;
     let message = format!("offsets {first} to {last} are missing: no segment has them");
     Error::new(ErrorKind::Missing, message).with_offsets(offsets)
 }
 
 /// Checks a batch's epoch, which its CRC does not cover. Kafka's -1 is a batch with none.
 pub(crate) fn check_epoch(batch: &Batch, history: &EpochHistory) -> Result<()> {
-    let (offset, epoch) = (batch.base_offset(), batch.epoch());
+    let offset = batch.base_offset();
+    let epoch = batch.epoch();
     match history.epoch_at(offset) {
         Some(expected) if epoch != expected && epoch != -1 => Err(Error::corrupt(format!(
             "the batch at offset {offset} has epoch {epoch}, where the history has {expected}"

@@ -56,10 +56,8 @@ pub struct Verification {
 
 /// Lists the partition and reads every manifest.
 pub(crate) async fn read_snapshot(bucket: &Bucket, id: &TopicIdPartition) -> Result<Snapshot> {
-    let (storage, catalog) = (
-        Arc::new(bucket.clone()),
-        StoredCatalog::read_all(bucket, id),
-    );
+    let storage = Arc::new(bucket.clone());
+    let catalog = StoredCatalog::read_all(bucket, id);
     let log = RemoteLog::in_bucket(storage, catalog.await?, id.clone(), Guards::default());
     log.known_snapshot().await
 }
@@ -72,7 +70,8 @@ pub(crate) async fn verify(
     partition: &TopicIdPartition,
     mut progress: impl FnMut(u64, u64) + Send,
 ) -> Result<Verification> {
-    let (mut found, mut failed) = (Verification::default(), Vec::new());
+    let mut found = Verification::default();
+    let mut failed = Vec::new();
     let owners = bucket.owners().history(&TopicKey::of(partition)).await?;
     // Its objects are being deleted.
     if matches!(owners.last(), Some((_, Ok(owner))) if owner.is_gone(time::now())) {
@@ -88,7 +87,8 @@ pub(crate) async fn verify(
         .extend(spares.into_iter().map(|(_, error)| error));
     let mut segments = Vec::from_iter(snapshot.segments().cloned());
     segments.retain(|segment| is_kept(&snapshot, segment));
-    let (mut done, total) = (0, segments.iter().map(Segment::size).sum());
+    let mut done = 0;
+    let total = segments.iter().map(Segment::size).sum();
     for (index, segment) in segments.iter().enumerate() {
         let ahead = Arc::new(segments[index..segments.len().min(index + AHEAD)].to_vec());
         let progress = |bytes| progress(done + bytes, total);
@@ -149,7 +149,8 @@ pub(super) async fn damaged_spares(
     bucket: &Bucket,
     contents: &Contents,
 ) -> Result<Vec<(String, Error)>> {
-    let (partition, mut reads) = (&contents.partition, Vec::new());
+    let partition = &contents.partition;
+    let mut reads = Vec::new();
     for bounds in &contents.record_keys {
         if contents.records().iter().all(|read| read.bounds != *bounds) {
             reads.push((
@@ -182,7 +183,8 @@ pub(super) async fn damaged_spares(
 
 /// Whether a segment has data, and is not as good as deleted: below the start, or swept up by the writer of its twin.
 fn is_kept(snapshot: &Snapshot, segment: &Segment) -> bool {
-    let (contents, key) = (&snapshot.contents, Key::of(segment));
+    let contents = &snapshot.contents;
+    let key = Key::of(segment);
     let damage = contents.damage().get(&key);
     let is_gone = damage.is_some_and(|d| d.part == Part::Data || contents.has_better_twin(key));
     !is_gone && contents.get(key).is_some() && segment.end_offset() >= snapshot.layout.floor
@@ -256,7 +258,8 @@ impl Verification {
             let mut bytes = fetch.await?;
             if segment.is_opaque() || check_format(format, segment).is_err() {
                 // The storage checks the checksums. An opaque segment may have none, but its id is a digest of its bytes.
-                let (mut outliner, mut size) = (Outliner::new("".as_ref(), segment.offsets()), 0);
+                let mut outliner = Outliner::new("".as_ref(), segment.offsets());
+                let mut size = 0;
                 outliner.append_opaque(&[]);
                 while let Some(piece) = bytes.try_next().await? {
                     outliner.append_opaque(&piece);
@@ -327,10 +330,8 @@ impl IndexCheck {
             aborts: parse_transaction_index(&all[IndexType::Transaction as usize])?,
         };
         if !segment.packing().is_checked && segment.is_kafka() {
-            let (offsets, times) = (
-                &all[IndexType::Offset as usize],
-                &all[IndexType::Timestamp as usize],
-            );
+            let offsets = &all[IndexType::Offset as usize];
+            let times = &all[IndexType::Timestamp as usize];
             let hints = HintAudit::new(segment.start_offset(), offsets, times)?;
             indexes.audits = Some((hints, begin_audit(storage, snapshot, segment).await?));
         }

@@ -53,7 +53,8 @@ pub async fn status(bucket: &Bucket) -> Result<Vec<TopicStatus>> {
     }
     let heartbeats = &Heartbeats::list(bucket).await?;
     let survey = |(topic, owner): (TopicKey, Result<Owner>)| async move {
-        let (problem, owner) = (owner.clone().err(), owner.unwrap_or_default());
+        let problem = owner.clone().err();
+        let owner = owner.unwrap_or_default();
         let (newest_write, is_encrypted) = newest_segments(bucket, &topic).await?;
         let seen = heartbeats.last(owner.cluster_id.as_deref());
         Ok::<_, Error>(TopicStatus {

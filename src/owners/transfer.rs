@@ -134,7 +134,8 @@ fn is(owner: &Owner, cluster: &str) -> bool {
 fn lineage<'a>(history: &'a [Owner], cluster: &'a str, partition: i32) -> Vec<&'a str> {
     let base = |owner: &Owner| owner.restored_epochs.get(&partition).copied();
     let first = |cluster: &str| history.iter().position(|owner| is(owner, cluster));
-    let (mut all, mut place) = (vec![cluster], first(cluster));
+    let mut all = vec![cluster];
+    let mut place = first(cluster);
     // One with the same first epoch was only another attempt at the same restore.
     while let Some(own) = place
         && let Some(parent) = history[..own]
@@ -172,8 +173,10 @@ async fn rearrange(
                 Guards::default(),
             )
         };
-        let (before, number) = (open().known_snapshot().await?, partition.partition());
-        let (contents, lineage) = (&before.contents, lineage(history, cluster, number));
+        let before = open().known_snapshot().await?;
+        let number = partition.partition();
+        let contents = &before.contents;
+        let lineage = lineage(history, cluster, number);
         let begins = |owner: &'_ Owner| {
             let other = owner
                 .cluster_id

@@ -72,7 +72,8 @@ impl Deletions {
         }
         let log_dirs = self.log_dirs.lock().clone();
         for dir in log_dirs {
-            let (file, name) = (dir.join(format!("{NOTE}{}", topic.id)), topic.name.clone());
+            let file = dir.join(format!("{NOTE}{}", topic.id));
+            let name = topic.name.clone();
             let write = move || {
                 disk::replace(&file, &file.with_extension("draft"), name.as_bytes()).map(|()| file)
             };
@@ -107,7 +108,8 @@ impl Deletions {
     }
 
     async fn finish_noted(&self) -> Result<()> {
-        let (noted, mut outcome) = (self.noted.lock().clone(), Ok(()));
+        let noted = self.noted.lock().clone();
+        let mut outcome = Ok(());
         // All are marked before any is cleared, which can take minutes.
         let mut marked = Vec::new();
         for (topic, file) in noted {
@@ -133,7 +135,8 @@ impl Deletions {
     }
 
     async fn mark(&self, topic: &TopicKey) -> Result<Owner> {
-        let (cluster, now) = (self.host.cluster_id(), self.host.now());
+        let cluster = self.host.cluster_id();
+        let now = self.host.now();
         let mark = |owner: &mut Owner| {
             if owner.deleted_at.is_none() {
                 owner.deleted_at = Some(now);

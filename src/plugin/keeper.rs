@@ -118,7 +118,8 @@ impl Keeper {
             return;
         };
         if log.record(start, &history).await.is_err() {
-            let (partition, mut all) = (log.0.partition(), self.led.lock());
+            let partition = log.0.partition();
+            let mut all = self.led.lock();
             let due = &mut all.entry(partition.name().clone()).or_default().due;
             let start = due
                 .as_ref()
@@ -147,7 +148,8 @@ impl Keeper {
         if self.host.require_writable().is_err() {
             return Ok(TICK);
         }
-        let (mut stored, mut pause) = (HashSet::new(), TICK);
+        let mut stored = HashSet::new();
+        let mut pause = TICK;
         if due.iter().any(|(_, is_tiered)| !is_tiered) {
             stored.extend(self.host.segue.bucket().topics(None).await?);
             pause = RELIST;
@@ -182,7 +184,8 @@ impl Keeper {
         history: &EpochHistory,
         is_tiered: bool,
     ) -> Result<()> {
-        let (segue, topic) = (&self.host.segue, TopicKey::of(partition));
+        let segue = &self.host.segue;
+        let topic = TopicKey::of(partition);
         let cluster = self.host.cluster_id();
         let check = |owner: &mut Owner| owner.clone().claim(cluster.as_deref());
         let owner = segue.bucket().owners().update(&topic, LEASE, check).await?;

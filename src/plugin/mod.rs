@@ -142,7 +142,8 @@ impl Host {
 
     async fn beat(self: Arc<Self>) -> Result<()> {
         loop {
-            let (cluster, node) = (self.cluster_id(), self.node_id());
+            let cluster = self.cluster_id();
+            let node = self.node_id();
             let Some(cluster) = cluster.filter(|_| self.require_writable().is_ok()) else {
                 sleep(TICK).await;
                 continue;
@@ -219,12 +220,14 @@ impl Plugin {
         data: &LogSegmentData,
         log_start: Option<i64>,
     ) -> Result<Option<Bytes>> {
-        let (partition, segue) = (segment.partition(), &self.host.segue);
+        let partition = segment.partition();
+        let segue = &self.host.segue;
         let topic = TopicKey::of(partition);
         let copy = async {
             let log = self.claimed_log(partition, Duration::MAX).await?;
             log.before_copy(segue.bucket(), segment).await?;
-            let (host, own_topic) = (self.host.clone(), topic.clone());
+            let host = self.host.clone();
+            let own_topic = topic.clone();
             let gate = async move {
                 host.claim(&own_topic, LEASE).await?;
                 host.segue.bucket().admit(&own_topic, LEASE).await
@@ -260,7 +263,8 @@ impl Plugin {
         why: Deletion,
         log_start: Option<i64>,
     ) -> Result<()> {
-        let (partition, segue) = (segment.partition(), &self.host.segue);
+        let partition = segment.partition();
+        let segue = &self.host.segue;
         let topic = TopicKey::of(partition);
         self.host.require_writable()?;
         if why == Deletion::Topic
@@ -351,7 +355,8 @@ impl Plugin {
     /// Kafka asks for a segment's three indexes and then its data, one after another. This asks for them at once. The
     /// position of the data is known only at the start of the log, where a new consumer begins.
     fn anticipate(&self, segment: &Segment) {
-        let (segue, segment) = (self.host.segue.clone(), segment.clone());
+        let segue = self.host.segue.clone();
+        let segment = segment.clone();
         if !segue.prefetcher().keeps_bytes() {
             return;
         }

@@ -90,11 +90,10 @@ impl ChunkCache {
         let index = pieces
             .partition_point(|piece| piece.position <= range.start)
             .checked_sub(1)?;
-        let (start, piece) = (pieces[index].position, &pieces[index].bytes);
-        let (from, to) = (
-            range.start - start,
-            (range.end - start).min(piece.len() as u64),
-        );
+        let start = pieces[index].position;
+        let piece = &pieces[index].bytes;
+        let from = range.start - start;
+        let to = (range.end - start).min(piece.len() as u64);
         (from < to).then(|| {
             (
                 piece.slice(from as usize..to as usize),

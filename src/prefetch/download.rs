@@ -46,7 +46,8 @@ pub(super) async fn drain(
         version: body.version,
         left: range,
     };
-    let (mut linger, mut lingers_for) = (std::pin::pin!(sleep(LINGER)), None);
+    let mut linger = std::pin::pin!(sleep(LINGER));
+    let mut lingers_for = None;
     while !filler.left.is_empty() {
         let arrival = tokio::select! {
             biased;
@@ -115,10 +116,12 @@ impl<R: Receiver> Filler<'_, R> {
         if self.block.is_empty() {
             return;
         }
-        let (position, full) = (self.pending(), self.room() == 0);
-        let bytes = match full {
-            true => std::mem::take(&mut self.block),
-            false => self.block.split(),
+        let position = self.pending();
+        let full = self.room() == 0;
+        let bytes = if full {
+            std::mem::take(&mut self.block)
+        } else {
+            self.block.split()
         };
         self.receiver.receive(Piece {
             position,

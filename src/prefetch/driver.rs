@@ -181,7 +181,8 @@ impl Driver {
         segment: &RemoteLogSegmentMetadata,
         index: IndexType,
     ) -> Load<Bytes> {
-        let (key, weak) = ((segment.key(), index), Arc::downgrade(self));
+        let key = (segment.key(), index);
+        let weak = Arc::downgrade(self);
         let keep = move |bytes: &Bytes| {
             if let Some(driver) = weak.upgrade() {
                 driver
@@ -205,7 +206,8 @@ impl Driver {
     }
 
     fn step<T>(self: &Arc<Self>, event: impl FnOnce(&mut DriverState) -> T) -> T {
-        let (now, throttling) = (self.created.elapsed(), self.storage.throttling());
+        let now = self.created.elapsed();
+        let throttling = self.storage.throttling();
         let mut deferred = Deferred::default();
         let mut state = self.state.lock();
         state.planner.observe(now, throttling);

@@ -52,7 +52,8 @@ mod tests {
             let mut pool = Pool::default();
             let mut block = pool.take(u64::MAX);
             block.resize(BLOCK, 7);
-            let (address, first) = (block.as_ptr(), block.split_to(10).freeze());
+            let address = block.as_ptr();
+            let first = block.split_to(10).freeze();
             let first = kept.then_some(first);
             pool.give_back(block.freeze());
 

@@ -65,7 +65,8 @@ impl ReaderStream {
     }
 
     fn record_wait(&mut self) {
-        let (place, waited) = (self.place.take(), self.waiting_since.take());
+        let place = self.place.take();
+        let waited = self.waiting_since.take();
         if place.is_some() {
             let result = if waited.is_some() { "miss" } else { "hit" };
             counter!(metrics::FETCHES, "what" => "data", "result" => result).increment(1);

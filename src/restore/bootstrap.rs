@@ -55,7 +55,8 @@ impl Bootstrap {
         let mut batches = Batch::parse_all(bytes)?;
         let footer = batches.pop().filter(Batch::is_control);
         let footer = footer.ok_or_else(|| Error::corrupt("it has no footer"))?;
-        let (mut formatted, mut features) = (Vec::new(), Vec::new());
+        let mut formatted = Vec::new();
+        let mut features = Vec::new();
         for batch in batches {
             if !batch.is_control() {
                 let values = Vec::from_iter(batch.records()?.into_iter().filter_map(|r| r.value));

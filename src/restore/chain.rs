@@ -33,7 +33,8 @@ impl Chain {
     pub(super) fn of(stored: &Snapshot) -> Self {
         // Kafka reads no segment without its indexes.
         let snapshot = stored.without_damaged(&[]);
-        let (offsets, history) = (snapshot.offsets(), snapshot.history());
+        let offsets = snapshot.offsets();
+        let history = snapshot.history();
         let mut links = Vec::<Span>::new();
         for mut span in snapshot.spans(offsets.clone()) {
             let start = span.segment.start_offset();
@@ -51,11 +52,9 @@ impl Chain {
             is_brokers && !hole.is_damage && hole.offsets.start == offsets.start
         });
         let expired = expired.last().map(|hole| hole.offsets);
-        let (epoch, start, end) = (
-            history.latest_epoch().unwrap_or(-1),
-            offsets.start,
-            offsets.end,
-        );
+        let epoch = history.latest_epoch().unwrap_or(-1);
+        let start = offsets.start;
+        let end = offsets.end;
         Self {
             links,
             holes: (snapshot.lost_start().into_iter().chain(holes))
@@ -78,7 +77,8 @@ pub(super) fn is_tiered_without_record(segment: &RemoteLogSegmentMetadata) -> bo
 
 /// It reads the segment's data.
 pub(super) async fn live_part(log: &RemoteLog, link: &Span) -> Result<LivePart> {
-    let (storage, segment) = (log.storage(), &link.segment);
+    let storage = log.storage();
+    let segment = &link.segment;
     let mut part = LivePart {
         data_bytes: 0,
         transaction_index_bytes: 0,

@@ -71,7 +71,8 @@ impl Cluster {
             backup_id: Uuid::default(),
             warnings: Vec::new(),
         };
-        let (mut events, mut untiered) = (vec![Vec::new(); metadata_partitions], 0..);
+        let mut events = vec![Vec::new(); metadata_partitions];
+        let mut untiered = 0..;
         let mut highest_producer = origin.map(|origin| origin.metadata.next_producer_id);
         for (topic, partitions) in topics {
             let settings = topic
@@ -167,7 +168,8 @@ impl Cluster {
     }
 
     fn place(&mut self, folder: RestoredFolder, slot: usize, replicas: usize, epoch: i32) {
-        let (ring, count) = (self.brokers.iter().copied().cycle(), self.brokers.len());
+        let ring = self.brokers.iter().copied().cycle();
+        let count = self.brokers.len();
         let replicas = Vec::from_iter(ring.skip(slot % count).take(replicas.min(count)));
         self.metadata
             .always

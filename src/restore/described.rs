@@ -33,9 +33,11 @@ pub(super) struct DescribedTopic {
 
 /// The topics by name.
 pub(super) fn parse(text: &str) -> Result<BTreeMap<String, DescribedTopic>> {
-    let (mut topics, mut after_topic) = (BTreeMap::new(), false);
+    let mut topics = BTreeMap::new();
+    let mut after_topic = false;
     let text = text.replace("\r\n", "\n");
-    let (mut lines, mut last) = (text.split(['\n', '\r']).zip(1_usize..), 0);
+    let mut lines = text.split(['\n', '\r']).zip(1_usize..);
+    let mut last = 0;
     while let Some((line, number)) = lines.next() {
         let mut line = line.to_owned();
         // A setting's value can be JSON, with line breaks of its own.
@@ -91,9 +93,10 @@ fn read_line(
         let is_settings = |c: char| c.is_ascii_alphanumeric() || "._=,:-*".contains(c);
         let rest = line.trim();
         let continues = rest.chars().all(is_settings) && rest.contains(char::is_alphanumeric);
-        return match (after_topic && continues) || fields.contains_key("configs:") {
-            true => Err(cut()),
-            false => Ok(false),
+        return if (after_topic && continues) || fields.contains_key("configs:") {
+            Err(cut())
+        } else {
+            Ok(false)
         };
     };
     if let Some(number) = first_word("partition:") {

@@ -89,7 +89,8 @@ impl Directory {
         let is_ours = self
             .properties
             .contains_key(&format!("{FORMATTED}{NODE_ID}"));
-        let (mut ours, mut signs) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut signs = Vec::new();
         for path in list(&self.path)? {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             match &*name {

@@ -35,7 +35,8 @@ pub(super) struct LogDownload {
 impl LogDownload {
     /// All of a log, as it is.
     pub(super) fn whole(source: RecordPlaces) -> Self {
-        let (offsets, history) = (source.snapshot.offsets(), source.snapshot.history().clone());
+        let offsets = source.snapshot.offsets();
+        let history = source.snapshot.history().clone();
         Self {
             source,
             offsets,
@@ -58,7 +59,8 @@ impl LogDownload {
         segue: &Segue,
         spool: &'a Spool,
     ) -> Result<LogPages<'a>> {
-        let (mut source, partition) = (self.source.clone(), self.source.snapshot.partition());
+        let mut source = self.source.clone();
+        let partition = self.source.snapshot.partition();
         let spooled = spool.offsets(partition);
         let lacks = |source: &RecordPlaces| {
             !without(&source.wanted(self.offsets.clone()).offsets, &spooled).is_empty()
@@ -122,7 +124,8 @@ impl LogPages<'_> {
                 .then(|| self.closing())
                 .transpose();
         };
-        let (download, mut page) = (self.download, Vec::new());
+        let download = self.download;
+        let mut page = Vec::new();
         let history = &download.history;
         for mut batch in stored {
             if batch.next_offset() <= self.given {
@@ -171,7 +174,8 @@ impl LogPages<'_> {
         if let Some((batches, end)) = self.segment.take() {
             return self.page_of_segment(batches, end).await.map(Some);
         }
-        let (mut rest, snapshot) = (self.read..self.download.offsets.end, &self.source.snapshot);
+        let mut rest = self.read..self.download.offsets.end;
+        let snapshot = &self.source.snapshot;
         if rest.is_empty() {
             return Ok(None);
         }
@@ -200,7 +204,8 @@ impl LogPages<'_> {
         mut batches: BoxStream<'static, Result<Batch>>,
         end: i64,
     ) -> Result<Vec<Batch>> {
-        let (mut page, mut bytes) = (Vec::new(), 0);
+        let mut page = Vec::new();
+        let mut bytes = 0;
         while bytes < PAGE {
             let batch = match batches.try_next().await {
                 Err(error) if error.is_loss() => {
@@ -237,10 +242,8 @@ impl LogPages<'_> {
 
     /// Empty batches lead a consumer over a gap at the end, whose offsets must not be used again. The markers follow.
     fn closing(&self) -> Result<Vec<Batch>> {
-        let (history, end) = (
-            &self.download.history,
-            self.download.offsets.end.max(self.given),
-        );
+        let history = &self.download.history;
+        let end = self.download.offsets.end.max(self.given);
         let mut batches = Vec::new();
         for (epoch, lost) in history.runs(self.given..end) {
             let span = u32::try_from(lost.end - lost.start).unwrap_or(u32::MAX);

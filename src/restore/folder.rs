@@ -152,8 +152,9 @@ impl RestoredFolder {
                 }
             }
         }
-        let (partition, start, is_compacted) =
-            (self.partition.clone(), self.start(), self.is_compacted);
+        let partition = self.partition.clone();
+        let start = self.start();
+        let is_compacted = self.is_compacted;
         blocking(move || {
             if let Some(last) = log.active.take_if(|_| is_compacted) {
                 last.close(&log.folders)?;
@@ -249,7 +250,8 @@ impl ActiveSegment {
             let synced = file.flush().and_then(|()| file.get_ref().sync_all());
             synced.map_err(|error| disk::write_error(&path, error))?;
         }
-        let (indexer, aborts) = (&self.indexer, self.indexer.aborted());
+        let indexer = &self.indexer;
+        let aborts = self.indexer.aborted();
         let mut indexes = vec![
             ("index", indexer.offset_index()),
             ("timeindex", indexer.time_index()),

@@ -104,12 +104,14 @@ impl Commits {
 
     /// As batches of `epoch` from `offset` on, committed at `time`.
     pub(super) fn encode(&self, mut offset: i64, epoch: i32, time: i64) -> Result<Vec<Batch>> {
-        let (all, mut batches) = (Vec::from_iter(&self.committed), Vec::new());
+        let all = Vec::from_iter(&self.committed);
+        let mut batches = Vec::new();
         for commits in all.chunks(COMMITS_A_BATCH) {
             let mut builder = BatchBuilder::new(offset, epoch);
             for ((group, partition), commit) in commits {
                 // Each begins with its version.
-                let (mut key, mut value) = (vec![0, 1], vec![0, 3]);
+                let mut key = vec![0, 1];
+                let mut value = vec![0, 3];
                 put_text(&mut key, group);
                 put_text(&mut key, partition.topic());
                 key.put_i32(partition.partition());
@@ -137,7 +139,8 @@ fn parse_key(mut key: &[u8]) -> Option<GroupPartition> {
     key.try_get_i16()
         .ok()
         .filter(|kind| (0..=1).contains(kind))?;
-    let (group, topic) = (take_text(&mut key, false)??, take_text(&mut key, false)??);
+    let group = take_text(&mut key, false)??;
+    let topic = take_text(&mut key, false)??;
     Some((
         group.to_owned(),
         TopicPartition::new(topic, key.try_get_i32().ok()?).ok()?,
@@ -146,7 +149,8 @@ fn parse_key(mut key: &[u8]) -> Option<GroupPartition> {
 
 fn parse_value(mut value: &[u8], record_offset: i64) -> Option<Commit> {
     const TOPIC_ID_TAG: u64 = 0;
-    let (version, offset) = (value.try_get_i16().ok()?, value.try_get_i64().ok()?);
+    let version = value.try_get_i16().ok()?;
+    let offset = value.try_get_i64().ok()?;
     if version >= 3 {
         value.try_get_i32().ok()?;
     }

@@ -199,7 +199,8 @@ impl Restore {
         let open = |(path, holds_logs): (PathBuf, bool)| Directory::open(&path, holds_logs);
         let directories: Vec<_> = blocking(move || given.into_iter().map(open).collect()).await?;
         let (formatted_id, brokers) = self.check_nodes(&directories)?;
-        let (bucket, scratch) = (self.segue.bucket(), &directories[0].path);
+        let bucket = self.segue.bucket();
+        let scratch = &directories[0].path;
         let mut origin = Origin::load(&self.segue, self.choice, scratch).await?;
         let metadata_partitions = self.metadata_partitions_of(origin.as_ref())?;
         let (topics, mut warnings) = match &origin {
@@ -207,7 +208,8 @@ impl Restore {
             None => (self.wanted.choose(bucket, brokers.len()).await?, Vec::new()),
         };
         let mut adopted = self.adopt(&topics, origin.as_ref()).await?;
-        let (mut backup, mut losses) = (None, Vec::new());
+        let mut backup = None;
+        let mut losses = Vec::new();
         if let Some(origin) = &mut origin {
             let groups = coordinators::rewrite(origin, &self.segue, &mut adopted, scratch).await?;
             backup = Some(RestoredBackup::new(origin, groups));
@@ -328,7 +330,8 @@ impl Restore {
             .ok_or_else(|| Error::invalid("no directory is given"))?;
         let mut seen = BTreeSet::new();
         for directory in directories {
-            let (path, node) = (directory.path.display(), directory.node);
+            let path = directory.path.display();
+            let node = directory.node;
             if !seen.insert(&directory.path) {
                 return Err(Error::invalid(format!("{path} is given twice")));
             }

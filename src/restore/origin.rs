@@ -194,7 +194,8 @@ impl Origin {
     }
 
     async fn decide(&mut self, segue: &Segue, scratch: &Path) -> Result<()> {
-        let (window, mut times) = (self.window(), self.cut_times()?);
+        let window = self.window();
+        let mut times = self.cut_times()?;
         let floor = (self.newest.earliest.min(self.point.time) - (window.kept() - window.0))
             .max(self.point.first);
         let oldest = times
@@ -296,7 +297,8 @@ impl Origin {
         if let Some(time) = last.as_ref().map(|span| span.segment.event_timestamp())
             && time > self.newest.time + STALE
         {
-            let (cut, tiered) = (show(self.newest.time), show(time));
+            let cut = show(self.newest.time);
+            let tiered = show(time);
             return Err(Error::new(
                 ErrorKind::Conflict,
                 format!(

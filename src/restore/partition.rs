@@ -80,7 +80,8 @@ pub(super) async fn adopt(
             None,
         ),
     };
-    let (whole, mut offsets) = (&source.snapshot, source.snapshot.offsets());
+    let whole = &source.snapshot;
+    let mut offsets = source.snapshot.offsets();
     if let Some(foreign) = whole
         .spans(offsets.clone())
         .find(|span| !span.segment.is_kafka())
@@ -102,10 +103,8 @@ pub(super) async fn adopt(
     } else {
         Chain::of(&whole.cut(offsets.start..left, whole.history()))
     };
-    let (links, reader) = (
-        &chain.links,
-        RemoteLog::of_snapshot(segue.storage(), &chain.snapshot),
-    );
+    let links = &chain.links;
+    let reader = RemoteLog::of_snapshot(segue.storage(), &chain.snapshot);
     offsets.start = links.first().map_or(left, |link| link.offsets.start);
     let base = links.last().map_or(left, |link| link.offsets.end);
     let transactions = transactions_at(&reader, &chain.snapshot, base).await?;
@@ -116,7 +115,8 @@ pub(super) async fn adopt(
         .history()
         .slice(offsets.start..own_from)
         .with_epoch(epoch, own_from)?;
-    let (mut events, mut max_timestamp) = (Vec::new(), -1);
+    let mut events = Vec::new();
+    let mut max_timestamp = -1;
     for (index, link) in links.iter().enumerate() {
         let until = links.get(index + 1).map_or(base, |next| next.offsets.start);
         let segment = as_adopted(&reader, link, until, &history, &transactions.aborted).await?;
@@ -124,7 +124,8 @@ pub(super) async fn adopt(
         events.extend(records::copied(&segment));
     }
 
-    let (mut open, mut aborted) = (transactions.producers.clone(), Vec::new());
+    let mut open = transactions.producers.clone();
+    let mut aborted = Vec::new();
     for marker in open
         .abort_markers(offsets.end, epoch, 0)?
         .iter()
@@ -164,7 +165,8 @@ pub(super) async fn adopt(
     };
     Ok(Adopted {
         warning: chain.expired.map(|gone| {
-            let (first, last) = (gone.start, gone.end - 1);
+            let first = gone.start;
+            let last = gone.end - 1;
             format!(
                 "{partition}: offsets {first} to {last} are gone, presumably by Kafka's retention"
             )
@@ -187,7 +189,8 @@ pub(super) async fn adopt(
 /// The offset below which Kafka is to read a tiered topic from the bucket. It is where a segment ends, by `own_from`, and
 /// before anything that only packs have.
 fn left_in_bucket(source: &RecordPlaces, own_from: i64) -> i64 {
-    let (log, offsets) = (&source.snapshot, source.snapshot.offsets());
+    let log = &source.snapshot;
+    let offsets = source.snapshot.offsets();
     // Kafka gives a consumer nothing, for good, between the last remote batch and the local log.
     if log
         .spans(offsets.clone())
@@ -234,7 +237,8 @@ async fn as_adopted(
     unindexed: &[AbortedTransaction],
 ) -> Result<RemoteLogSegmentMetadata> {
     let stored = &link.segment;
-    let (mut amendment, mut max_timestamp) = (Amendment::default(), stored.max_timestamp());
+    let mut amendment = Amendment::default();
+    let mut max_timestamp = stored.max_timestamp();
     if link.offsets.end < stored.offsets().end {
         let part = live_part(log, link).await?;
         max_timestamp = part.max_timestamp;
@@ -245,7 +249,8 @@ async fn as_adopted(
             .iter()
             .filter(|a| a.first_offset < until && a.last_offset >= link.offsets.start),
     );
-    let (partition, start) = (stored.partition().clone(), stored.start_offset());
+    let partition = stored.partition().clone();
+    let start = stored.start_offset();
     let epochs = history.slice(start..until);
     RemoteLogSegmentMetadata::builder(
         partition,

@@ -76,7 +76,8 @@ pub(super) fn partition(partition: &TopicIdPartition, replicas: &[i32], epoch: i
 pub(super) fn last_known_leader(partition: &TopicIdPartition, replicas: &[i32]) -> NewRecord {
     const LAST_KNOWN_ELR: u64 = 7;
     const VERSION: u8 = 2;
-    let (mut record, mut leader) = (vec![FRAME_VERSION, PARTITION_CHANGE, VERSION], Vec::new());
+    let mut record = vec![FRAME_VERSION, PARTITION_CHANGE, VERSION];
+    let mut leader = Vec::new();
     put_brokers(&mut leader, replicas.get(..1).unwrap_or_default());
     record.put_i32(partition.partition());
     record.put_u128(partition.topic_id().as_u128());
@@ -160,9 +161,8 @@ pub(super) fn copied(segment: &RemoteLogSegmentMetadata) -> [NewRecord; 2] {
 /// The partition of `__remote_log_metadata` in which Kafka looks for the segments of `partition`.
 pub(super) fn metadata_partition(partition: &TopicIdPartition, partitions: usize) -> usize {
     // Java's `Objects.hash` of the id's lower half, its upper half and the partition's number.
-    let (id, half) = (partition.topic_id().as_u128(), |n: u64| {
-        (n ^ (n >> 32)) as i32
-    });
+    let id = partition.topic_id().as_u128();
+    let half = |n: u64| (n ^ (n >> 32)) as i32;
     let parts = [
         half(id as u64),
         half((id >> 64) as u64),
@@ -180,9 +180,11 @@ pub(super) fn batches<'a>(
     mut offset: i64,
     records: impl IntoIterator<Item = &'a NewRecord>,
 ) -> Result<Vec<Batch>> {
-    let (mut batches, mut records) = (Vec::new(), records.into_iter().peekable());
+    let mut batches = Vec::new();
+    let mut records = records.into_iter().peekable();
     while records.peek().is_some() {
-        let (mut builder, mut size) = (BatchBuilder::new(offset, 0), 0);
+        let mut builder = BatchBuilder::new(offset, 0);
+        let mut size = 0;
         while let Some(record) = records.next_if(|_| size < BATCH_BYTES) {
             builder = builder.record(0, None, Some(record));
             size += record.len();

@@ -38,7 +38,8 @@ pub(super) fn script(topics: &[Topic], has_groups: bool) -> Option<String> {
     // Names and values have been checked, and hold nothing that a shell would expand.
     for topic in topics {
         // Kafka refuses to delete a setting that is not there, as in a second run. So each is added first.
-        let (mut add, mut delete) = (Vec::new(), Vec::new());
+        let mut add = Vec::new();
+        let mut delete = Vec::new();
         for (name, value) in &topic.held {
             let added = value.as_ref().or(topic.settings.get(name));
             add.extend(added.map(|value| format!("{name}={value}")));
@@ -46,7 +47,8 @@ pub(super) fn script(topics: &[Topic], has_groups: bool) -> Option<String> {
         }
         for (flag, list) in [("add", add), ("delete", delete)] {
             if !list.is_empty() {
-                let (name, list) = (&topic.name, list.join(","));
+                let name = &topic.name;
+                let list = list.join(",");
                 steps += &format!(
                     "kafka-configs.sh \"$@\" --alter --topic='{name}' --{flag}-config '{list}'\n"
                 );

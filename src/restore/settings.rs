@@ -120,7 +120,9 @@ pub(super) fn restored(
     old: &Configs,
     needs: &Needs,
 ) -> Result<(Configs, HeldConfigs, Vec<String>)> {
-    let (mut new, mut dropped, mut changes) = (Configs::new(), Vec::new(), Vec::new());
+    let mut new = Configs::new();
+    let mut dropped = Vec::new();
+    let mut changes = Vec::new();
     // Only Kafka 4.2 and later allow it. Retention then applies to local files alone.
     let keeps_all = old
         .get("cleanup.policy")
@@ -166,7 +168,8 @@ pub(super) fn restored(
         }
     }
 
-    let (before, mut held) = (new.clone(), HeldConfigs::new());
+    let before = new.clone();
+    let mut held = HeldConfigs::new();
     let expires = new
         .get("cleanup.policy")
         .is_none_or(|policy| policy != "compact");
@@ -174,10 +177,8 @@ pub(super) fn restored(
         .into_iter()
         .filter(|_| keeps_all || (needs.holds_retention && expires))
     {
-        let (total, local) = (
-            format!("retention.{unit}"),
-            format!("local.retention.{unit}"),
-        );
+        let total = format!("retention.{unit}");
+        let local = format!("local.retention.{unit}");
         // The disk keeps what it did before. Local retention deletes only what is tiered.
         let limits = [
             new.remove(&local),

@@ -40,7 +40,8 @@ pub(super) struct Seen {
 
 impl Seen {
     pub(super) fn of(log: &RemoteLog, snapshot: &Snapshot) -> Self {
-        let (mut digest, contents) = (DefaultHasher::new(), &snapshot.contents);
+        let mut digest = DefaultHasher::new();
+        let contents = &snapshot.contents;
         snapshot
             .segments()
             .for_each(|s| Key::of(s).hash(&mut digest));
@@ -153,7 +154,8 @@ impl Takeover {
 
     /// Makes the new cluster's backup the heir of the old one's.
     async fn inherit(&self, cluster_id: &str, origin: &Origin, backup: Uuid) -> Result<()> {
-        let (owners, old) = (self.bucket.owners(), origin.backup.id());
+        let owners = self.bucket.owners();
+        let old = origin.backup.id();
         let was_encrypted = origin.backup.owners().values().any(|owner| owner.encrypted);
         let last_cut = origin.newest.time;
         for (id, heir) in [(backup, None), (old, Some(Heir { backup, last_cut }))] {
@@ -183,7 +185,8 @@ impl Takeover {
         }) {
             return Err(changed());
         }
-        let (time, mut logs) = (origin.point.time, LogStates::new());
+        let time = origin.point.time;
+        let mut logs = LogStates::new();
         for (seen, history) in self.topics.values().flatten() {
             let log = LogState {
                 offsets: history.start().unwrap_or(0)..history.latest_start().unwrap_or(0),
@@ -221,7 +224,8 @@ impl Takeover {
             let beats = clusters.iter().map(|id| heartbeats.last(id.as_deref()));
             Ok::<_, Error>(beats.max().flatten())
         };
-        let (beat, mut wait) = (last_beat().await?, Duration::ZERO);
+        let beat = last_beat().await?;
+        let mut wait = Duration::ZERO;
         let left = |then: SystemTime, now: SystemTime| {
             SILENCE.saturating_sub(now.duration_since(then).unwrap_or_default())
         };

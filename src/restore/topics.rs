@@ -64,7 +64,8 @@ impl Topic {
     ) -> Result<Self> {
         let (settings, held, mut warnings) = settings::restored(&old.settings, needs)?;
         if needs.replicas < old.replicas {
-            let (new, old) = (needs.replicas, old.replicas);
+            let new = needs.replicas;
+            let old = old.replicas;
             warnings.push(format!(
                 "its replication factor is {new} in place of {old}, since there are no more brokers"
             ));
@@ -97,7 +98,8 @@ impl Wanted {
         origin: &Origin,
         brokers: usize,
     ) -> Result<(Vec<Topic>, Vec<String>)> {
-        let (metadata, now) = (&origin.metadata, time::now());
+        let metadata = &origin.metadata;
+        let now = time::now();
         if let Some(name) = self
             .names
             .iter()
@@ -126,14 +128,16 @@ impl Wanted {
         let in_sync = metadata
             .settings_of(BROKER_RESOURCE, "")
             .and_then(|all| all.get(MIN_IN_SYNC));
-        let (mut topics, mut left_out) = (Vec::new(), Vec::new());
+        let mut topics = Vec::new();
+        let mut left_out = Vec::new();
         if !self.described.is_empty() {
             left_out.push(
                 "the description of the topics is not used, since the backup has them".to_owned(),
             );
         }
         for (&id, old) in &metadata.topics {
-            let (name, is_internal) = (old.name.as_str(), INTERNAL.contains(&old.name.as_str()));
+            let name = old.name.as_str();
+            let is_internal = INTERNAL.contains(&old.name.as_str());
             let is_coordinators = [CONSUMER_OFFSETS, TRANSACTION_STATE].contains(&name);
             if !is_coordinators && (is_internal || !self.includes(name)) {
                 continue;

@@ -180,7 +180,8 @@ impl<'a> Judge<'a> {
 
 fn parse<'a>(key: &'a [u8], mut value: &[u8]) -> Option<(&'a str, TransactionRecord)> {
     const CLIENT_VERSION_TAG: u64 = 2;
-    let (id, fields) = (take_text(&mut key.get(2..)?, false)??, &mut value);
+    let id = take_text(&mut key.get(2..)?, false)??;
+    let fields = &mut value;
     let flexible = fields.try_get_i16().ok()? > 0;
     let tags = |fields: &mut &[u8]| {
         let tags = if flexible {
@@ -193,8 +194,10 @@ fn parse<'a>(key: &'a [u8], mut value: &[u8]) -> Option<(&'a str, TransactionRec
                 .any(|(tag, value)| *tag == CLIENT_VERSION_TAG && **value >= [0, 2][..]),
         )
     };
-    let (producer, epoch) = (fields.try_get_i64().ok()?, fields.try_get_i16().ok()?);
-    let (_timeout, status) = (fields.try_get_i32().ok()?, fields.try_get_u8().ok()?);
+    let producer = fields.try_get_i64().ok()?;
+    let epoch = fields.try_get_i16().ok()?;
+    let _timeout = fields.try_get_i32().ok()?;
+    let status = fields.try_get_u8().ok()?;
     let mut partitions = Vec::new();
     for _ in 0..take_count(fields, flexible)? {
         let topic = take_text(fields, flexible)??;
@@ -234,7 +237,8 @@ impl<'a> Markers<'a> {
 
     /// The batch to restore in place of the next.
     pub(super) fn judge(&mut self, batch: Batch) -> Result<Batch> {
-        let (producer, time) = (batch.producer_id(), batch.max_timestamp());
+        let producer = batch.producer_id();
+        let time = batch.max_timestamp();
         let Some(marker) = batch.marker()? else {
             return Ok(batch);
         };

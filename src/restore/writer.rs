@@ -93,11 +93,9 @@ impl DirectoryWriter {
         let writes = stream::iter(Vec::from_iter(writes)).buffer_unordered(WRITES_AT_ONCE);
         let written: Vec<_> = writes.try_collect().await?;
 
-        let (directories, metadata, cluster_id) = (
-            self.directories,
-            self.cluster.metadata,
-            cluster_id.to_owned(),
-        );
+        let directories = self.directories;
+        let metadata = self.cluster.metadata;
+        let cluster_id = cluster_id.to_owned();
         blocking(move || {
             for (place, directory) in directories.iter().enumerate() {
                 let own = written.iter().filter(|(_, places)| places.contains(&place));

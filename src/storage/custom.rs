@@ -73,12 +73,11 @@ mod tests {
     #[test]
     fn custom_metadata_can_name_another_prefix_and_key() {
         let custom = b"\x03\x00\x01\x07\x01\x05\x05old/\x02\x04\x04t/s";
-        let (prefix, stem) = (Some("old/"), Some("t/s"));
+        let prefix = Some("old/");
+        let stem = Some("t/s");
         assert_eq!(Relocation::parse(custom), Relocation { prefix, stem });
-        let (fields, long) = (
-            [CustomField::RemoteSize, CustomField::ObjectKey].into(),
-            "t".repeat(300),
-        );
+        let fields = [CustomField::RemoteSize, CustomField::ObjectKey].into();
+        let long = "t".repeat(300);
         assert_eq!(
             Relocation::parse(&custom_metadata(&fields, 1 << 30, "", &long)).stem,
             Some(&*long)

@@ -135,7 +135,8 @@ mod tests {
     #[test]
     fn a_prefix_gets_exactly_one_slash() {
         for (text, prefix) in [("s3://b", ""), ("s3://b/", ""), ("s3://b/x/y/", "x/y/")] {
-            let (bucket, prefix) = ("b".to_owned(), prefix.to_owned());
+            let bucket = "b".to_owned();
+            let prefix = prefix.to_owned();
             assert_eq!(
                 Location::parse(text).unwrap(),
                 Location::Cloud {

@@ -149,7 +149,8 @@ impl RemoteLogSegmentMetadata {
     /// a [`Conflict`](crate::ErrorKind::Conflict).
     pub fn plain(key: &str, size: u64) -> Self {
         let id = Uuid::from_name(format!("plain {size} {key}").as_bytes());
-        let (none, epochs) = (TopicIdPartition::none(), EpochHistory::default());
+        let none = TopicIdPartition::none();
+        let epochs = EpochHistory::default();
         let mut fields = Self::builder(none, id, RangeInclusive::new(0, -1), size, epochs).0;
         fields.plain_key = Some(Arc::new(key.to_owned()));
         fields.transaction_index_empty = true;
@@ -294,7 +295,8 @@ impl fmt::Display for RemoteLogSegmentMetadata {
         match self.plain_key() {
             Some(key) => write!(f, "segment {key}"),
             None => {
-                let (start, id) = (self.start_offset(), self.id());
+                let start = self.start_offset();
+                let id = self.id();
                 write!(f, "{} segment {start:020}-{id}", self.partition())
             }
         }
@@ -369,7 +371,8 @@ impl MetadataBuilder {
     pub fn build(self) -> Result<RemoteLogSegmentMetadata> {
         let mut fields = self.0;
         if fields.plain_key.is_none() {
-            let (start, id) = (fields.start_offset, fields.id);
+            let start = fields.start_offset;
+            let id = fields.id;
             let name = format!("{} segment {start:020}-{id}", fields.partition);
             fields.check().map_err(|error| error.context(&name))?;
             let name = format!("{name} {} {}", fields.partition.topic_id(), fields.size);
@@ -381,7 +384,8 @@ impl MetadataBuilder {
 
 impl Fields {
     fn check(&self) -> Result<()> {
-        let (start, end) = (self.start_offset, self.end_offset);
+        let start = self.start_offset;
+        let end = self.end_offset;
         if start < 0 || end < start || end == i64::MAX {
             return Err(Error::invalid(format!(
                 "{start} to {end} is not a valid range of offsets"

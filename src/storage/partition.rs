@@ -131,7 +131,8 @@ impl TopicIdPartition {
 
     /// The placeholder partition of a plain object.
     pub(crate) fn none() -> Self {
-        let (topic, partition) = ("".into(), 0);
+        let topic = "".into();
+        let partition = 0;
         TopicPartition { topic, partition }.with_id(Uuid::default())
     }
 

@@ -24,7 +24,8 @@ const BLOCK: usize = 64 << 10;
 
 /// A cluster's folder whose first segment has four blocks. Each segment has a commit and an abort.
 fn folder(segments: i64) -> Folder {
-    let (folder, mut random) = (Folder::orders(&[], ONE_EPOCH), SmallRng::seed_from_u64(1));
+    let folder = Folder::orders(&[], ONE_EPOCH);
+    let mut random = SmallRng::seed_from_u64(1);
     for base in (0..segments * 10).step_by(10) {
         let batch = |offset: i64| match offset % 10 {
             8 => BatchBuilder::commit(offset, 0, 0, timestamp(offset)),
@@ -78,7 +79,8 @@ impl Site {
 
     /// The outcome of every way to read `segment`, and the log.
     async fn read(&self, segment: &Segment) -> Vec<Result<Bytes>> {
-        let (segue, mut all) = (self.stack(), Vec::new());
+        let segue = self.stack();
+        let mut all = Vec::new();
         let plugin = Plugin::start(segue.clone()).await;
         let middle = segment.size() / 2;
         for storage in [segue.bucket() as &dyn RemoteStorageManager, &segue] {
@@ -118,7 +120,8 @@ impl Site {
             .iter()
             .find(is_own)
             .unwrap_or(&self.segments[0]);
-        let (sound, right) = (get_object(&objects, key).await, self.read(segment).await);
+        let sound = get_object(&objects, key).await;
+        let right = self.read(segment).await;
         put_object(&objects, key, damaged).await;
         for (way, (found, right)) in self.read(segment).await.into_iter().zip(right).enumerate() {
             match found {
@@ -136,7 +139,8 @@ impl Site {
 
     /// `block` is the stored size of one.
     async fn assert_any_damage_is_found(&self, flips: usize, block: usize) {
-        let (objects, mut random) = (self.store.objects(), SmallRng::seed_from_u64(2));
+        let objects = self.store.objects();
+        let mut random = SmallRng::seed_from_u64(2);
         let found = self.stack().verify(&partition(), |_, _| {}).await.unwrap();
         assert!(found.problems.is_empty(), "{found:?}");
         let is_plenty = |key: &str| {
@@ -147,7 +151,8 @@ impl Site {
         for key in keys(&objects).await.iter().filter(|key| !is_plenty(key)) {
             let sound = get_object(&objects, key).await.to_vec();
             for _ in 0..flips {
-                let (bit, mut damaged) = (random.random_range(0..sound.len() * 8), sound.clone());
+                let bit = random.random_range(0..sound.len() * 8);
+                let mut damaged = sound.clone();
                 damaged[bit / 8] ^= 1 << (bit % 8);
                 self.assert_found(key, damaged, &format!("bit {bit}")).await;
             }
@@ -186,8 +191,10 @@ async fn so_it_is_in_compressed_and_encrypted_segments() {
 #[tokio::test(start_paused = true)]
 async fn every_bit_of_a_manifest_is_checked() {
     let store = TestStore::default();
-    let (segment, objects) = (store.add(Layout::Kafka, 0, KIB).await, store.objects());
-    let (key, bucket) = (key(&segment, MANIFEST), store.bucket());
+    let segment = store.add(Layout::Kafka, 0, KIB).await;
+    let objects = store.objects();
+    let key = key(&segment, MANIFEST);
+    let bucket = store.bucket();
     let sound = get_object(&objects, &key).await;
     for bit in 0..sound.len() * 8 {
         let mut damaged = sound.to_vec();
@@ -218,7 +225,8 @@ async fn one_damaged_response_is_read_again_and_two_are_an_error() {
 async fn a_cold_read_asks_for_whole_blocks_beside_the_manifest_and_for_nothing_else() {
     let store = TestStore::default().with_first_byte(crate::log::harness::LATENCY);
     let segment = store.add(Layout::Kafka, 0, 200 * KIB).await;
-    let (bucket, start) = (store.bucket(), 100 * KIB);
+    let bucket = store.bucket();
+    let start = 100 * KIB;
     let read = crate::support::segments::read(&bucket, &segment, None, start, Some(start + 9));
     assert_eq!(read.await.unwrap(), 10);
     assert_eq!(store.ranges(LOG), [(64 * KIB, 128 * KIB)]);

@@ -28,7 +28,8 @@ async fn assert_no_pause_holds_up<T>(
 ) {
     for waits in 0.. {
         let shared = set_up().await;
-        let (mut paused, mut left) = (first(&shared).boxed_local(), waits);
+        let mut paused = first(&shared).boxed_local();
+        let mut left = waits;
         let ended = poll_fn(|context| match paused.poll_unpin(context) {
             Poll::Pending if left > 0 => {
                 left -= 1;
@@ -51,10 +52,8 @@ fn slow_store() -> TestStore {
 
 /// A bucket that has the manifest of the first segment cached.
 async fn stored(store: &TestStore) -> (Bucket, Vec<Segment>) {
-    let (bucket, log) = (
-        store.bucket(),
-        store.add_log(Layout::Kafka, MANY, KIB).await,
-    );
+    let bucket = store.bucket();
+    let log = store.add_log(Layout::Kafka, MANY, KIB).await;
     read_all(&bucket, &log[0]).await.unwrap();
     (bucket, log)
 }

@@ -48,7 +48,8 @@ impl Released {
     }
 
     async fn state(&self) -> State {
-        let (path, options) = (self.path("state"), StoreOptions::default());
+        let path = self.path("state");
+        let options = StoreOptions::default();
         State::open(&path, &options).await.unwrap()
     }
 }
@@ -152,10 +153,8 @@ async fn a_replica_of_0_1_goes_on_from_its_cursor() {
 
     let log = released.bucket().await.log("epochs-0").await.unwrap();
     let source: Vec<Batch> = log.batches(0).try_collect().await.unwrap();
-    let (buffer, replica) = (
-        ReadBuffer::new(Arc::new(log)),
-        released.path("replica/epochs-0"),
-    );
+    let buffer = ReadBuffer::new(Arc::new(log));
+    let replica = released.path("replica/epochs-0");
     let replicator = Replicator::builder(buffer, state, "standby").open().await;
     let sink = FolderSink::new(&replica);
     let progress = replicator.unwrap().run(&sink).await.unwrap();
@@ -172,10 +171,8 @@ async fn a_replica_of_0_1_goes_on_from_its_cursor() {
 #[tokio::test]
 async fn a_replica_of_0_1_that_a_broker_has_appended_to_is_not_cut() {
     let released = Released::of("0.1");
-    let (replica, log) = (
-        released.path("replica/epochs-0"),
-        released.bucket().await.log("epochs-0").await,
-    );
+    let replica = released.path("replica/epochs-0");
+    let log = released.bucket().await.log("epochs-0").await;
     let file = Path::new(&replica).join("00000000000000000000.log");
     let taken_over = [
         std::fs::read(&file).unwrap(),
@@ -196,7 +193,8 @@ async fn a_replica_of_0_1_that_a_broker_has_appended_to_is_not_cut() {
 
 #[tokio::test]
 async fn a_bucket_and_a_replica_of_0_1_are_added_to_and_repaired() {
-    let (released, folder) = (Released::of("0.1"), Folder::new("epochs-0"));
+    let released = Released::of("0.1");
+    let folder = Folder::new("epochs-0");
     let segue = released.bucket().await;
     let log = segue.log("epochs-0").await.unwrap();
     // The broker's folder, as it was when 0.1 tiered it and with one segment more.
@@ -408,7 +406,8 @@ async fn a_hosts_record_format_of_0_3_is_read() {
 #[cfg(all(feature = "cli", unix))]
 #[tokio::test]
 async fn the_backup_of_0_3_restores_a_cluster_and_its_ancestor() {
-    let (lost_at, ends_at) = (1_798_720_117_212, 1_798_720_129_212);
+    let lost_at = 1_798_720_117_212;
+    let ends_at = 1_798_720_129_212;
     let released = Released::of("0.3");
     let segue = Segue::open(&released.path("backup")).await.unwrap();
     let all = segue::backup::Backup::all(segue.bucket()).await.unwrap();

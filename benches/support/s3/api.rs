@@ -165,9 +165,10 @@ impl Call<'_> {
     }
 
     fn with_generation(&self, response: Response, object: &Metadata) -> Response {
-        match self.request.is_google() {
-            true => response.header("x-goog-generation", &store::generation(object)),
-            false => response,
+        if self.request.is_google() {
+            response.header("x-goog-generation", &store::generation(object))
+        } else {
+            response
         }
     }
 

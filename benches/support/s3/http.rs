@@ -139,7 +139,9 @@ impl Response {
     }
 
     pub(super) fn head(&self) -> String {
-        let (status, headers, len) = (self.status, &self.headers, self.body.len());
+        let status = self.status;
+        let headers = &self.headers;
+        let len = self.body.len();
         format!("HTTP/1.1 {status}\r\n{headers}Content-Length: {len}\r\n\r\n")
     }
 }

@@ -143,7 +143,8 @@ pub(super) fn check_if_match(request: &Request, object: &Metadata) -> Result<(),
 
 /// Names a version of an object without reading it.
 pub(super) fn etag(object: &Metadata) -> String {
-    let (seconds, nanos) = (object.mtime(), object.mtime_nsec());
+    let seconds = object.mtime();
+    let nanos = object.mtime_nsec();
     format!(
         "\"{:x}-{seconds:x}-{nanos:x}-{:x}\"",
         object.ino(),

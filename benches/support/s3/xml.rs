@@ -27,7 +27,8 @@ pub(super) fn leaf(name: &str, text: &str) -> String {
 
 /// The text of every element called `name`, in order.
 pub(super) fn texts(document: &str, name: &str) -> Vec<String> {
-    let (open, close) = (format!("<{name}>"), format!("</{name}>"));
+    let open = format!("<{name}>");
+    let close = format!("</{name}>");
     document
         .split(open.as_str())
         .skip(1)

@@ -88,7 +88,8 @@ pub(crate) fn pairs<'l>(
 pub(crate) fn broker(facts: Vec<(String, String)>) -> BrokerState {
     let led = |line: &str| {
         let mut words = line.split(' ');
-        let (partition, mut offset) = (words.next()?.parse().ok()?, || words.next()?.parse().ok());
+        let partition = words.next()?.parse().ok()?;
+        let mut offset = || words.next()?.parse().ok();
         Some((partition, offset()?..offset()?))
     };
     let mut broker = BrokerState::default();

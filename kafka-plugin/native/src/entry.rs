@@ -18,7 +18,8 @@ fn interrupted() -> bool {
     let answer = JavaVM::singleton().and_then(|vm| {
         vm.with_local_frame(2, |env| {
             let class = env.find_class(jni_str!("java/lang/Thread"))?;
-            let (name, signature) = (jni_str!("currentThread"), jni_sig!("()Ljava/lang/Thread;"));
+            let name = jni_str!("currentThread");
+            let signature = jni_sig!("()Ljava/lang/Thread;");
             let thread = env.call_static_method(&class, name, signature, &[])?.l()?;
             env.call_method(&thread, jni_str!("isInterrupted"), jni_sig!("()Z"), &[])?
                 .z()
@@ -106,10 +107,8 @@ extern "system" fn Java_segue_kafka_Native_copy<'l>(
     log_start: jlong,
 ) -> JByteArray<'l> {
     guard(&mut env, |env| {
-        let (segment, files) = (
-            arguments::segment(env, &segment)?,
-            arguments::files(env, &files)?,
-        );
+        let segment = arguments::segment(env, &segment)?;
+        let files = arguments::files(env, &files)?;
         let storage = handles::storage(storage)?;
         let copy = storage.plugin.copy(&segment, &files, known(log_start));
         Ok(match storage.runtime.block_on(copy)? {

@@ -118,7 +118,8 @@ impl Registry {
         let mut lines = Vec::new();
         let mut add = |key: &Key, part: &str, value: f64| {
             let labels = key.labels().map(|l| format!("{}={}", l.key(), l.value()));
-            let (metric, labels) = (key.name(), Vec::from_iter(labels).join(","));
+            let metric = key.name();
+            let labels = Vec::from_iter(labels).join(",");
             let meaning = meanings.get(metric).map_or("", String::as_str);
             lines.push(format!("{metric}\t{labels}\t{part}\t{value}\t{meaning}"));
         };

@@ -123,7 +123,8 @@ impl Settings {
             }
             Segue::new(bucket, &options).map_err(|error| error.context(full("memory")))
         })?;
-        let (version, bucket) = (env!("CARGO_PKG_VERSION"), storage.segue().bucket());
+        let version = env!("CARGO_PKG_VERSION");
+        let bucket = storage.segue().bucket();
         tracing::info!(target: logs::TARGET, "segue {version} tiers to {bucket} with prefetch {}; segments are {}", self.prefetch, self.transforms.summary());
         if self.read_only {
             tracing::warn!(target: logs::TARGET, "{} is set: every copy and delete will be refused", full("read.only"));

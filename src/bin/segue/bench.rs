@@ -62,18 +62,20 @@ pub struct Bench {
 impl Bench {
     pub async fn run(self, console: &Console) -> Outcome {
         let replay = self.plan().await?;
-        let modes = match self.prefetch.is_empty() {
-            true => MODES.as_slice(),
-            false => self.prefetch.as_slice(),
+        let modes = if self.prefetch.is_empty() {
+            MODES.as_slice()
+        } else {
+            self.prefetch.as_slice()
         };
         let mut measurements = Vec::new();
         for &mode in modes {
             let segue = self.memory.stack(self.store.open().await?, mode)?;
             measurements.push(replay.measure(segue, mode, console, |_| Ok(())).await?);
         }
-        match self.json {
-            true => print_json(&measurements)?,
-            false => print(report(&measurements))?,
+        if self.json {
+            print_json(&measurements)?
+        } else {
+            print(report(&measurements))?
         }
         if let Some(first) = measurements.first()
             && first.border_waits.count == 0
@@ -94,7 +96,8 @@ impl Bench {
         let bucket = self.store.open().await?;
         let segue = self.memory.stack(bucket, PrefetchMode::Off)?;
         let log = self.partition.open(&segue).await?;
-        let (view, partition) = (log.view().await?, log.partition().clone());
+        let view = log.view().await?;
+        let partition = log.partition().clone();
         let from = self.from.resolve(&log, &view, "--from").await?;
         if from == view.high_watermark {
             return Err(Failure::Failed(format!(

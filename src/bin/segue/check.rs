@@ -25,9 +25,11 @@ pub struct Check {
 impl Check {
     pub async fn run(self, console: &Console) -> Outcome {
         let bucket: Bucket = self.store.open().await?;
-        let (mut lines, mut missing) = (String::new(), Vec::new());
+        let mut lines = String::new();
+        let mut missing = Vec::new();
         for capability in bucket.check().await {
-            let (name, needed_for) = (capability.name, capability.needed_for);
+            let name = capability.name;
+            let needed_for = capability.needed_for;
             lines += &match &capability.problem {
                 Some(problem) => {
                     format!("FAILED  {name}: {problem}\n        needed for {needed_for}\n")

@@ -29,9 +29,10 @@ pub struct Console {
 
 impl Console {
     pub fn new(quiet: bool) -> Self {
-        let bars = MultiProgress::with_draw_target(match quiet {
-            true => ProgressDrawTarget::hidden(),
-            false => ProgressDrawTarget::stderr(),
+        let bars = MultiProgress::with_draw_target(if quiet {
+            ProgressDrawTarget::hidden()
+        } else {
+            ProgressDrawTarget::stderr()
         });
         Self { bars, quiet }
     }
@@ -94,9 +95,10 @@ impl Console {
         let write = || io::stderr().write_all(text.as_bytes());
         // The bars' own `println` pads a line in place of ending it. `suspend` panics on a terminal
         // that has hung up, so that is checked each time.
-        let _ = match io::stderr().is_terminal() {
-            true => self.bars.suspend(write),
-            false => write(),
+        let _ = if io::stderr().is_terminal() {
+            self.bars.suspend(write)
+        } else {
+            write()
         };
     }
 }

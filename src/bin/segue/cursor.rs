@@ -117,7 +117,8 @@ impl List {
         let state = self.stores.state.open(&options).await?;
         let cursors = state.cursors(self.partition.as_ref()).await?;
         let segue = self.stores.segments().await?;
-        let (mut rows, mut failed) = (Vec::new(), 0_usize);
+        let mut rows = Vec::new();
+        let mut failed = 0_usize;
         for group in cursors.chunk_by(|a, b| a.partition == b.partition) {
             let view = match tiered_view(&segue, &group[0].partition).await {
                 Ok(view) => view,
@@ -178,7 +179,8 @@ struct CursorRow<'a> {
 
 impl<'a> CursorRow<'a> {
     fn of(cursor: &'a SavedCursor, view: Option<&LogView>) -> Self {
-        let (partition, position) = (&cursor.partition, cursor.position);
+        let partition = &cursor.partition;
+        let position = cursor.position;
         let checked = view.map(|view| view.check(position).map_err(|error| error.kind()));
         let next_offset = view.map(|view| view.high_watermark);
         let lag = next_offset.map(|next| next.saturating_sub(position.offset).max(0));
@@ -238,15 +240,18 @@ struct Reset {
 
 impl Reset {
     async fn run(self, console: &Console) -> Outcome {
-        let (segue, local) = (self.stores.segments().await?, self.local.as_deref());
+        let segue = self.stores.segments().await?;
+        let local = self.local.as_deref();
         let opened = self.partition.open_with_local(&segue, local, console).await;
         let (log, cold) = opened.map_err(|failure| match self.stores.store {
             None if local.is_none() => failure.advise("--store names where the segments are"),
             _ => failure,
         })?;
-        let (partition, view) = (log.partition(), log.view().await?);
+        let partition = log.partition();
+        let view = log.view().await?;
         let offset = self.to.resolve(&cold, &view, "--to").await?;
-        let (name, position) = (&self.cursor.name, view.history.position_at(offset));
+        let name = &self.cursor.name;
+        let position = view.history.position_at(offset);
 
         let options = self.stores.flags.client.options().create(true);
         let state = self.stores.state.open(&options).await?;
@@ -278,7 +283,8 @@ struct Remove {
 
 impl Remove {
     async fn run(self, console: &Console) -> Outcome {
-        let (partition, name) = (&self.partition, &self.cursor.name);
+        let partition = &self.partition;
+        let name = &self.cursor.name;
         let state = self.state.open(&self.client.options()).await?;
         let removed = state.remove_cursor(partition, name).await;
         if !removed.map_err(Failure::of_arguments)? {

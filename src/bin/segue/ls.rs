@@ -175,7 +175,8 @@ struct PartitionRow<'a> {
 
 impl<'a> PartitionRow<'a> {
     fn of(survey: &'a Survey) -> Self {
-        let (partition, segments) = (&survey.partition, &survey.segments);
+        let partition = &survey.partition;
+        let segments = &survey.segments;
         Self {
             topic: partition.topic(),
             partition: partition.partition(),
@@ -247,7 +248,8 @@ impl<'a> SegmentRow<'a> {
 /// Branches never rejoin after a fork, so a segment's two ends say how much of it is live.
 fn branch(segment: &RemoteLogSegmentMetadata, view: &LogView) -> &'static str {
     let live = |offset| view.history.epoch_at(offset) == segment.leader_epochs().epoch_at(offset);
-    let (first, last) = (segment.start_offset().max(view.start), segment.end_offset());
+    let first = segment.start_offset().max(view.start);
+    let last = segment.end_offset();
     if last < view.start {
         "expired"
     } else if !live(first) {

@@ -85,7 +85,8 @@ impl Replay {
         mut inspect: impl FnMut(&Batch) -> Outcome,
     ) -> Outcome<Measurement> {
         let log = segue.log_by_id(self.partition.clone()).await?;
-        let (end, segments) = (log.view().await?.high_watermark, log.segments().await?);
+        let end = log.view().await?.high_watermark;
+        let segments = log.segments().await?;
         let segment_of = |batch: &Batch| {
             segments.partition_point(|segment| segment.start_offset() <= batch.base_offset())
         };
@@ -93,9 +94,14 @@ impl Replay {
         let bar = console.bar(format_args!("prefetch {mode}"), Unit::Bytes);
         bar.set_length(ahead.map(|s| s.size()).sum::<u64>().min(self.bytes));
 
-        let (mut first, mut borders, mut others) = (None, Vec::new(), Vec::new());
-        let (mut offset, mut bytes, mut last_segment) = (self.from, 0_u64, None::<usize>);
-        let (before, began) = (segue.bucket().stats(), Instant::now());
+        let mut first = None;
+        let mut borders = Vec::new();
+        let mut others = Vec::new();
+        let mut offset = self.from;
+        let mut bytes = 0_u64;
+        let mut last_segment = None::<usize>;
+        let before = segue.bucket().stats();
+        let began = Instant::now();
         while offset < end && bytes < self.bytes {
             let asked = Instant::now();
             let page = log.read(offset, FETCH_BYTES).await?;
@@ -121,7 +127,8 @@ impl Replay {
                 pause.await;
             }
         }
-        let (after, seconds) = (segue.bucket().stats(), began.elapsed().as_secs_f64());
+        let after = segue.bucket().stats();
+        let seconds = began.elapsed().as_secs_f64();
         Ok(Measurement {
             mode: mode.to_string(),
             bytes,

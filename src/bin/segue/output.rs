@@ -65,9 +65,10 @@ impl Output {
     }
 
     pub async fn flush_if_full(&mut self) -> Outcome {
-        match self.buffer.len() >= CHUNK {
-            true => self.flush().await,
-            false => Ok(()),
+        if self.buffer.len() >= CHUNK {
+            self.flush().await
+        } else {
+            Ok(())
         }
     }
 

@@ -34,7 +34,8 @@ pub struct Owner {
 
 impl Owner {
     pub async fn run(self) -> Outcome {
-        let (bucket, cluster) = (self.store.open().await?, self.set.trim());
+        let bucket = self.store.open().await?;
+        let cluster = self.set.trim();
         let mut report = String::new();
         for transfer in set_owner(&bucket, cluster, &self.topic).await? {
             let from = transfer.from.as_deref().unwrap_or("none");

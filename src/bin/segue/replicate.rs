@@ -269,7 +269,8 @@ async fn show(
     console: &Console,
 ) {
     let bar = console.bar(partition, Unit::Offsets);
-    let (mut first, mut rewinds) = (i64::MAX, 0);
+    let mut first = i64::MAX;
+    let mut rewinds = 0;
     while progress.changed().await.is_ok() {
         let now = progress.borrow_and_update().clone();
         for dead in now.rewinds.iter().skip(rewinds) {

@@ -74,7 +74,9 @@ impl Retain {
             .windows(2)
             .find(|p| p[0].topic_id() != p[1].topic_id())
         {
-            let (topic, one, other) = (pair[0].topic(), pair[0].topic_id(), pair[1].topic_id());
+            let topic = pair[0].topic();
+            let one = pair[0].topic_id();
+            let other = pair[1].topic_id();
             return Err(Failure::Failed(format!(
                 "the topic {topic} has several ids, such as {one} and {other}; give one to --topic-id"
             )));

@@ -37,9 +37,10 @@ impl TopicIdFlag {
             return Ok(name.clone().with_id(id));
         }
         let failure = Failure::Failed(format!("{bucket} has no {name} with topic id {id}"));
-        Err(match ids.is_empty() {
-            true => with_suggestions(failure, bucket, name.topic()).await,
-            false => failure.advise(format_args!("it has the ids {ids:?}")),
+        Err(if ids.is_empty() {
+            with_suggestions(failure, bucket, name.topic()).await
+        } else {
+            failure.advise(format_args!("it has the ids {ids:?}"))
         })
     }
 }
@@ -129,7 +130,8 @@ impl PartitionArgs {
         };
         let hot = LocalLog::open(path).await?;
         let partition = hot.partition().clone();
-        let (name, id) = (&self.partition, partition.topic_id());
+        let name = &self.partition;
+        let id = partition.topic_id();
         if partition.name() != name || self.id.topic_id.is_some_and(|wanted| wanted != id) {
             return Err(Failure::Usage(format!(
                 "{} holds {partition} with topic id {id}; give --local the folder of the partition \

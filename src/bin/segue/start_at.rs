@@ -102,7 +102,8 @@ impl Policies {
     pub async fn run(self, console: &Console) -> Outcome {
         match self.action {
             Action::Set { start_at, level } => {
-                let (state, scope) = (level.open(true).await?, level.scope());
+                let state = level.open(true).await?;
+                let scope = level.scope();
                 let set = state.set_start_policy(&scope, start_at).await;
                 set.map_err(Failure::of_arguments)?;
                 console.note(format_args!("the policy for the {scope} is now {start_at}"));
@@ -119,11 +120,13 @@ impl Policies {
                 }
             }
             Action::Remove { level } => {
-                let (state, scope) = (level.open(false).await?, level.scope());
+                let state = level.open(false).await?;
+                let scope = level.scope();
                 let removed = state.remove_start_policy(&scope).await;
-                console.note(match removed.map_err(Failure::of_arguments)? {
-                    true => format!("removed the policy for the {scope}"),
-                    false => format!("no policy was set for the {scope}"),
+                console.note(if removed.map_err(Failure::of_arguments)? {
+                    format!("removed the policy for the {scope}")
+                } else {
+                    format!("no policy was set for the {scope}")
                 });
                 Ok(())
             }
@@ -150,7 +153,8 @@ impl Level {
 
     /// What applies from that scope outward.
     async fn decide(&self, state: &State) -> segue::Result<Decision> {
-        let (scope, namespace) = (self.scope(), self.namespace.as_deref());
+        let scope = self.scope();
+        let namespace = self.namespace.as_deref();
         let mut policy = state.start_policy(&scope).await?;
         if policy.is_none() && self.global && self.state.namespace().is_some() {
             let options = self.client.options().create(false);

@@ -78,7 +78,8 @@ impl Status {
 
 /// Also returns an error for each part that cannot be read.
 async fn read_backups(bucket: &Bucket) -> (Vec<BackupRow>, Vec<segue::Error>) {
-    let (mut rows, mut unread) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut unread = Vec::new();
     let all = Backup::all(bucket).await.map_err(|e| unread.push(e));
     for backup in all.unwrap_or_default() {
         if let Ok(Some(status)) = backup.status().await.map_err(|e| unread.push(e)) {
@@ -182,7 +183,9 @@ impl BackupRow {
 
     fn text(&self) -> String {
         let cluster = or_unknown(self.cluster_id.as_ref().map(|id| printable(id.as_bytes())));
-        let (id, from, to) = (self.id, time(self.from), time(self.to));
+        let id = self.id;
+        let from = time(self.from);
+        let to = time(self.to);
         let cells = |broker: &BrokerRow| {
             let lag = (broker.last_cut - broker.complete_to).max(0) as f64 / 1000.0;
             [
@@ -199,8 +202,10 @@ impl BackupRow {
             self.brokers.iter().map(cells),
         );
         for missed in &self.missed {
-            let (topic, partition) = (&missed.topic, missed.partition);
-            let (first, last) = (missed.start_offset, missed.next_offset - 1);
+            let topic = &missed.topic;
+            let partition = missed.partition;
+            let first = missed.start_offset;
+            let last = missed.next_offset - 1;
             text += &format!(
                 "{topic}-{partition}: offsets {first} to {last} were deleted before they were backed up\n"
             );

@@ -23,13 +23,13 @@ pub fn table<const N: usize>(
     });
     let mut text = String::new();
     for line in &lines {
-        let cells = line
-            .iter()
-            .zip(columns)
-            .map(|(cell, (width, right))| match right {
-                true => format!("{cell:>width$}"),
-                false => format!("{cell:<width$}"),
-            });
+        let cells = line.iter().zip(columns).map(|(cell, (width, right))| {
+            if right {
+                format!("{cell:>width$}")
+            } else {
+                format!("{cell:<width$}")
+            }
+        });
         text.push_str(cells.collect::<Vec<_>>().join("  ").trim_end());
         text.push('\n');
     }
@@ -75,9 +75,10 @@ pub fn escaped(bytes: &[u8]) -> impl Display {
     fmt::from_fn(move |f| {
         for chunk in bytes.utf8_chunks() {
             for character in chunk.valid().chars() {
-                match controls_terminal(character) {
-                    true => character.escape_default().fmt(f)?,
-                    false => f.write_char(character)?,
+                if controls_terminal(character) {
+                    character.escape_default().fmt(f)?
+                } else {
+                    f.write_char(character)?
                 }
             }
             chunk.invalid().escape_ascii().fmt(f)?;

@@ -41,7 +41,8 @@ impl Place {
 
     /// Its offset in `log`. `flag` is the one that gave it, for the advice if it is out of range.
     pub async fn resolve(self, log: &RemoteLog, view: &LogView, flag: &str) -> Outcome<i64> {
-        let (start, end) = (view.start, view.high_watermark);
+        let start = view.start;
+        let end = view.high_watermark;
         let offset = match self {
             Self::Earliest => start,
             Self::Latest => end,

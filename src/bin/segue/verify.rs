@@ -81,7 +81,8 @@ impl Verify {
         let partitions = self.selection.resolve(bucket).await?;
         let checks = stream::iter(&partitions).map(|p| self.check(&segue, p, console));
         let mut checks = checks.buffered(CONCURRENT);
-        let (mut all, mut printed) = (Vec::new(), Ok(()));
+        let mut all = Vec::new();
+        let mut printed = Ok(());
         while printed.is_ok()
             && let Some(checked) = checks.next().await
         {
@@ -112,9 +113,10 @@ impl Verify {
         let problems = all.iter().flat_map(|checked| &checked.found.problems);
         let problems: Vec<ErrorKind> = problems.map(segue::Error::kind).collect();
         if problems.is_empty() && of_backups == 0 {
-            return match all.iter().all(Checked::is_absent) && backups.is_empty() {
-                true => Err(self.selection.nothing_found(bucket)),
-                false => printed,
+            return if all.iter().all(Checked::is_absent) && backups.is_empty() {
+                Err(self.selection.nothing_found(bucket))
+            } else {
+                printed
             };
         }
         // Even if the pipe has closed: what was found must not pass for success.
@@ -122,9 +124,10 @@ impl Verify {
         let failure = Failure::Failed(format!("found {found} in {bucket}"));
         // What is only of an unknown version, or over a limit, may be sound and must not be replaced.
         let damaged = |kind: &ErrorKind| matches!(kind, Corrupt | Missing | NotFound);
-        Err(match problems.iter().any(damaged) {
-            true => failure.advise(REPAIR).advise(ACCEPT),
-            false => failure,
+        Err(if problems.iter().any(damaged) {
+            failure.advise(REPAIR).advise(ACCEPT)
+        } else {
+            failure
         })
     }
 
@@ -170,7 +173,8 @@ impl Verify {
 }
 
 fn backup_report(backup: &Backup, check: &BackupCheck) -> String {
-    let (packs, bytes) = (count(check.packs, "pack"), size(check.bytes));
+    let packs = count(check.packs, "pack");
+    let bytes = size(check.bytes);
     let verdict = match check.problems.len() {
         0 => "ok".to_owned(),
         problems => count(problems, "problem"),
@@ -253,7 +257,8 @@ impl Checked<'_> {
     }
 
     fn row(&self) -> VerifiedRow<'_> {
-        let (partition, found) = (self.partition, &self.found);
+        let partition = self.partition;
+        let found = &self.found;
         let problem = |error: &segue::Error| Problem {
             kind: format!("{:?}", error.kind()),
             message: error.to_string(),
@@ -283,7 +288,8 @@ impl Checked<'_> {
     }
 
     fn report(&self) -> String {
-        let (partition, found) = (self.partition, &self.found);
+        let partition = self.partition;
+        let found = &self.found;
         let verdict = match found.problems.len() {
             0 if self.is_absent() => "no segments".to_owned(),
             0 => "ok".to_owned(),

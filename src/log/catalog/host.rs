@@ -103,7 +103,8 @@ impl HostCatalog {
         for segment in self.catalog.list(&self.partition).await? {
             contents.insert(segment);
         }
-        let (contents, mut cache) = (Arc::new(contents), self.cache.lock());
+        let contents = Arc::new(contents);
+        let mut cache = self.cache.lock();
         if cache.version == contents.version {
             cache.contents = Some((Extent(contents.stretches().collect()), contents.clone()));
         }

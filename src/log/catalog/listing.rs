@@ -47,7 +47,8 @@ impl Difference {
     ) -> Result<Self> {
         let (unknown, queue) = mpsc::unbounded();
         let list = async move {
-            let (mut difference, mut has_news) = (Self::default(), false);
+            let mut difference = Self::default();
+            let mut has_news = false;
             while let Some(page) = pages.try_next().await? {
                 for segment in difference.compare(known, page, retry) {
                     has_news = true;
@@ -207,10 +208,8 @@ fn key_of(listed: &ListedSegment) -> Key {
 
 /// The damage that a listing shows.
 fn damage_of(segment: &Segment, listed: &ListedSegment) -> Option<Damage> {
-    let (gone, expected) = (
-        |name| format!("{segment}.{name} is gone"),
-        segment.packing().size,
-    );
+    let gone = |name| format!("{segment}.{name} is gone");
+    let expected = segment.packing().size;
     Some(match (listed.data, listed.indexes) {
         (None, _) => Part::Data.damaged(Error::new(ErrorKind::Missing, gone("log"))),
         (Some(size), _) if size != expected => {

@@ -137,7 +137,8 @@ impl Mirror {
     fn change<T>(&self, change: impl FnOnce(&mut Contents, &mut Option<Vec<Edit>>) -> T) -> T {
         let outcome = {
             let state = &mut *self.state.lock();
-            let (version, contents) = (state.contents.version, Arc::make_mut(&mut state.contents));
+            let version = state.contents.version;
+            let contents = Arc::make_mut(&mut state.contents);
             let outcome = change(contents, &mut state.edits);
             contents.version = version + 1;
             outcome
@@ -188,7 +189,8 @@ impl Mirror {
     fn ranges(&self, depth: Depth) -> Vec<Range<i64>> {
         let state = self.state.lock();
         // A segment has three keys. The rest of the page is for what is new, and for the records.
-        let (contents, per_page) = (&state.contents, (state.page_size / 4).max(1));
+        let contents = &state.contents;
+        let per_page = (state.page_size / 4).max(1);
         let pages = u32::try_from(contents.len() / per_page).unwrap_or(u32::MAX);
         let is_due = state.relisted.elapsed() >= RELIST_AT_LEAST.max(RELIST_PER_PAGE * pages);
         let starts = |range| contents.starting(range).map(|s| s.start_offset());
@@ -217,7 +219,8 @@ impl Mirror {
 
     async fn list(&self, ranges: Vec<Range<i64>>) -> Result<Signs> {
         let is_whole = ranges.iter().map(|r| r.end - r.start).sum::<i64>() == i64::MAX;
-        let (began, known) = (Instant::now(), self.begin());
+        let began = Instant::now();
+        let known = self.begin();
         // The range with the records goes last. A start is raised before anything is deleted, so
         // whatever deletion the others show, it then shows the reason.
         let (last, others): (Vec<_>, Vec<_>) = ranges.into_iter().partition(|r| r.end == i64::MAX);
@@ -242,10 +245,12 @@ impl Mirror {
     }
 
     async fn open(&self, depth: Depth) -> Result<Signs> {
-        let (began, partition) = (Instant::now(), self.begin().partition.clone());
+        let began = Instant::now();
+        let partition = self.begin().partition.clone();
         let mut listing = KeyListing::new(&self.bucket, &partition, ALL);
         let first = listing.next().await?;
-        let (listed, parts) = (first.starts.end, first.summaries.clone());
+        let listed = first.starts.end;
+        let parts = first.summaries.clone();
         let summarised = parts.iter().map(|part| part.last).max().unwrap_or(0);
         let skips = summarised > listed;
         if skips {
@@ -276,7 +281,8 @@ impl Mirror {
 
     /// What the summary says, for a listing to confirm. A part that is unusable lacks all its segments.
     async fn read_summary(&self, partition: TopicIdPartition, parts: Vec<SummaryPart>) -> Contents {
-        let (mut contents, partition) = (Contents::new(partition.clone()), &partition);
+        let mut contents = Contents::new(partition.clone());
+        let partition = &partition;
         let read =
             |part: SummaryPart| async move { (part, part.read(&self.bucket, partition).await) };
         let mut reads = stream::iter(parts)

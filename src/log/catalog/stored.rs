@@ -70,7 +70,8 @@ impl StoredCatalog {
 
     /// The work goes on if the caller is dropped.
     pub(super) fn refresh(&self, depth: Depth) -> Flight<()> {
-        let (mirror, queue) = (self.mirror.clone(), self.queue.clone());
+        let mirror = self.mirror.clone();
+        let queue = self.queue.clone();
         let run = async move {
             let _running = queue.running.lock().await;
             let depth = {
@@ -88,7 +89,8 @@ impl StoredCatalog {
     }
 
     fn check_rest(&self) -> Flight<()> {
-        let (mirror, queue) = (self.mirror.clone(), self.queue.clone());
+        let mirror = self.mirror.clone();
+        let queue = self.queue.clone();
         let run = async move {
             let _running = queue.running.lock().await;
             match mirror.checked() {
@@ -123,7 +125,8 @@ impl StoredCatalog {
     pub(crate) async fn summarise(&self) {
         let mirror = self.mirror.clone();
         let written = self.summarising.with(|summarising| async move {
-            let (_summarising, partition) = (summarising, mirror.contents().partition.clone());
+            let _summarising = summarising;
+            let partition = mirror.contents().partition.clone();
             let bucket = &mirror.bucket;
             let summary::SummaryPlan { write, delete } = summary::plan(&mirror.contents());
             for (part, segments) in write {

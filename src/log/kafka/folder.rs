@@ -65,7 +65,8 @@ impl PartitionFolder {
         let directory = Arc::new(LogDirectory::new(path));
         // A damaged checkpoint fails each partition that needs it.
         let mut expected = BTreeSet::from_iter(directory.partitions().unwrap_or_default());
-        let (failed, mut found) = (|error| Error::io("list", path, error), Vec::new());
+        let failed = |error| Error::io("list", path, error);
+        let mut found = Vec::new();
         for entry in std::fs::read_dir(path).map_err(failed)? {
             let child = entry.map_err(failed)?.path();
             let name = match name_of(&child) {
@@ -111,7 +112,8 @@ impl PartitionFolder {
         if given.is_symlink() && !directory.has_checkpoints() {
             directory = beside(&real);
         }
-        let (name, id) = (name_of(given)?, read_topic_id(&real)?);
+        let name = name_of(given)?;
+        let id = read_topic_id(&real)?;
         let partition = match id {
             Some(id) => name.with_id(id),
             None => name.with_id(Uuid::default()).with_derived_id(),
@@ -146,7 +148,8 @@ impl PartitionFolder {
         offset: i64,
         bookmark: Option<Bookmark>,
     ) -> Result<SegmentFile> {
-        let (base, path) = (offsets.start, self.log(offsets.start));
+        let base = offsets.start;
+        let path = self.log(offsets.start);
         let anchored = |position: u64| {
             let mut file = SegmentFile::open_at(&path, position, offsets.clone()).ok()?;
             (file.next_batch().ok()??.last_offset() < offset).then_some(file)
@@ -170,7 +173,8 @@ impl PartitionFolder {
 
     /// Fails if the topic was deleted and made again, which leaves a new log under the same path.
     pub(super) fn check_same_topic(&self) -> Result<()> {
-        let (path, opened) = (self.path.display(), self.partition.topic_id());
+        let path = self.path.display();
+        let opened = self.partition.topic_id();
         match read_topic_id(&self.path)? {
             Some(id) if id != opened => {
                 let message = format!(
@@ -216,7 +220,8 @@ impl PartitionFolder {
         if gap.is_empty() {
             return Ok(());
         }
-        let (own, cleaned_below) = (listing.index_of(gap.start), self.cleaned_below());
+        let own = listing.index_of(gap.start);
+        let cleaned_below = self.cleaned_below();
         // The cleaner goes from the oldest file on, so gaps within one show it for all before.
         let mut witnesses = own + usize::from(cleaned_below.is_some())..listing.bases.len();
         let was_cleaned =
@@ -272,7 +277,8 @@ impl PartitionFolder {
         listing: &FileListing,
         checkpoint: &EpochHistory,
     ) -> Result<EpochHistory> {
-        let (first, start) = (listing.bases.first().copied(), checkpoint.start());
+        let first = listing.bases.first().copied();
+        let start = checkpoint.start();
         let (Some(first), Some(start)) = (first, start.filter(|_| first < start)) else {
             return Ok(checkpoint.clone());
         };
@@ -287,7 +293,8 @@ impl PartitionFolder {
         let mut entries: Vec<(i32, i64)> = Vec::new();
         let mut end = listing.bases.first().copied().unwrap_or(0);
         for index in 0..listing.bases.partition_point(|base| *base < limit) {
-            let (offsets, active) = (listing.offsets(index), index + 1 == listing.bases.len());
+            let offsets = listing.offsets(index);
+            let active = index + 1 == listing.bases.len();
             let path = self.log(offsets.start);
             let mut file = SegmentFile::open_at(&path, 0, offsets.clone())?;
             loop {
@@ -300,7 +307,8 @@ impl PartitionFolder {
                 let Some(batch) = batch.filter(|batch| batch.base_offset() < limit) else {
                     break;
                 };
-                let (epoch, last) = (batch.epoch().max(0), entries.last().map(|entry| entry.0));
+                let epoch = batch.epoch().max(0);
+                let last = entries.last().map(|entry| entry.0);
                 if batch.epoch() != -1 && Some(epoch) < last {
                     let message = format!("position {position}: the epoch falls to {epoch}");
                     return Err(Error::corrupt(message).context(path.display()));

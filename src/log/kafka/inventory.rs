@@ -59,8 +59,8 @@ impl FolderState {
     fn read(folder: PartitionFolder, scope: UploadScope) -> Result<Self> {
         // Read before the listing, so that every offset below it is in a listed file.
         let high_watermark = folder.high_watermark()?;
-        let (mut listing, cleaned_below) =
-            (FileListing::read(folder.path())?, folder.cleaned_below());
+        let mut listing = FileListing::read(folder.path())?;
+        let cleaned_below = folder.cleaned_below();
         if !scope.compacted && cleaned_below.is_none() {
             listing.bases.drain(..listing.index_of(scope.tiered_below));
         }
@@ -115,7 +115,8 @@ impl FolderState {
 
     /// Reads the files that `known` lacks. `tiered` are the offsets of the bucket's log. It blocks.
     pub(crate) fn inventory(&self, tiered: Range<i64>, known: &Outlines) -> Result<Inventory> {
-        let (folder, listing) = (&self.folder, &self.version.listing);
+        let folder = &self.folder;
+        let listing = &self.version.listing;
         if self.high_watermark == CheckpointRow::Pending {
             let message = format!(
                 "the broker's {HIGH_WATERMARKS} has no high watermark for {}; try again in a few \
@@ -157,7 +158,8 @@ impl FolderState {
         let sparse = BTreeSet::from_iter(sparse.map(|file| file.offsets.start));
         let has_gaps = |file: Range<i64>| self.scope.compacted || sparse.contains(&file.start);
         for file in &mut inventory.files {
-            let (listing, gap) = (&self.version.listing, file.end..file.offsets.end);
+            let listing = &self.version.listing;
+            let gap = file.end..file.offsets.end;
             if let Err(error) = self.folder.check_cleaned(listing, gap, has_gaps) {
                 inventory.unread.push(error);
                 file.offsets.end = file.end;
@@ -167,7 +169,8 @@ impl FolderState {
     }
 
     fn take_start(&self, inventory: &mut Inventory, tiered_start: i64) -> Result<()> {
-        let (start, listing) = (self.version.start, &self.version.listing);
+        let start = self.version.start;
+        let listing = &self.version.listing;
         if let Some(&active) = listing.bases.last().filter(|base| **base < start) {
             let end = Outline::of_open(&self.folder.log(active), active, i64::MAX)?.end;
             if end < start {
@@ -193,7 +196,8 @@ impl FolderState {
 
     /// Deals with the first file that is active, or reaches past the high watermark.
     fn take_open(&self, inventory: &mut Inventory, tiered_end: i64) -> Result<()> {
-        let (bases, include_active) = (&self.version.listing.bases, self.scope.include_active);
+        let bases = &self.version.listing.bases;
+        let include_active = self.scope.include_active;
         let (Some(&base), Some(&active)) = (bases.get(self.version.closed), bases.last()) else {
             return Ok(());
         };
@@ -203,7 +207,9 @@ impl FolderState {
         let mut is_uncommitted = base < active;
         if include_active {
             let outline = Outline::of_open(&self.folder.log(base), base, limit)?;
-            let (name, torn, whole) = (outline.name(), outline.torn, outline.size);
+            let name = outline.name();
+            let torn = outline.torn;
+            let whole = outline.size;
             if torn > 0 {
                 inventory.warnings.push(format!(
                     "{name}: the {torn} bytes from position {whole} are not a whole batch, and are left out"
@@ -246,7 +252,8 @@ impl FolderState {
 
     /// Uses the checkpoint's history if the batches agree with it, and otherwise rebuilds it from them.
     fn settle_history(&self, inventory: &mut Inventory) -> Result<()> {
-        let (listing, checkpoint) = (&self.version.listing, &self.version.checkpoint);
+        let listing = &self.version.listing;
+        let checkpoint = &self.version.checkpoint;
         let extend = |checkpoint: &EpochHistory| self.folder.extend_history(listing, checkpoint);
         let problem = match checkpoint.as_ref().map(extend).transpose()? {
             Some(history) if inventory.outlines().all(|file| file.agrees_with(&history)) => {

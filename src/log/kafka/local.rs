@@ -57,7 +57,8 @@ struct FolderSnapshot {
 impl FolderSnapshot {
     /// Whether it has already read the epochs that lie before the start of `checkpoint`.
     fn has_earlier_epochs(&self, listing: &FileListing, checkpoint: &EpochHistory) -> bool {
-        let (first, start) = (listing.bases.first().copied(), checkpoint.start());
+        let first = listing.bases.first().copied();
+        let start = checkpoint.start();
         first < start && first == self.listing.bases.first().copied() && start <= Some(self.end)
     }
 }
@@ -171,7 +172,8 @@ impl Files {
     }
 
     fn read(&self, snapshot: &FolderSnapshot, offset: i64, max_bytes: usize) -> Result<Page> {
-        let (listing, view) = (&snapshot.listing, &snapshot.view);
+        let listing = &snapshot.listing;
+        let view = &snapshot.view;
         view.check(Position::at(offset))
             .map_err(|error| error.context(self.folder.partition()))?;
         let mut page = Page::new(Vec::new(), offset);
@@ -195,10 +197,12 @@ impl Files {
         index: usize,
         max_bytes: usize,
     ) -> Result<()> {
-        let (offsets, view) = (snapshot.listing.offsets(index), &snapshot.view);
+        let offsets = snapshot.listing.offsets(index);
+        let view = &snapshot.view;
         let limit = view.high_watermark;
         let mut file = self.seek(&snapshot.listing, index, page.next_offset)?;
-        let (mut bytes, mut last) = (0, None);
+        let mut bytes = 0;
+        let mut last = None;
         while page.next_offset < limit {
             let position = file.position();
             let Some(batch) = file.next_batch()? else {
@@ -206,7 +210,8 @@ impl Files {
                     let message = format!("{} is being truncated", self.folder.path().display());
                     return Err(Error::new(ErrorKind::NotReady, message));
                 }
-                let (listing, gap) = (&snapshot.listing, file.next_offset()..offsets.end);
+                let listing = &snapshot.listing;
+                let gap = file.next_offset()..offsets.end;
                 listing.check_gap(self.folder.path(), gap.clone())?;
                 self.folder.check_cleaned(listing, gap, |offsets| {
                     let path = self.folder.log(offsets.start);

@@ -158,7 +158,8 @@ impl Tail {
                 let Some(batch) = batch else {
                     break;
                 };
-                let (first, offset) = (batch.base_offset().max(rest.start), batch.next_offset());
+                let first = batch.base_offset().max(rest.start);
+                let offset = batch.next_offset();
                 if offset <= rest.start {
                     continue;
                 }

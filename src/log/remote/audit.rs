@@ -24,7 +24,8 @@ pub(crate) async fn begin_audit(
     snapshot: &Snapshot,
     segment: &Segment,
 ) -> Result<AbortAudit> {
-    let (base, mut before) = (segment.start_offset(), None);
+    let base = segment.start_offset();
+    let mut before = None;
     if snapshot.live(segment).contains(&base) && !snapshot.breaks().contains(&base) {
         before = stored_producers(storage, snapshot, base).await?;
     }
@@ -45,7 +46,8 @@ pub(crate) async fn confirm_aborts(
             .weigher(weigh)
             .build()
     };
-    let (storage, known) = (log.storage(), log.timeline.audited.0.get_or_init(new));
+    let storage = log.storage();
+    let known = log.timeline.audited.0.get_or_init(new);
     if let Some(aborts) = known.get(&segment.key()) {
         return Ok(aborts.to_vec());
     }

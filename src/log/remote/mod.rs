@@ -98,10 +98,8 @@ impl RemoteLog {
 
     /// The log that `snapshot` shows, whatever becomes of the bucket.
     pub(crate) fn of_snapshot(storage: Arc<dyn RemoteStorageManager>, snapshot: &Snapshot) -> Self {
-        let (catalog, partition) = (
-            Catalog::Fixed(snapshot.contents.clone()),
-            snapshot.partition(),
-        );
+        let catalog = Catalog::Fixed(snapshot.contents.clone());
+        let partition = snapshot.partition();
         let log = Self::on(storage, catalog, partition.clone(), Guards::default());
         log.set_history(snapshot.history().clone());
         log
@@ -303,8 +301,10 @@ impl RemoteLog {
                 bytes: SegmentStream::new(stream::empty()),
             }));
         }
-        let (span, timeline) = (snapshot.require(offset)?, &self.timeline);
-        let (storage, segment) = (&timeline.storage, &span.segment);
+        let span = snapshot.require(offset)?;
+        let timeline = &self.timeline;
+        let storage = &timeline.storage;
+        let segment = &span.segment;
         let fetch = async {
             let position = locate(&storage.fetch_index(segment, IndexType::Offset).await?);
             storage
@@ -352,10 +352,8 @@ impl RemoteLog {
     /// Its bucket, and the log there from before its topic had an id.
     pub(super) fn with_derived_id(&self) -> Option<(Bucket, Self)> {
         let bucket = self.timeline.catalog.stored()?.bucket().clone();
-        let (storage, derived) = (
-            self.timeline.storage.clone(),
-            self.partition().with_derived_id(),
-        );
+        let storage = self.timeline.storage.clone();
+        let derived = self.partition().with_derived_id();
         let catalog = StoredCatalog::new(&bucket, &derived);
         Some((
             bucket,

@@ -99,12 +99,11 @@ async fn follow(
 
 /// The state at `offset`, as far as the unbroken run of segments before it tells.
 async fn replay(log: &RemoteLog, snapshot: &Snapshot, offset: i64) -> Result<Transactions> {
-    let (run, first) = (
-        snapshot.layout.live.get(&(offset - 1)),
-        snapshot.offsets().start,
-    );
+    let run = snapshot.layout.live.get(&(offset - 1));
+    let first = snapshot.offsets().start;
     let mut start = run.map_or(offset, |run| run.start).max(first);
-    let (mut from, mut found) = (offset, Transactions::default());
+    let mut from = offset;
+    let mut found = Transactions::default();
     found.is_complete = start == first;
     for _ in 0..SNAPSHOTS_TRIED {
         let Some(span) = snapshot.find(from - 1).filter(|_| from > start) else {

@@ -170,7 +170,8 @@ impl Timeline {
     async fn indexed_history(&self, segment: &RemoteLogSegmentMetadata) -> Result<EpochHistory> {
         let storage = &self.storage;
         let index = storage.fetch_index(segment, IndexType::LeaderEpoch).await?;
-        let (own, last) = (segment.leader_epochs(), segment.end_offset());
+        let own = segment.leader_epochs();
+        let last = segment.end_offset();
         let history = EpochHistory::parse(&index).ok().filter(|history| {
             history.epoch_at(last) == own.epoch_at(last)
                 && history.first_difference(own, segment.offsets()).is_none()

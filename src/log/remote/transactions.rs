@@ -57,7 +57,9 @@ pub(super) async fn stable(log: &RemoteLog, snapshot: &mut Snapshot) -> Result<S
     let end = snapshot.history().position_at(readable_end(snapshot));
     let holes = [snapshot.gaps(), snapshot.layout.accepted.clone()];
     let basis = (snapshot.breaks(), holes);
-    let (own, start, snapshot) = (log.clone(), snapshot.offsets().start, snapshot.clone());
+    let own = log.clone();
+    let start = snapshot.offsets().start;
+    let snapshot = snapshot.clone();
     let find = log.stable.with(move |mut known| async move {
         if let Some(stable) = known.clone().filter(|k| k.end == end && k.basis == basis) {
             return Ok(stable);
@@ -168,7 +170,8 @@ impl Search {
     /// Searches on until all aborts that overlap `offsets` are known, and returns the new ones.
     async fn extend(&mut self, offsets: Range<i64>) -> Result<Vec<AbortedTransaction>> {
         self.searched = self.searched.max(offsets.start);
-        let (mut found, end) = (Vec::new(), self.snapshot.offsets().end);
+        let mut found = Vec::new();
+        let end = self.snapshot.offsets().end;
         self.snapshot
             .view()?
             .check(Position::at(self.searched.min(end)))?;
@@ -220,7 +223,8 @@ impl Search {
     }
 
     async fn read(&self, span: &Span) -> Result<Vec<AbortedTransaction>> {
-        let (storage, segment) = (self.log.storage(), &span.segment);
+        let storage = self.log.storage();
+        let segment = &span.segment;
         if segment.is_transaction_index_empty() {
             return Ok(Vec::new());
         }
@@ -251,7 +255,8 @@ impl Search {
 
     /// Finds the aborts in the batches, for want of an index.
     async fn scan(&self, offsets: Range<i64>) -> Result<Vec<AbortedTransaction>> {
-        let (log, mut aborts) = (self.log.under(self.snapshot.history()), Vec::new());
+        let log = self.log.under(self.snapshot.history());
+        let mut aborts = Vec::new();
         let mut open = transactions_at(&log, &self.snapshot, offsets.start).await?;
         let mut batches = log.batches_within(offsets);
         while let Some(batch) = batches.try_next().await? {
@@ -325,7 +330,8 @@ impl Committed {
     }
 
     async fn is_visible(&mut self, batch: &Batch) -> Result<bool> {
-        let (Search { log, snapshot, .. }, history) = (&self.search, &self.walk.view().history);
+        let Search { log, snapshot, .. } = &self.search;
+        let history = &self.walk.view().history;
         let is_new = |segment| snapshot.contents.get(Key::of(segment)).is_none();
         let fresh = if history.latest_epoch() > snapshot.history().latest_epoch() {
             // The log has forked ahead, where the markers that were found may be.

@@ -80,7 +80,8 @@ impl Walk {
     /// Saves the walk's position, for the read that will continue it.
     pub(super) fn leave_bookmark(&self) {
         if let Some(visit) = self.visit.as_deref().filter(|v| v.trust == Trust::Proven) {
-            let (segment, mark) = (visit.span.segment.key(), visit.scanner.bookmark());
+            let segment = visit.span.segment.key();
+            let mark = visit.scanner.bookmark();
             self.log.bookmarks.add(segment, mark);
         }
     }
@@ -140,7 +141,8 @@ impl Walk {
             let accepted = snapshot.layout.accepted.get(&self.offset);
             let (end, accepted) = end.zip(accepted).ok_or(error.clone())?;
             let gap_start = snapshot.gaps().get(&self.offset).map_or(0, |gap| gap.start);
-            let (start, end) = (gap_start.max(accepted.start), end.min(accepted.end));
+            let start = gap_start.max(accepted.start);
+            let end = end.min(accepted.end);
             if self.ends_transactions {
                 let open = transactions_before(&log, start).await?.producers;
                 let markers = open.abort_markers(start, 0, 0)?;
@@ -175,7 +177,8 @@ impl Walk {
                 .iter()
                 .for_each(|span| timeline.storage.forget(&span.segment));
             timeline.catalog.refresh(Depth::WHOLE).await?;
-            let (history, mut again) = (self.view.history.clone(), None);
+            let history = self.view.history.clone();
+            let mut again = None;
             match self.try_step(room, &mut again).await {
                 Err(next) if is_gone(&next) && again.is_some() && key(&again) != key(&failed) => {
                     (failed, error) = (again, next);
@@ -253,7 +256,8 @@ impl Walk {
         next: Option<RemoteLogSegmentMetadata>,
         use_index: bool,
     ) -> Result<Box<Visit>> {
-        let (timeline, segment) = (&self.log.timeline, &span.segment);
+        let timeline = &self.log.timeline;
+        let segment = &span.segment;
         let base = segment.start_offset();
         let bookmark = self.log.bookmarks.floor(&segment.key(), self.offset);
         let mut from = bookmark.unwrap_or(Bookmark::start_of(segment));
@@ -270,7 +274,8 @@ impl Walk {
         let bytes = if from.position == segment.size() && from.position > 0 {
             crate::SegmentStream::new(futures::stream::empty())
         } else {
-            let (storage, successors) = (&timeline.storage, timeline.clone());
+            let storage = &timeline.storage;
+            let successors = timeline.clone();
             storage
                 .fetch_with_successors(segment, next.as_ref(), successors, from.position, None)
                 .await?
@@ -285,7 +290,8 @@ impl Walk {
     }
 
     async fn advance(&mut self, visit: &mut Visit, room: u64) -> Result<Step> {
-        let (end, segment) = (visit.span.offsets.end, &visit.span.segment);
+        let end = visit.span.offsets.end;
+        let segment = &visit.span.segment;
         while self.offset < end {
             let batch = match visit.scanner.next(room).await? {
                 Split::Batch(batch) => batch,
@@ -323,7 +329,8 @@ pub(super) fn is_gone(error: &Error) -> bool {
 
 /// The error for a segment that is in the catalog and not in the store.
 pub(super) fn lost(span: &Span, from: i64, cause: Error) -> Error {
-    let (segment, end) = (&span.segment, span.offsets.end);
+    let segment = &span.segment;
+    let end = span.offsets.end;
     let message = format!("{segment}: offsets {from} to {} are missing", end - 1);
     Error::new(ErrorKind::Missing, message)
         .with_offsets(from..end)

@@ -194,7 +194,9 @@ impl Contents {
             .flat_map(|s| s.leader_epochs().runs(s.offsets()));
         let mut stretches = Vec::from_iter(self.stretches().chain(damaged));
         stretches.sort_unstable_by_key(|(epoch, offsets)| (*epoch, offsets.start));
-        let (mut history, mut is_certain, mut end) = (EpochHistory::default(), true, 0);
+        let mut history = EpochHistory::default();
+        let mut is_certain = true;
+        let mut end = 0;
         for (epoch, offsets) in stretches {
             is_certain &= history.latest_epoch() == Some(epoch) || offsets.start >= end;
             history = history.with_epoch(epoch, offsets.start).unwrap_or(history);

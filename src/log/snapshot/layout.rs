@@ -48,17 +48,20 @@ impl Layout {
         });
         let held = offset_set(live.iter().cloned().chain(damaged));
 
-        let (mut fixed_start, mut deleted_below) = (None, 0);
+        let mut fixed_start = None;
+        let mut deleted_below = 0;
         let mut reach = held.last().map_or(0, |last| last.end);
         for record in contents.records() {
-            let (bounds, end) = (record.bounds, end_of_branch(record, &history));
+            let bounds = record.bounds;
+            let end = end_of_branch(record, &history);
             fixed_start = fixed_start.max(Some(bounds.start.min(end)).filter(|start| *start >= 0));
             deleted_below = deleted_below.max(bounds.deleted_below.min(end));
             if bounds.epoch <= history.latest_epoch().unwrap_or(-1) {
                 reach = reach.max(bounds.next_offset.min(end));
             }
         }
-        let (mut first, mut accepted) = (held.first().map(|first| first.start), Vec::new());
+        let mut first = held.first().map(|first| first.start);
+        let mut accepted = Vec::new();
         for mark in &contents.marks {
             match *mark {
                 Mark::First(offset) => first = Some(first.map_or(offset, |at| at.min(offset))),

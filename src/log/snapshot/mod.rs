@@ -157,9 +157,8 @@ impl Snapshot {
     /// `i64::MAX` until one is. Any earlier copy may lack records that were removed for the sake of dead ones.
     pub(crate) fn cleaned_for_dead_until(&self) -> Option<i64> {
         self.segments().find(|s| s.is_compacted())?;
-        let (history, epoch) = (self.history(), |s: &Segment| {
-            s.leader_epochs().latest_epoch()
-        });
+        let history = self.history();
+        let epoch = |s: &Segment| s.leader_epochs().latest_epoch();
         let is_dead = |s: &&Segment| live_end(s, history, self.live(s).start) < s.offsets().end;
         let dead = self.segments().filter(is_dead).map(epoch);
         let dead = dead.filter(|dead| *dead < history.latest_epoch()).max()?;
@@ -302,7 +301,8 @@ impl Snapshot {
     /// The offsets before the log whose data has no manifest, if nothing says that retention took them: only a
     /// partition record could. It may also be what an interrupted delete has left.
     pub(crate) fn lost_start(&self) -> Option<Hole> {
-        let (contents, start) = (&self.contents, self.offsets().start);
+        let contents = &self.contents;
+        let start = self.offsets().start;
         let data = contents.orphans.iter().filter(|orphan| orphan.is_data());
         let first = data.min_by_key(|orphan| orphan.start_offset)?;
         let offsets = first.start_offset..start;
@@ -324,7 +324,8 @@ impl Snapshot {
     }
 
     fn hole_at(&self, offset: i64) -> Hole {
-        let (layout, damage) = (&self.layout, self.contents.damage());
+        let layout = &self.layout;
+        let damage = self.contents.damage();
         let all = 0..self.offsets().end.max(offset + 1);
         let gap = layout.live.gaps(&all).find(|gap| gap.contains(&offset));
         let gap = gap.unwrap_or(offset..offset + 1);
@@ -349,7 +350,8 @@ impl Snapshot {
     }
 
     fn explain(&self, damage: &Damage, offsets: Range<i64>) -> Error {
-        let (first, last) = (offsets.start, offsets.end - 1);
+        let first = offsets.start;
+        let last = offsets.end - 1;
         let error = damage.error.clone().with_offsets(offsets);
         let error = error.context(format_args!("offsets {first} to {last} cannot be read"));
         error.context(self.partition())

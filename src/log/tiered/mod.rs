@@ -41,9 +41,11 @@ pub struct TieredLog {
 impl TieredLog {
     /// Joins the two, which must be of the same partition and topic id.
     pub fn new(hot: Arc<dyn LogSource>, cold: RemoteLog) -> Result<Self> {
-        let (local, remote) = (hot.partition(), cold.partition());
+        let local = hot.partition();
+        let remote = cold.partition();
         if local != remote {
-            let (local_id, remote_id) = (local.topic_id(), remote.topic_id());
+            let local_id = local.topic_id();
+            let remote_id = remote.topic_id();
             return Err(Error::invalid(format!(
                 "the hot log is {local} of topic id {local_id}, but the remote log is {remote} of \
                  topic id {remote_id}"

@@ -72,7 +72,8 @@ impl TieredLog {
             let view = self.view().await?;
             let outcome = work(view.clone()).await;
             let now = self.view().await?;
-            let (history, end) = (&view.history, view.high_watermark);
+            let history = &view.history;
+            let end = view.high_watermark;
             let fork = history.first_difference(&now.history, 0..end);
             if fork.is_none() && now.high_watermark >= end {
                 return outcome;
@@ -105,7 +106,8 @@ impl TieredLog {
         view: &LogView,
         offsets: Range<i64>,
     ) -> Result<(i64, i64, Vec<AbortedTransaction>)> {
-        let (log, view) = (self.clone(), view.clone());
+        let log = self.clone();
+        let view = view.clone();
         let search = self.untiered.with(|mut known| async move {
             log.catch_up_and_search(&mut known, &view, offsets).await
         });

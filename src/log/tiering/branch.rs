@@ -19,7 +19,9 @@ pub(super) struct Branch {
 impl Branch {
     /// `stored` is under the bucket's own history.
     pub(super) fn of(local: &Inventory, stored: &Snapshot) -> Result<Self> {
-        let (ours, theirs, tiered) = (&local.history, stored.history(), stored.offsets());
+        let ours = &local.history;
+        let theirs = stored.history();
+        let tiered = stored.offsets();
         let is_deposed = !ours.is_empty() && ours.latest_epoch() < stored.contents.epoch();
         let shared = ours.last_shared_epoch(theirs);
         if shared.is_none() {
@@ -40,7 +42,8 @@ impl Branch {
             snapshot = stored.under(&theirs.extended(ours));
         }
 
-        let (history, mut warnings) = (snapshot.history(), Vec::new());
+        let history = snapshot.history();
+        let mut warnings = Vec::new();
         let dead_from = is_deposed.then(|| shared.and_then(|_| ours.leaves(theirs)).unwrap_or(0));
         let fork = theirs.first_difference(history, 0..tiered.end);
         let begins = ours.start().unwrap_or(0);
@@ -51,7 +54,8 @@ impl Branch {
                 ));
             }
         } else if let Some(fork) = fork.filter(|_| history.latest_epoch() > theirs.latest_epoch()) {
-            let (first, last) = (fork.max(tiered.start), tiered.end - 1);
+            let first = fork.max(tiered.start);
+            let last = tiered.end - 1;
             warnings.extend((first <= last).then(|| format!(
                 "the log has forked: what the bucket has at offsets {first} to {last} is a dead branch, \
                  and is no longer served"
@@ -111,7 +115,8 @@ fn last_common(local: &Inventory, theirs: &EpochHistory, shared: i32) -> Result<
 
 /// Logs that share no epoch have forked at their first offset, unless the topic may have been made again.
 fn check_unrelated(local: &Inventory, stored: &Snapshot, is_deposed: bool) -> Result<()> {
-    let (partition, tiered) = (stored.partition(), stored.offsets());
+    let partition = stored.partition();
+    let tiered = stored.offsets();
     let collides = if is_deposed {
         local.outlines().any(|file| file.end > tiered.start)
     } else {

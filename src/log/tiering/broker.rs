@@ -65,7 +65,8 @@ impl BrokerLog {
         history: &EpochHistory,
     ) -> Result<()> {
         let start = history.start().unwrap_or(0);
-        let (partition, old) = (stored.partition(), &stored.contents.record_keys);
+        let partition = stored.partition();
+        let old = &stored.contents.record_keys;
         let live = stored.under(history).layout.live.last().cloned();
         let bounds = Bounds {
             start,
@@ -102,7 +103,8 @@ impl BrokerLog {
     pub(crate) async fn record(&self, start: i64, history: &EpochHistory) -> Result<()> {
         let stored = self.0.known_snapshot().await?;
         let branch = Branch::of(&Inventory::of_history(history), &stored)?;
-        let (snapshot, mut bounds) = (&branch.snapshot, branch.snapshot.bounds());
+        let snapshot = &branch.snapshot;
+        let mut bounds = branch.snapshot.bounds();
         // A new leader may not have heard of the last start. With no record, the first segment is only a guess.
         let is_guess = snapshot.contents.records().is_empty();
         bounds.start = if is_guess {

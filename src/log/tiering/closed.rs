@@ -84,8 +84,10 @@ impl ClosedSegment {
         history: &EpochHistory,
         compacted: bool,
     ) -> Result<Outline> {
-        let (path, offsets) = (&self.path, self.offsets());
-        let (first, last) = (offsets.start, offsets.end - 1);
+        let path = &self.path;
+        let offsets = self.offsets();
+        let first = offsets.start;
+        let last = offsets.end - 1;
         let refuse = |message: String| Err(Error::invalid(message).context(path.display()));
         if offsets.is_empty() || history.epoch_at(first).is_none() {
             return refuse(format!(
@@ -154,7 +156,8 @@ impl Given {
     /// Forgets those that have expired, or that `history` puts on a dead branch: their files may be in use again.
     pub(super) fn prune(&mut self, history: &EpochHistory, log_start: i64) {
         let fork = self.history.first_difference(history, 0..i64::MAX);
-        let (fork, all) = (fork.unwrap_or(i64::MAX), &mut self.segments);
+        let fork = fork.unwrap_or(i64::MAX);
+        let all = &mut self.segments;
         while all
             .first_key_value()
             .is_some_and(|(_, first)| first.offsets.end <= log_start)

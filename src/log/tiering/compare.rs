@@ -60,10 +60,13 @@ pub(super) async fn compare(
     repair: bool,
     cache: &mut Compared,
 ) -> Result<Findings> {
-    let (snapshot, files) = (&branch.snapshot, Vec::from_iter(local.outlines()));
-    let (log, earlier) = (log.under(snapshot.history()), std::mem::take(cache));
+    let snapshot = &branch.snapshot;
+    let files = Vec::from_iter(local.outlines());
+    let log = log.under(snapshot.history());
+    let earlier = std::mem::take(cache);
     let shared = snapshot.offsets().start..branch.dead_from.unwrap_or(i64::MAX);
-    let (covered, mut findings) = (local.covered(), Findings::default());
+    let covered = local.covered();
+    let mut findings = Findings::default();
     if let Some((file, (_, head))) = files.first().zip(snapshot.contents.head())
         && file.opaque_index.is_none()
         && !head.is_opaque()
@@ -165,7 +168,8 @@ fn other_records(offset: i64) -> Error {
 
 async fn check(log: &RemoteLog, snapshot: &Snapshot, segment: &Segment) -> Result<Option<Error>> {
     log.storage().forget(segment);
-    let (mut found, next) = (Verification::default(), Arc::new(log.clone()));
+    let mut found = Verification::default();
+    let next = Arc::new(log.clone());
     match found
         .check((log.storage(), log.format), snapshot, segment, next, |_| {})
         .await
@@ -222,10 +226,13 @@ impl Pair {
     /// What the digests and the notes say, with nothing downloaded. `None` if they are the same. Otherwise it is the
     /// likeness that is safe to assume, or the conflict if nothing explains the difference.
     async fn by_digest(&self) -> Result<Option<Result<Likeness>>> {
-        let (segment, files) = (&self.span.segment, self.files.clone());
-        let (offsets, epochs) = (segment.offsets(), segment.leader_epochs().clone());
+        let segment = &self.span.segment;
+        let files = self.files.clone();
+        let offsets = segment.offsets();
+        let epochs = segment.leader_epochs().clone();
         let differs = conflict(format_args!("{segment} has other records at its offsets"));
-        let (is_opaque, is_kafka) = (self.is_opaque(), segment.is_kafka());
+        let is_opaque = self.is_opaque();
+        let is_kafka = segment.is_kafka();
         if files.iter().any(|file| file.is_kafka() != is_kafka) {
             return Err(differs);
         }
@@ -283,11 +290,13 @@ impl Pair {
             local_batches(&self.files, offsets.clone()),
             log.batches_within(offsets.clone()),
         ];
-        let (mut ours, mut theirs) = (sides[0].try_next().await?, sides[1].try_next().await?);
+        let mut ours = sides[0].try_next().await?;
+        let mut theirs = sides[1].try_next().await?;
         let mut seen = Likeness::default();
         loop {
             let end = |batch: &Option<Batch>| batch.as_ref().map_or(i64::MAX, Batch::next_offset);
-            let (our_end, their_end) = (end(&ours), end(&theirs));
+            let our_end = end(&ours);
+            let their_end = end(&theirs);
             match (&ours, &theirs) {
                 (None, None) => return Ok(seen),
                 (Some(a), Some(b)) if a.base_offset() < their_end && b.base_offset() < our_end => {
@@ -331,7 +340,8 @@ impl Likeness {
         if is_other || !ours.is_kafka() {
             return Ok(false);
         }
-        let (ours, theirs) = (ours.records()?, theirs.records()?);
+        let ours = ours.records()?;
+        let theirs = theirs.records()?;
         let is_among = |some: &[Record], all: &[Record]| {
             let at = |record: &Record| all.binary_search_by_key(&record.offset, |r| r.offset);
             some.iter()
@@ -353,7 +363,8 @@ fn local_batches(files: &Arc<[Outline]>, offsets: Range<i64>) -> BoxStream<'stat
     });
     let pages = stream::try_unfold(batches, |mut batches| {
         blocking(move || {
-            let (mut page, mut bytes) = (Vec::new(), 0);
+            let mut page = Vec::new();
+            let mut bytes = 0;
             while bytes < PAGE
                 && let Some(batch) = batches.next().transpose()?
             {

@@ -43,9 +43,11 @@ pub(super) fn plan_expiry(
         let fork = hold.history.leaves(snapshot.history());
         hold.offset.min(fork.unwrap_or(i64::MAX))
     };
-    let (holds, mut held_by) = (holds.iter().filter(|hold| hold.offset >= log.start), None);
+    let holds = holds.iter().filter(|hold| hold.offset >= log.start);
+    let mut held_by = None;
     if let Some(hold) = holds.min_by_key(needed) {
-        let (name, needed) = (&hold.name, needed(&hold));
+        let name = &hold.name;
+        let needed = needed(&hold);
         let is_holding = start_for(needed) < start_for(cut);
         held_by = is_holding.then(|| format!("{name} has yet to read offset {needed}"));
         cut = cut.min(needed);
@@ -70,7 +72,8 @@ pub(super) fn plan_expiry(
     garbage.segments = Vec::from_iter(snapshot.segments().filter(|s| is_expired(*s)).cloned());
     // With no record, only the newest segment's history says which are dead, so those go first.
     garbage.segments.sort_by_cached_key(|segment| {
-        let (live, epochs) = (snapshot.live(segment), segment.leader_epochs());
+        let live = snapshot.live(segment);
+        let epochs = segment.leader_epochs();
         let end = (!live.is_empty()).then_some(live.end);
         (end, live.end > segment.end_offset(), epochs.latest_epoch())
     });
@@ -84,7 +87,8 @@ pub(super) fn plan_expiry(
 
 /// What lies below `start` and is no sound segment.
 pub(super) fn leftovers(snapshot: &Snapshot, start: i64, now: i64) -> Garbage {
-    let (contents, mut garbage) = (&snapshot.contents, Garbage::default());
+    let contents = &snapshot.contents;
+    let mut garbage = Garbage::default();
     for (key, damage) in contents.damage().range(Key::within(0..start)) {
         // An unreadable segment is known to end by the start only if another begins by then.
         let is_followed = contents.starting(key.start + 1..start + 1).next().is_some();
@@ -114,7 +118,9 @@ fn cut_by_limits(
 ) -> (i64, Option<Duration>) {
     let below = policy.below_offset.unwrap_or(0);
     let mut cut = snapshot.offsets().start;
-    let (mut live, mut reached, mut newer) = (Vec::new(), cut, 0);
+    let mut live = Vec::new();
+    let mut reached = cut;
+    let mut newer = 0;
     for segment in snapshot.segments().filter(|s| !snapshot.live(s).is_empty()) {
         // Offsets that are dead, or also in an earlier segment, do not count towards the log's size.
         let offsets = snapshot.live(segment);

@@ -53,7 +53,9 @@ impl Round {
     }
 
     async fn inventory(&self, state: &FolderState, stored: &Snapshot) -> Result<Inventory> {
-        let (state, tiered, known) = (state.clone(), stored.offsets(), self.cache.outlines.clone());
+        let state = state.clone();
+        let tiered = stored.offsets();
+        let known = self.cache.outlines.clone();
         blocking(move || state.inventory(tiered, &known)).await
     }
 

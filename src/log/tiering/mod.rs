@@ -171,7 +171,8 @@ impl Tiering {
     /// As [`upload`](Self::upload), but losses and damage are only in the report.
     #[tracing::instrument(name = "upload", level = "debug", skip_all, fields(partition = %folder.partition()))]
     pub async fn upload_with_report(&self, folder: &PartitionFolder) -> Result<UploadReport> {
-        let (path, log) = (folder.path().to_owned(), self.log.partition());
+        let path = folder.path().to_owned();
+        let log = self.log.partition();
         if folder.partition() != log {
             let message = format!("it is no folder of {log} with topic id {}", log.topic_id());
             return Err(Error::invalid(message).context(path.display()));
@@ -214,7 +215,8 @@ impl Tiering {
         history: &EpochHistory,
     ) -> Result<RemoteLogSegmentMetadata> {
         let segment = ClosedSegment::file(file.as_ref(), offsets);
-        let (offsets, outline) = (segment.offsets(), self.outline(&segment, history).await?);
+        let offsets = segment.offsets();
+        let outline = self.outline(&segment, history).await?;
         let closed = Some((&segment, outline));
         let (report, branch) = self.upload_closed(closed, history).await?;
         if branch.dead_from.is_some_and(|fork| fork < offsets.end) {
@@ -273,7 +275,9 @@ impl Tiering {
     }
 
     async fn outline(&self, segment: &ClosedSegment, history: &EpochHistory) -> Result<Outline> {
-        let (segment, history, scope) = (segment.clone(), history.clone(), self.scope);
+        let segment = segment.clone();
+        let history = history.clone();
+        let scope = self.scope;
         let format = self.log.format;
         blocking(move || segment.outline(format, &history, scope.compacted)).await
     }

@@ -122,7 +122,8 @@ impl Outliner {
     }
 
     pub(crate) fn append(&mut self, batch: &Batch) {
-        let (outline, end) = (&mut self.0, batch.next_offset());
+        let outline = &mut self.0;
+        let end = batch.next_offset();
         self.1.update(batch.fingerprint());
         outline.has_gaps |= i64::from(batch.record_count()) < end - outline.end;
         match outline.runs.last_mut() {

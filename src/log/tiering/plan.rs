@@ -67,8 +67,10 @@ pub(super) fn plan_upload(
     findings: &Findings,
     follows_cleaner: Option<i64>,
 ) -> UploadPlan {
-    let (snapshot, layout) = (&branch.snapshot, &*branch.snapshot.layout);
-    let (mut plan, is_current) = (UploadPlan::default(), branch.dead_from.is_none());
+    let snapshot = &branch.snapshot;
+    let layout = &*branch.snapshot.layout;
+    let mut plan = UploadPlan::default();
+    let is_current = branch.dead_from.is_none();
     plan.bounds = snapshot.bounds();
     if is_current && local.deleted_below > plan.bounds.deleted_below {
         let start = local.deleted_below;
@@ -97,11 +99,13 @@ pub(super) fn plan_upload(
         .unwrap_or(0);
     let mut in_order = Vec::new();
     for (index, file) in local.files.iter().enumerate() {
-        let (wanted, name) = (overlap(&file.offsets, &sides.belongs), file.name());
+        let wanted = overlap(&file.offsets, &sides.belongs);
+        let name = file.name();
         if wanted.is_empty() {
             continue;
         }
-        let (lacks, restores) = (sides.first_gap(file).is_some(), sides.restores(file));
+        let lacks = sides.first_gap(file).is_some();
+        let restores = sides.restores(file);
         let is_cleaned = file.offsets.start < cleaned_below;
         let only_tiered = findings.only_tiered.overlaps(&wanted);
         let only_local = findings.only_local.overlaps(&wanted);
@@ -264,7 +268,9 @@ pub(super) fn plan_cleanup(
     uploaded: &[Segment],
     settings: &UploadSettings,
 ) -> Garbage {
-    let (contents, live, offsets) = (&snapshot.contents, &snapshot.layout.live, &local.offsets);
+    let contents = &snapshot.contents;
+    let live = &snapshot.layout.live;
+    let offsets = &local.offsets;
     let is_own = |s: &&Segment| s.broker_id() == settings.broker_id.unwrap_or(-1);
     let redundant = snapshot.redundant(0..offsets.end).filter(is_own);
     let is_served = |offsets: Range<i64>| !offsets.is_empty() && covers(live, &offsets);

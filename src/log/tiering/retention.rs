@@ -198,7 +198,8 @@ impl RemoteLog {
     /// [`Unsupported`](ErrorKind::Unsupported) with a catalog of the host's, which has no place for it.
     pub async fn accept_hole(&self, offsets: Range<i64>) -> Result<()> {
         let branch = self.branch(self.fresh_snapshot(Depth::NEWEST).await?)?;
-        let (Range { start, end }, mut log) = (offsets, branch.snapshot.offsets());
+        let Range { start, end } = offsets;
+        let mut log = branch.snapshot.offsets();
         let lost_start = branch.snapshot.lost_start();
         log.start = lost_start.map_or(log.start, |hole| hole.offsets.start);
         if start >= end || start < log.start || end > log.end {
@@ -243,10 +244,8 @@ impl RemoteLog {
             if !is_due(&branch, &expiry) {
                 return Ok((branch, expiry));
             }
-            let (mut holds, all) = (
-                Vec::new(),
-                policy.cursors.iter().chain(&self.guards.cursors),
-            );
+            let mut holds = Vec::new();
+            let all = policy.cursors.iter().chain(&self.guards.cursors);
             for cursors in all.filter(|_| !policy.ignores_cursors) {
                 holds.extend((cursors.0)(branch.snapshot.partition().clone()).await?);
             }
@@ -264,10 +263,12 @@ fn is_due(branch: &Branch, expiry: &Expiry) -> bool {
 /// Deletes the objects with no manifest that are older than `age`, except in a hole.
 pub(crate) async fn delete_orphans(log: &RemoteLog, age: Duration) -> Result<Vec<(String, u64)>> {
     let branch = log.branch(log.fresh_snapshot(Depth::WHOLE).await?)?;
-    let (runner, contents) = (Runner::new(log, &branch), &branch.snapshot.contents);
+    let runner = Runner::new(log, &branch);
+    let contents = &branch.snapshot.contents;
     runner.check_broker(None)?;
     runner.check_owner(None).await?;
-    let (mut gaps, mut garbage) = (branch.snapshot.gaps(), Garbage::default());
+    let mut gaps = branch.snapshot.gaps();
+    let mut garbage = Garbage::default();
     gaps.extend(branch.snapshot.lost_start().map(|hole| hole.offsets));
     for orphan in &contents.orphans {
         // It may reach as far as the next segment.

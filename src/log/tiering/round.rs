@@ -80,7 +80,8 @@ impl Round {
         findings: &Findings,
         plan: &UploadPlan,
     ) -> Result<Snapshot> {
-        let (log, settings) = (self.log.under(branch.snapshot.history()), &self.settings);
+        let log = self.log.under(branch.snapshot.history());
+        let settings = &self.settings;
         let runner = Runner::new(&log, branch);
         let uploader = Uploader::new(&runner, local, settings);
         let mut new = Vec::new();

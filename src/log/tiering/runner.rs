@@ -138,7 +138,8 @@ impl<'a> Runner<'a> {
 
     /// Stores a partition record, unless it would say nothing new.
     pub(super) async fn record(&self, bounds: Bounds) -> Result<()> {
-        let (snapshot, is_deposed) = (&self.branch.snapshot, self.branch.dead_from.is_some());
+        let snapshot = &self.branch.snapshot;
+        let is_deposed = self.branch.dead_from.is_some();
         let is_blank = bounds.epoch <= 0 && bounds.next_offset == 0 && bounds.deleted_below == 0;
         let Some(stored) = self.stored.filter(|_| !is_blank && !is_deposed) else {
             return Ok(());
@@ -153,7 +154,8 @@ impl<'a> Runner<'a> {
             return Ok(());
         }
         drop(contents);
-        let (bucket, partition) = (stored.bucket(), snapshot.partition());
+        let bucket = stored.bucket();
+        let partition = snapshot.partition();
         let history = snapshot.history().clone();
         bounds.put(bucket, partition, &history).await?;
         // All that the snapshot's records say of this branch is in the new one.
@@ -237,7 +239,8 @@ impl<'a> Runner<'a> {
         };
         let deletes = stream::iter(garbage.segments.clone()).map(delete);
         let mut deletes = deletes.buffer_unordered(at_once);
-        let (mut done, total) = (0, garbage.segments.len() as u64);
+        let mut done = 0;
+        let total = garbage.segments.len() as u64;
         progress(done, total);
         while deletes.try_next().await?.is_some() {
             done += 1;
@@ -257,7 +260,8 @@ impl<'a> Runner<'a> {
         keys.extend(names().map(|name| name.manifest_key()));
         if !keys.is_empty() {
             stored.bucket().delete_keys(keys.clone()).await?;
-            let (unreadable, marks) = (garbage.unreadable.clone(), garbage.marks.clone());
+            let unreadable = garbage.unreadable.clone();
+            let marks = garbage.marks.clone();
             keys.sort_unstable();
             stored.edit(move |contents| {
                 unreadable.iter().for_each(|key| contents.remove(*key));

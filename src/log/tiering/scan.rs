@@ -23,7 +23,8 @@ impl Scanned {
         brokers: Option<ProducerState>,
         history: &EpochHistory,
     ) -> Result<Self> {
-        let (path, offsets) = (&outline.path, outline.offsets.clone());
+        let path = &outline.path;
+        let offsets = outline.offsets.clone();
         let data = outline
             .memory
             .clone()
@@ -33,7 +34,8 @@ impl Scanned {
             history.slice(0..offsets.end).encode(),
         );
         let mut checksums = PartChecksums::default();
-        let (mut max_timestamp, mut has_aborts) = (outline.max_timestamp, false);
+        let mut max_timestamp = outline.max_timestamp;
+        let mut has_aborts = false;
         let (again, file) = if let Some(index) = outline.opaque_index.clone() {
             data = data.with_index(IndexType::Offset, index);
             Outline::of_opaque(path, outline.memory.clone(), offsets, |piece| {

@@ -58,7 +58,8 @@ fn a_compacted_file_needs_the_writers_copy_of_all_before_it() {
 
 #[test]
 fn the_first_limit_that_allows_it_expires_a_segment_and_a_cursor_overrules_all() {
-    let (live, all) = (history(&[(0, 0), (1, 15)]), RetentionPolicy::default);
+    let live = history(&[(0, 0), (1, 15)]);
+    let all = RetentionPolicy::default;
     let snapshot = stored(&[0, 10, 20, 30], &live);
     let start = |policy, cursor: Option<(i64, EpochHistory)>| {
         let name = String::new();

@@ -61,7 +61,8 @@ impl<'a> Uploader<'a> {
         carried: &mut Carried,
         new: &mut Vec<Segment>,
     ) -> Result<()> {
-        let (runner, local) = (self.runner, self.local);
+        let runner = self.runner;
+        let local = self.local;
         let adds = plan.uploads().next().is_some();
         if plan.already_tiered > 0 || adds {
             runner.claim(local, adds).await?;
@@ -72,7 +73,8 @@ impl<'a> Uploader<'a> {
         runner.record(plan.bounds).await?;
         let total = plan.uploads().map(|u| local.files[u.file].size).sum();
         let progress = |sent| self.settings.progress.iter().for_each(|p| p(sent, total));
-        let (mut sent, mut outcome) = (0, Ok(()));
+        let mut sent = 0;
+        let mut outcome = Ok(());
         progress(sent);
         let mut done = |segment: Segment| {
             sent += segment.size();
@@ -152,8 +154,10 @@ impl<'a> Uploader<'a> {
 
     /// A new copy of a file. Its id and its time are later than those of all that it overlaps.
     pub(super) fn describe(&self, upload: PlannedUpload, stable_offset: i64) -> MetadataBuilder {
-        let (file, snapshot) = (&self.local.files[upload.file], &self.runner.branch.snapshot);
-        let (Range { start, end }, contents) = (file.offsets.clone(), &snapshot.contents);
+        let file = &self.local.files[upload.file];
+        let snapshot = &self.runner.branch.snapshot;
+        let Range { start, end } = file.offsets.clone();
+        let contents = &snapshot.contents;
         let twins = contents.starting(start..start + 1).map(Segment::id);
         let earlier = twins.chain(contents.orphans.iter().map(|orphan| orphan.id));
         let earlier = earlier.chain(contents.damage().keys().map(|key| key.id()));
@@ -209,7 +213,8 @@ impl<'a> Uploader<'a> {
     /// The producers' state at the start of a file. It comes from the tiered log below, or else from the earlier
     /// files. If neither is sure to know every open transaction, a mark tells readers so.
     async fn producers_before(&self, upload: PlannedUpload) -> Result<ProducerState> {
-        let (log, covered) = (self.runner.log, self.local.covered());
+        let log = self.runner.log;
+        let covered = self.local.covered();
         let base = self.local.files[upload.file].offsets.start;
         let tiered = log.snapshot(i64::MAX).await?;
         let mut from = tiered.offsets().start.max(tiered.layout.floor);
@@ -265,8 +270,10 @@ impl<'a> Uploader<'a> {
         scan: ScannedUpload,
         gate: Option<Gate>,
     ) -> Result<Segment> {
-        let (log, (segment, Scanned { file, data, .. })) = (self.runner.log, scan);
-        let (storage, catalog) = (log.storage(), &log.timeline.catalog);
+        let log = self.runner.log;
+        let (segment, Scanned { file, data, .. }) = scan;
+        let storage = log.storage();
+        let catalog = &log.timeline.catalog;
         let is_owner = self.runner.check_owner(self.local.cluster_id.clone());
         let gate = OptionFuture::from(gate).map(|open| open.unwrap_or(Ok(())));
         let gate = gate.and_then(|()| is_owner).boxed().shared();

@@ -78,7 +78,8 @@ impl Horizon {
         offsets: Range<i64>,
         time: i64,
     ) -> Range<i64> {
-        let (is_old, none) = (time <= self.time, offsets.end..offsets.end);
+        let is_old = time <= self.time;
+        let none = offsets.end..offsets.end;
         if is_old && self.has_passed(partition.topic_id()) {
             return none;
         }

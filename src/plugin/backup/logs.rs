@@ -83,10 +83,8 @@ impl Logs {
         self.states
             .values_mut()
             .for_each(|log| log.is_current = false);
-        let (mut before, failed) = (
-            std::mem::take(&mut self.led),
-            std::mem::take(&mut self.failing),
-        );
+        let mut before = std::mem::take(&mut self.led);
+        let failed = std::mem::take(&mut self.failing);
         for (name, offsets) in broker
             .led
             .iter()
@@ -158,7 +156,8 @@ impl Logs {
     }
 
     fn go_on(&mut self, led: &mut LedLog, stored: Option<&LogState>) -> Result<()> {
-        let (history, start) = (led.tail.history()?.clone(), led.offsets.start);
+        let history = led.tail.history()?.clone();
+        let start = led.offsets.start;
         let known = [stored, self.states.get(led.partition())]
             .into_iter()
             .flatten();
@@ -247,7 +246,9 @@ impl Logs {
         };
         // Each gets an equal share of the room that those with less to say have left.
         all.sort_by_cached_key(|(name, led)| (behind(led), (*name).clone()));
-        let (mut draft, mut has_more, mut failed) = (Draft::default(), false, Vec::new());
+        let mut draft = Draft::default();
+        let mut has_more = false;
+        let mut failed = Vec::new();
         for (left, (name, led)) in (1..=all.len()).rev().zip(all) {
             let Some(log) = self.states.get_mut(led.partition()) else {
                 continue;
@@ -315,7 +316,8 @@ fn read(
     if led.waits {
         return Ok(());
     }
-    let (partition, mut packed) = (led.partition().clone(), rest.start);
+    let partition = led.partition().clone();
+    let mut packed = rest.start;
     let mut add = |draft: &mut Draft, end: i64, batch: &[u8]| {
         for (epoch, run) in log.history.runs(packed..end) {
             let bytes = if run.end == end { batch } else { &[] };
@@ -323,7 +325,8 @@ fn read(
         }
         packed = end;
     };
-    let (extents, bytes) = (draft.head.extents.len(), draft.body.len());
+    let extents = draft.head.extents.len();
+    let bytes = draft.body.len();
     let reached = led.tail.read(rest, led.is_tiered, |batch| {
         let has_room = draft.body.len() < until;
         if has_room {
@@ -341,7 +344,8 @@ fn read(
 }
 
 fn miss(all: &mut Vec<Missed>, partition: &TopicIdPartition, offsets: Range<i64>, time: i64) {
-    let (first, last) = (offsets.start, offsets.end - 1);
+    let first = offsets.start;
+    let last = offsets.end - 1;
     tracing::warn!(%partition, "offsets {first} to {last} were deleted before they were backed up");
     ::metrics::counter!(metrics::BACKUP_MISSED).increment((last - first + 1).unsigned_abs());
     let partition = partition.clone();

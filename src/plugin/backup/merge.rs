@@ -76,7 +76,8 @@ impl Merger {
         adopted: Vec<JournalObject>,
         now: i64,
     ) -> Result<()> {
-        let (window, last) = (self.shared.window, self.last);
+        let window = self.shared.window;
+        let last = self.last;
         // A pack is looked at each time its age has doubled, and at least every hour.
         let turn = |age: i64| (age.max(1).ilog2(), age / window.hour());
         let is_due = |pack: &JournalObject| turn(now - pack.time) != turn(last - pack.time);
@@ -129,9 +130,12 @@ impl Merger {
         must_merge: bool,
     ) -> Result<()> {
         self.learn_segments(pass, &pack.head.extents).await;
-        let (mut needed, mut bytes, mut has_expired) = (Vec::new(), 0.0, false);
+        let mut needed = Vec::new();
+        let mut bytes = 0.0;
+        let mut has_expired = false;
         for extent in &pack.head.extents {
-            let (partition, all) = (&extent.partition, extent.offsets.clone());
+            let partition = &extent.partition;
+            let all = extent.offsets.clone();
             let within = |horizon: &Arc<Horizon>| {
                 horizon.needed(partition, extent.epoch, all.clone(), extent.time)
             };
@@ -176,7 +180,9 @@ impl Merger {
     /// A compacted copy stands for the batches that it had only once it is older than the window. A partition that cannot
     /// be listed has no segments.
     async fn learn_segments(&mut self, pass: &mut MergePass<'_>, extents: &[PackEntry]) {
-        let (segue, time, mut lists) = (&self.shared.host.segue, pass.time, Vec::new());
+        let segue = &self.shared.host.segue;
+        let time = pass.time;
+        let mut lists = Vec::new();
         for partition in extents.iter().map(|extent| &extent.partition) {
             if pass.covered.contains_key(partition) {
                 continue;
@@ -200,7 +206,8 @@ impl Merger {
     }
 
     async fn flush(&self, pass: &mut MergePass<'_>) -> Result<()> {
-        let (mut kept, mut draft) = (std::mem::take(&mut pass.kept), Draft::default());
+        let mut kept = std::mem::take(&mut pass.kept);
+        let mut draft = Draft::default();
         kept.sort_by_cached_key(|(e, _)| (e.partition.clone(), e.epoch, e.offsets.start));
         for (mut extent, bytes) in kept {
             let before = draft.head.extents.last();
@@ -222,7 +229,8 @@ impl Merger {
                 );
             }
         }
-        let (host, own) = (&self.shared.host, pass.own);
+        let host = &self.shared.host;
+        let own = pass.own;
         if !draft.head.extents.is_empty() {
             let key = own.key(Kind::Merged, host.now(), pass.written);
             Bundle::put(&own.bucket, &key, draft.head, draft.body).await?;
@@ -241,7 +249,8 @@ impl Merger {
 /// together, so a batch is written a few times at most before its pack is large.
 fn choose(mut packs: Vec<JournalObject>) -> (Vec<JournalObject>, Vec<JournalObject>) {
     packs.sort_by_key(|pack| pack.listed.size);
-    let (mut total, mut count) = (0, 0);
+    let mut total = 0;
+    let mut count = 0;
     for (place, pack) in packs
         .iter()
         .take_while(|pack| pack.listed.size < LARGE)

@@ -36,7 +36,8 @@ struct Image {
 impl MetadataReplay {
     /// Reads the newest snapshot.
     pub(super) fn open(log_dirs: &[PathBuf], keeps_secrets: bool) -> Result<Self> {
-        let (folder, mut image) = (find_folder(log_dirs)?, Image::default());
+        let folder = find_folder(log_dirs)?;
+        let mut image = Image::default();
         (image.keeps_secrets, image.is_touched) = (keeps_secrets, true);
         let mut tail = Tail::open(&folder)?;
         let history = tail.history()?.clone();

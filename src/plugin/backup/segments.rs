@@ -105,13 +105,16 @@ pub(super) fn tend(
             is_served: led.is_served,
             state: state.clone(),
         };
-        let (partition, start) = (led.partition().clone(), state.offsets.start);
+        let partition = led.partition().clone();
+        let start = state.offsets.start;
         running.spawn(async move { Visited(partition, start, catch_panic(visit.run()).await) });
     }
 }
 
 fn is_due(shared: &BrokerBackup, led: &LedLog, now: i64) -> bool {
-    let (visits, window, start) = (&led.visits, shared.window, led.offsets.start);
+    let visits = &led.visits;
+    let window = shared.window;
+    let start = led.offsets.start;
     let active = led.tail.bases().last().copied().unwrap_or(0);
     let rest = if led.waits {
         0
@@ -142,13 +145,15 @@ struct SegmentVisit {
 
 impl SegmentVisit {
     async fn run(self) -> Result<SegmentCover> {
-        let (path, log) = (self.folder.path().to_owned(), &self.log.0);
+        let path = self.folder.path().to_owned();
+        let log = &self.log.0;
         let first_file = blocking(move || segment_bases(&path))
             .await?
             .first()
             .copied();
         let stored = log.fresh_snapshot(Depth::ENDS).await?;
-        let (host, topic) = (&self.shared.host, TopicKey::of(log.partition()));
+        let host = &self.shared.host;
+        let topic = TopicKey::of(log.partition());
         let owner = host.claim(&topic, LEASE).await?;
         let is_restored = owner
             .restored_epochs
@@ -188,7 +193,8 @@ impl SegmentVisit {
         stored: &Snapshot,
         ours_since: Option<i64>,
     ) -> Result<()> {
-        let (host, start) = (self.shared.host.clone(), self.state.offsets.start);
+        let host = self.shared.host.clone();
+        let start = self.state.offsets.start;
         let record_start = async || {
             let none = EpochHistory::default();
             if ours_since.is_some() && !self.log.is_recorded(start, &none).await? {
@@ -219,7 +225,8 @@ impl SegmentVisit {
         let Some(horizon) = self.shared.horizon.lock().clone() else {
             return Ok(());
         };
-        let (stored, partition) = (self.log.0.known_snapshot().await?, self.log.0.partition());
+        let stored = self.log.0.known_snapshot().await?;
+        let partition = self.log.0.partition();
         let Some(start) = horizon.start(partition, &self.state.history) else {
             return Ok(());
         };

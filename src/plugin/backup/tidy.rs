@@ -59,9 +59,11 @@ impl Tidy {
             self.merger.forget();
             self.surveyed = now;
         }
-        let (own, horizon) = (own.listed().await?, self.shared.horizon.lock().clone());
+        let own = own.listed().await?;
+        let horizon = self.shared.horizon.lock().clone();
         let time = horizon.as_ref().map_or(0, |horizon| horizon.time);
-        let (packs, mut adopted) = (move_cuts(&own, false, time).await?, Vec::new());
+        let packs = move_cuts(&own, false, time).await?;
+        let mut adopted = Vec::new();
         for Ended { journal, is_passed } in &ended {
             adopted
                 .extend(move_cuts(journal, true, if *is_passed { i64::MAX } else { time }).await?);
@@ -78,10 +80,13 @@ impl Tidy {
 
     /// Works out the horizon. Returns the other journals that are this broker's to tidy.
     async fn survey(&self, own: &Journal, now: i64) -> Result<Vec<Ended>> {
-        let (window, bucket) = (self.shared.window, &own.bucket);
-        let (time, journals) = (now - window.kept(), Journal::all(bucket, own.backup).await?);
+        let window = self.shared.window;
+        let bucket = &own.bucket;
+        let time = now - window.kept();
+        let journals = Journal::all(bucket, own.backup).await?;
         let is_running = |journal: &Journal| journal.ended() > now - 2 * window.minute();
-        let (mut horizon, mut deciding) = (None, Vec::new());
+        let mut horizon = None;
+        let mut deciding = Vec::new();
         // Cuts that cannot be read may have moved any log on, unless other cuts have.
         let is_whole = |point: &Point| {
             let is_recent = |log: &LogState| log.as_of >= Some(point.time - window.minute());
@@ -96,7 +101,8 @@ impl Tidy {
                 .await?
                 .filter(is_whole)
         {
-            let (before, after) = (then.metadata().await?, latest.metadata().await?);
+            let before = then.metadata().await?;
+            let after = latest.metadata().await?;
             let sources = then
                 .sources
                 .iter()
@@ -213,7 +219,8 @@ impl Tidy {
                 name: topic.name.as_str().into(),
                 id,
             };
-            let (partitions, mut is_archive) = (bucket.partitions_of(&topic).await?, false);
+            let partitions = bucket.partitions_of(&topic).await?;
+            let mut is_archive = false;
             for partition in &partitions {
                 let stored = host
                     .segue
@@ -241,10 +248,8 @@ impl Tidy {
 /// Moves the cuts out of the packs of each base that has ended, unless they had been replaced by `passed`. Returns the
 /// packs that then have no cut of their own to keep.
 async fn move_cuts(journal: &Journal, has_ended: bool, passed: i64) -> Result<Vec<JournalObject>> {
-    let (bases, mut free) = (
-        journal.bases(),
-        Vec::from_iter(journal.of(Kind::Merged).cloned()),
-    );
+    let bases = journal.bases();
+    let mut free = Vec::from_iter(journal.of(Kind::Merged).cloned());
     for (place, &base) in bases.iter().enumerate() {
         let next = bases
             .get(place + 1)

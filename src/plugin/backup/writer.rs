@@ -34,14 +34,17 @@ const SETTLING: i64 = 2_500;
 const PATIENCE: i64 = 30_000;
 
 pub(super) async fn run(shared: Arc<BrokerBackup>) -> Result<()> {
-    let (mut reports, mut writer) = (shared.host.report.subscribe(), PackWriter::new(&shared));
-    let (mut has_more, mut failing_since) = (false, None);
+    let mut reports = shared.host.report.subscribe();
+    let mut writer = PackWriter::new(&shared);
+    let mut has_more = false;
+    let mut failing_since = None;
     reports.mark_changed();
     loop {
         if !has_more {
             reports.changed().await.map_err(|_| stopped())?;
         }
-        let (began, broker) = (Instant::now(), reports.borrow_and_update().1.clone());
+        let began = Instant::now();
+        let broker = reports.borrow_and_update().1.clone();
         if broker.cluster_id.is_none() || shared.host.require_writable().is_err() {
             has_more = false;
             continue;
@@ -180,7 +183,8 @@ impl PackWriter {
         if latest.time > broker.time {
             self.observe(&latest).await?;
         }
-        let (broker, now) = (&latest, latest.time);
+        let broker = &latest;
+        let now = latest.time;
         self.visit(now);
         let (draft, has_more) = self.on_disk(move |disk| disk.logs.pack(now)).await?;
         self.visit(now);
@@ -190,11 +194,9 @@ impl PackWriter {
 
     /// Returns whether any partition needs another leader's state.
     async fn observe(&mut self, broker: &Arc<BrokerState>) -> Result<bool> {
-        let (broker, metadata, host) = (
-            broker.clone(),
-            self.metadata.clone(),
-            self.shared.host.clone(),
-        );
+        let broker = broker.clone();
+        let metadata = self.metadata.clone();
+        let host = self.shared.host.clone();
         self.on_disk(move |disk| disk.logs.observe(&broker, &metadata, &host))
             .await
     }
@@ -202,7 +204,8 @@ impl PackWriter {
     /// Returns how far the log has been read.
     async fn read_metadata(&mut self, broker: &BrokerState) -> Result<i64> {
         let keeps_secrets = self.shared.host.segue.bucket().encryption() == Some(true);
-        let (log_dirs, known) = (broker.log_dirs.clone(), self.metadata.clone());
+        let log_dirs = broker.log_dirs.clone();
+        let known = self.metadata.clone();
         let read = move |disk: &mut Disk| {
             let mut replay = disk
                 .replay
@@ -240,7 +243,8 @@ impl PackWriter {
             );
             return Err(Error::new(ErrorKind::NotReady, message));
         };
-        let (host, max_age) = (&self.shared.host, duration(self.shared.window.minute() / 2));
+        let host = &self.shared.host;
+        let max_age = duration(self.shared.window.minute() / 2);
         let bucket = host.segue.bucket();
         let is_taken = host.claim(&owner_key(id), max_age).await?.heir.is_some();
         if is_taken
@@ -290,15 +294,12 @@ impl PackWriter {
         metadata_offset: i64,
         mut draft: Draft,
     ) -> Result<()> {
-        let (window, time) = (self.shared.window, self.cuts.next_time(broker));
-        let (logs, cuts) = (
-            &mut self.disk.as_mut().ok_or_else(stopped)?.logs,
-            &mut self.cuts,
-        );
-        let (mut rows, complete_to) = (
-            cut::rows(&cuts.states, &logs.states),
-            logs.complete_to(broker.time),
-        );
+        let window = self.shared.window;
+        let time = self.cuts.next_time(broker);
+        let logs = &mut self.disk.as_mut().ok_or_else(stopped)?.logs;
+        let cuts = &mut self.cuts;
+        let mut rows = cut::rows(&cuts.states, &logs.states);
+        let complete_to = logs.complete_to(broker.time);
         if rows.is_empty() && time < cuts.due {
             if self.sending.available_permits() == PACKS_AT_ONCE {
                 self.shared.progress.lock().complete_to = Some(complete_to);
@@ -349,8 +350,9 @@ impl PackWriter {
             .acquire_owned()
             .await
             .map_err(|_| stopped())?;
-        let (shared, journal, before) =
-            (self.shared.clone(), journal.clone(), self.last_sent.take());
+        let shared = self.shared.clone();
+        let journal = journal.clone();
+        let before = self.last_sent.take();
         let send = async move {
             store(&journal, &key, pack).await;
             OptionFuture::from(before).await.transpose()?;

@@ -296,9 +296,10 @@ impl Chunks {
         let bytes = chunk.cost();
         self.pinned -= bytes;
         self.cached += bytes;
-        match chunk.is_complete() {
-            true => actions.push(Action::Unpin { chunk: id, bytes }),
-            false => self.remove(id, actions),
+        if chunk.is_complete() {
+            actions.push(Action::Unpin { chunk: id, bytes })
+        } else {
+            self.remove(id, actions)
         }
     }
 
@@ -311,7 +312,8 @@ impl Chunks {
     ) -> Option<ChunkId> {
         let chunk = self.by_id.get_mut(&id)?;
         self.serial += 1;
-        let (front_id, key) = (ChunkId(self.serial), chunk.segment.key());
+        let front_id = ChunkId(self.serial);
+        let key = chunk.segment.key();
         let front = Chunk {
             segment: chunk.segment.clone(),
             range: chunk.range.start..at,

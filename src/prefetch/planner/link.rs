@@ -89,7 +89,8 @@ impl Link {
     }
 
     fn adjust(&mut self, rate: f64, in_flight: u64, network: &Network) {
-        let (enough, is_limit) = (window_for(rate, network), in_flight >= self.window / 2);
+        let enough = window_for(rate, network);
+        let is_limit = in_flight >= self.window / 2;
         let is_slow = in_flight as f64 > rate * delay(network);
         // A cut that cost rate, or a gain with no cut. A collapse is the link's own.
         let change = rate / self.peak;
@@ -134,7 +135,8 @@ mod tests {
     /// The mean rate and limit in MiB over the second half of a minute, for a sender that always fills
     /// the limit, on a link of `capacity` MiB/s where a byte takes at least `latency` seconds.
     fn settled(link: &mut Link, capacity: f64, latency: f64) -> (f64, f64) {
-        let (mut rates, mut limits) = (0.0, 0.0);
+        let mut rates = 0.0;
+        let mut limits = 0.0;
         for step in 0..6000 {
             let limit = link.window() as f64 / MIB;
             let rate = capacity.min(limit / latency);

@@ -312,7 +312,8 @@ impl Planner {
         self.last_arrival = self.now;
         let filled = chunk.filled;
         let cancelled = self.network.arrived(chunk, request, bytes, self.now);
-        let (grew, complete) = (chunk.filled - filled, chunk.is_complete());
+        let grew = chunk.filled - filled;
+        let complete = chunk.is_complete();
         let holders = chunk.holders.clone();
         self.actions.extend(cancelled.map(Action::Cancel));
         self.chunks.arrived(request.chunk, grew);
@@ -334,7 +335,9 @@ impl Planner {
         };
         chunk.requests.retain(|other| other.id != request);
         if chunk.requests.is_empty() && !chunk.is_complete() {
-            let (now, prefetched, age) = (self.now, chunk.prefetched, self.now - chunk.started);
+            let now = self.now;
+            let prefetched = chunk.prefetched;
+            let age = self.now - chunk.started;
             // A failed prefetch is hidden, and the reader retries with a request of its own. But a
             // reader that has already waited long on it gets the error, or it would wait out the
             // deadline twice.

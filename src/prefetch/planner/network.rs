@@ -46,10 +46,8 @@ impl Network {
         if answered {
             self.hedging.first_byte.record(now - request.started);
         }
-        let (overtook, done) = (
-            request.position > chunk.filled,
-            request.position == chunk.range.end,
-        );
+        let overtook = request.position > chunk.filled;
+        let done = request.position == chunk.range.end;
         chunk.filled = chunk.filled.max(request.position);
         // A short body arrives in a burst or two, and says nothing of the connection's pace.
         if done && chunk.range.end - from >= USUAL_REQUEST / 4 {

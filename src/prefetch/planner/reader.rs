@@ -66,7 +66,8 @@ pub(super) struct Reader {
 impl Reader {
     /// `guess` is how much a new reader that names no end is expected to take.
     pub(super) fn new(fetch: &Fetch<'_>, guess: u64, now: Time) -> Self {
-        let (start, end) = (fetch.range.start, fetch.range.end);
+        let start = fetch.range.start;
+        let end = fetch.range.end;
         let route = Route::new(fetch.segment);
         let has_next = fetch.hint.is_some() || fetch.successors.is_some();
         let continues = !fetch.bounded || (end == fetch.segment.size() && has_next);
@@ -98,7 +99,8 @@ impl Reader {
 
     /// Applies a fetch that continues this reader, in its segment or at the start of the next.
     pub(super) fn resume(&mut self, fetch: &Fetch<'_>, crosses: bool, now: Time) {
-        let (start, taken) = (fetch.range.start, self.position - self.began);
+        let start = fetch.range.start;
+        let taken = self.position - self.began;
         let back = if crosses {
             0
         } else {
@@ -167,7 +169,8 @@ impl Reader {
         if let Some(first) = self.first {
             return Some(first.saturating_sub(self.position - self.began + ahead));
         }
-        let (fetch, from) = (self.rhythm.burst()?, self.taken() + ahead);
+        let fetch = self.rhythm.burst()?;
+        let from = self.taken() + ahead;
         Some(((self.rhythm.fetches(from) + 1) * fetch + fetch / 32).saturating_sub(from))
     }
 
@@ -204,9 +207,10 @@ impl Reader {
         let next = self.next_spot();
         let passed = |(start, id): (&Spot, &ChunkId)| {
             let cost = chunks.get(*id).map_or(0, Chunk::cost);
-            match start.leg == next.leg {
-                true => cost.min(next.position - start.position),
-                false => cost,
+            if start.leg == next.leg {
+                cost.min(next.position - start.position)
+            } else {
+                cost
             }
         };
         self.held_bytes - self.held.range(..next).map(passed).sum::<u64>()

@@ -212,7 +212,8 @@ impl Readers {
     /// another, this is the one that has read less.
     pub(super) fn twin(&self, id: ReaderId) -> Option<ReaderId> {
         let reader = self.get(id)?;
-        let (key, near) = (reader.route.current().segment.key(), USUAL_REQUEST / 4);
+        let key = reader.route.current().segment.key();
+        let near = USUAL_REQUEST / 4;
         let from = (key, reader.position.saturating_sub(near), ReaderId(0));
         let beside = self
             .parked

@@ -192,7 +192,8 @@ impl Route {
             }
             if warm && leg.warmed < Some(self.indexes) {
                 leg.warmed = Some(self.indexes);
-                let (segment, indexes) = (leg.segment.clone(), self.indexes);
+                let segment = leg.segment.clone();
+                let indexes = self.indexes;
                 actions.push(Action::Warm { segment, indexes });
             }
             distance = distance.saturating_add(leg.wanted.end - leg.wanted.start);

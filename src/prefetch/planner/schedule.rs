@@ -78,10 +78,8 @@ impl Planner {
         let Some(reader) = self.readers.get(id) else {
             return;
         };
-        let (ahead, is_active) = (
-            reader.ahead(&self.chunks),
-            reader.overdue(self.now).is_none(),
-        );
+        let ahead = reader.ahead(&self.chunks);
+        let is_active = reader.overdue(self.now).is_none();
         let rank = Rank {
             deadline: self.deadline(reader, ahead),
             is_over: self.is_over(reader),
@@ -171,7 +169,8 @@ impl Planner {
         else {
             return Attempt::NotNeeded;
         };
-        let (spot, segment) = (reader.spot(), &reader.route.current().segment);
+        let spot = reader.spot();
+        let segment = &reader.route.current().segment;
         let end = reader.prefetch_end.unwrap_or(segment.size());
         let target = self.target(segment, spot.position..end, self.request_size(reader, 0));
         // A consumer repeats a fetch that came too late. Unless its bytes are still here, the repeat is as late, and so
@@ -230,7 +229,8 @@ impl Planner {
         match self.chunks.find(segment, wanted.start) {
             Found::Chunk(chunk) => Target::Existing(chunk),
             Found::Gap(end) => {
-                let (left, size) = (end.min(wanted.end) - wanted.start, size.min(self.limit / 2));
+                let left = end.min(wanted.end) - wanted.start;
+                let size = size.min(self.limit / 2);
                 // A small remainder is not worth a request of its own.
                 let length = if left <= size + size / 4 { left } else { size };
                 let mut range = wanted.start..wanted.start + length;
@@ -239,11 +239,10 @@ impl Planner {
                         .chunks
                         .gap_start(segment, range.start)
                         .max(range.start / unit * unit);
-                    let last = match length == left {
-                        true => range.end.next_multiple_of(unit),
-                        false => {
-                            (range.end / unit * unit).max((range.start + 1).next_multiple_of(unit))
-                        }
+                    let last = if length == left {
+                        range.end.next_multiple_of(unit)
+                    } else {
+                        (range.end / unit * unit).max((range.start + 1).next_multiple_of(unit))
                     };
                     // With its scratch it must fit the budget, or its reader would wait for ever.
                     let furthest = (start / unit + self.limit / 4 / unit) * unit;
@@ -275,7 +274,8 @@ impl Planner {
         target: Target,
         deadline: Option<Time>,
     ) -> Attempt {
-        let (range, is_prefetch) = (self.range_of(&target), deadline.is_some());
+        let range = self.range_of(&target);
+        let is_prefetch = deadline.is_some();
         let chunk = match target {
             Target::Existing(chunk) => {
                 let is_pinned = self
@@ -308,7 +308,8 @@ impl Planner {
                 }
                 self.network.hedging.earn();
                 self.watch(self.now);
-                let (range, actions) = (range.clone(), &mut self.actions);
+                let range = range.clone();
+                let actions = &mut self.actions;
                 self.chunks
                     .start(segment, range, scratch, is_prefetch, self.now, actions)
             }
@@ -411,7 +412,8 @@ impl Planner {
                 self.watch(self.now);
                 continue;
             };
-            let (since, others) = (request.last_arrival, self.chunks.downloading().len() - 1);
+            let since = request.last_arrival;
+            let others = self.chunks.downloading().len() - 1;
             // On a full link every body is slow, and a second one would only take bandwidth from the others.
             if (request.first.is_none() || !self.link.is_full())
                 && self.link.throttling < THROTTLED

@@ -105,10 +105,8 @@ impl<S: Subject> Consumers<S> {
         while now >= self.busy_until[0] && self.fetches.len() < THREADS && *begun < self.order.len()
         {
             let log = self.order[*begun].1;
-            let (start, back) = (
-                self.positions[log],
-                self.rng.random_range(4 * KIB..20 * KIB),
-            );
+            let start = self.positions[log];
+            let back = self.rng.random_range(4 * KIB..20 * KIB);
             let position = start - back.min(start % self.workload.segment);
             *begun += 1;
             self.fetches.push(Fetch {
@@ -134,7 +132,8 @@ impl<S: Subject> Consumers<S> {
         if answered.len() < self.order.len() && now < *deadline {
             return;
         }
-        let (round, answered) = (*round, std::mem::take(answered));
+        let round = *round;
+        let answered = std::mem::take(answered);
         for (at, log) in &mut self.order {
             if self.positions[*log] >= 2 * MIB {
                 self.unserved = self.unserved.max(now - *at);

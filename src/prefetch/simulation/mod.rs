@@ -86,9 +86,11 @@ impl Workload {
     }
 
     fn score<S: Subject>(&self, seeds: u64, subject: impl Fn() -> S) -> Score {
-        let (mut score, total) = (Score::default(), self.logs() as u64 * self.bytes);
+        let mut score = Score::default();
+        let total = self.logs() as u64 * self.bytes;
         for seed in 0..seeds {
-            let (mut subject, mut now) = (subject(), Duration::ZERO);
+            let mut subject = subject();
+            let mut now = Duration::ZERO;
             let mut store = Store::new(self.link, self.latency, seed);
             let mut consumers = Consumers::new(self, seed);
             while consumers
@@ -134,7 +136,8 @@ fn workloads() -> Vec<(String, Workload)> {
     let mut all = Vec::new();
     let flat = |budget, link| Workload::new(Streams(1), budget, link);
     for size in [1, 16, 128] {
-        let (segment, bytes) = (size * MIB, 1024 * MIB);
+        let segment = size * MIB;
+        let bytes = 1024 * MIB;
         all.push((
             format!("flat out, {size} MiB segments"),
             Workload {
@@ -245,11 +248,9 @@ fn scores() {
     );
     println!("|---|--:|--:|--:|--:|--:|");
     for (name, workload) in workloads() {
-        let (score, budget, link) = (
-            workload.planned(SEEDS),
-            workload.budget / MIB,
-            workload.link,
-        );
+        let score = workload.planned(SEEDS);
+        let budget = workload.budget / MIB;
+        let link = workload.link;
         let time = score.seconds / workload.oracle_seconds(SEEDS);
         let Score {
             requests_a_gib,
@@ -274,7 +275,8 @@ fn a_reader_flat_out_and_a_consumer_of_many_partitions_are_near_the_oracle() {
         ..Workload::new(Rounds(32), 256, 600)
     };
     for (workload, requests) in [(flat, 1150.0), (broker, 400.0)] {
-        let (score, oracle) = (workload.planned(2), workload.oracle_seconds(2));
+        let score = workload.planned(2);
+        let oracle = workload.oracle_seconds(2);
         let is_near = score.seconds <= 1.1 * oracle && score.amplification <= 1.01;
         assert!(
             is_near && score.requests_a_gib <= requests,
@@ -288,7 +290,8 @@ fn no_link_budget_or_number_of_partitions_collapses_a_consumer() {
     for link in [25, 100] {
         for (count, budget) in [(8, 32), (32, 32), (32, 256), (64, 32), (128, 32)] {
             let workload = Workload::new(Rounds(count), budget, link);
-            let (score, fair_round) = (workload.planned(1), count as f64 / link as f64);
+            let score = workload.planned(1);
+            let fair_round = count as f64 / link as f64;
             let share = fair_round * (workload.bytes / MIB) as f64 / score.seconds;
             // Where the end of a fetch cannot be kept until the next, it is downloaded twice.
             let (least, most) = if budget >= 3 * count as u64 {

@@ -78,7 +78,8 @@ impl Oracle {
                 return;
             };
             log.is_starved = false;
-            let (start, bytes) = (log.asked, self.request.min(segment - log.asked % segment));
+            let start = log.asked;
+            let bytes = self.request.min(segment - log.asked % segment);
             log.asked += bytes;
             (held, in_flight) = (held + bytes, in_flight + bytes);
             log.downloads.push_back(OracleRequest {

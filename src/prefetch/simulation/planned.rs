@@ -48,7 +48,8 @@ impl Subject for Planned {
     }
 
     fn open(&mut self, log: usize, position: u64) -> ReaderId {
-        let (log, size) = (&self.logs[log], self.logs[log][0].size());
+        let log = &self.logs[log];
+        let size = log[0].size();
         let successors: Arc<dyn Successors> = log.clone();
         let fetch = Fetch {
             segment: &log[(position / size) as usize],

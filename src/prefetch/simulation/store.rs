@@ -85,7 +85,9 @@ impl<Id: Copy + PartialEq> Store<Id> {
         let per_step = |rate: u64| rate * MIB * STEP.as_millis() as u64 / 1000;
         let mut flowing = Vec::from_iter(self.requests.iter_mut().filter(|r| r.answered_at <= now));
         flowing.sort_by_key(|request| request.left);
-        let (mut room, count, mut arrived) = (per_step(self.link), flowing.len(), Vec::new());
+        let mut room = per_step(self.link);
+        let count = flowing.len();
+        let mut arrived = Vec::new();
         for (served, request) in flowing.into_iter().enumerate() {
             let fair = room / (count - served) as u64;
             let bytes = fair.min(per_step(CONNECTION)).min(request.left);

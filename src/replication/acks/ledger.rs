@@ -119,7 +119,9 @@ impl Ledger {
         records: &mut Option<Box<AckedRecords>>,
         limits: AckLimits,
     ) -> Result<Admission> {
-        let (epoch, base, next) = (batch.epoch(), batch.base_offset(), batch.next_offset());
+        let epoch = batch.epoch();
+        let base = batch.base_offset();
+        let next = batch.next_offset();
         match self.open.get(&base) {
             Some(open) if open.epoch == epoch => return Ok(Admission::Redelivered),
             Some(_) => return Err(overlap(batch)),

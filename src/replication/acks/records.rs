@@ -80,7 +80,8 @@ impl AckedRecords {
             return;
         };
         // Climb while words fill up.
-        let (mut level, mut bit) = (0, index);
+        let mut level = 0;
+        let mut bit = index;
         let word = loop {
             let word = self.words.entry((level, bit >> LEVEL_BITS)).or_default();
             *word |= 1 << (bit % u64::BITS);

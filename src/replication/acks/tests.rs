@@ -119,7 +119,8 @@ fn redelivery_keeps_progress_until_complete_and_then_starts_afresh() {
 fn limits_hold_back_new_batches_but_not_redelivery_or_the_first() {
     for limits in [AckLimits::new(0, u64::MAX), AckLimits::new(usize::MAX, 0)] {
         let acks = AckTracker::new(partition(0), Position::at(0), limits);
-        let (first, second) = (batch(0, 1, "x"), batch(1, 1, "x"));
+        let first = batch(0, 1, "x");
+        let second = batch(1, 1, "x");
         assert_eq!(acks.track(&first).unwrap(), Admission::New);
         assert_eq!(acks.track(&second).unwrap(), Admission::Full);
         assert_eq!(acks.track(&first).unwrap(), Admission::Redelivered);
@@ -266,10 +267,8 @@ fn any_mix_of_acknowledgements_agrees_with_a_naive_tracker() {
             let chosen = &naive.batches[rng.random_range(count.saturating_sub(10)..count)];
             let forgotten = chosen.passed && chosen.pending.is_empty();
             let chosen = chosen.batch.clone();
-            let (key, span) = (
-                acks.key(&chosen),
-                chosen.base_offset()..chosen.next_offset(),
-            );
+            let key = acks.key(&chosen);
+            let span = chosen.base_offset()..chosen.next_offset();
             let offset = rng.random_range(span.start - 1..=span.end);
             let inside = span.contains(&offset);
 
@@ -277,7 +276,8 @@ fn any_mix_of_acknowledgements_agrees_with_a_naive_tracker() {
                 0..4 => {
                     let base =
                         naive.batches[count - 1].batch.next_offset() + rng.random_range(0..2_i64);
-                    let (length, kept) = (rng.random_range(1..7), [1.0, 0.5][step % 2]);
+                    let length = rng.random_range(1..7);
+                    let kept = [1.0, 0.5][step % 2];
                     let marks = (0..length).map(|_| if rng.random_bool(kept) { 'x' } else { '.' });
                     let new = batch(base, 1, &marks.collect::<String>());
                     assert_eq!(acks.track(&new).unwrap(), naive.track(&new), "{at}");

@@ -265,7 +265,8 @@ impl ReadBuffer {
         offset: i64,
         max_bytes: usize,
     ) -> Result<Option<Page>> {
-        let (core, own_view) = (self.core.clone(), view.clone());
+        let core = self.core.clone();
+        let own_view = view.clone();
         let fill = async move {
             // Another reader's fill may have landed since this one missed.
             if core.state.lock().pages.get(&own_view, offset, 0).is_some() {
@@ -274,12 +275,13 @@ impl ReadBuffer {
             core.fill(generation, own_view, offset, max_bytes).await
         };
         let on = self.core.state.lock().pages.is_on();
-        let (filled, joined) = match on {
-            false => (fill.await?, false),
-            true => match self.fills.start_or_join((generation, offset), fill, |_| {}) {
+        let (filled, joined) = if on {
+            match self.fills.start_or_join((generation, offset), fill, |_| {}) {
                 Load::Started(own) => (own.await?, false),
                 Load::Joined(other) => (other.await?, true),
-            },
+            }
+        } else {
+            (fill.await?, false)
         };
         let Some((page, filled_under)) = filled.as_deref() else {
             return Ok(None);

@@ -150,7 +150,8 @@ impl Pages {
         self.range.end = self.range.end.min(offset);
         while let Some(run) = self.runs.pop_back_if(|run| run.offsets().end > offset) {
             self.bytes -= cost(&run);
-            let (mut end, mut kept) = (run.offsets().start, Vec::new());
+            let mut end = run.offsets().start;
+            let mut kept = Vec::new();
             if end < offset {
                 kept = run.batches().unwrap_or_default();
                 let cut = kept.partition_point(|batch| batch.next_offset() <= offset);
@@ -178,7 +179,8 @@ impl Pages {
             return None;
         }
         let first = self.runs.partition_point(|run| run.offsets().end <= offset);
-        let (mut runs, mut bytes) = (Vec::new(), 0);
+        let mut runs = Vec::new();
+        let mut bytes = 0;
         for run in self.runs.range(first..) {
             if run.offsets().start >= end || bytes > max_bytes {
                 return Some((runs, end.min(run.offsets().start)));
@@ -280,7 +282,8 @@ impl Pages {
             if run.offsets().end > start && !is_over {
                 break;
             }
-            let (mut end, mut kept) = (run.offsets().end, Vec::new());
+            let mut end = run.offsets().end;
+            let mut kept = Vec::new();
             if self.runs.len() == 1 && end > start {
                 kept = run.batches().unwrap_or_default();
                 if kept.len() == 1 {
@@ -328,7 +331,8 @@ pub(super) fn pack(mut batches: &[Batch], run_bytes: usize) -> Vec<Run> {
 
 /// A page of at most `max_bytes`, or one batch, from `batches`, which are complete up to `end`.
 pub(super) fn take(batches: impl Iterator<Item = Batch>, end: i64, max_bytes: usize) -> Page {
-    let (mut page, mut bytes) = (Page::new(Vec::new(), end), 0);
+    let mut page = Page::new(Vec::new(), end);
+    let mut bytes = 0;
     for batch in batches {
         bytes += batch.size();
         if batch.next_offset() > end || (bytes > max_bytes && !page.batches.is_empty()) {

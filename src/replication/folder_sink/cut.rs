@@ -50,7 +50,8 @@ pub(super) fn cut(
     cursor: &SavedCursor,
     mark: &mut ReplicaMark,
 ) -> Result<FileContents> {
-    let (bases, offset) = (segment_bases(dir)?, cursor.position.offset);
+    let bases = segment_bases(dir)?;
+    let offset = cursor.position.offset;
     if Closed::measure(dir, &bases, mark.closed.below)?.bytes != mark.closed.bytes {
         return Err(behind(dir, cursor, None));
     }
@@ -114,7 +115,8 @@ fn find_last(dir: &Path, bases: &[i64], cursor: &SavedCursor) -> Result<(Option<
 
 /// The producers at the start of the last of `bases`. Lost or damaged snapshots are made again.
 fn producers_at(dir: &Path, bases: &[i64], cursor: &SavedCursor) -> Result<ProducerState> {
-    let (mut first, mut producers) = (0, ProducerState::default());
+    let mut first = 0;
+    let mut producers = ProducerState::default();
     for (index, &base) in bases.iter().enumerate().skip(1).rev() {
         let snapshot = read_optional(&segment_file(dir, base, "snapshot"))?;
         if let Some(found) = snapshot.and_then(|bytes| ProducerState::parse(&bytes).ok()) {
@@ -136,7 +138,8 @@ fn producers_at(dir: &Path, bases: &[i64], cursor: &SavedCursor) -> Result<Produ
 fn scan(dir: &Path, base: i64, mut producers: ProducerState, cursor: &SavedCursor) -> Result<Scan> {
     let path = segment_file(dir, base, "log");
     let mut file = SegmentFile::open(&path, base)?;
-    let (mut indexer, mut end) = (SegmentIndexer::new(base), base);
+    let mut indexer = SegmentIndexer::new(base);
+    let mut end = base;
     let stop = loop {
         let batch = match file.next_batch() {
             Ok(Some(batch)) if batch.next_offset() <= cursor.position.offset => batch,

@@ -79,9 +79,11 @@ pub(super) fn list(dir: &Path) -> Result<Vec<String>> {
 /// Atomically and durably gives a file this content. If it has it already nothing is written, so
 /// that recovery on a full disk needs no space.
 pub(super) fn replace(dir: &Path, name: &str, bytes: &[u8]) -> Result<()> {
-    let (temp, path) = (dir.join(TEMP_FILE), dir.join(name));
-    match read_optional(&path)?.as_deref() == Some(bytes) {
-        true => sync_dir(dir),
-        false => disk::replace(&path, &temp, bytes),
+    let temp = dir.join(TEMP_FILE);
+    let path = dir.join(name);
+    if read_optional(&path)?.as_deref() == Some(bytes) {
+        sync_dir(dir)
+    } else {
+        disk::replace(&path, &temp, bytes)
     }
 }

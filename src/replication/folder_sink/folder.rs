@@ -51,10 +51,8 @@ impl ReplicaFolder {
         // lock, to rule out a race.
         ReplicaMark::find(&dir, Some(cursor))?;
         let lock = lock.map_or_else(|| Lock::take(&dir), Ok)?;
-        let (mark, name) = (
-            ReplicaMark::find(&dir, Some(cursor))?,
-            cursor.partition.name().clone(),
-        );
+        let mark = ReplicaMark::find(&dir, Some(cursor))?;
+        let name = cursor.partition.name().clone();
         if mark.is_none() {
             // A row that an earlier folder of this name left would hide this one's records.
             log_start::set(&dir, &name, None)?;
@@ -112,7 +110,8 @@ impl ReplicaFolder {
     /// Writes and syncs those of `group` that come next, and returns the durable offset. The others
     /// are already here, or follow one that is not.
     pub(super) fn append(&mut self, group: &[Shipment]) -> Result<i64> {
-        let (mut end, mut history) = (self.durable, None);
+        let mut end = self.durable;
+        let mut history = None;
         let mut batches = Vec::new();
         for shipment in group {
             if shipment.from <= end && end < shipment.batch.next_offset() {
@@ -170,7 +169,8 @@ impl ReplicaFolder {
 
     /// `epoch` is the highest of its group, so that the mark is written once per group.
     fn write(&mut self, batch: &Batch, epoch: Option<i32>) -> Result<()> {
-        let (dir, base) = (&self.dir, batch.base_offset());
+        let dir = &self.dir;
+        let base = batch.base_offset();
         let FileContents {
             start,
             active,

@@ -31,10 +31,8 @@ pub(super) fn set(dir: &Path, name: &TopicPartition, start: Option<i64>) -> Resu
         }
         return Ok(());
     };
-    let (path, key) = (
-        parent.join(LOG_STARTS),
-        (name.topic().to_owned(), name.partition()),
-    );
+    let path = parent.join(LOG_STARTS);
+    let key = (name.topic().to_owned(), name.partition());
     let read = || -> Result<Offsets> {
         let rows = parse_offsets(&read_optional(&path)?.unwrap_or_default());
         rows.map_err(|error| error.context(path.display()))

@@ -96,7 +96,9 @@ impl FolderSink {
     /// and not empty, or has been appended to by a broker; [`Missing`](ErrorKind::Missing) if it is
     /// gone or empty although the cursor has moved.
     pub async fn check(&self, cursor: Option<&SavedCursor>) -> Result<()> {
-        let (dir, cursor, guard) = (self.dir.clone(), cursor.cloned(), self.lock_folder().await);
+        let dir = self.dir.clone();
+        let cursor = cursor.cloned();
+        let guard = self.lock_folder().await;
         task::blocking(move || {
             let mark = ReplicaMark::find(&dir, cursor.as_ref())?;
             if guard.is_none() {
@@ -131,7 +133,9 @@ impl FolderSink {
 #[async_trait]
 impl Sink for FolderSink {
     async fn start(&self, cursor: &SavedCursor) -> Result<()> {
-        let (dir, cursor, segment_bytes) = (self.dir.clone(), cursor.clone(), self.segment_bytes);
+        let dir = self.dir.clone();
+        let cursor = cursor.clone();
+        let segment_bytes = self.segment_bytes;
         let mut guard = self.lock_folder().await;
         self.queue.lock().clear();
         task::blocking(move || {
@@ -143,7 +147,8 @@ impl Sink for FolderSink {
     }
 
     async fn send(&self, shipment: Shipment) -> Result<Receipt> {
-        let (from, end) = (shipment.from, shipment.batch.next_offset());
+        let from = shipment.from;
+        let end = shipment.batch.next_offset();
         if !shipment.batch.is_kafka() {
             let message = "it is a Kafka folder, and the log is in another format";
             return Err(Error::new(ErrorKind::Unsupported, message).context(self.dir.display()));

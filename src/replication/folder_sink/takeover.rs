@@ -23,7 +23,8 @@ pub(super) fn check(dir: &Path, mark: &ReplicaMark, cursor: Option<&SavedCursor>
     let Some((base, last)) = last_batch(dir, &bases)? else {
         return Ok(());
     };
-    let (end, epoch) = (last.next_offset(), last.epoch());
+    let end = last.next_offset();
+    let epoch = last.epoch();
     // A killed run of version 0.1 does not say which indexes are its own, so any above the cursor is in doubt.
     let is_in_doubt = mark.ended.is_none() && cursor.is_some_and(|at| end > at.position.offset);
     let is_unindexed = mark.unindexed_from.map_or(is_in_doubt, |from| base >= from);

@@ -157,7 +157,8 @@ impl ReplicatorBuilder {
             Some(saved) => self.resume(&saved, &view).await?,
             None => self.create(&view).await?,
         };
-        let (partition, name) = (self.reader.partition(), &self.name);
+        let partition = self.reader.partition();
+        let name = &self.name;
         info!(%partition, cursor = %name, ?beginning, "opened a replicator");
         Ok(Replicator::new(
             self.reader,
@@ -181,7 +182,8 @@ impl ReplicatorBuilder {
             }
             Err(error) => return Err(error),
         }
-        let (partition, name) = (self.reader.partition(), &self.name);
+        let partition = self.reader.partition();
+        let name = &self.name;
         let cursor = self
             .state
             .claim_cursor(partition, name)
@@ -196,11 +198,13 @@ impl ReplicatorBuilder {
     }
 
     async fn create(&self, view: &LogView) -> Result<(Cursor, Beginning)> {
-        let (partition, state) = (self.reader.partition(), &self.state);
+        let partition = self.reader.partition();
+        let state = &self.state;
         let (start_at, policy) = match self.start_at {
             Some(start_at) => (start_at, None),
             None => {
-                let (namespace, topic) = (self.namespace.as_deref(), Some(partition.topic()));
+                let namespace = self.namespace.as_deref();
+                let topic = Some(partition.topic());
                 state.resolve_start(namespace, topic).await?
             }
         };

@@ -52,12 +52,14 @@ impl ReadState<'_> {
             Err(error) if error.kind() == ErrorKind::Diverged => self.at_fork(view, on_fork),
             Err(error) => Err(error),
         };
-        let (partition, name) = (&self.cursor.partition, &self.cursor.name);
+        let partition = &self.cursor.partition;
+        let name = &self.cursor.name;
         verdict.map_err(|error| error.context(format_args!("{partition}: the cursor {name}")))
     }
 
     fn at_fork(&self, view: &LogView, on_fork: OnFork) -> Result<Verdict> {
-        let (position, start) = (self.position, view.start);
+        let position = self.position;
+        let start = view.start;
         let epoch = position.epoch.unwrap_or_default();
         let answer = view.history.end_of_epoch(epoch, view.high_watermark);
         let (epoch, epoch_end) = answer.unwrap_or((epoch, position.offset));

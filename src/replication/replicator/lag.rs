@@ -18,10 +18,8 @@ pub(super) async fn report(
     reader: &SourceReader,
     progress: &watch::Sender<Progress>,
 ) -> Infallible {
-    let (mut gauge, mut changes) = (
-        GaugeShare::new(metrics::REPLICATION_LAG),
-        progress.subscribe(),
-    );
+    let mut gauge = GaugeShare::new(metrics::REPLICATION_LAG);
+    let mut changes = progress.subscribe();
     let lag = |progress: &Progress| {
         (progress.high_watermark - progress.saved.offset)
             .max(0)

@@ -221,8 +221,10 @@ impl Replicator {
         sink: &dyn Sink,
         stop: impl Future<Output = ()>,
     ) -> Result<Progress> {
-        let (halt, limit) = (CancellationToken::new(), self.shared.settings.stop_timeout);
-        let (reader, progress) = (self.shared.reader.clone(), self.shared.progress.clone());
+        let halt = CancellationToken::new();
+        let limit = self.shared.settings.stop_timeout;
+        let reader = self.shared.reader.clone();
+        let progress = self.shared.progress.clone();
         let failure = std::sync::OnceLock::new();
         let mut run = Box::pin(self.run_to_end(sink, &halt, &failure));
         tokio::select! {
@@ -264,7 +266,8 @@ impl Replicator {
         let mut backoff = BACKOFF;
         loop {
             let exit = self.follow_branch(sink, halt).await;
-            let (reader, position) = (&self.shared.reader, self.shared.delivered());
+            let reader = &self.shared.reader;
+            let position = self.shared.delivered();
             let pause = async {
                 match exit {
                     Ok(Exit::Done) => return Ok(false),
@@ -319,7 +322,8 @@ impl Replicator {
     /// Brings the cursor and the sink to one position on the branch of `view`. It can be repeated
     /// after a failure at any step.
     async fn align(&mut self, sink: &dyn Sink, view: &LogView) -> Result<()> {
-        let (delivered, history) = (self.shared.delivered(), self.shared.history());
+        let delivered = self.shared.delivered();
+        let history = self.shared.history();
         let read_state = ReadState {
             cursor: self.cursor.saved(),
             position: delivered,
@@ -337,8 +341,8 @@ impl Replicator {
             }
         }
 
-        let (partition, acknowledged) =
-            (self.shared.reader.partition(), self.shared.acks.position());
+        let partition = self.shared.reader.partition();
+        let acknowledged = self.shared.acks.position();
         let position = match verdict {
             Verdict::Valid => acknowledged,
             Verdict::Continue { dead } => {

@@ -240,7 +240,8 @@ impl<'a> Pump<'a> {
 
     fn redeliver(&mut self) {
         if self.retry_after.take().is_none() {
-            let (partition, position) = (self.shared.reader.partition(), self.acknowledged);
+            let partition = self.shared.reader.partition();
+            let position = self.acknowledged;
             warn!(%partition, %position, "the sink has not acknowledged in time; sending again");
         }
         (self.waiting_since, self.overdue) = (Instant::now(), false);
@@ -252,7 +253,8 @@ impl<'a> Pump<'a> {
     }
 
     fn call(&mut self, shipment: Shipment) {
-        let (sink, key) = (self.sink, shipment.key.clone());
+        let sink = self.sink;
+        let key = shipment.key.clone();
         let mut call = async move { (key, sink.send(shipment).await) }.boxed();
         // The first poll is made here, to keep log order. Without `unconstrained`, tokio could make
         // a call yield before it had taken its place in the queue of a lock or a channel.
@@ -272,7 +274,8 @@ impl<'a> Pump<'a> {
             Ok(Receipt::Deferred) => acks.release_if_empty(key),
             Err(error) if error.is_retryable() => {
                 if self.retry_after.is_none() && acks.is_outstanding(key) {
-                    let (partition, offset) = (&key.partition, key.base_offset);
+                    let partition = &key.partition;
+                    let offset = key.base_offset;
                     warn!(%partition, offset, %error, "the sink failed; sending again");
                     self.retry_after = Some(self.backoff.next_delay());
                 }

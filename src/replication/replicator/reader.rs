@@ -81,7 +81,8 @@ impl SourceReader {
         let mut page = self.buffer.read(position, max_bytes as usize).await?;
         if let Some(lease) = &mut lease {
             // Small batches cost more to track than to hold, so fewer may fit than were read.
-            let (mut bytes, mut kept) = (0, 0);
+            let mut bytes = 0;
+            let mut kept = 0;
             for batch in &page.batches {
                 let cost = batch.size() as u64 + SHIPMENT_BYTES;
                 if kept > 0 && bytes + cost > max_bytes {

@@ -57,11 +57,13 @@ impl Saver<'_> {
     }
 
     pub(super) async fn save(&mut self, together: bool) -> Result<()> {
-        let (position, history) = (self.shared.acks.position(), self.shared.history());
+        let position = self.shared.acks.position();
+        let history = self.shared.history();
         self.sink.checkpoint(position).await?;
-        match together {
-            true => self.cursor.save_together(position, &history).await?,
-            false => self.cursor.save(position, &history).await?,
+        if together {
+            self.cursor.save_together(position, &history).await?
+        } else {
+            self.cursor.save(position, &history).await?
         }
         let progress = &self.shared.progress;
         progress.send_modify(|progress| progress.saved = position);

@@ -243,7 +243,8 @@ impl Group {
             queue.changes.insert(owner, (serial, entry));
             serial
         };
-        let (group, records) = (self.clone(), records.clone());
+        let group = self.clone();
+        let records = records.clone();
         let commit = self.written.with(move |mut written| async move {
             if written.serial < serial {
                 group

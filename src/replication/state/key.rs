@@ -87,7 +87,9 @@ impl Scope {
     /// The partition and name of the cursor at `key`, if a cursor can have that key.
     pub(super) fn parse_cursor(&self, key: &str) -> Option<(TopicPartition, String)> {
         let mut parts = key.strip_suffix(SUFFIX)?.rsplit('/');
-        let (name, number, topic) = (parts.next()?, parts.next()?, parts.next()?);
+        let name = parts.next()?;
+        let number = parts.next()?;
+        let topic = parts.next()?;
         let partition = TopicPartition::new(topic, number.parse().ok()?).ok()?;
         (self.cursor(&partition, name).ok()? == key).then(|| (partition, name.to_owned()))
     }
@@ -119,7 +121,8 @@ impl Scope {
 
     pub(super) fn policy(&self, scope: &PolicyScope) -> Result<String> {
         let topic = |name: &str| check_name("topic", name).map(|()| format!("topics/{name}"));
-        let (local, part) = (format!("clusters/{}", self.cluster), self.part());
+        let local = format!("clusters/{}", self.cluster);
+        let part = self.part();
         let (owner, subject) = match scope {
             PolicyScope::Broker => (local, "broker".to_owned()),
             PolicyScope::Namespace(label) => (local, format!("namespaces/{}", escape(label)?)),

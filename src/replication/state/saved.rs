@@ -82,7 +82,8 @@ impl StoredCursor {
     /// Refuses a cursor from an earlier topic of the same name, whose offsets mean nothing in this
     /// one.
     pub(super) fn check(self, partition: &TopicIdPartition, name: &str) -> Result<Self> {
-        let (saved, current) = (self.topic_id, partition.topic_id());
+        let saved = self.topic_id;
+        let current = partition.topic_id();
         if saved == current {
             return Ok(self);
         }

@@ -59,12 +59,14 @@ impl Bundle {
         head: impl Serialize + Send + 'static,
         body: Vec<u8>,
     ) -> Result<Bytes> {
-        let (bucket, key) = (bucket.clone(), key.to_owned());
+        let bucket = bucket.clone();
+        let key = key.to_owned();
         blocking(move || {
             let mut object = Vec::with_capacity(body.len() + FIRST_READ as usize);
             let body = Some(&body).filter(|body| !body.is_empty());
             let body = body.map(|body| encode_body(&bucket, body, &mut object));
-            let (body, start) = (body.transpose()?, object.len());
+            let body = body.transpose()?;
+            let start = object.len();
             let mut deflater = DeflateEncoder::new(object, flate2::Compression::fast());
             deflater.write_all(&sealed::seal(&Envelope { key, head, body })?)?;
             let mut object = deflater.finish()?;
@@ -81,7 +83,8 @@ impl Bundle {
         head: impl Serialize + Send + 'static,
         body: Vec<u8>,
     ) -> Result<()> {
-        let (client, bytes) = (bucket.client(), Self::encode(bucket, key, head, body));
+        let client = bucket.client();
+        let bytes = Self::encode(bucket, key, head, body);
         client.put(&client.path(key)?, bytes.await?).await
     }
 
@@ -126,9 +129,11 @@ impl Bundle {
         let Some((stored, checksums)) = self.body.as_ref().filter(|_| !range.is_empty()) else {
             return Ok(Bytes::new());
         };
-        let (client, transforms) = (self.bucket.client(), &self.bucket.0.reader.transforms);
+        let client = self.bucket.client();
+        let transforms = &self.bucket.0.reader.transforms;
         let read = || async {
-            let (path, decoder) = (client.path(self.key())?, transforms.decoder(stored).await?);
+            let path = client.path(self.key())?;
+            let decoder = transforms.decoder(stored).await?;
             let download = |range, _| client.download(path, range, self.object.size);
             let name = RemoteLogSegmentMetadata::plain(self.key(), self.size);
             let bytes = decoder.range(name, range.clone(), Some(checksums.clone()), download);
@@ -141,7 +146,8 @@ impl Bundle {
 
 fn encode_body(bucket: &Bucket, body: &[u8], object: &mut Vec<u8>) -> Result<BundleBody> {
     let encoder = bucket.0.reader.transforms.chunker(body)?;
-    let (mut sizes, mut checksums) = (Vec::new(), Vec::new());
+    let mut sizes = Vec::new();
+    let mut checksums = Vec::new();
     for chunk in body.chunks(encoder.chunk_size as usize) {
         let start = object.len();
         sizes.push(encoder.chunk(chunk, object)?);
@@ -159,7 +165,8 @@ async fn read_envelope<T>(bucket: &Bucket, object: &Listed) -> Result<Envelope<T
 where
     T: DeserializeOwned + Send + 'static,
 {
-    let (client, size) = (bucket.client(), object.size);
+    let client = bucket.client();
+    let size = object.size;
     let path = client.path(&object.key)?;
     let last = |bytes: u64| client.download(path.clone(), size - bytes..size, size);
     let damaged = || Error::corrupt("its head is damaged");

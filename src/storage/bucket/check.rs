@@ -76,9 +76,10 @@ struct Scratch<'a> {
 }
 
 fn require(holds: bool, problem: &str) -> Result<()> {
-    match holds {
-        true => Ok(()),
-        false => Err(Error::new(ErrorKind::Unsupported, problem)),
+    if holds {
+        Ok(())
+    } else {
+        Err(Error::new(ErrorKind::Unsupported, problem))
     }
 }
 
@@ -123,7 +124,8 @@ impl Scratch<'_> {
     }
 
     async fn list(&self) -> Result<()> {
-        let (a, b) = (self.key("a"), self.key("b"));
+        let a = self.key("a");
+        let b = self.key("b");
         for (after, expected) in [
             (None, vec![a.clone(), b.clone()]),
             (Some(a.as_str()), vec![b.clone()]),
@@ -140,7 +142,8 @@ impl Scratch<'_> {
     }
 
     async fn multipart(&self) -> Result<()> {
-        let (path, part) = (self.path("large")?, self.client.part_size());
+        let path = self.path("large")?;
+        let part = self.client.part_size();
         let bytes = Bytes::from([&vec![0; part as usize], SMALL].concat());
         let size = bytes.len() as u64;
         let data = LogSegmentData::from_bytes(bytes);

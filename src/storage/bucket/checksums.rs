@@ -137,8 +137,10 @@ struct Blocks {
 impl Blocks {
     /// Receives and checks the next block.
     async fn receive(&mut self) -> Result<()> {
-        let (size, block) = (self.segment.size(), block_size(self.segment.size()));
-        let (start, mut digest) = (self.position, Digest::new(CrcAlgorithm::Crc32Iscsi));
+        let size = self.segment.size();
+        let block = block_size(self.segment.size());
+        let start = self.position;
+        let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
         let end = size.min(start + block);
         // With nothing to check, each piece is passed on as it arrives.
         while self.position < end && (self.checksums.is_some() || self.ready.is_empty()) {

@@ -62,7 +62,8 @@ impl Copier<'_> {
             Err(error) if has_own_keys => return Err(self.abandon(meta, error).await),
             stored => stored?,
         };
-        let (client, path) = (self.client, self.reader.path(meta, MANIFEST)?);
+        let client = self.client;
+        let path = self.reader.path(meta, MANIFEST)?;
         if let Err(error) = client.put(&path, manifest).await {
             // A manifest that may have landed, or may still, must keep its data.
             let is_absent =
@@ -120,7 +121,9 @@ impl Copier<'_> {
         mut indexes: Vec<Option<Bytes>>,
         encoder: Option<Arc<Encoder>>,
     ) -> Result<(Bytes, u64)> {
-        let (client, log, size) = (self.client, self.reader.path(meta, LOG)?, meta.size());
+        let client = self.client;
+        let log = self.reader.path(meta, LOG)?;
+        let size = meta.size();
         if let Some(encoder) = encoder.clone() {
             let encode =
                 move |index: Option<Bytes>| index.map(|index| encoder.index(index)).transpose();
@@ -135,7 +138,8 @@ impl Copier<'_> {
         drop(indexes);
         let encode = |form| manifest.encode(form).map_err(|error| error.context(meta));
         // Rejects an oversized manifest before anything is written.
-        let (mut form, mut data_bytes) = (Form::plain(size), size);
+        let mut form = Form::plain(size);
+        let mut data_bytes = size;
         encode(Form::plain(size))?;
         let upload = Upload::open(client, log, data, size).await?;
         let (block_size, blocks) = match encoder {
@@ -181,7 +185,8 @@ impl Copier<'_> {
         &self,
         meta: &RemoteLogSegmentMetadata,
     ) -> Result<Option<(Packing, u64)>> {
-        let (client, path) = (self.client, self.reader.path(meta, MANIFEST)?);
+        let client = self.client;
+        let path = self.reader.path(meta, MANIFEST)?;
         let bytes = match client.get(&path, limits::MANIFEST_BYTES).await {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             // Without the right to list, S3 refuses a missing key.
@@ -192,7 +197,8 @@ impl Copier<'_> {
         };
         let whole = async {
             let manifest = Manifest::parse(&bytes).map_err(|error| error.context(&path))?;
-            let (earlier, indexes) = (&manifest.segment, manifest.indexes_size());
+            let earlier = &manifest.segment;
+            let indexes = manifest.indexes_size();
             let is_same = (earlier.offsets(), earlier.size()) == (meta.offsets(), meta.size());
             let is_safe = earlier.is_encrypted() || !self.transforms.encrypts();
             for (suffix, size) in [(LOG, earlier.packing().size), (INDEXES, indexes)] {
@@ -225,7 +231,8 @@ impl Copier<'_> {
         meta: &RemoteLogSegmentMetadata,
         bytes: u64,
     ) -> Result<Option<Bytes>> {
-        let (fields, prefix) = (self.custom_fields, self.client.prefix());
+        let fields = self.custom_fields;
+        let prefix = self.client.prefix();
         if fields.is_empty() {
             return Ok(None);
         }

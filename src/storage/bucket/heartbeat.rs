@@ -47,7 +47,8 @@ impl Heartbeats {
 
     /// The time by the store's clock, which this machine's may be far from.
     pub(crate) async fn now(bucket: &Bucket) -> Result<SystemTime> {
-        let (client, folder) = (bucket.client(), format!("segue-check/{}", Uuid::random()));
+        let client = bucket.client();
+        let folder = format!("segue-check/{}", Uuid::random());
         let path = client.path(&format!("{folder}/clock"))?;
         client.put(&path, Bytes::new()).await?;
         let listed = client.list(&folder, None).collect().await?;

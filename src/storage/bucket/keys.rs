@@ -88,9 +88,10 @@ impl KeyListing {
     /// The pages that are left.
     pub(crate) fn pages(self) -> impl Stream<Item = Result<Keys>> + Send + 'static {
         stream::try_unfold(self, |mut listing| async {
-            match listing.is_done() {
-                true => Ok(None),
-                false => Ok(Some((listing.next().await?, listing))),
+            if listing.is_done() {
+                Ok(None)
+            } else {
+                Ok(Some((listing.next().await?, listing)))
             }
         })
     }
@@ -121,9 +122,10 @@ impl KeyListing {
             keys.records.clear();
         }
         let last = objects.last().map(|((start, ..), _)| *start);
-        let end = match more {
-            true => last.unwrap_or(self.starts.start).min(self.starts.end),
-            false => self.starts.end,
+        let end = if more {
+            last.unwrap_or(self.starts.start).min(self.starts.end)
+        } else {
+            self.starts.end
         };
         let rest = objects.split_off(objects.partition_point(|((start, ..), _)| *start < end));
         self.held = rest.into_iter().map(|(_, object)| object).collect();

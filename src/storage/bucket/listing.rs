@@ -82,7 +82,8 @@ impl Bucket {
             }
             _ => {
                 let ids: Vec<_> = found.iter().map(|p| p.topic_id().to_string()).collect();
-                let (topic, ids) = (name.topic(), ids.join(", "));
+                let topic = name.topic();
+                let ids = ids.join(", ");
                 Err(Error::invalid(format!(
                     "the topic {topic} has several ids in {self}; choose one of {ids}"
                 )))

@@ -60,7 +60,8 @@ impl Manifest {
         let mut indexes = indexes.iter();
         let mut next = || {
             let index = indexes.next().and_then(Option::as_deref);
-            let (position, bytes) = (joined.len() as u64, index.unwrap_or_default());
+            let position = joined.len() as u64;
+            let bytes = index.unwrap_or_default();
             joined.extend_from_slice(bytes);
             let size = bytes.len() as u64;
             (ByteSpan { position, size }, index.is_some())
@@ -145,9 +146,12 @@ impl Manifest {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let json: Json = serde_json::from_slice(bytes).map_err(damaged)?;
-        let (chunks, compressed, key) = (json.chunk_index, json.compression, json.encryption);
+        let chunks = json.chunk_index;
+        let compressed = json.compression;
+        let key = json.encryption;
         let mut segment = json.remote_log_segment_metadata;
-        let (checksums, is_encrypted) = (segment.checksums.take(), key.is_some());
+        let checksums = segment.checksums.take();
+        let is_encrypted = key.is_some();
         if checksums.is_some() && !is_sealed {
             return Err(Error::corrupt("the manifest has lost its checksum"));
         }

@@ -123,7 +123,9 @@ impl Manifests {
         if let Some(manifest) = self.cached(path) {
             return Ok(manifest);
         }
-        let (reads, own_path, name) = (self.bulk.clone(), path.clone(), name.clone());
+        let reads = self.bulk.clone();
+        let own_path = path.clone();
+        let name = name.clone();
         let manifest = in_task(async move { reads.manifest(&own_path, &name).await }).await?;
         if cache {
             self.cache.insert(path.clone(), manifest.clone());
@@ -132,9 +134,12 @@ impl Manifests {
     }
 
     fn start_or_join(&self, path: &Path, name: &Name) -> Load<Arc<Manifest>> {
-        let (reads, own_path, name) = (self.reads.clone(), path.clone(), name.clone());
+        let reads = self.reads.clone();
+        let own_path = path.clone();
+        let name = name.clone();
         let load = async move { reads.manifest(&own_path, &name).await };
-        let (cache, key) = (self.cache.clone(), path.clone());
+        let cache = self.cache.clone();
+        let key = path.clone();
         self.loads.start_or_join(path.clone(), load, move |new| {
             cache.insert(key, new.clone())
         })
@@ -144,7 +149,8 @@ impl Manifests {
     /// gives each index's position. Returns `None` if the object may be large.
     pub(super) fn all_indexes(&self, path: &Path, size: u64) -> Option<Flight<Bytes>> {
         let bytes = Some(size / LOG_PER_INDEX_BYTE).filter(|bytes| *bytes <= HEDGED_BYTES)?;
-        let (reads, own_path) = (self.reads.clone(), path.clone());
+        let reads = self.reads.clone();
+        let own_path = path.clone();
         let load = async move { reads.whole(&own_path, bytes, limits::INDEX_BYTES).await };
         Some(
             self.index_loads
@@ -163,7 +169,8 @@ impl Manifests {
         if range.is_empty() {
             return Ok(Bytes::new());
         }
-        let (reads, path) = (self.reads.clone(), path.clone());
+        let reads = self.reads.clone();
+        let path = path.clone();
         in_task(async move {
             let download = || reads.client.download(path.clone(), range.clone(), size);
             let read = || download().into_bytes();
@@ -204,10 +211,8 @@ impl SmallReads {
         };
         let mut manifest = read_twice(read).await?;
         if Name::of(&manifest.segment) != *name {
-            let (asked, own) = (
-                name.manifest_key(),
-                Name::of(&manifest.segment).manifest_key(),
-            );
+            let asked = name.manifest_key();
+            let own = Name::of(&manifest.segment).manifest_key();
             return Err(match asked.strip_suffix(&own) {
                 Some(prefix) => Error::invalid(format!(
                     "{} is stored under the key prefix {prefix:?}; give that prefix to read it",

@@ -258,7 +258,8 @@ impl RemoteStorageManager for Bucket {
         let Some(key) = meta.plain_key() else {
             return self.0.reader.range(meta, range).await;
         };
-        let (client, size) = (self.client(), meta.size());
+        let client = self.client();
+        let size = meta.size();
         client.download_pinned(client.path(key)?, range, size).await
     }
 

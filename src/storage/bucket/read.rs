@@ -36,13 +36,15 @@ impl BucketReader {
 
     /// The manifest of a segment that can be served as `segment` describes it.
     pub(super) async fn manifest(&self, segment: &Segment) -> Result<Arc<Manifest>> {
-        let (path, name) = (self.path(segment, MANIFEST)?, Name::of(segment));
+        let path = self.path(segment, MANIFEST)?;
+        let name = Name::of(segment);
         let manifest = self.manifests.get(&path, &name).await?;
         if Name::of(&manifest.segment) != name {
             let message = format!("{path} describes {}, and not {segment}", manifest.segment);
             return Err(Error::corrupt(message));
         }
-        let (stored, given) = (manifest.segment.size(), segment.size());
+        let stored = manifest.segment.size();
+        let given = segment.size();
         if stored != given {
             let message = format!("{segment} has {stored} bytes, but its metadata says {given}");
             return Err(Error::corrupt(message));
@@ -105,11 +107,13 @@ impl BucketReader {
     }
 
     async fn open(&self, segment: &Segment, range: Range<u64>) -> Result<SegmentStream> {
-        let (log, size) = (self.path(segment, LOG)?, segment.size());
+        let log = self.path(segment, LOG)?;
+        let size = segment.size();
         let download = |range, size| self.client.download(log.clone(), range, size);
         let plain = download(whole_blocks(&range, size), size).begun();
         let mut plain = Box::pin(plain.map(|bytes| (bytes, Instant::now())));
-        let (mut early, manifest) = (None, pin!(self.manifest(segment)));
+        let mut early = None;
+        let manifest = pin!(self.manifest(segment));
         // The manifest's error goes first: it says why the bytes are not as expected.
         let manifest = match self.likely_chunk(segment) {
             Some(_) => manifest.await?,
@@ -144,7 +148,8 @@ impl BucketReader {
     }
 
     async fn index_once(&self, segment: &Segment, index: IndexType) -> Result<Bytes> {
-        let (manifests, path) = (&self.manifests, self.path(segment, INDEXES)?);
+        let manifests = &self.manifests;
+        let path = self.path(segment, INDEXES)?;
         let is_cold = manifests.cached(&self.path(segment, MANIFEST)?).is_none();
         let all = is_cold.then(|| manifests.all_indexes(&path, segment.size()));
         let manifest = self.manifest(segment).await?;

@@ -59,7 +59,9 @@ impl Bounds {
 
     /// The key's checksum covers the folder too, so a record that is copied elsewhere is ignored.
     fn key_in(self, folder: &str) -> String {
-        let (start, deleted, next) = (self.start, self.deleted_below, self.next_offset);
+        let start = self.start;
+        let deleted = self.deleted_below;
+        let next = self.next_offset;
         let stem = format!("{folder}/{START}{start}_{deleted}_{}_{next}", self.epoch);
         format!("{stem}_{}.record", sealed::checksum(stem.as_bytes()))
     }

@@ -50,7 +50,8 @@ pub(super) async fn read_twice<T, F: Future<Output = Result<T>>>(
 
 pub(super) fn open<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let mut lines = bytes.splitn(2, |byte| *byte == b'\n');
-    let (stored, json) = (lines.next(), lines.next().unwrap_or_default());
+    let stored = lines.next();
+    let json = lines.next().unwrap_or_default();
     if stored != Some(checksum(json).as_bytes()) {
         return Err(Error::corrupt("it fails its checksum"));
     }

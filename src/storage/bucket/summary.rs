@@ -49,7 +49,9 @@ impl SummaryPart {
     }
 
     fn key_in(self, folder: &str) -> String {
-        let (first, last, segments) = (self.first, self.last, self.segments);
+        let first = self.first;
+        let last = self.last;
+        let segments = self.segments;
         format!("{folder}/{START}{first}_{last}_{segments}")
     }
 
@@ -72,7 +74,8 @@ impl SummaryPart {
         segments: &[RemoteLogSegmentMetadata],
     ) -> Result<()> {
         let rows: Vec<_> = segments.iter().map(row).collect();
-        let (client, folder) = (bucket.client(), layout::folder(partition));
+        let client = bucket.client();
+        let folder = layout::folder(partition);
         let path = client.path(&self.key(partition))?;
         client.put(&path, sealed::seal(&(folder, rows))?).await
     }

@@ -50,7 +50,8 @@ pub(super) fn classify(error: &object_store::Error) -> Error {
             ..
         } => ErrorKind::Io,
         _ if could_not_connect(error) => {
-            let (url, cause) = (endpoint(&text), chain(error).last().unwrap_or(error));
+            let url = endpoint(&text);
+            let cause = chain(error).last().unwrap_or(error);
             let message = format!("cannot connect to {url}: {cause}");
             return Error::new(ErrorKind::Unreachable, message);
         }

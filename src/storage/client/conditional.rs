@@ -49,7 +49,8 @@ impl Guarded<'_> {
         bytes: Bytes,
         expected: Option<&str>,
     ) -> Result<Option<String>> {
-        let (client, path) = (self.client, &self.path);
+        let client = self.client;
+        let path = &self.path;
         let mut unquoted = client.0.unquotes.load(Relaxed);
         for _ in 0..2 {
             let mode = expected.map_or(PutMode::Create, |version| condition(version, unquoted));

@@ -34,7 +34,8 @@ pub(crate) struct Object {
 /// A retry starts over, so the bytes are all of one version.
 pub(super) async fn get(client: &Client, path: &Path, limit: u64) -> Result<Object> {
     let mut attempts = client.0.retry.begin(Duration::ZERO);
-    let (mut timer, mut furthest) = (BodyTimer::default(), 0);
+    let mut timer = BodyTimer::default();
+    let mut furthest = 0;
     loop {
         match try_get(
             client,
@@ -61,7 +62,8 @@ async fn try_get(
     let path = client.stored(path);
     let request = client.store().get_opts(&path, GetOptions::default());
     let answer = attempts.send(Operation::Get, request).await?;
-    let (size, meta) = (answer.meta.size, &answer.meta);
+    let size = answer.meta.size;
+    let meta = &answer.meta;
     let version = version_of(meta.e_tag.clone(), meta.version.clone());
     limits::check("the object", size, limit)?;
     let mut body = body_of(answer);
@@ -179,20 +181,23 @@ impl Download {
         let request = self.client.store().get_opts(&path, options);
         let answer = attempts.send(Operation::Get, request).await?;
         if answer.meta.size != self.size {
-            let (found, expected) = (answer.meta.size, self.size);
+            let found = answer.meta.size;
+            let expected = self.size;
             let message = format!("the object has {found} bytes, but its metadata says {expected}");
             return Err(Error::corrupt(message));
         }
         if answer.range != self.range {
-            let (found, asked) = (&answer.range, &self.range);
+            let found = &answer.range;
+            let asked = &self.range;
             let message = format!("the store answered with bytes {found:?} in place of {asked:?}");
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let e_tag = version_of(answer.meta.e_tag.clone(), None);
         let version = e_tag.as_deref().map(Version::of);
-        match self.pinned {
-            true => Version::pin(&mut self.version, version)?,
-            false => self.version = version,
+        if self.pinned {
+            Version::pin(&mut self.version, version)?
+        } else {
+            self.version = version;
         }
         Ok(body_of(answer))
     }

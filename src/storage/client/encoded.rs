@@ -73,10 +73,8 @@ impl Pass {
         while (part.len() as u64) < most && !self.is_done() {
             if self.out.is_empty() {
                 while self.raw.len() < chunk && !self.unread.is_empty() {
-                    let (held, length) = (
-                        self.raw.len(),
-                        BLOCK.min(self.unread.end - self.unread.start),
-                    );
+                    let held = self.raw.len();
+                    let length = BLOCK.min(self.unread.end - self.unread.start);
                     self.raw.resize(held + length as usize, 0);
                     self.log.read(self.unread.start, &mut self.raw[held..])?;
                     self.unread.start += length;

@@ -80,7 +80,8 @@ impl Folder {
     }
 
     pub(super) fn list(&self, query: &Query) -> io::Result<Vec<Listed>> {
-        let (parent, mut found) = (query.parent(), Vec::new());
+        let parent = query.parent();
+        let mut found = Vec::new();
         let start = match parent {
             "" => String::new(),
             _ => format!("{parent}/"),
@@ -157,9 +158,10 @@ fn walk(dir: &Path, start: &str, query: &Query, found: &mut Vec<Listed>) -> io::
         let key = format!("{start}{name}");
         let head = key.strip_suffix(CONTINUED);
         let head = head.filter(|_| name.len() == SPLIT_AT + CONTINUED.len_utf8());
-        let unwanted = match entry.file_type()?.is_file() {
-            true => query.folders || !query.wants(&key) || is_staged(&name),
-            false => head.is_none() && !key.starts_with(&query.prefix),
+        let unwanted = if entry.file_type()?.is_file() {
+            query.folders || !query.wants(&key) || is_staged(&name)
+        } else {
+            head.is_none() && !key.starts_with(&query.prefix)
         };
         if unwanted {
             continue;

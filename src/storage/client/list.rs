@@ -110,9 +110,10 @@ impl<S: PaginatedListStore + fmt::Debug> PagedStore for S {
 
 fn entries_of(result: ListResult, query: &Query) -> Vec<Listed> {
     let folders = result.common_prefixes.iter();
-    match query.folders {
-        true => folders.map(|path| Listed::folder(path.as_ref())).collect(),
-        false => result.objects.into_iter().map(Listed::from).collect(),
+    if query.folders {
+        folders.map(|path| Listed::folder(path.as_ref())).collect()
+    } else {
+        result.objects.into_iter().map(Listed::from).collect()
     }
 }
 
@@ -145,12 +146,14 @@ impl Listing {
     }
 
     async fn read_next(&mut self) -> Result<Vec<Listed>> {
-        let (client, asked) = (self.client.clone(), self.query.clone());
+        let client = self.client.clone();
+        let asked = self.query.clone();
         let backend = &client.0.backend;
         let mut entries = match (&backend.folder, &backend.pages) {
             _ if self.done => Vec::new(),
             (Some(folder), _) => {
-                let (folder, query) = (folder.clone(), self.query.clone());
+                let folder = folder.clone();
+                let query = self.query.clone();
                 let list = move || folder.list(&query);
                 self.done = true;
                 client.on_disk(Operation::List, &self.path()?, list).await?
@@ -189,7 +192,8 @@ impl Listing {
     }
 
     async fn request(&self, pages: &Arc<dyn PagedStore>, query: &Query) -> Result<KeyPage> {
-        let (path, send) = (self.path()?, || pages.page(query));
+        let path = self.path()?;
+        let send = || pages.page(query);
         let page = self
             .client
             .request(Operation::List, &path, Duration::ZERO, send);
@@ -201,9 +205,12 @@ impl Listing {
         // Some stores truncate a page but give no token. The listing then resumes after the last
         // key.
         let last = page.entries.iter().map(|entry| &entry.key).max();
-        let resume = last.map(|key| match self.query.folders {
-            true => format!("{key}/{}", char::MAX),
-            false => key.clone(),
+        let resume = last.map(|key| {
+            if self.query.folders {
+                format!("{key}/{}", char::MAX)
+            } else {
+                key.clone()
+            }
         });
         match (page.truncated, page.token) {
             (false, _) => self.done = true,
@@ -245,7 +252,8 @@ impl Listing {
     }
 
     async fn without_pages(&self) -> Result<Vec<Listed>> {
-        let (client, parent) = (&self.client, self.path()?);
+        let client = &self.client;
+        let parent = self.path()?;
         if !self.query.folders {
             return self.stream(&parent).await;
         }
@@ -279,9 +287,11 @@ impl Listing {
     /// A retry starts over, since there is no order to resume in. Only getting further than before
     /// is progress, or a listing that is always cut would never fail.
     async fn stream(&self, parent: &Path) -> Result<Vec<Listed>> {
-        let (client, store) = (&self.client, self.client.store());
+        let client = &self.client;
+        let store = self.client.store();
         let after = self.query.after.as_deref().map(exact_path).transpose()?;
-        let (mut attempts, mut furthest) = (client.0.retry.begin(Duration::ZERO), 0);
+        let mut attempts = client.0.retry.begin(Duration::ZERO);
+        let mut furthest = 0;
         loop {
             let mut entries = match &after {
                 Some(after) => store.list_with_offset(Some(parent), after),

@@ -317,7 +317,8 @@ impl Client {
     }
 
     async fn put_file(&self, folder: Arc<Folder>, path: &Path, bytes: Bytes) -> Result<()> {
-        let (key, size) = (path.to_string(), bytes.len() as u64);
+        let key = path.to_string();
+        let size = bytes.len() as u64;
         self.0.uploads.admit(size).await;
         let write = move || {
             let mut staged = folder.stage(&key)?;
@@ -354,8 +355,9 @@ fn disk_error(error: io::Error) -> object_store::Error {
 pub(crate) fn exact_path(key: &str) -> Result<Path> {
     let bad = || Error::invalid(format!("{key:?} cannot be an object's key"));
     let path = Path::parse(key).map_err(|error| bad().with_source(error))?;
-    match path.as_ref() == key {
-        true => Ok(path),
-        false => Err(bad().context("it starts or ends with '/'")),
+    if path.as_ref() == key {
+        Ok(path)
+    } else {
+        Err(bad().context("it starts or ends with '/'"))
     }
 }

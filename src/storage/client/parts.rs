@@ -170,7 +170,8 @@ impl PartSource {
 
     /// Its parts in order, from the first. Those that need no encoding can be read concurrently.
     pub(super) fn parts(&self) -> BoxStream<'_, BoxFuture<'_, Result<UploadPart>>> {
-        let (size, part) = (self.size, self.part);
+        let size = self.size;
+        let part = self.part;
         let Some(encoded) = &self.encoded else {
             let read = move |n| self.read(n * part..size.min((n + 1) * part)).boxed();
             return stream::iter(0..size.div_ceil(part)).map(read).boxed();
@@ -184,7 +185,8 @@ impl PartSource {
 
     /// The next `most` bytes of `pass`, which is left `None` after a failure.
     async fn encode(&self, pass: &mut Option<Pass>, most: u64) -> Result<UploadPart> {
-        let (mut part, mut own) = (self.admit().await?, pass.take().ok_or_else(stopped)?);
+        let mut part = self.admit().await?;
+        let mut own = pass.take().ok_or_else(stopped)?;
         let room = self.part.min(self.size) as usize;
         let spare = self
             .spares
@@ -213,7 +215,8 @@ impl PartSource {
             note(&part.bytes);
             return Ok(part);
         }
-        let (log, length) = (self.log.clone(), (range.end - range.start) as usize);
+        let log = self.log.clone();
+        let length = (range.end - range.start) as usize;
         let spare = self
             .spares
             .lock()

@@ -67,10 +67,12 @@ pub(super) async fn while_moving<T>(
     let mut answer = std::pin::pin!(CURRENT.scope(progress.clone(), answer));
     let moved = || *progress.0.lock();
     // The last progress, and the other parts' share of the time since.
-    let (mut since, mut shared) = (began, Duration::ZERO);
+    let mut since = began;
+    let mut shared = Duration::ZERO;
     let mut most = 0;
     loop {
-        let (now, parts) = (Instant::now(), allowance.parts());
+        let now = Instant::now();
+        let parts = allowance.parts();
         most = most.max(parts);
         if moved() > since {
             since = moved();
@@ -96,7 +98,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_body_that_socket_buffers_take_at_once_keeps_its_share_of_the_link() {
-        let (memory, second) = (PartMemory::all_in_use(), Duration::from_secs(1));
+        let memory = PartMemory::all_in_use();
+        let second = Duration::from_secs(1);
         let allowance = Allowance {
             time: second,
             sharing: Some(&memory),

@@ -223,7 +223,8 @@ impl Attempts<'_> {
         &mut self,
         answer: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
-        let (began, timeout) = (Instant::now(), self.answer_timeout.min(self.time_left()));
+        let began = Instant::now();
+        let timeout = self.answer_timeout.min(self.time_left());
         let (outcome, moving, parts) = while_moving(timeout, self.allowance, answer).await;
         let parts = parts.max(self.credited_parts);
         self.credit += self.allowance.time * (parts - self.credited_parts);
@@ -254,7 +255,8 @@ impl Attempts<'_> {
         timer: &mut BodyTimer,
         piece: impl Future<Output = object_store::Result<Option<Bytes>>>,
     ) -> Result<Option<Bytes>> {
-        let (began, timeout) = (Instant::now(), timer.timeout.saturating_sub(timer.waited));
+        let began = Instant::now();
+        let timeout = timer.timeout.saturating_sub(timer.waited);
         let Some(piece) = self.unless_stalled(timeout, piece).await else {
             *timer = BodyTimer {
                 timeout: (timer.timeout * 2).min(self.retry.deadline),
@@ -280,9 +282,12 @@ impl Attempts<'_> {
 
     /// Waits for `time`, and longer while a saturated link explains the silence.
     async fn unless_stalled<T>(&self, time: Duration, piece: impl Future<Output = T>) -> Option<T> {
-        let (bodies, mut piece) = (self.retry.bodies.clone(), std::pin::pin!(piece));
+        let bodies = self.retry.bodies.clone();
+        let mut piece = std::pin::pin!(piece);
         let downloaded = || self.retry.counts.downloaded.load(Relaxed);
-        let (before, mut seen, mut time) = (downloaded(), 0, time);
+        let before = downloaded();
+        let mut seen = 0;
+        let mut time = time;
         loop {
             if let Ok(piece) = timeout(time.min(self.time_left()), &mut piece).await {
                 return Some(piece);

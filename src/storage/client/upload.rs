@@ -101,7 +101,8 @@ fn part_size(text: &str) -> Result<u64> {
 
 /// The first `length` bytes of the log of `data`.
 pub(in crate::storage) async fn head_of(data: &LogSegmentData, length: u64) -> Result<Vec<u8>> {
-    let (log, mut head) = (Log::open(data, length).await?, vec![0; length as usize]);
+    let log = Log::open(data, length).await?;
+    let mut head = vec![0; length as usize];
     blocking(move || log.read_unchecked(0, &mut head).map(|()| head)).await
 }
 
@@ -167,7 +168,8 @@ impl Upload {
             path,
             source,
         } = self;
-        let (backend, uploads) = (&client.0.backend, &client.0.uploads);
+        let backend = &client.0.backend;
+        let uploads = &client.0.uploads;
         let is_whole = source.size <= uploads.part;
         let pass = (source.encoded.is_some() && !is_whole).then(|| uploads.memory.passes.acquire());
         let _pass = OptionFuture::from(pass).await;
@@ -259,7 +261,9 @@ impl Upload {
             source,
         } = self;
         // A task of its own, so that an upload dropped while it is being created is still aborted.
-        let (own, own_store, own_path) = (client.clone(), store.clone(), path.clone());
+        let own = client.clone();
+        let own_store = store.clone();
+        let own_path = path.clone();
         let (answer, created) = tokio::sync::oneshot::channel();
         let create = async move {
             let attributes = &own.0.backend.data_attributes;
@@ -394,7 +398,8 @@ impl Drop for AbortOnDrop {
         else {
             return;
         };
-        let (client, path) = (self.client.clone(), self.path.clone());
+        let client = self.client.clone();
+        let path = self.path.clone();
         let abort = async move {
             let send = || async {
                 match &open {

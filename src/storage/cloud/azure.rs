@@ -20,10 +20,8 @@ type Pair = (AzureConfigKey, String);
 
 pub(super) fn connect(container: &str, name: &str, mut settings: Settings) -> Result<Backend> {
     let transport = Transport::for_tokens(&mut settings)?;
-    let (endpoint, connection) = (
-        settings.take("endpoint"),
-        settings.take("connection_string"),
-    );
+    let endpoint = settings.take("endpoint");
+    let connection = settings.take("connection_string");
     let mut own = connection
         .as_deref()
         .map(from_connection_string)
@@ -130,12 +128,11 @@ fn from_connection_string(text: &str) -> Vec<Pair> {
         .map(|(name, value)| (name.trim().to_ascii_lowercase(), value.trim().to_owned()))
         .collect();
     let mut take = |name: &str| fields.remove(name);
-    let (account, protocol) = (take("accountname"), take("defaultendpointsprotocol"));
+    let account = take("accountname");
+    let protocol = take("defaultendpointsprotocol");
     let endpoint = take("blobendpoint").or_else(|| {
-        let (protocol, suffix) = (
-            protocol.as_deref().unwrap_or("https"),
-            take("endpointsuffix")?,
-        );
+        let protocol = protocol.as_deref().unwrap_or("https");
+        let suffix = take("endpointsuffix")?;
         Some(format!("{protocol}://{}.blob.{suffix}", account.as_ref()?))
     });
     // A connection string with a shared access signature names its account only in its endpoint.

@@ -158,9 +158,10 @@ fn parse(body: &[u8], folders: bool) -> Result<KeyPage, quick_xml::DeError> {
     let prefixes = answer.common_prefixes.iter();
     let token = answer.next_continuation_token.filter(|t| !t.is_empty());
     Ok(KeyPage {
-        entries: match folders {
-            true => prefixes.map(|f| Listed::folder(&f.prefix)).collect(),
-            false => answer.contents.into_iter().map(object).collect(),
+        entries: if folders {
+            prefixes.map(|f| Listed::folder(&f.prefix)).collect()
+        } else {
+            answer.contents.into_iter().map(object).collect()
         },
         truncated: answer.is_truncated || token.is_some(),
         token,

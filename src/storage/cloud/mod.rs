@@ -99,11 +99,12 @@ fn passed_on<K: std::str::FromStr>(
 
 /// object_store panics on a control character in a header.
 fn header_text(name: &str, value: String) -> Result<String> {
-    match value.trim().contains(char::is_control) {
-        true => Err(Error::invalid(format!(
+    if value.trim().contains(char::is_control) {
+        Err(Error::invalid(format!(
             "the setting {name} has a control character"
-        ))),
-        false => Ok(value.trim().to_owned()),
+        )))
+    } else {
+        Ok(value.trim().to_owned())
     }
 }
 

@@ -114,8 +114,9 @@ fn span(text: &str) -> Option<(u64, u64)> {
 
 /// Each piece is progress: S3 sends spaces while it joins the parts of an upload.
 pub(super) async fn read_body(body: HttpResponseBody, limit: u64) -> Result<Bytes, HttpError> {
-    let (mut pieces, mut bytes, progress) =
-        (body.bytes_stream(), Vec::new(), BodyProgress::current());
+    let mut pieces = body.bytes_stream();
+    let mut bytes = Vec::new();
+    let progress = BodyProgress::current();
     while let Some(piece) = pieces.try_next().await? {
         bytes.extend_from_slice(&piece);
         let checked = limits::check("the store's answer", bytes.len() as u64, limit);

@@ -56,7 +56,8 @@ impl<C: Send + Sync + 'static> Tokens<C> {
     }
 
     fn load(&self) -> impl Future<Output = object_store::Result<Arc<C>>> + use<C> {
-        let (provider, held) = (self.provider.lock().clone(), self.held.clone());
+        let provider = self.provider.lock().clone();
+        let held = self.held.clone();
         async move {
             let token = provider.get_credential().await?;
             *held.lock() = Some((token.clone(), Instant::now()));

@@ -73,20 +73,20 @@ impl HttpService for Transport {
         let headers = response.headers();
         let header = |name: &str| Some(headers.get(name)?.to_str().ok()?.to_owned());
         let request_id = REQUEST_IDS.into_iter().find_map(header);
-        let (region, code) = (header("x-amz-bucket-region"), header("x-ms-error-code"));
+        let region = header("x-amz-bucket-region");
+        let code = header("x-ms-error-code");
         let status = response.status();
-        let mut refusal = match status.is_success() {
-            true => match repair(&request, response).await? {
+        let mut refusal = if status.is_success() {
+            match repair(&request, response).await? {
                 Ok(response) => return Ok(response),
                 Err(refusal) => refusal,
-            },
-            false => {
-                // The status decides, even if the body is cut.
-                let body = read_body(response.into_body(), ERROR_BYTES)
-                    .await
-                    .unwrap_or_default();
-                Refusal::of(status.as_u16(), &String::from_utf8_lossy(&body))
             }
+        } else {
+            // The status decides, even if the body is cut.
+            let body = read_body(response.into_body(), ERROR_BYTES)
+                .await
+                .unwrap_or_default();
+            Refusal::of(status.as_u16(), &String::from_utf8_lossy(&body))
         };
         refusal.request_id = request_id.or(refusal.request_id);
         (refusal.region, refusal.code) = (region.or(refusal.region), refusal.code.or(code));
@@ -150,7 +150,8 @@ impl Transport {
 }
 
 async fn pieces_of(body: HttpRequestBody) -> Result<Vec<Bytes>, HttpError> {
-    let (mut frames, mut pieces) = (body.into_data_stream(), Vec::new());
+    let mut frames = body.into_data_stream();
+    let mut pieces = Vec::new();
     while let Some(mut frame) = frames.try_next().await? {
         while !frame.is_empty() {
             pieces.push(frame.split_to(PIECE.min(frame.len())));
@@ -160,9 +161,10 @@ async fn pieces_of(body: HttpRequestBody) -> Result<Vec<Bytes>, HttpError> {
 }
 
 fn failure(error: reqwest::Error) -> HttpError {
-    let kind = match error.is_connect() {
-        true => HttpErrorKind::Connect,
-        false => HttpErrorKind::Interrupted,
+    let kind = if error.is_connect() {
+        HttpErrorKind::Connect
+    } else {
+        HttpErrorKind::Interrupted
     };
     // A URL can hold a signature.
     HttpError::new(kind, error.without_url())

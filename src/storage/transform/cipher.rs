@@ -35,10 +35,8 @@ impl RsaKey {
                 "it has a passphrase: remove that with `openssl pkey`",
             ));
         }
-        let (tag, der) = (
-            block.tag().to_owned(),
-            Zeroizing::new(block.into_contents()),
-        );
+        let tag = block.tag().to_owned();
+        let der = Zeroizing::new(block.into_contents());
         let private = |key: PrivateKey| Self {
             public: key.to_public_key(),
             private: Some(key),
@@ -120,7 +118,8 @@ impl Cipher {
         out.extend_from_slice(&nonce);
         let start = out.len();
         out.extend_from_slice(bytes);
-        let (nonce, aad) = (Nonce::assume_unique_for_key(nonce), Aad::from(&self.aad));
+        let nonce = Nonce::assume_unique_for_key(nonce);
+        let aad = Aad::from(&self.aad);
         let tag = self
             .key
             .seal_in_place_separate_tag(nonce, aad, &mut out[start..]);

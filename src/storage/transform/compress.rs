@@ -46,11 +46,12 @@ pub(super) fn decompress(
     out.reserve_exact(size as usize);
     decode(frame, out)
         .map_err(|error| Error::corrupt("its zstd frame is damaged").with_source(error))?;
-    match out.len() as u64 == size {
-        true => Ok(()),
-        false => Err(Error::corrupt(
+    if out.len() as u64 == size {
+        Ok(())
+    } else {
+        Err(Error::corrupt(
             "its zstd frame does not have the size that it states",
-        )),
+        ))
     }
 }
 

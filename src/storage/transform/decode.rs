@@ -44,7 +44,9 @@ impl Stored {
             (None, _) => None,
             (_, Some(cipher)) => Some(cipher.clone()?),
             (Some(wrapped), None) => {
-                let (stored, wrapped, keyring) = (self.clone(), wrapped.clone(), keyring.clone());
+                let stored = self.clone();
+                let wrapped = wrapped.clone();
+                let keyring = keyring.clone();
                 let unwrap = move || keyring.unwrap(&wrapped).map(Arc::new);
                 let once = move || stored.cipher.get_or_init(unwrap).clone();
                 Some(cores.run(once).await?)
@@ -144,9 +146,11 @@ impl Reading {
             return Ok(None);
         };
         let table = &self.decoder.stored.table;
-        let (stored, original) = (table.stored(number..number + 1), table.original(number));
+        let stored = table.stored(number..number + 1);
+        let original = table.original(number);
         let stored = self.take((stored.end - stored.start) as usize).await?;
-        let (decoder, size) = (self.decoder.clone(), original.end - original.start);
+        let decoder = self.decoder.clone();
+        let size = original.end - original.start;
         let expected = (self.checksums.as_ref()).map(|all| all.get(number as usize).copied());
         let decode = move || {
             if expected.is_some_and(|crc| crc != Some(crc_fast::crc32_iscsi(&stored))) {

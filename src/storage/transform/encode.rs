@@ -33,7 +33,8 @@ impl Encoder {
             .compresses
             .then(|| compress(chunk, self.sealing.is_none()))
             .transpose()?;
-        let (bytes, before) = (compressed.as_deref().unwrap_or(chunk), out.len());
+        let bytes = compressed.as_deref().unwrap_or(chunk);
+        let before = out.len();
         match &self.sealing {
             Some((cipher, _)) => cipher.seal(bytes, out)?,
             None => out.extend_from_slice(bytes),

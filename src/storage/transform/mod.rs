@@ -68,10 +68,8 @@ pub(super) struct Transforms {
 
 impl Transforms {
     pub(super) fn new(options: &Options) -> Result<Self> {
-        let (chunk_size, keyring) = (
-            options.chunk_size.unwrap_or(DEFAULT_CHUNK),
-            Keyring::new(&options.keys)?,
-        );
+        let chunk_size = options.chunk_size.unwrap_or(DEFAULT_CHUNK);
+        let keyring = Keyring::new(&options.keys)?;
         let encrypt_with = options.encrypt_with.as_ref().map(|id| {
             let key = keyring.get(id).cloned();
             key.ok_or_else(|| {
@@ -88,10 +86,8 @@ impl Transforms {
             keyring,
             cores: Cores::new(),
         };
-        let (least, most) = (
-            (limits::SEGMENT_BYTES + 1) / limits::CHUNKS,
-            limits::CHUNK_BYTES,
-        );
+        let least = (limits::SEGMENT_BYTES + 1) / limits::CHUNKS;
+        let most = limits::CHUNK_BYTES;
         if transforms.changes_uploads() && !(least..=most).contains(&chunk_size) {
             return Err(Error::invalid(format!(
                 "the chunk size must be from {least} to {most} bytes"

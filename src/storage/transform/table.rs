@@ -70,15 +70,19 @@ impl ChunkIndex {
     fn stored_sizes(&self, count: u64) -> Result<Vec<u32>> {
         let sizes = match self.kind.as_str() {
             FIXED => (1..=count)
-                .map(|number| match number == count {
-                    true => self.final_transformed_chunk_size?.try_into().ok(),
-                    false => self.transformed_chunk_size?.try_into().ok(),
+                .map(|number| {
+                    if number == count {
+                        self.final_transformed_chunk_size?.try_into().ok()
+                    } else {
+                        self.transformed_chunk_size?.try_into().ok()
+                    }
                 })
                 .collect(),
             VARIABLE => {
                 let frame =
                     BASE64_STANDARD.decode(self.transformed_chunks.as_deref().unwrap_or_default());
-                let (frame, mut packed) = (frame.unwrap_or_default(), Vec::new());
+                let frame = frame.unwrap_or_default();
+                let mut packed = Vec::new();
                 decompress(&frame, 4..=9 + 4 * count, &mut packed)?;
                 unpack(&packed, count)
             }
@@ -121,14 +125,17 @@ impl Table {
             );
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        let (mut ends, mut end) = (index.stored_sizes(count)?, 0_u32);
+        let mut ends = index.stored_sizes(count)?;
+        let mut end = 0_u32;
         let seal = if encrypted { SEAL_BYTES } else { 0 };
         for (number, entry) in (0..).zip(&mut ends) {
-            let (stored, original) = (u64::from(*entry), chunk.min(size - number * chunk));
-            let fits = match compressed {
+            let stored = u64::from(*entry);
+            let original = chunk.min(size - number * chunk);
+            let fits = if compressed {
                 // Zstandard adds less than this to bytes that do not compress.
-                true => (seal + 1..=seal + original + original / 128 + 128).contains(&stored),
-                false => stored == seal + original,
+                (seal + 1..=seal + original + original / 128 + 128).contains(&stored)
+            } else {
+                stored == seal + original
             };
             end = end.checked_add(*entry).filter(|_| fits).ok_or_else(|| {
                 Error::corrupt(format!(

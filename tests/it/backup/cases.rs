@@ -47,10 +47,8 @@ impl Cluster {
     pub async fn shell(&self) -> Shell {
         let shell = Shell::new();
         for key in self.keys("").await {
-            let (file, object) = (
-                shell.path(&format!("store/{key}")),
-                self.store.objects().get(&key).await,
-            );
+            let file = shell.path(&format!("store/{key}"));
+            let object = self.store.objects().get(&key).await;
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, object.unwrap().bytes().await.unwrap()).unwrap();
         }
@@ -61,10 +59,8 @@ impl Cluster {
 
 #[tokio::test(start_paused = true)]
 async fn in_an_outage_it_says_how_far_behind_it_is_and_then_catches_up() {
-    let (mut metrics, mut cluster) = (
-        Metrics::capture(),
-        with_events(StoreOptions::default()).await,
-    );
+    let mut metrics = Metrics::capture();
+    let mut cluster = with_events(StoreOptions::default()).await;
     cluster.store.set_rule(|_| Fault::Error);
     cluster.write(100).await;
     let behind = metrics.gauge("segue_backup_lag_seconds");
@@ -229,10 +225,8 @@ async fn a_damaged_or_lost_pack_is_found_and_never_restored_in_silence() {
     for damage in [Some(0), Some(200), None] {
         let mut cluster = with_events(StoreOptions::default()).await;
         cluster.kill(0);
-        let (objects, key) = (
-            cluster.store.objects(),
-            cluster.keys(".pack").await.remove(2),
-        );
+        let objects = cluster.store.objects();
+        let key = cluster.keys(".pack").await.remove(2);
         let mut bytes = objects
             .get(&key)
             .await
@@ -267,7 +261,8 @@ async fn a_damaged_or_lost_pack_is_found_and_never_restored_in_silence() {
 #[tokio::test(start_paused = true)]
 async fn the_commands_show_the_window_check_the_backup_and_print_all_settings() {
     let cluster = with_events(StoreOptions::default()).await;
-    let (shell, window) = (cluster.shell().await, cluster.status().await.window);
+    let shell = cluster.shell().await;
+    let window = cluster.status().await.window;
     let backup = shell.run("status store --json").ok().json()["backups"][0].take();
     assert_eq!(
         [
@@ -496,7 +491,8 @@ async fn a_deleted_topic_is_verified_while_it_can_be_restored_and_once_it_has_be
     cluster.partitions[0].log().roll();
     cluster.tier(0).await;
     cluster.write(5).await;
-    let (partition, before) = (cluster.partitions[0].id.clone(), cluster.now() - 1);
+    let partition = cluster.partitions[0].id.clone();
+    let before = cluster.now() - 1;
     let log = cluster.segue().log_by_id(partition.clone()).await.unwrap();
     let segment = log.segments().await.unwrap().remove(0);
     cluster.delete("orders");

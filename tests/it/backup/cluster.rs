@@ -43,7 +43,8 @@ impl Partition {
     }
 
     pub fn write(&mut self, records: i64) {
-        let (end, epoch) = (self.log().log.offsets.end, self.epoch);
+        let end = self.log().log.offsets.end;
+        let epoch = self.epoch;
         self.log()
             .append(batch(end..end + records, epoch, |_| true));
     }
@@ -65,7 +66,8 @@ impl Partition {
     }
 
     pub fn elect(&mut self, leader: usize) {
-        let (before, epoch) = (self.log().log.clone(), self.epoch + 1);
+        let before = self.log().log.clone();
+        let epoch = self.epoch + 1;
         (self.leader, self.epoch) = (leader, epoch);
         self.tiered = self.tiered.min(self.log().log.fork(&before));
         self.log().begin_epoch(epoch);
@@ -115,7 +117,8 @@ impl Cluster {
     /// Restores it onto one broker, which takes the bucket over. Each of its topics must have one partition.
     pub async fn heir(&self) -> Self {
         let restored = self.restore(|restore| restore.read_only(false).take_over(true));
-        let (restored, backup) = (restored.await.unwrap(), self.backup().await);
+        let restored = restored.await.unwrap();
+        let backup = self.backup().await;
         let mut heir = Self::formatted(self.store.clone(), self.options.clone(), 1, self.window);
         (heir.id, heir.began) = (backup.cluster_id().unwrap().to_owned(), self.began);
         heir.create_as(backup.id(), "__remote_log_metadata", 1, PLAIN);
@@ -221,7 +224,8 @@ impl Cluster {
         partitions: i32,
         settings: &'static [(&str, &str)],
     ) {
-        let (bytes, nodes) = (id.as_u128().to_be_bytes(), self.brokers.len());
+        let bytes = id.as_u128().to_be_bytes();
+        let nodes = self.brokers.len();
         self.record(2, &[&text(name), &bytes]);
         for (setting, value) in settings {
             self.record(4, &[&[2], &text(name), &text(setting), &text(value)]);
@@ -261,8 +265,10 @@ impl Cluster {
 
     /// Has Kafka copy the next closed segment of a tiered partition, and delete its files.
     pub async fn tier(&mut self, place: usize) {
-        let (now, partition) = (self.now(), &mut self.partitions[place]);
-        let (leader, node) = (&partition.replicas[partition.leader], partition.leader);
+        let now = self.now();
+        let partition = &mut self.partitions[place];
+        let leader = &partition.replicas[partition.leader];
+        let node = partition.leader;
         let next = leader
             .closed()
             .into_iter()
@@ -270,7 +276,8 @@ impl Cluster {
         let Some((own, plugin)) = next.zip(self.brokers[node].plugin.as_ref()) else {
             return;
         };
-        let (bytes, all) = (joined(&leader.segments[&own.start]), &leader.log.epochs);
+        let bytes = joined(&leader.segments[&own.start]);
+        let all = &leader.log.epochs;
         let epochs = describe(own.clone(), all, 1).leader_epochs().clone();
         let id = Uuid::from_name(format!("{} {now}", partition.id).as_bytes());
         let segment = RemoteLogSegmentMetadata::builder(
@@ -353,10 +360,8 @@ impl Cluster {
         let rows = Vec::from_iter(
             rows.map(|(id, offset)| format!("{} {} {offset}\n", id.topic(), id.partition())),
         );
-        let (file, text) = (
-            self.dir(node).join(format!("{name}-checkpoint")),
-            format!("0\n{}\n{}", rows.len(), rows.concat()),
-        );
+        let file = self.dir(node).join(format!("{name}-checkpoint"));
+        let text = format!("0\n{}\n{}", rows.len(), rows.concat());
         if fs::read_to_string(&file).ok().as_ref() != Some(&text) {
             fs::write(file, text).unwrap();
         }

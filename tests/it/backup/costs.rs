@@ -43,7 +43,8 @@ async fn requests_follow_the_broker_and_not_its_partitions() {
     let rates = |from: usize| {
         [0, 1, 2].map(|kind| (counts[from + 120][kind] - counts[from][kind]) as f64 / 120.0)
     };
-    let ([puts, lists, gets], idle) = (rates(140), rates(270));
+    let [puts, lists, gets] = rates(140);
+    let idle = rates(270);
     println!("a second: {puts:.2} PUTs, {lists:.2} LISTs and {gets:.2} GETs; when idle {idle:.2?}");
     assert!(puts <= 1.2 && lists < 0.1 && idle[0] < 0.15 && idle[1] < 0.1);
     cluster.assert_whole(&cluster.restore(|restore| restore).await.unwrap());
@@ -101,7 +102,8 @@ async fn a_steady_compacted_topic_levels_off() {
             bytes.iter().sum::<u64>() / 200,
         )
     };
-    let (early, late) = (mean(200), mean(600));
+    let early = mean(200);
+    let late = mean(600);
     println!("objects and bytes: {early:?} in windows 6 to 10, {late:?} in windows 16 to 20");
     assert!(late.0 <= early.0 * 11 / 10 && late.1 <= early.1 * 11 / 10);
     cluster.assert_whole(&cluster.restore(|restore| restore).await.unwrap());

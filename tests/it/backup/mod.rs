@@ -48,7 +48,8 @@ impl Cluster {
             .log_dir(node.path())
             .read_only(true);
         let plan = Box::pin(with(restore).plan()).await?;
-        let (partitions, warnings) = (plan.partitions.clone(), plan.warnings.clone());
+        let partitions = plan.partitions.clone();
+        let warnings = plan.warnings.clone();
         let time = plan.backup.as_ref().unwrap().time;
         Box::pin(plan.apply()).await?;
         Ok(Restored {
@@ -62,7 +63,8 @@ impl Cluster {
     /// Asserts that each partition is a log that one of its leaders had at the time that the report gives.
     fn assert_whole(&self, restored: &Restored) {
         for partition in &restored.partitions {
-            let (id, offsets) = (&partition.partition, &partition.offsets);
+            let id = &partition.partition;
+            let offsets = &partition.offsets;
             let Some(as_of) = partition.as_of else {
                 continue;
             };
@@ -111,7 +113,8 @@ fn places(batches: &[Batch]) -> Vec<(i64, i32)> {
 
 /// Whether the local `batches` are all that `log` has at the restored offsets, or the newest of each key.
 fn is_log(batches: &[Batch], restored: &RestoredPartition, log: &Lineage) -> bool {
-    let (mut found, mut offsets) = (places(batches), restored.offsets.clone());
+    let mut found = places(batches);
+    let mut offsets = restored.offsets.clone();
     if restored.segments > 0 {
         offsets.start = found
             .first()

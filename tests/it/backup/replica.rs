@@ -19,12 +19,13 @@ pub fn key(offset: i64, epoch: i32) -> u8 {
 
 /// A batch with a record at each of `offsets` that `keeps`. The value names its place.
 pub fn batch(offsets: Range<i64>, epoch: i32, keeps: impl Fn(i64) -> bool) -> Batch {
-    let add = |builder: BatchBuilder, offset| match keeps(offset) {
-        true => {
+    let add = |builder: BatchBuilder, offset| {
+        if keeps(offset) {
             let value = format!("{offset}@{epoch}");
             builder.record(offset, Some(&[key(offset, epoch)]), Some(value.as_bytes()))
+        } else {
+            builder.skip(1)
         }
-        false => builder.skip(1),
     };
     let builder = BatchBuilder::new(offsets.start, epoch);
     offsets.fold(builder, add).build().unwrap()
@@ -121,7 +122,8 @@ impl Replica {
 
     /// Kafka drops the epochs below the log start.
     fn write_epochs(&self) {
-        let (epochs, start) = (&self.log.epochs, self.log.offsets.start);
+        let epochs = &self.log.epochs;
+        let start = self.log.offsets.start;
         let first = epochs.iter().rposition(|(_, at)| *at <= start).unwrap_or(0);
         let kept = epochs[first..]
             .iter()
@@ -206,10 +208,8 @@ impl Replica {
 
     /// Truncates what `leader` does not have, and fetches the rest.
     pub fn follow(&mut self, leader: &Self, mut rolls: impl FnMut() -> bool) {
-        let (fork, first) = (
-            self.log.fork(&leader.log),
-            *leader.segments.keys().next().unwrap(),
-        );
+        let fork = self.log.fork(&leader.log);
+        let first = *leader.segments.keys().next().unwrap();
         if fork < self.log.offsets.end || fork < first {
             let end = fork.max(first);
             let bases = Vec::from_iter(self.segments.keys().copied());
@@ -239,7 +239,8 @@ impl Replica {
                 self.roll();
             }
         }
-        let (end, before) = (self.log.offsets.end, self.log.epochs.clone());
+        let end = self.log.offsets.end;
+        let before = self.log.epochs.clone();
         self.log.epochs = leader
             .log
             .epochs

@@ -34,7 +34,8 @@ async fn scenario(run: Arc<Run>) {
     cluster.create("events", 2, PLAIN);
     cluster.create("users", 2, COMPACTED);
     cluster.create("orders", 2, TIERED);
-    let (mut heals_at, mut healthy_since) = (0, cluster.now());
+    let mut heals_at = 0;
+    let mut healthy_since = cluster.now();
     for second in 0..100 {
         if second == heals_at {
             cluster.store.heal();
@@ -71,14 +72,18 @@ async fn scenario(run: Arc<Run>) {
 
 fn break_store(store: &TestStore, run: &Arc<Run>) {
     let (run, share) = (run.clone(), run.choose(&[0.3, 1.0]));
-    store.set_rule(move |_| match run.chance(share) {
-        true => run.choose(&[Fault::Error, Fault::LostReply, Fault::Delay(secs(3))]),
-        false => Fault::None,
+    store.set_rule(move |_| {
+        if run.chance(share) {
+            run.choose(&[Fault::Error, Fault::LostReply, Fault::Delay(secs(3))])
+        } else {
+            Fault::None
+        }
     });
 }
 
 async fn disturb(cluster: &mut Cluster, run: &Run) {
-    let (node, running) = (run.pick(0..BROKERS), cluster.running());
+    let node = run.pick(0..BROKERS);
+    let running = cluster.running();
     if !running.contains(&node) && run.chance(0.3) {
         run.note("restart", node as i64);
         cluster.restart(node).await;
@@ -93,7 +98,8 @@ async fn disturb(cluster: &mut Cluster, run: &Run) {
         } else {
             0.6
         }) {
-            let (next, is_clean) = (run.choose(&running), run.chance(0.7));
+            let next = run.choose(&running);
+            let is_clean = run.chance(0.7);
             if is_clean {
                 partition.replicate(next, || false);
             }
@@ -125,7 +131,8 @@ async fn work(cluster: &mut Cluster, place: usize, run: &Run) {
     for &node in running.iter().filter(|_| run.chance(0.7)) {
         partition.replicate(node, || run.chance(0.15));
     }
-    let (replicated, leader) = (partition.replicated(), partition.leader);
+    let replicated = partition.replicated();
+    let leader = partition.leader;
     run.say(format_args!(
         "{} on {leader}: {:?}",
         partition.id.clone(),
@@ -179,7 +186,8 @@ async fn check(cluster: &Cluster, run: &Run, healthy_since: i64) {
             .iter()
             .filter(|_| due > healthy_since + 10_000)
         {
-            let (id, reports) = (&partition.partition, &cluster.reports[&partition.partition]);
+            let id = &partition.partition;
+            let reports = &cluster.reports[&partition.partition];
             let then = reports.range(..=due).next_back().unwrap().1;
             let kept = reports
                 .range(due..)

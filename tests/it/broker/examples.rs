@@ -60,7 +60,8 @@ async fn the_broker_loses_nothing_that_it_acknowledged_however_it_is_killed() {
     if let Some(folder) = std::env::var_os(FOLDER) {
         return broker::run(Path::new(&folder), 100).await.unwrap();
     }
-    let (dir, mut rng) = (tempfile::tempdir().unwrap(), SmallRng::seed_from_u64(1));
+    let dir = tempfile::tempdir().unwrap();
+    let mut rng = SmallRng::seed_from_u64(1);
     let mut acknowledged = BTreeSet::new();
     for _ in 0..12 {
         // From its start to its last reads.

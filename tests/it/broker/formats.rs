@@ -42,7 +42,8 @@ async fn give(
 ) -> Result<()> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    let (offsets, history) = (offsets.start..=offsets.end - 1, history(epochs));
+    let offsets = offsets.start..=offsets.end - 1;
+    let history = history(epochs);
     tiering
         .upload_segment(&file, offsets, &history)
         .await
@@ -89,7 +90,8 @@ async fn entries_are_read_by_offset_and_time_along_the_live_branch_with_its_epoc
     let store = TestStore::default();
     tier(&store, &[0, 100, 200], ONE_EPOCH).await;
     tier(&store, &[150, 4000], FORKED).await;
-    let (log, live) = (log(&store).await, entries(0..4000, FORKED));
+    let log = log(&store).await;
+    let live = entries(0..4000, FORKED);
 
     for from in [0, 1, 99, 100, 149, 150, 3333] {
         let read = paged(&log, from, 300).await;
@@ -141,7 +143,8 @@ async fn replicas_may_differ_in_headers_and_borders_but_not_in_entries() {
     tier(&store, &[0, 100], ONE_EPOCH).await;
     let before = keys(&store.objects()).await;
     let replica = async |entries: Vec<Batch>, offsets: Range<i64>| {
-        let (tiering, bytes) = (Tiering::new(&log(&store).await), bytes(b"2\n", &entries));
+        let tiering = Tiering::new(&log(&store).await);
+        let bytes = bytes(b"2\n", &entries);
         give(tiering.compacted(true), &bytes, offsets, ONE_EPOCH).await
     };
 
@@ -163,7 +166,8 @@ async fn replicas_may_differ_in_headers_and_borders_but_not_in_entries() {
 
 #[tokio::test(start_paused = true)]
 async fn offsets_with_no_entry_are_refused_unless_the_host_expects_them() {
-    let (store, all) = (TestStore::default(), entries(0..20, ONE_EPOCH));
+    let store = TestStore::default();
+    let all = entries(0..20, ONE_EPOCH);
     let sparse = [all[0].clone(), all[3].clone()];
     for lacking in [&all[1..], &all[..3], &sparse] {
         let tiering = Tiering::new(&log(&store).await);
@@ -277,11 +281,13 @@ async fn a_format_that_lies_gives_corrupt_at_upload_and_at_read() {
         Liar("framed", |entry| Ok(Some(entry)), None),
         Liar("framed", |entry| Ok(Some(entry)), Some(usize::MAX)),
     ];
-    let (store, all) = (TestStore::default(), entries(0..100, ONE_EPOCH));
+    let store = TestStore::default();
+    let all = entries(0..100, ONE_EPOCH);
     assert_eq!(all[2].size(), SIZE);
     tier(&store, &[0, 100], ONE_EPOCH).await;
     for (number, liar) in LIARS.iter().enumerate() {
-        let (lied_to, empty) = (log(&store).await.format(liar), TestStore::default());
+        let lied_to = log(&store).await.format(liar);
+        let empty = TestStore::default();
         let read = lied_to.batches(0).try_collect::<Vec<_>>().await;
         assert_eq!(read.unwrap_err().kind(), ErrorKind::Corrupt, "{number}");
         let tiering = Tiering::new(&log(&empty).await.format(liar));
@@ -323,7 +329,8 @@ async fn an_entry_whose_end_must_be_searched_for_may_span_many_pieces() {
     let lines = (0..)
         .zip(lines)
         .map(|(n, length)| format!("{n}{}\n", " ".repeat(length)));
-    let (store, lines) = (TestStore::default(), Vec::from_iter(lines));
+    let store = TestStore::default();
+    let lines = Vec::from_iter(lines);
     let log = open(&store).await.format(&Lines);
     give(
         Tiering::new(&log),
@@ -342,7 +349,8 @@ async fn an_entry_whose_end_must_be_searched_for_may_span_many_pieces() {
 
 #[tokio::test(start_paused = true)]
 async fn a_log_is_neither_read_nor_continued_in_another_format() {
-    let (framed_store, kafka_store) = (TestStore::default(), TestStore::default());
+    let framed_store = TestStore::default();
+    let kafka_store = TestStore::default();
     tier(&framed_store, &[0, 5], ONE_EPOCH).await;
     let kafka = |offsets| joined(&batches(offsets, ONE_EPOCH));
     give(
@@ -376,7 +384,8 @@ async fn a_log_is_neither_read_nor_continued_in_another_format() {
         let added = give(Tiering::new(&log), &next, 5..10, ONE_EPOCH).await;
         assert_fails(added, ErrorKind::Conflict, words);
     }
-    let (folder, source) = (tempfile::tempdir().unwrap(), log(&framed_store).await);
+    let folder = tempfile::tempdir().unwrap();
+    let source = log(&framed_store).await;
     let replicator =
         Replicator::builder(ReadBuffer::new(Arc::new(source)), State::in_memory(), "a");
     let replicator = replicator.start_at(StartAt::Earliest).open().await.unwrap();
@@ -428,7 +437,8 @@ async fn opaque_segments_are_read_through_a_format_and_continued_in_it() {
 #[tokio::test(start_paused = true)]
 async fn a_buffer_holds_small_entries_in_little_more_than_their_bytes() {
     for page_bytes in [1, 1000, 1 << 20] {
-        let (hot, store) = (MemoryLog::new(), TestStore::default());
+        let hot = MemoryLog::new();
+        let store = TestStore::default();
         for offset in 0..3000 {
             let batch = segue::format::BatchBuilder::new(offset, 1);
             hot.push(framed(
@@ -445,7 +455,8 @@ async fn a_buffer_holds_small_entries_in_little_more_than_their_bytes() {
         let buffer = ReadBuffer::new(Arc::new(TieredLog::new(hot.clone(), cold).unwrap()));
         buffer.set_capacity(1 << 20);
         for page_bytes in [page_bytes, 777] {
-            let (mut position, mut read) = (segue::format::Position::at(0), Vec::new());
+            let mut position = segue::format::Position::at(0);
+            let mut read = Vec::new();
             while position.offset < 3000 {
                 let delivery = buffer.read(position, page_bytes).await.unwrap();
                 read.extend(delivery.batches);

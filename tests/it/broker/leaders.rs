@@ -14,10 +14,8 @@ use crate::support::{alive_tasks, assert_fails, timed};
 #[tokio::test(start_paused = true)]
 async fn a_follower_may_delete_what_the_leader_has_tiered_whatever_their_borders() {
     let store = TestStore::default();
-    let ((_a, leader), (_b, follower)) = (
-        broker(&store, true, ONE_EPOCH),
-        broker(&store, false, ONE_EPOCH),
-    );
+    let (_a, leader) = broker(&store, true, ONE_EPOCH);
+    let (_b, follower) = broker(&store, false, ONE_EPOCH);
     close(&follower, &[0, 15, 45], ONE_EPOCH);
     sleep(secs(10)).await;
     assert_eq!((deletable(&follower), store.count(Operation::Put)), (0, 0));
@@ -38,10 +36,8 @@ async fn a_follower_may_delete_what_the_leader_has_tiered_whatever_their_borders
 #[tokio::test(start_paused = true)]
 async fn partitions_with_nothing_to_do_come_to_rest() {
     let store = TestStore::default();
-    let ((tiers, leader), (_b, follower)) = (
-        broker(&store, true, ONE_EPOCH),
-        broker(&store, false, ONE_EPOCH),
-    );
+    let (tiers, leader) = broker(&store, true, ONE_EPOCH);
+    let (_b, follower) = broker(&store, false, ONE_EPOCH);
     let _untouched = tiers.partition(&TopicIdPartition::new(Uuid::random(), "idle", 0).unwrap());
     close(&leader, &[0, 20], ONE_EPOCH);
     close(&follower, &[0, 20, 30], ONE_EPOCH);
@@ -82,9 +78,10 @@ async fn work_stops_at_once_when_leadership_goes_or_the_broker_does() {
         until_deletable(&orders, 30).await;
         let puts = store.count(Operation::Put);
 
-        match stops {
-            true => assert!(timed(tiers.stop()).await.1 < LATENCY),
-            false => orders.follow(history(ONE_EPOCH)),
+        if stops {
+            assert!(timed(tiers.stop()).await.1 < LATENCY)
+        } else {
+            orders.follow(history(ONE_EPOCH))
         }
 
         sleep(secs(60)).await;
@@ -185,10 +182,8 @@ async fn deleting_a_partition_leaves_only_what_is_not_segues() {
 
 #[tokio::test(start_paused = true)]
 async fn a_thousand_partitions_that_close_a_segment_at_once_take_turns() {
-    let (store, file) = (
-        TestStore::default().with_first_byte(LATENCY),
-        tempfile::NamedTempFile::new().unwrap(),
-    );
+    let store = TestStore::default().with_first_byte(LATENCY);
+    let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, joined(&batches(0..10, ONE_EPOCH))).unwrap();
     let tiers = Tiers::new(&stack(&store), &TiersOptions::default().uploads(4)).unwrap();
     let id = |number| TopicIdPartition::new(Uuid::from_u128(1), "many", number).unwrap();

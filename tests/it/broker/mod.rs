@@ -25,9 +25,10 @@ fn broker(store: &TestStore, leads: bool, epochs: Epochs<'_>) -> (Tiers, TieredP
     let options = TiersOptions::default().retention_interval(secs(1));
     let tiers = Tiers::new(&stack(store), &options).unwrap();
     let orders = tiers.partition(&partition());
-    match leads {
-        true => orders.lead(history(epochs)),
-        false => orders.follow(history(epochs)),
+    if leads {
+        orders.lead(history(epochs))
+    } else {
+        orders.follow(history(epochs))
     }
     (tiers, orders)
 }

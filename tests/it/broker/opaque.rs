@@ -30,7 +30,9 @@ async fn an_opaque_log_is_read_by_offset_along_the_live_branch() {
     orders.segment_closed(letters(150..170, b'b')).unwrap();
     until_deletable(&orders, 170).await;
 
-    let (log, mut offset, mut read) = (open(&store).await, 140, Vec::<u8>::new());
+    let log = open(&store).await;
+    let mut offset = 140;
+    let mut read = Vec::<u8>::new();
     let base = |index: &[u8]| i64::from_be_bytes(index.try_into().unwrap());
     while let Some(fetched) = log
         .fetch(offset, |index| (offset - base(index)) as u64)
@@ -82,14 +84,10 @@ async fn other_bytes_are_a_conflict_and_damage_is_found() {
 
 #[tokio::test(start_paused = true)]
 async fn a_plain_object_is_stored_from_memory_and_its_indexes_are_refused() {
-    let (store, bytes) = (
-        TestStore::default(),
-        Vec::from_iter((0..9 << 20).map(|n| (n % 251) as u8)),
-    );
-    let (bucket, meta) = (
-        store.bucket(),
-        RemoteLogSegmentMetadata::plain("a", bytes.len() as u64),
-    );
+    let store = TestStore::default();
+    let bytes = Vec::from_iter((0..9 << 20).map(|n| (n % 251) as u8));
+    let bucket = store.bucket();
+    let meta = RemoteLogSegmentMetadata::plain("a", bytes.len() as u64);
     let data = LogSegmentData::from_bytes(bytes.clone());
     for (bad, words) in [
         (

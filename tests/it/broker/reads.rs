@@ -8,10 +8,8 @@ use crate::support::memory_log::MemoryLog;
 
 /// Producer 1 aborts 0 and 5 at 8, producer 2 commits 1 at 3 and aborts 4 at 6, and producer 3 has 9 open.
 fn entry(offset: i64, epoch: i32) -> Batch {
-    let (time, data) = (
-        10 * offset,
-        BatchBuilder::new(offset, epoch).record(10 * offset, None, None),
-    );
+    let time = 10 * offset;
+    let data = BatchBuilder::new(offset, epoch).record(10 * offset, None, None);
     let batch = match offset {
         0 | 5 => data.transactional(1).build(),
         1 | 4 => data.transactional(2).build(),
@@ -43,7 +41,8 @@ async fn committed(log: &TieredLog, mut offset: i64) -> Vec<i64> {
 #[tokio::test(start_paused = true)]
 async fn answers_are_the_same_wherever_the_tiers_meet_and_as_that_moves() {
     for first_border in 0..11 {
-        let (store, hot) = (TestStore::default(), MemoryLog::new());
+        let store = TestStore::default();
+        let hot = MemoryLog::new();
         (0..11).for_each(|offset| hot.push(entry(offset, 1)));
         let tiers = Tiers::new(&stack(&store), &TiersOptions::default()).unwrap();
         let orders = tiers.partition(hot.partition());
@@ -88,7 +87,8 @@ async fn answers_are_the_same_wherever_the_tiers_meet_and_as_that_moves() {
 
 #[tokio::test(start_paused = true)]
 async fn an_abort_on_a_dead_branch_is_forgotten() {
-    let (store, hot) = (TestStore::default(), MemoryLog::new());
+    let store = TestStore::default();
+    let hot = MemoryLog::new();
     (0..11).for_each(|offset| hot.push(entry(offset, 1)));
     let cold = stack(&store)
         .log_by_id(hot.partition().clone())

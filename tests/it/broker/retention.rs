@@ -20,10 +20,8 @@ async fn tiered(store: &TestStore) -> (Tiers, TieredPartition) {
 
 #[tokio::test(start_paused = true)]
 async fn a_leader_keeps_what_its_policy_says_and_then_rests() {
-    let (all, last) = (
-        RetentionPolicy::default(),
-        joined(&batches(200..300, ONE_EPOCH)).len() as u64,
-    );
+    let all = RetentionPolicy::default();
+    let last = joined(&batches(200..300, ONE_EPOCH)).len() as u64;
     let century = secs(100 * 365 * 24 * 3600);
     for (policy, start) in [
         (all.clone().max_bytes(last), 200),
@@ -44,7 +42,9 @@ async fn a_leader_keeps_what_its_policy_says_and_then_rests() {
 
 #[tokio::test(start_paused = true)]
 async fn retention_waits_for_the_slowest_cursor() {
-    let (store, state, epochs) = (TestStore::default(), State::in_memory(), history(ONE_EPOCH));
+    let store = TestStore::default();
+    let state = State::in_memory();
+    let epochs = history(ONE_EPOCH);
     let cursor = state
         .create_cursor(&partition(), "slow", Position::at(150), &epochs)
         .await;
@@ -70,8 +70,8 @@ async fn retention_waits_for_the_slowest_cursor() {
 async fn neither_a_follower_nor_a_deposed_leader_deletes_anything() {
     let store = TestStore::default();
     let (_a, old) = tiered(&store).await;
-    let ((_b, _new), (_c, follower)) =
-        (broker(&store, true, FORKED), broker(&store, false, FORKED));
+    let (_b, _new) = broker(&store, true, FORKED);
+    let (_c, follower) = broker(&store, false, FORKED);
     sleep(secs(1)).await;
     let deletes = store.count(Operation::Delete);
 
@@ -109,8 +109,10 @@ async fn a_start_that_passed_the_fork_does_not_hide_the_new_branch() {
 
 #[tokio::test(start_paused = true)]
 async fn retention_waits_at_the_fork_for_a_dead_cursor_in_any_namespace() {
-    let (store, state) = (TestStore::default(), State::in_memory());
-    let (tenant, at) = (state.with_namespace("tenant").unwrap(), Position::at(300));
+    let store = TestStore::default();
+    let state = State::in_memory();
+    let tenant = state.with_namespace("tenant").unwrap();
+    let at = Position::at(300);
     let dead = history(ONE_EPOCH);
     drop(
         tenant

@@ -122,7 +122,8 @@ async fn appends_between_reads_of_the_log_leave_a_read_with_one_high_watermark()
 
 #[tokio::test(start_paused = true)]
 async fn a_page_with_batches_out_of_place_is_logged_and_served_uncached() {
-    let (rig, logs) = (Rig::with(6).await, Logs::capture());
+    let rig = Rig::with(6).await;
+    let logs = Logs::capture();
     rig.read_exactly(0..2).await;
     rig.answer(&[2, 3, 3], 4);
     let delivery = rig.buffer.read(Position::at(2), ALL).await.unwrap();
@@ -150,7 +151,8 @@ async fn a_batch_of_the_wrong_epoch_is_neither_served_nor_kept() {
 
 #[tokio::test(start_paused = true)]
 async fn eviction_shrinks_coverage_from_the_front() {
-    let (rig, capacity) = (Rig::with(100).await, 1000);
+    let rig = Rig::with(100).await;
+    let capacity = 1000;
     rig.resize(capacity);
     for offset in 0..100 {
         rig.read_exactly(offset..offset + 1).await;

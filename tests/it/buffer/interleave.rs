@@ -60,14 +60,14 @@ pub async fn interleave(actors: Vec<LocalBoxFuture<'_, ()>>) {
 /// The one blocking thread ends when it has no job, so tokio names a new one for each run of jobs.
 /// That one is held at its start until the runtime is idle.
 pub fn block_on_in_lockstep<T>(work: impl Future<Output = T>) -> T {
-    let ((release, released), (finish, finished)) = (mpsc::channel(), mpsc::channel());
-    let (release, released, finished) = (
-        Arc::new(release),
-        Mutex::new(released),
-        Mutex::new(finished),
-    );
+    let (release, released) = mpsc::channel();
+    let (finish, finished) = mpsc::channel();
+    let release = Arc::new(release);
+    let released = Mutex::new(released);
+    let finished = Mutex::new(finished);
     let is_held = Arc::new(AtomicBool::new(false));
-    let (hold, weak_release) = (is_held.clone(), Arc::downgrade(&release));
+    let hold = is_held.clone();
+    let weak_release = Arc::downgrade(&release);
     let runtime = Builder::new_current_thread()
         .enable_time()
         .start_paused(true)

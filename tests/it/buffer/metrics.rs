@@ -21,7 +21,8 @@ fn counts(metrics: &mut Metrics) -> [u64; 3] {
 
 #[tokio::test(start_paused = true)]
 async fn hits_are_counted_and_misses_by_tier() {
-    let (rig, mut metrics) = (Rig::with(20).await, Metrics::capture());
+    let rig = Rig::with(20).await;
+    let mut metrics = Metrics::capture();
     rig.make_cold(&[10]).await;
     rig.read_exactly(0..10).await;
     assert_eq!(counts(&mut metrics), [0, 0, 1]);
@@ -37,7 +38,8 @@ async fn hits_are_counted_and_misses_by_tier() {
 
 #[tokio::test(start_paused = true)]
 async fn a_shared_fetch_is_one_miss_and_a_hit_for_each_reader_that_joined() {
-    let (rig, mut metrics) = (Rig::with(3).await, Metrics::capture());
+    let rig = Rig::with(3).await;
+    let mut metrics = Metrics::capture();
     rig.hot.lock().read_time = ms(100);
     join_all((0..16).map(|_| rig.read_exactly(0..3))).await;
     assert_eq!(counts(&mut metrics), [15, 1, 0]);
@@ -46,7 +48,8 @@ async fn a_shared_fetch_is_one_miss_and_a_hit_for_each_reader_that_joined() {
 #[tokio::test(start_paused = true)]
 async fn a_read_below_coverage_is_served_records_its_lag_and_leaves_the_tip_alone() {
     for (cold, misses) in [(&[][..], [2, 0]), (&[10][..], [1, 1])] {
-        let (rig, mut metrics) = (Rig::with(52).await, Metrics::capture());
+        let rig = Rig::with(52).await;
+        let mut metrics = Metrics::capture();
         rig.make_cold(cold).await;
         rig.read_exactly(50..52).await;
         let size = rig.buffer.size();
@@ -64,7 +67,8 @@ async fn a_read_below_coverage_is_served_records_its_lag_and_leaves_the_tip_alon
 
 #[tokio::test(start_paused = true)]
 async fn a_fetch_that_fails_is_not_a_miss() {
-    let (rig, mut metrics) = (Rig::with(30).await, Metrics::capture());
+    let rig = Rig::with(30).await;
+    let mut metrics = Metrics::capture();
     rig.make_cold(&[10]).await;
     rig.read_exactly(20..30).await;
     rig.store.set_rule(|_| Fault::Denied);
@@ -80,7 +84,8 @@ async fn a_fetch_that_fails_is_not_a_miss() {
 
 #[tokio::test(start_paused = true)]
 async fn nothing_is_counted_while_it_is_off() {
-    let (rig, mut metrics) = (Rig::off(20).await, Metrics::capture());
+    let rig = Rig::off(20).await;
+    let mut metrics = Metrics::capture();
     rig.make_cold(&[10]).await;
     for offsets in [10..20, 10..20, 0..10] {
         rig.read_exactly(offsets).await;
@@ -91,7 +96,8 @@ async fn nothing_is_counted_while_it_is_off() {
 
 #[tokio::test(start_paused = true)]
 async fn the_gauge_follows_the_bytes_held_and_is_taken_back_on_drop() {
-    let (rig, mut metrics) = (Rig::with(10).await, Metrics::capture());
+    let rig = Rig::with(10).await;
+    let mut metrics = Metrics::capture();
     rig.read_exactly(0..10).await;
     let size = rig.buffer.size() as f64;
     assert_eq!(metrics.gauge(BUFFER_BYTES), size);

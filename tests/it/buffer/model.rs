@@ -27,7 +27,8 @@ fn every_delivery_equals_the_live_branch_of_a_plain_log() {
 
 async fn simulate(run: Arc<Run>) {
     // Bodies come a batch or two at a time, so that the log can change in the middle of a page.
-    let (store, delays) = (TestStore::default().with_pace(256, ms(1)), run.clone());
+    let store = TestStore::default().with_pace(256, ms(1));
+    let delays = run.clone();
     store.set_rule(move |_| Fault::Delay(ms(delays.pick(0..=4))));
     let broker = MemoryLog::empty();
     broker.append(8, 2);

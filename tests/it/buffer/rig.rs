@@ -58,7 +58,8 @@ impl Rig {
 
     /// The same, with a buffer that was never given a capacity.
     pub async fn off(batches: usize) -> Self {
-        let (broker, hot) = (MemoryLog::empty(), Arc::new(Mutex::new(Hot::default())));
+        let broker = MemoryLog::empty();
+        let hot = Arc::new(Mutex::new(Hot::default()));
         broker.append(batches, 1);
         let store = TestStore::default().with_first_byte(ms(20));
         let probe = Arc::new(Probe(broker.clone(), hot.clone()));

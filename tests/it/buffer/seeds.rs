@@ -88,7 +88,8 @@ fn trace<F: Future<Output = ()>>(seed: u64, scenario: fn(Arc<Run>) -> F) -> Vec<
 /// Asserts that each of the first few seeds gives the same events twice.
 pub fn assert_repeatable<F: Future<Output = ()>>(scenario: fn(Arc<Run>) -> F) {
     for seed in 0..setting("SEGUE_SEEDS").unwrap_or(5) {
-        let (first, second) = (trace(seed, scenario), trace(seed, scenario));
+        let first = trace(seed, scenario);
+        let second = trace(seed, scenario);
         let difference = first.iter().zip(&second).find(|(a, b)| a != b);
         assert_eq!(difference, None, "seed {seed}");
         assert_eq!(first.len(), second.len(), "seed {seed}");
@@ -109,7 +110,8 @@ pub fn run_seeds<F: Future<Output = ()>>(
         None => 0..setting("SEGUE_SEEDS").unwrap_or(usual),
     };
     let next = AtomicU64::new(seeds.start);
-    let (seen, failures) = (Mutex::new(BTreeSet::new()), Mutex::new(Vec::new()));
+    let seen = Mutex::new(BTreeSet::new());
+    let failures = Mutex::new(Vec::new());
     let work = || {
         while failures.lock().is_empty() {
             let seed = next.fetch_add(1, SeqCst);

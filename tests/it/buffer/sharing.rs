@@ -104,7 +104,8 @@ async fn assert_all_wake(waits: Vec<JoinHandle<Result<()>>>) {
 
 #[tokio::test(start_paused = true)]
 async fn readers_at_the_tip_wait_on_one_watch_and_do_not_poll() {
-    let (rig, mut waits) = (Rig::with(3).await, Vec::new());
+    let rig = Rig::with(3).await;
+    let mut waits = Vec::new();
     for _ in 0..16 {
         waits.push(begin_wait(&rig, Position::new(3, 0)).await);
     }
@@ -160,7 +161,8 @@ async fn a_wait_outlasts_changes_that_bring_nothing_and_ends_at_a_fork() {
 
 #[tokio::test(start_paused = true)]
 async fn a_wait_that_is_no_longer_polled_holds_up_no_other() {
-    let (rig, tip) = (Rig::with(3).await, Position::new(3, 0));
+    let rig = Rig::with(3).await;
+    let tip = Position::new(3, 0);
     let mut paused = Box::pin(rig.buffer.wait(tip));
     assert!(timeout(ms(1), &mut paused).await.is_err());
     let other = begin_wait(&rig, tip).await;

@@ -40,7 +40,8 @@ impl Stack {
     ) -> Self {
         let segue = tested_stack(Segue::new(bucket, options).unwrap());
         let open = || segue.log_through(Arc::new(segue.clone()), broker.partition().clone());
-        let (remote, tiered) = (open(), TieredLog::new(hot, open()).unwrap());
+        let remote = open();
+        let tiered = TieredLog::new(hot, open()).unwrap();
         remote.set_history(broker.now().history.clone());
         Self {
             broker,
@@ -69,10 +70,8 @@ impl Stack {
         let offsets = log.tiered..end;
         let batches = log.between(offsets.clone());
         let pieces: Vec<&[u8]> = batches.iter().map(|batch| &batch.bytes()[..]).collect();
-        let (file, bytes) = (
-            NamedTempFile::new().unwrap(),
-            [tested_header(), &pieces.concat()].concat(),
-        );
+        let file = NamedTempFile::new().unwrap();
+        let bytes = [tested_header(), &pieces.concat()].concat();
         std::fs::write(file.path(), &bytes).unwrap();
         let data = LogSegmentData::new(file.path())
             .with_index(IndexType::Offset, offset_index(offsets.start, batches));
@@ -80,7 +79,8 @@ impl Stack {
         // As in Kafka, each attempt has an id of its own.
         self.broker.change(|_| {});
         let id = Uuid::from_name(&self.broker.clock().to_be_bytes());
-        let (partition, epochs) = (self.broker.partition().clone(), epochs_of(&log, &offsets));
+        let partition = self.broker.partition().clone();
+        let epochs = epochs_of(&log, &offsets);
         let segment = Segment::builder(
             partition,
             id,
@@ -119,7 +119,8 @@ fn epochs_of(log: &Moment, offsets: &Range<i64>) -> EpochHistory {
 
 /// An entry for every other batch.
 fn offset_index(base: i64, batches: &[Batch]) -> Vec<u8> {
-    let (mut index, mut position) = (Vec::new(), tested_header().len());
+    let mut index = Vec::new();
+    let mut position = tested_header().len();
     for (number, batch) in batches.iter().enumerate() {
         if number % 2 == 1 {
             index.extend(((batch.last_offset() - base) as i32).to_be_bytes());

@@ -127,8 +127,10 @@ pub async fn tier(run: &Run, stack: &Stack) -> Result<()> {
 /// Reads through the buffer and moves `position` on, or to somewhere new if the log says that it
 /// cannot go on. Returns the errors that no state of the log explains.
 pub async fn read(run: &Run, stack: &Stack, position: &mut Position) -> Result<()> {
-    let (offset, max_bytes) = (position.offset, any_byte_limit(run));
-    let (since, coverage) = (stack.broker.clock(), stack.buffer.coverage());
+    let offset = position.offset;
+    let max_bytes = any_byte_limit(run);
+    let since = stack.broker.clock();
+    let coverage = stack.buffer.coverage();
     let outcome = stack.buffer.read(*position, max_bytes).await;
     let log = stack.broker.now();
     let delivery = match outcome {
@@ -188,7 +190,8 @@ fn check_delivery(broker: &MemoryLog, since: usize, from: Position, delivery: &D
 }
 
 pub fn check_capacity(stack: &Stack) {
-    let (size, capacity) = (stack.buffer.size(), stack.capacity.get());
+    let size = stack.buffer.size();
+    let capacity = stack.capacity.get();
     let allowed = if capacity == 0 {
         0
     } else {

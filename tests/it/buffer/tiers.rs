@@ -56,7 +56,8 @@ async fn a_reader_that_retention_passes_is_told_what_it_lost_even_if_that_is_buf
 
 #[tokio::test(start_paused = true)]
 async fn a_reader_goes_cold_then_hot_then_buffer_while_segments_are_tiered_under_it() {
-    let (rig, mut metrics) = (Rig::with(100).await, Metrics::capture());
+    let rig = Rig::with(100).await;
+    let mut metrics = Metrics::capture();
     rig.make_cold(&[10, 20, 30]).await;
     let mut counts = || {
         let misses = segue::metrics::BUFFER_MISSES;
@@ -69,7 +70,9 @@ async fn a_reader_goes_cold_then_hot_then_buffer_while_segments_are_tiered_under
     // Another replica is at the tip.
     rig.read_exactly(80..100).await;
 
-    let (mut position, mut offsets, mut places) = (Position::at(0), Vec::new(), Vec::new());
+    let mut position = Position::at(0);
+    let mut offsets = Vec::new();
+    let mut places = Vec::new();
     while position.offset < 100 {
         let before = counts();
         let delivery = rig.buffer.read(position, bytes_of(5)).await.unwrap();

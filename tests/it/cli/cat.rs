@@ -86,7 +86,8 @@ fn json_is_valid_and_lossless_for_any_bytes() {
     let texts = ["", "\"}\n{\\", "é\u{2028}🦀", r#"{"base64":"AA=="}"#];
     values.extend(texts.map(|text| Some(text.as_bytes())));
     values.extend([None, Some(&bytes[..]), Some(&b"\xed\xa0\x80"[..])]);
-    let (shell, folder) = (Shell::new(), folder_of(values));
+    let shell = Shell::new();
+    let folder = folder_of(values);
     shell.upload(folder.path());
     let run = shell.run("cat store orders-0 --format json").ok();
     assert_eq!(run.records(), consume(&stored_batches(folder.path())));
@@ -214,7 +215,8 @@ fn a_committed_read_that_a_later_hole_leaves_undecided_fails() {
 
 #[test]
 fn a_large_record_is_written_as_a_small_one_is() {
-    let (shell, values) = (Shell::new(), [vec![0; 3 << 20], vec![0xff; 3 << 20]]);
+    let shell = Shell::new();
+    let values = [vec![0; 3 << 20], vec![0xff; 3 << 20]];
     shell.upload(super::shell::folder_of(values.iter().map(|value| Some(&value[..]))).path());
     let records = shell.run("cat store orders-0 --format json").ok().records();
     let read = records.into_iter().map(|record| record.value.unwrap());

@@ -79,7 +79,8 @@ fn verify_lists_an_orphan_and_passes() {
 #[test]
 fn verify_reports_every_problem_and_fails() {
     let shell = Shell::with_kafka("epochs-0");
-    let (flipped, lost) = (shell.object(0, ".log"), shell.object(39, ".log"));
+    let flipped = shell.object(0, ".log");
+    let lost = shell.object(39, ".log");
     let mut bytes = fs::read(&flipped).unwrap();
     bytes[100] ^= 1;
     fs::write(flipped, bytes).unwrap();
@@ -115,7 +116,8 @@ fn the_repair_that_is_advised_fixes_a_damaged_segment_or_manifest() {
 
 #[test]
 fn a_damaged_manifest_blocks_only_what_depends_on_it() {
-    let (shell, source) = (Shell::with_orders(), Folder::orders(&[0, 20], ONE_EPOCH));
+    let shell = Shell::with_orders();
+    let source = Folder::orders(&[0, 20], ONE_EPOCH);
     let manifest = shell.object(20, ".rsm-manifest");
     fs::write(&manifest, "").unwrap();
     for line in ["cat store orders-0", "upload {} store"] {

@@ -46,7 +46,9 @@ fn kill(running: Running) {
 
 #[test]
 fn a_replica_has_each_batch_once_after_twenty_kills() {
-    let (shell, source, mut rng) = (Shell::new(), source(), generator());
+    let shell = Shell::new();
+    let source = source();
+    let mut rng = generator();
     shell.upload(source.path());
     let objects = files(&shell.objects(), ".log");
     let size_below = |segment: usize| -> u64 {
@@ -55,7 +57,8 @@ fn a_replica_has_each_batch_once_after_twenty_kills() {
             .map(|log| log.metadata().unwrap().len());
         sizes.sum()
     };
-    let (replica, aside) = (shell.path("replica"), shell.path("aside"));
+    let replica = shell.path("replica");
+    let aside = shell.path("aside");
     let line = "replicate store orders-0 --to replica --start-at earliest --segment-bytes 2KiB";
 
     let mut cursors = BTreeSet::new();
@@ -85,9 +88,12 @@ fn a_replica_has_each_batch_once_after_twenty_kills() {
 #[test]
 fn a_killed_upload_shows_only_whole_segments_and_a_rerun_leaves_nothing_over() {
     const OBJECTS: usize = 3;
-    let (shell, source, mut rng) = (Shell::new(), source(), generator());
+    let shell = Shell::new();
+    let source = source();
+    let mut rng = generator();
     // The active segment takes half a minute at the runs' rate, so none can finish.
-    let (end, value) = (SEGMENTS * SEGMENT_OFFSETS, vec![b'x'; 2 << 20]);
+    let end = SEGMENTS * SEGMENT_OFFSETS;
+    let value = vec![b'x'; 2 << 20];
     let last = BatchBuilder::new(end as i64, 3).record(0, None, Some(&value));
     source.append(end as i64, &[last.build().unwrap()]);
     let whole = log_bytes(source.path());

@@ -44,7 +44,8 @@ fn kafkas_partitions_are_rebuilt_from_a_store_that_is_only_read() {
         shell
             .run(&format!("replicate store {name} --to logs/{name} {flags}"))
             .ok();
-        let (source, replica) = (kafka_logs().join(name), shell.path("logs").join(name));
+        let source = kafka_logs().join(name);
+        let replica = shell.path("logs").join(name);
         assert_eq!(log_bytes(&replica), log_bytes(&source), "{name}");
         assert!(files(&replica, ".log").len() > 1, "{name}");
     }
@@ -95,7 +96,8 @@ fn a_policy_decides_the_start_unless_the_flag_overrides_it() {
 
 #[test]
 fn a_local_folder_supplies_what_is_not_tiered() {
-    let (shell, local) = (orders(), Folder::orders(&[20, 40, 55], ONE_EPOCH));
+    let shell = orders();
+    let local = Folder::orders(&[20, 40, 55], ONE_EPOCH);
     local.set_high_watermark(50);
     shell
         .run_on(&format!("{EARLIEST} --local {{}}"), local.path())
@@ -107,7 +109,8 @@ fn a_local_folder_supplies_what_is_not_tiered() {
 
 #[test]
 fn a_local_folder_supplies_everything_if_nothing_is_tiered() {
-    let (shell, local) = (orders(), Folder::orders(&[40, 55], ONE_EPOCH));
+    let shell = orders();
+    let local = Folder::orders(&[40, 55], ONE_EPOCH);
     local.set_high_watermark(50);
     shell.run("retain store orders-0 --below 40").ok();
     shell
@@ -150,7 +153,8 @@ fn a_foreign_folder_is_refused_and_no_cursor_is_left() {
 
 #[test]
 fn a_cursor_whose_folder_is_lost_does_not_leave_a_hole() {
-    let (shell, line) = (orders(), format!("{EARLIEST} --state state"));
+    let shell = orders();
+    let line = format!("{EARLIEST} --state state");
     shell.run(&line).ok();
     fs::remove_dir_all(shell.path("replica")).unwrap();
     shell.run(&line).exits(1).says("behind the cursor");
@@ -189,7 +193,8 @@ fn replicas_that_disagree_on_where_a_compacted_epoch_starts_are_one_timeline() {
         folder
     };
     for has_first_files in [true, false] {
-        let (shell, leader) = (Shell::new(), replica(20));
+        let shell = Shell::new();
+        let leader = replica(20);
         shell.run_on("upload {} store", replica(30).path()).ok();
         if has_first_files {
             shell

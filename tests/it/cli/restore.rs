@@ -80,7 +80,8 @@ fn has_setting(shell: &Shell, name: &str, value: &str) -> bool {
 fn a_dry_run_writes_nothing_and_reports_what_a_real_one_does() {
     let shell = with_node();
     let objects = shell.objects();
-    let (before, store) = (contents(&shell.path("")), contents(&objects));
+    let before = contents(&shell.path(""));
+    let store = contents(&objects);
     let dry = shell.run("restore store --log-dir node --dry-run").ok();
     assert_eq!(contents(&shell.path("")), before);
 
@@ -223,7 +224,8 @@ fn a_description_that_is_cut_or_wrong_is_refused_by_its_line() {
 
 #[test]
 fn a_topic_is_never_smaller_than_the_bucket_shows() {
-    let (shell, folder) = (with_node(), Folder::new("orders-4"));
+    let shell = with_node();
+    let folder = Folder::new("orders-4");
     folder.append(0, &crate::log::fixtures::batches(0..5, ONE_EPOCH));
     shell.upload(folder.path());
     fs::write(shell.path("topics"), DESCRIBED).unwrap();
@@ -279,11 +281,9 @@ fn a_folder_that_was_started_or_is_not_kafkas_or_not_tested_is_refused() {
 
 #[test]
 fn a_topic_with_two_ids_needs_a_choice() {
-    let (shell, folder, id) = (
-        with_node(),
-        Folder::orders(&[0, 5], &[(1, 0)]),
-        Uuid::random(),
-    );
+    let shell = with_node();
+    let folder = Folder::orders(&[0, 5], &[(1, 0)]);
+    let id = Uuid::random();
     let metadata = format!("version: 0\ntopic_id: {id}");
     fs::write(folder.path().join("partition.metadata"), &metadata).unwrap();
     shell.upload(folder.path());
@@ -339,7 +339,8 @@ fn a_dead_branch_is_reported() {
 
 #[tokio::test]
 async fn open_transactions_are_aborted_and_no_data_is_read() {
-    let (shell, store) = (Shell::new(), TestStore::default());
+    let shell = Shell::new();
+    let store = TestStore::default();
     let segments: [&[_]; 2] = [&[Data(7), Data(8), Data(9)], &[Abort(8), Plain]];
     upload(&store, &written(&segments, ONE_EPOCH))
         .await
@@ -365,7 +366,8 @@ async fn open_transactions_are_aborted_and_no_data_is_read() {
 
 #[test]
 fn an_interrupted_restore_cannot_be_started_and_a_second_one_finishes() {
-    let (whole, shell) = (with_node(), with_node());
+    let whole = with_node();
+    let shell = with_node();
     fs::remove_dir_all(whole.path("store")).unwrap();
     let store = shell.path("store");
     for shell in [&whole, &shell] {
@@ -427,11 +429,9 @@ fn runs_on_each_node_get_one_cluster_id_only_if_their_plans_agree() {
 
 #[test]
 fn the_time_of_a_dead_tail_is_not_the_newest_records() {
-    let (shell, old, new) = (
-        Shell::new(),
-        Folder::new("orders-0"),
-        Folder::new("orders-0"),
-    );
+    let shell = Shell::new();
+    let old = Folder::new("orders-0");
+    let new = Folder::new("orders-0");
     let batch = |offset, epoch, day: i64| {
         let builder = BatchBuilder::new(offset, epoch).record(day * 86_400_000, None, None);
         builder.build().unwrap()
@@ -451,7 +451,8 @@ fn the_time_of_a_dead_tail_is_not_the_newest_records() {
 
 #[test]
 fn a_compacted_topic_comes_back_compacted_on_the_brokers_disks() {
-    let (shell, folder) = (Shell::new(), Folder::orders(&[0, 20, 35], ONE_EPOCH));
+    let shell = Shell::new();
+    let folder = Folder::orders(&[0, 20, 35], ONE_EPOCH);
     folder.append(40, &[]);
     shell
         .run_on("upload {} store --compacted", folder.path())
@@ -632,10 +633,8 @@ fn a_topic_with_an_empty_cleanup_policy_goes_on_keeping_everything() {
 
 #[test]
 fn damage_that_shows_only_in_the_download_is_a_hole_like_any_other() {
-    let (shell, folder) = (
-        Shell::new(),
-        Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH),
-    );
+    let shell = Shell::new();
+    let folder = Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH);
     shell
         .run_on("upload {} store --compacted", folder.path())
         .ok();

@@ -10,7 +10,8 @@ use crate::support::servers::s3::{Faults, Model};
 use crate::support::servers::{BUCKET, ClosedPort, ModelS3, Scratch, localstack};
 
 fn assert_round_trip(endpoint: &str) {
-    let (shell, store) = (Shell::on_s3(endpoint), Scratch::on(endpoint).url());
+    let shell = Shell::on_s3(endpoint);
+    let store = Scratch::on(endpoint).url();
     let upload = format!("upload {{}} {store} --include-active");
     shell.run_on(&upload, kafka_logs()).ok();
     for name in PARTITIONS {
@@ -34,10 +35,8 @@ fn kafkas_partitions_come_back_from_localstack_byte_for_byte() {
 #[test]
 #[ignore = "needs LocalStack: run localstack/test"]
 fn a_replica_keeps_its_cursor_and_policy_in_localstack() {
-    let (shell, store) = (
-        Shell::on_s3(&localstack()),
-        Scratch::on(&localstack()).url(),
-    );
+    let shell = Shell::on_s3(&localstack());
+    let store = Scratch::on(&localstack()).url();
     let source = kafka_logs().join("epochs-0");
     shell
         .run_on("start-at set earliest --state {}", &store)
@@ -111,11 +110,10 @@ fn an_unreachable_endpoint_is_named() {
 
 #[test]
 fn a_log_of_many_segments_is_read_whole_with_few_descriptors() {
-    let (server, borders) = (ModelS3::start(), Vec::from_iter((0..=4000).step_by(10)));
-    let (shell, folder) = (
-        Shell::on_s3(&server.endpoint()),
-        Folder::orders(&borders, ONE_EPOCH),
-    );
+    let server = ModelS3::start();
+    let borders = Vec::from_iter((0..=4000).step_by(10));
+    let shell = Shell::on_s3(&server.endpoint());
+    let folder = Folder::orders(&borders, ONE_EPOCH);
     shell
         .run_on(
             &format!("upload {{}} s3://{BUCKET} --include-active"),
@@ -155,11 +153,10 @@ fn check_says_what_works_and_takes_settings() {
 #[test]
 fn kafkas_partitions_and_a_cursor_work_on_the_google_model() {
     let server = ModelS3::start();
-    let (shell, source) = (Shell::new(), kafka_logs().join("epochs-0"));
-    let (store, aim) = (
-        format!("gs://{BUCKET}/k"),
-        format!("-o endpoint={} -o bearer_token=test", server.endpoint()),
-    );
+    let shell = Shell::new();
+    let source = kafka_logs().join("epochs-0");
+    let store = format!("gs://{BUCKET}/k");
+    let aim = format!("-o endpoint={} -o bearer_token=test", server.endpoint());
     shell
         .run_on(
             &format!("upload {{}} {store} --include-active {aim}"),
@@ -181,7 +178,8 @@ fn kafkas_partitions_and_a_cursor_work_on_the_google_model() {
 
 #[test]
 fn following_waits_for_a_store_that_is_down_at_the_start() {
-    let (server, source) = (ModelS3::start(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+    let server = ModelS3::start();
+    let source = Folder::orders(&[0, 20, 20], ONE_EPOCH);
     let shell = Shell::on_s3(&server.endpoint());
     server.set_faults(Faults {
         error: 1.0,

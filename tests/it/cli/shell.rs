@@ -186,7 +186,8 @@ impl Run {
 
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
-        let (line, stderr) = (&self.line, &self.stderr);
+        let line = &self.line;
+        let stderr = &self.stderr;
         assert_eq!(self.status.code(), Some(code), "segue {line}\n{stderr}");
         self
     }
@@ -194,7 +195,8 @@ impl Run {
     /// Asserts that stderr has these words.
     #[track_caller]
     pub fn says(self, words: &str) -> Self {
-        let (line, stderr) = (&self.line, &self.stderr);
+        let line = &self.line;
+        let stderr = &self.stderr;
         assert!(
             stderr.contains(words),
             "segue {line}: no {words:?} in\n{stderr}"
@@ -205,7 +207,8 @@ impl Run {
     /// Asserts that stdout has these words.
     #[track_caller]
     pub fn prints(self, words: &str) -> Self {
-        let (line, text) = (&self.line, self.text());
+        let line = &self.line;
+        let text = self.text();
         assert!(
             text.contains(words),
             "segue {line}: no {words:?} in\n{text}"

@@ -43,7 +43,8 @@ fn a_log_directory_gives_its_live_partitions_and_is_not_written_to() {
 
 #[test]
 fn the_active_segment_goes_only_on_request_and_nothing_goes_twice() {
-    let (shell, source) = (Shell::new(), kafka_logs().join("epochs-0"));
+    let shell = Shell::new();
+    let source = kafka_logs().join("epochs-0");
     let first = shell.run_on("upload {} store", &source).ok();
     first.says("uploaded 5 segments").says("--include-active");
     shell.upload(&source).says("uploaded 1 segment");
@@ -91,7 +92,8 @@ fn a_folder_gives_the_same_records_however_it_was_left() {
     ];
     let wanted = expected(TXN, Committed);
     for (number, leave) in states.iter().enumerate() {
-        let (shell, folder) = (Shell::new(), Folder::of_kafka(TXN));
+        let shell = Shell::new();
+        let folder = Folder::of_kafka(TXN);
         leave(&folder);
         shell.upload(folder.path());
         let run = shell.run_on("cat store {} --format json --read-committed", TXN);
@@ -101,7 +103,8 @@ fn a_folder_gives_the_same_records_however_it_was_left() {
 
 #[test]
 fn a_torn_tail_is_left_out_with_a_warning() {
-    let (shell, folder) = (Shell::new(), Folder::orders(&[0, 20, 30], ONE_EPOCH));
+    let shell = Shell::new();
+    let folder = Folder::orders(&[0, 20, 30], ONE_EPOCH);
     let whole = log_bytes(folder.path());
     folder.append_bytes(20, &joined(&batches(30..35, ONE_EPOCH))[..70]);
     shell.upload(folder.path()).says("warning: orders-0");
@@ -158,7 +161,8 @@ fn a_topic_with_two_ids_is_read_only_once_one_is_chosen() {
 
 #[test]
 fn a_dry_run_lists_what_would_go_up_and_writes_nothing() {
-    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 40, 45], ONE_EPOCH));
+    let shell = Shell::new();
+    let source = Folder::orders(&[0, 20, 40, 45], ONE_EPOCH);
     let run = shell
         .run_on("upload {} store --dry-run", source.path())
         .ok();
@@ -169,7 +173,8 @@ fn a_dry_run_lists_what_would_go_up_and_writes_nothing() {
 
 #[test]
 fn a_partition_that_cannot_be_read_fails_the_run_and_holds_up_no_other() {
-    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+    let shell = Shell::new();
+    let source = Folder::orders(&[0, 20, 20], ONE_EPOCH);
     let sibling = |name| source.path().with_file_name(name);
     copy_folder(source.path(), &sibling("damaged-0"));
     fs::write(sibling("damaged-0").join("partition.metadata"), "?").unwrap();
@@ -187,7 +192,8 @@ fn a_partition_that_cannot_be_read_fails_the_run_and_holds_up_no_other() {
 
 #[test]
 fn the_longest_topic_name_fits_a_folder_store_and_a_mistyped_url_is_no_folder() {
-    let (shell, name) = (Shell::new(), format!("{}-0", "t".repeat(249)));
+    let shell = Shell::new();
+    let name = format!("{}-0", "t".repeat(249));
     let source = Folder::new(&name);
     copy_folder(
         Folder::orders(&[0, 20, 40], ONE_EPOCH).path(),
@@ -215,7 +221,8 @@ fn the_longest_topic_name_fits_a_folder_store_and_a_mistyped_url_is_no_folder() 
 
 #[test]
 fn following_tiers_segments_as_they_close_and_partitions_as_they_appear() {
-    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 25], ONE_EPOCH));
+    let shell = Shell::new();
+    let source = Folder::orders(&[0, 20, 25], ONE_EPOCH);
     let ends = || shell.run("ls store --json").stdout;
     let ends = || serde_json::from_slice::<Vec<serde_json::Value>>(&ends()).unwrap_or_default();
     let ends = || Vec::from_iter(ends().iter().filter_map(|row| row["next_offset"].as_i64()));
@@ -240,7 +247,8 @@ fn following_tiers_segments_as_they_close_and_partitions_as_they_appear() {
 
 #[test]
 fn deleted_records_and_empty_partitions_go_from_folder_to_bucket_to_replica() {
-    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 40, 40], ONE_EPOCH));
+    let shell = Shell::new();
+    let source = Folder::orders(&[0, 20, 40, 40], ONE_EPOCH);
     let replicate = |to| {
         shell
             .run(&format!(
@@ -282,7 +290,8 @@ fn deleted_records_and_empty_partitions_go_from_folder_to_bucket_to_replica() {
 
 #[test]
 fn a_formatted_disk_may_be_empty_but_not_lack_a_partition_that_it_lists() {
-    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+    let shell = Shell::new();
+    let source = Folder::orders(&[0, 20, 20], ONE_EPOCH);
     fs::create_dir(shell.path("disk2")).unwrap();
     fs::write(shell.path("disk2/meta.properties"), "cluster.id=east\n").unwrap();
     shell.run_on("upload {} disk2 store", source.path()).ok();
@@ -301,10 +310,8 @@ fn a_formatted_disk_may_be_empty_but_not_lack_a_partition_that_it_lists() {
 
 #[test]
 fn following_reports_a_loss_and_goes_on() {
-    let (shell, source) = (
-        Shell::with_orders(),
-        Folder::orders(&[80, 100, 110], ONE_EPOCH),
-    );
+    let shell = Shell::with_orders();
+    let source = Folder::orders(&[80, 100, 110], ONE_EPOCH);
     let end = || shell.run("ls store --json").column("next_offset");
     let mut running = shell.start("upload {} store --follow", source.path());
     running.until(|| end() == [100]);
@@ -319,7 +326,8 @@ fn following_reports_a_loss_and_goes_on() {
 
 #[test]
 fn a_forgotten_key_prefix_is_named() {
-    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+    let shell = Shell::new();
+    let source = Folder::orders(&[0, 20, 20], ONE_EPOCH);
     shell
         .run_on("upload {} store --key-prefix prod-", source.path())
         .ok();
@@ -336,7 +344,8 @@ fn a_forgotten_key_prefix_is_named() {
 
 #[test]
 fn a_folder_that_ends_below_its_high_watermark_has_lost_a_file() {
-    let (shell, source) = (Shell::new(), Folder::orders(&[0, 20, 40], ONE_EPOCH));
+    let shell = Shell::new();
+    let source = Folder::orders(&[0, 20, 40], ONE_EPOCH);
     source.set_high_watermark(60);
     let run = shell.run_on("upload {} store --include-active", source.path());
     run.exits(1)

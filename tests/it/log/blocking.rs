@@ -98,7 +98,9 @@ fn many_threads_read_at_once() {
     let log = [0, 1].map(|number| copied(&storage, number, MIB));
     std::thread::scope(|scope| {
         for thread in 0..6 {
-            let (storage, log, start) = (&storage, &log, thread * 1000);
+            let storage = &storage;
+            let log = &log;
+            let start = thread * 1000;
             scope.spawn(move || {
                 let reader = storage.fetch_log_segment(&log[0], Some(&log[1]), start, None);
                 assert_eq!(read_rest(reader.unwrap(), &log[0], start), MIB - start);
@@ -149,7 +151,8 @@ fn an_io_error_converts_to_the_error_that_it_wraps_or_else_to_io() {
 
 #[test]
 fn an_interrupt_fails_the_calls_and_reads_that_wait() {
-    let (store, flag) = (TestStore::default(), Arc::new(AtomicBool::new(false)));
+    let store = TestStore::default();
+    let flag = Arc::new(AtomicBool::new(false));
     let own = flag.clone();
     let storage = storage_on(&store, PrefetchMode::Off).with_interrupt(move || own.load(SeqCst));
     let segment = copied(&storage, 0, 100 * KIB);

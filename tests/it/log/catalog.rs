@@ -43,7 +43,8 @@ async fn a_segment_moves_only_through_kafkas_states_and_is_found_only_when_finis
     ];
     for (steps, allowed) in legal.into_iter().enumerate() {
         for to in STATES {
-            let (catalog, segment) = (MemoryCatalog::new(), describe(0..100, ONE_EPOCH, 1));
+            let catalog = MemoryCatalog::new();
+            let segment = describe(0..100, ONE_EPOCH, 1);
             catalog.add(in_state(&segment, CopyStarted)).await.unwrap();
             for state in &STATES[..=steps] {
                 catalog.update(in_state(&segment, *state)).await.unwrap();
@@ -68,7 +69,8 @@ async fn a_segment_moves_only_through_kafkas_states_and_is_found_only_when_finis
 
 #[tokio::test]
 async fn an_unknown_segment_cannot_be_updated_or_added_as_deleted() {
-    let (catalog, segment) = (MemoryCatalog::new(), describe(0..100, ONE_EPOCH, 1));
+    let catalog = MemoryCatalog::new();
+    let segment = describe(0..100, ONE_EPOCH, 1);
     let name = segment.to_string();
     assert_fails(
         catalog.add(in_state(&segment, DeleteStarted)).await,
@@ -84,7 +86,8 @@ async fn find_agrees_with_a_linear_search() {
     let partition = partition();
     for seed in 0..20 {
         let mut rng = SmallRng::seed_from_u64(seed);
-        let (catalog, mut model) = (MemoryCatalog::new(), Vec::<Segment>::new());
+        let catalog = MemoryCatalog::new();
+        let mut model = Vec::<Segment>::new();
         for step in 0..40_i64 {
             if !model.is_empty() && rng.random_bool(0.3) {
                 let chosen = rng.random_range(0..model.len());
@@ -150,11 +153,10 @@ async fn a_refresh_follows_the_bucket_and_reads_only_new_manifests() {
 
 #[tokio::test(start_paused = true)]
 async fn a_refresh_does_not_undo_what_this_process_did_meanwhile() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 10, 10], ONE_EPOCH),
-    );
-    let (log, folder) = (open(&store).await, folder.open().await);
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 10, 10], ONE_EPOCH);
+    let log = open(&store).await;
+    let folder = folder.open().await;
     let store = store.with_listing_pace(1, 20 * LATENCY);
     put_object(
         &store.objects(),
@@ -181,7 +183,8 @@ async fn a_refresh_does_not_undo_what_this_process_did_meanwhile() {
 
 #[tokio::test(start_paused = true)]
 async fn manifests_are_loaded_many_at_a_time() {
-    let (store, borders) = (TestStore::default(), Vec::from_iter(0..=200));
+    let store = TestStore::default();
+    let borders = Vec::from_iter(0..=200);
     put_all(&store, &borders, ONE_EPOCH).await;
     let store = store.with_first_byte(LATENCY);
 
@@ -256,7 +259,8 @@ async fn a_hosts_own_catalog_serves_tiering_reads_and_retention() {
 #[tokio::test(start_paused = true)]
 async fn a_catalog_that_would_forget_which_copy_is_compacted_is_given_none() {
     for drops_notes in [false, true] {
-        let (storage, all) = (Arc::new(stack(&TestStore::default())), Mutex::default());
+        let storage = Arc::new(stack(&TestStore::default()));
+        let all = Mutex::default();
         let catalog = Arc::new(ListCatalog { all, drops_notes });
         let log = RemoteLog::new(storage, catalog, partition());
         let folder = Folder::orders(&[0, 90], ONE_EPOCH);

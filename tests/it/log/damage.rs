@@ -68,7 +68,8 @@ async fn a_page_ends_before_a_damaged_batch_and_the_next_read_fails() {
     let mut bytes = joined(&batches(15..30, ONE_EPOCH));
     *bytes.last_mut().unwrap() ^= 1;
     put_object(&store.objects(), &key(&segments[1], LOG), bytes).await;
-    let (log, name) = (open(&store).await, segments[1].to_string());
+    let log = open(&store).await;
+    let name = segments[1].to_string();
 
     let page = log.read(15, 1 << 20).await.unwrap();
     assert_eq!(

@@ -119,7 +119,8 @@ pub fn batch(offsets: Range<i64>, epoch: i32) -> Batch {
 /// What a log with this history has at `offsets`. Batches end at multiples of five and where the
 /// epoch changes, so two copies of a log agree wherever they overlap.
 pub fn batches(offsets: Range<i64>, history: Epochs<'_>) -> Vec<Batch> {
-    let (mut all, mut base) = (Vec::new(), offsets.start);
+    let mut all = Vec::new();
+    let mut base = offsets.start;
     while base < offsets.end {
         let (begun, later) = history.split_at(history.partition_point(|entry| entry.1 <= base));
         let limit = later
@@ -316,7 +317,8 @@ pub enum Entry {
 /// A folder with these closed segments, from offset 0.
 pub fn written(segments: &[&[Entry]], epochs: Epochs<'_>) -> Folder {
     use Entry::{Abort, Commit, Data, Plain};
-    let (folder, mut offset) = (Folder::orders(&[], epochs), 0);
+    let folder = Folder::orders(&[], epochs);
+    let mut offset = 0;
     for entries in segments {
         let base = offset;
         for entry in *entries {

@@ -19,10 +19,8 @@ use crate::support::store::TestStore;
 /// Each file with its bytes and when it was last written.
 fn contents(dir: &Path) -> Vec<(PathBuf, Vec<u8>, SystemTime)> {
     let describe = |path: PathBuf| {
-        let (bytes, written) = (
-            fs::read(&path).unwrap(),
-            path.metadata().unwrap().modified().unwrap(),
-        );
+        let bytes = fs::read(&path).unwrap();
+        let written = path.metadata().unwrap().modified().unwrap();
         (path, bytes, written)
     };
     files(dir, "").into_iter().map(describe).collect()
@@ -31,7 +29,8 @@ fn contents(dir: &Path) -> Vec<(PathBuf, Vec<u8>, SystemTime)> {
 /// Tiers `path`, a copy of Kafka's partition `name`, and checks that it reads as the original does
 /// and was not written to.
 async fn assert_reads_as_kafkas(path: &Path, name: &str) -> UploadReport {
-    let (store, before) = (TestStore::default(), contents(path));
+    let store = TestStore::default();
+    let before = contents(path);
     let folder = PartitionFolder::open(path).await.unwrap();
     let log = stack(&store)
         .log_by_id(folder.partition().clone())
@@ -107,7 +106,8 @@ async fn garbage_indexes_and_snapshots_change_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_folder_with_no_topic_id_gets_the_same_one_each_time() {
     assert_harmless(|folder| folder.remove_all("partition.metadata")).await;
-    let (one, other) = (Folder::new("orders-0"), Folder::new("orders-0"));
+    let one = Folder::new("orders-0");
+    let other = Folder::new("orders-0");
     assert_eq!(one.open().await.partition(), other.open().await.partition());
 }
 
@@ -162,11 +162,10 @@ async fn leftover_files_are_not_segments() {
 #[tokio::test(start_paused = true)]
 async fn a_segment_that_is_being_swapped_in_is_not_taken_for_a_gap() {
     for base in [10, 0] {
-        let (store, folder) = (
-            TestStore::default(),
-            Folder::orders(&[0, 10, 20, 30, 30], ONE_EPOCH),
-        );
-        let (live, swap) = (folder.file(base, "log"), folder.file(base, "log.swap"));
+        let store = TestStore::default();
+        let folder = Folder::orders(&[0, 10, 20, 30, 30], ONE_EPOCH);
+        let live = folder.file(base, "log");
+        let swap = folder.file(base, "log.swap");
         fs::rename(&live, &swap).unwrap();
         assert_fails(
             upload(&store, &folder).await,
@@ -247,10 +246,8 @@ async fn a_torn_or_zero_filled_tail_is_left_out_with_a_warning() {
     for zeros in [0, 4096] {
         // Within the offset, after the length, after the magic, and within the records.
         for written in [5, 12, 17, 100] {
-            let (store, folder) = (
-                TestStore::default(),
-                Folder::orders(&[0, 10, 20], ONE_EPOCH),
-            );
+            let store = TestStore::default();
+            let folder = Folder::orders(&[0, 10, 20], ONE_EPOCH);
             folder.append_bytes(10, &next[..written]);
             folder.append_bytes(10, &vec![0; zeros]);
 
@@ -275,7 +272,8 @@ async fn a_torn_or_zero_filled_tail_is_left_out_with_a_warning() {
 #[tokio::test(start_paused = true)]
 async fn damage_that_is_no_torn_tail_is_refused_by_file_and_position() {
     let all = batches(10..25, ONE_EPOCH);
-    let (whole, position) = (joined(&all), all[0].size());
+    let whole = joined(&all);
+    let position = all[0].size();
     let mut flipped = whole.clone();
     flipped[position + 70] ^= 1;
     let (closed, active): (&[i64], &[i64]) = (&[0, 10, 25, 25], &[0, 10, 25]);
@@ -286,7 +284,8 @@ async fn damage_that_is_no_torn_tail_is_refused_by_file_and_position() {
         (closed, cut),
         (active, &flipped[..]),
     ] {
-        let (store, folder) = (TestStore::default(), Folder::orders(borders, ONE_EPOCH));
+        let store = TestStore::default();
+        let folder = Folder::orders(borders, ONE_EPOCH);
         folder.rewrite(10, bytes);
         let words = format!("00000000000000000010.log: position {position}");
         assert_fails(
@@ -301,10 +300,8 @@ async fn damage_that_is_no_torn_tail_is_refused_by_file_and_position() {
 
 #[tokio::test(start_paused = true)]
 async fn a_damaged_epoch_does_not_become_the_buckets_newest() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 10, 20], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 10, 20], ONE_EPOCH);
     let mut bytes = joined(&batches(0..10, ONE_EPOCH));
     // The CRC does not cover the epoch, and only the active segment shows that it never rose.
     bytes[batch(0..5, 0).size() + 15] = 64;

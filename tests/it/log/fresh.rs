@@ -60,7 +60,8 @@ async fn a_transaction_that_ended_in_a_hole_does_not_hold_back_what_follows() {
     let folder = written(&[&[Plain, Data(1)], &[Commit(1)], &[Plain]], ONE_EPOCH);
     let store = TestStore::default();
     let upload = async |span: std::ops::RangeInclusive<i64>| {
-        let (file, log) = (folder.file(*span.start(), "log"), open(&store).await);
+        let file = folder.file(*span.start(), "log");
+        let log = open(&store).await;
         Tiering::new(&log)
             .upload_segment(file, span, &history(ONE_EPOCH))
             .await
@@ -79,7 +80,8 @@ async fn a_record_that_is_listed_before_its_segment_ends_no_committed_read_early
     let segments: [&[_]; 2] = [&[Plain, Data(1)], &[Commit(1), Plain]];
     let store = TestStore::default();
     let report = upload(&store, &written(&segments, ONE_EPOCH)).await;
-    let (manifest, objects) = (key(&report.unwrap().uploaded[1], MANIFEST), store.objects());
+    let manifest = key(&report.unwrap().uploaded[1], MANIFEST);
+    let objects = store.objects();
     let bytes = get_object(&objects, &manifest).await;
     delete_object(&objects, &manifest).await;
     let log = open(&store).await;
@@ -94,7 +96,8 @@ async fn an_abort_is_indexed_though_another_handle_tiered_its_data() {
     let store = TestStore::default();
     let handles = [open(&store).await, open(&store).await];
     for (log, span) in handles.iter().zip([0..=1, 2..=3]) {
-        let (file, epochs) = (folder.file(*span.start(), "log"), history(ONE_EPOCH));
+        let file = folder.file(*span.start(), "log");
+        let epochs = history(ONE_EPOCH);
         Tiering::new(log)
             .upload_segment(file, span, &epochs)
             .await
@@ -105,10 +108,8 @@ async fn an_abort_is_indexed_though_another_handle_tiered_its_data() {
 
 #[tokio::test(start_paused = true)]
 async fn what_another_handle_tiered_is_read_once_the_broker_has_deleted_it() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[100, 200, 250], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[100, 200, 250], ONE_EPOCH);
     put(&store, 0..100, ONE_EPOCH).await;
     let cold = open(&store).await;
     cold.apply_retention(Retention::BelowOffset(100))
@@ -160,7 +161,8 @@ async fn retention_on_a_stale_handle_cuts_no_hole() {
 
 #[tokio::test(start_paused = true)]
 async fn the_hot_log_is_read_while_the_bucket_does_not_answer() {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[200, 250], ONE_EPOCH));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[200, 250], ONE_EPOCH);
     put(&store, 0..100, ONE_EPOCH).await;
     let colds = [open(&store).await, unloaded(&store, &partition())];
     store.set_rule(|_| Fault::NeverAnswer);
@@ -211,13 +213,14 @@ async fn a_new_leaders_overlapping_segment_is_seen_by_its_record_or_else_by_the_
     for (recorded, within) in [(true, secs(3)), (false, secs(200))] {
         let store = long_log(50).await;
         let log = open(&store).await;
-        match recorded {
-            true => drop(
+        if recorded {
+            drop(
                 upload(&store, &Folder::orders(&[145, 160, 160], FORKED))
                     .await
                     .unwrap(),
-            ),
-            false => drop(put(&store, 145..160, FORKED).await),
+            )
+        } else {
+            drop(put(&store, 145..160, FORKED).await)
         }
         timeout(within, follow(&log, 160)).await.unwrap();
         assert_eq!(streamed(&log, 0).await, batches(0..160, FORKED));
@@ -307,7 +310,8 @@ async fn an_unreadable_manifest_within_another_segment_may_be_a_new_leaders() {
 async fn verify_tells_retention_that_runs_meanwhile_from_damage() {
     for delay in 0..8 {
         let store = long_log(30).await.with_first_byte(LATENCY);
-        let (segue, log) = (stack(&store), open(&store).await);
+        let segue = stack(&store);
+        let log = open(&store).await;
         let retention = async {
             sleep(5 * delay * LATENCY).await;
             log.apply_retention(Retention::BelowOffset(100))

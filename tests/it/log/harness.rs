@@ -50,7 +50,8 @@ pub fn describe(offsets: Range<i64>, epochs: Epochs<'_>, size: u64) -> Segment {
 
 /// An offset index with an entry for every batch but the first.
 pub fn offset_index(base: i64, batches: &[Batch]) -> Vec<u8> {
-    let (mut index, mut position) = (Vec::new(), tested_header().len());
+    let mut index = Vec::new();
+    let mut position = tested_header().len();
     for batch in batches {
         if position > tested_header().len() {
             index.extend(((batch.last_offset() - base) as i32).to_be_bytes());
@@ -84,10 +85,8 @@ pub async fn put_batches(
     batches: &[Batch],
     offset_index: Vec<u8>,
 ) -> Segment {
-    let (bytes, file) = (
-        [tested_header(), &joined(batches)].concat(),
-        NamedTempFile::new().unwrap(),
-    );
+    let bytes = [tested_header(), &joined(batches)].concat();
+    let file = NamedTempFile::new().unwrap();
     std::fs::write(file.path(), &bytes).unwrap();
     let known = &epochs[..epochs.partition_point(|entry| entry.1 < offsets.end)];
     let data = LogSegmentData::new(file.path())
@@ -182,7 +181,8 @@ pub async fn committed(log: &RemoteLog, from: i64) -> Vec<Batch> {
 
 /// The batches of a stream that must end in an error, and that error.
 pub async fn until_error(log: &RemoteLog, from: i64) -> (Vec<Batch>, Error) {
-    let (mut stream, mut read) = (log.batches(from), Vec::new());
+    let mut stream = log.batches(from);
+    let mut read = Vec::new();
     loop {
         match stream.try_next().await {
             Ok(Some(batch)) => read.push(batch),
@@ -289,7 +289,8 @@ impl RemoteStorageManager for Spy {
         start: u64,
         end: Option<u64>,
     ) -> Result<SegmentStream> {
-        let (segment, next) = (meta.id(), next_meta.map(Segment::id));
+        let segment = meta.id();
+        let next = next_meta.map(Segment::id);
         self.fetches.lock().push(Fetch {
             segment,
             next,

@@ -74,10 +74,8 @@ async fn every_offset_reads_as_kafkas_committed_consumer_read_it() {
 #[tokio::test(start_paused = true)]
 async fn pages_with_their_aborts_give_what_kafkas_committed_consumer_read() {
     let (_, log) = tiered(&Folder::of_kafka(TRANSACTIONS)).await;
-    let (records, stable) = (
-        expected(TRANSACTIONS, Isolation::Committed),
-        log.last_stable_offset().await.unwrap(),
-    );
+    let records = expected(TRANSACTIONS, Isolation::Committed);
+    let stable = log.last_stable_offset().await.unwrap();
     for from in 0..stable {
         let page = log.read(from, 500).await.unwrap();
         let wanted = from..page.next_offset.min(stable);
@@ -91,7 +89,8 @@ async fn pages_with_their_aborts_give_what_kafkas_committed_consumer_read() {
                 abort.producer_id == batch.producer_id() && offsets.contains(&batch.base_offset())
             })
         });
-        let (mut read, mut right) = (consume(&batches), records.clone());
+        let mut read = consume(&batches);
+        let mut right = records.clone();
         read.retain(|record| wanted.contains(&record.offset));
         right.retain(|record| wanted.contains(&record.offset));
         assert_eq!(read, right, "{wanted:?}");
@@ -149,13 +148,15 @@ fn open_transactions(snapshot: &[u8]) -> Vec<(i64, i64)> {
 async fn what_is_rebuilt_from_batches_agrees_with_the_brokers_files() {
     let mut aborts = 0;
     for name in PARTITIONS {
-        let (brokers, bare) = (Folder::of_kafka(name), Folder::of_kafka(name));
+        let brokers = Folder::of_kafka(name);
+        let bare = Folder::of_kafka(name);
         bare.remove_all("index");
         bare.remove_all(".snapshot");
         let (store, log) = tiered(&bare).await;
         let bucket = store.bucket();
         for segment in log.segments().await.unwrap() {
-            let (base, end) = (segment.start_offset(), segment.end_offset() + 1);
+            let base = segment.start_offset();
+            let end = segment.end_offset() + 1;
             let theirs = |base, extension| fs::read(brokers.file(base, extension)).ok();
 
             let ours = bucket
@@ -255,7 +256,8 @@ async fn bad_indexes_in_the_bucket_change_no_result() {
     for name in ["compacted_keys-0", "epochs-0", TRANSACTIONS] {
         let folder = Folder::of_kafka(name);
         let (store, log) = tiered(&folder).await;
-        let (all, visible) = (stored_batches(folder.path()), committed(&log, 0).await);
+        let all = stored_batches(folder.path());
+        let visible = committed(&log, 0).await;
         for (how, spoil) in SPOILED {
             for segment in log.segments().await.unwrap() {
                 let file = |extension| folder.file(segment.start_offset(), extension);
@@ -276,10 +278,8 @@ async fn bad_indexes_in_the_bucket_change_no_result() {
                     .unwrap();
             }
 
-            let (log, what) = (
-                open_uncached(&store, log.partition()).await,
-                format!("{name}, {how}"),
-            );
+            let log = open_uncached(&store, log.partition()).await;
+            let what = format!("{name}, {how}");
             assert_eq!(committed(&log, 0).await, visible, "{what}");
             assert_finds_timestamps(&log, &all, &what).await;
             // Backwards, so that no read can go on from where another stopped.
@@ -299,7 +299,8 @@ async fn bad_indexes_in_the_bucket_change_no_result() {
 async fn a_local_log_reads_kafkas_folders_from_every_offset() {
     for name in PARTITIONS {
         let path = kafka_logs().join(name);
-        let (log, all) = (LocalLog::open(&path).await.unwrap(), stored_batches(&path));
+        let log = LocalLog::open(&path).await.unwrap();
+        let all = stored_batches(&path);
         assert_eq!(paged(&log, 0, 1000).await, all, "{name}");
         for from in (0..end_of(&all)).rev() {
             let page = log.read(from, 1).await.unwrap();

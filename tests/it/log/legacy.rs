@@ -32,9 +32,12 @@ fn upgraded() -> Folder {
 
 #[tokio::test(start_paused = true)]
 async fn a_log_that_was_upgraded_is_tiered_and_read_from_every_offset_and_by_time() {
-    let (store, folder, expected) = (TestStore::default(), upgraded(), expected());
+    let store = TestStore::default();
+    let folder = upgraded();
+    let expected = expected();
     assert_eq!(upload_all(&store, &folder).await.unwrap().uploaded.len(), 3);
-    let (segue, local) = (stack(&store), LocalLog::open(folder.path()).await.unwrap());
+    let segue = stack(&store);
+    let local = LocalLog::open(folder.path()).await.unwrap();
     let log = segue.log("upgraded-0").await.unwrap();
 
     for (index, record) in expected.iter().enumerate() {
@@ -62,11 +65,11 @@ async fn a_log_that_was_upgraded_is_tiered_and_read_from_every_offset_and_by_tim
 
 #[tokio::test]
 async fn it_is_replicated_byte_for_byte_across_a_restart() {
-    let (store, folder, state) = (TestStore::default(), upgraded(), State::in_memory());
-    let (last, replica) = (
-        files(folder.path(), ".log").remove(2),
-        Folder::new("upgraded-0"),
-    );
+    let store = TestStore::default();
+    let folder = upgraded();
+    let state = State::in_memory();
+    let last = files(folder.path(), ".log").remove(2);
+    let replica = Folder::new("upgraded-0");
     let held_back = fs::read(&last).unwrap();
     for bytes in [&[][..], &held_back] {
         fs::write(&last, bytes).unwrap();

@@ -42,7 +42,8 @@ async fn a_reader_follows_appends_and_rolls() {
 #[tokio::test(start_paused = true)]
 async fn a_batch_appears_only_once_it_is_whole() {
     let folder = Folder::orders(&[0, 10], ONE_EPOCH);
-    let (log, next) = (opened(&folder).await, batch(10..15, 0));
+    let log = opened(&folder).await;
+    let next = batch(10..15, 0);
 
     for piece in next.bytes().chunks(7) {
         log.changed(&log.view().await.unwrap()).await.unwrap();

@@ -61,10 +61,8 @@ pub fn record(offset: i64, value: &str) -> Batch {
 #[tokio::test(start_paused = true)]
 async fn an_epoch_checkpoint_that_begins_late_is_not_the_log_start() {
     const EPOCHS: Epochs<'static> = &[(0, 0), (2, 40)];
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 20, 40, 60, 60], EPOCHS),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 20, 40, 60, 60], EPOCHS);
     folder.set_epochs(&[(2, 40)]);
 
     assert_warns(
@@ -101,7 +99,8 @@ async fn other_records_at_tiered_offsets_are_a_conflict_that_changes_nothing() {
         let outcome = upload(&store, &folder_of(borders, 13)).await;
         assert_fails(outcome, ErrorKind::Conflict, "other records at offset 13");
     }
-    let (again, epochs) = (folder_of(&[10, 20], 13), history(ONE_EPOCH));
+    let again = folder_of(&[10, 20], 13);
+    let epochs = history(ONE_EPOCH);
     let tiering = Tiering::new(&open(&store).await);
     let outcome = tiering
         .upload_segment(again.file(10, "log"), 10..=19, &epochs)
@@ -140,7 +139,8 @@ async fn records_whose_marker_or_tombstone_was_cleaned_before_it_was_tiered_do_n
         .unwrap();
     // Whether the cleaner merged the files or not; and whether the second upload was interrupted.
     for (merged, interrupted) in [(true, false), (false, false), (false, true)] {
-        let (store, folder) = (TestStore::default(), Folder::orders(&[], ONE_EPOCH));
+        let store = TestStore::default();
+        let folder = Folder::orders(&[], ONE_EPOCH);
         folder.append(
             0,
             &[record(0, "kept"), aborted.clone(), keyed(2, Some(b"v"))],
@@ -176,10 +176,8 @@ async fn records_whose_marker_or_tombstone_was_cleaned_before_it_was_tiered_do_n
 
 #[tokio::test(start_paused = true)]
 async fn what_was_tiered_whole_is_kept_when_the_broker_compacts_it() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 20, 40], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 20, 40], ONE_EPOCH);
     upload(&store, &folder).await.unwrap();
     folder.rewrite(0, &joined(&[batch(15..20, 0)]));
     folder.append(40, &[]);
@@ -231,10 +229,8 @@ async fn a_missing_file_is_not_taken_for_compaction_at_the_cost_of_tiered_record
 #[tokio::test(start_paused = true)]
 async fn deleted_records_move_the_start_even_inside_a_batch() {
     for (tiered_before, keep) in [(true, false), (false, false), (true, true)] {
-        let (store, folder) = (
-            TestStore::default(),
-            Folder::orders(&[0, 20, 40], ONE_EPOCH),
-        );
+        let store = TestStore::default();
+        let folder = Folder::orders(&[0, 20, 40], ONE_EPOCH);
         if tiered_before {
             upload(&store, &folder).await.unwrap();
         }
@@ -249,7 +245,8 @@ async fn deleted_records_move_the_start_even_inside_a_batch() {
         .await
         .unwrap();
 
-        let (log, start) = (open(&store).await, if keep { 0 } else { 32 });
+        let log = open(&store).await;
+        let start = if keep { 0 } else { 32 };
         assert_eq!(extent(&log).await, start..40);
         assert_eq!(log.view().await.unwrap().deleted_below, start);
         assert_eq!(log.offset_for_timestamp(0).await.unwrap(), Some(start));
@@ -260,10 +257,8 @@ async fn deleted_records_move_the_start_even_inside_a_batch() {
 #[tokio::test(start_paused = true)]
 async fn a_followers_log_start_cuts_the_bucket_only_if_retention_cannot_have_moved_it() {
     for (brokers, row, start) in [(1, 30, 30), (2, 30, 0), (0, 30, 0), (2, 32, 32)] {
-        let (store, folder) = (
-            TestStore::default(),
-            Folder::orders(&[0, 20, 40, 40], ONE_EPOCH),
-        );
+        let store = TestStore::default();
+        let folder = Folder::orders(&[0, 20, 40, 40], ONE_EPOCH);
         upload(&store, &folder).await.unwrap();
         fs::write(folder.path().with_file_name("meta.properties"), "").unwrap();
         let metadata = folder.path().with_file_name("__cluster_metadata-0");
@@ -288,10 +283,8 @@ async fn a_followers_log_start_cuts_the_bucket_only_if_retention_cannot_have_mov
 
 #[tokio::test(start_paused = true)]
 async fn a_partition_that_retention_emptied_is_tiered_as_an_empty_log() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[500, 500], &[(3, 500)]),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[500, 500], &[(3, 500)]);
     assert!(upload(&store, &folder).await.unwrap().warnings.is_empty());
     let log = stack(&store).log("orders-0").await.unwrap();
     assert_eq!(extent(&log).await, 500..500);
@@ -372,10 +365,8 @@ async fn nothing_is_tiered_before_a_broker_has_checkpointed_the_high_watermark()
 
 #[tokio::test(start_paused = true)]
 async fn nothing_is_tiered_from_the_high_watermark_on() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 5, 20, 25], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 5, 20, 25], ONE_EPOCH);
     folder.set_high_watermark(12);
     let report = upload(&store, &folder).await.unwrap();
     assert_eq!(
@@ -398,7 +389,8 @@ async fn nothing_is_tiered_from_the_high_watermark_on() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_folder_that_rolls_while_it_is_listed_loses_no_segment() {
     let folder = Arc::new(Folder::orders(&Vec::from_iter(0..=300), ONE_EPOCH));
-    let (store, opened) = (TestStore::default(), folder.open().await);
+    let store = TestStore::default();
+    let opened = folder.open().await;
     let tiering = Tiering::new(&open(&store).await);
     let own = folder.clone();
     let broker = std::thread::spawn(move || {
@@ -422,11 +414,13 @@ async fn only_the_bytes_that_were_checked_get_a_manifest() {
     const PART: usize = 8 << 20;
     // A swap leaves the open file as it was; a write in place does not.
     for swapped in [true, false] {
-        let (store, folder) = (TestStore::default(), Folder::orders(&[], ONE_EPOCH));
+        let store = TestStore::default();
+        let folder = Folder::orders(&[], ONE_EPOCH);
         let original = [record(0, &"x".repeat(PART)), record(1, "last")];
         folder.append(0, &original);
         folder.append(2, &[]);
-        let (path, once) = (folder.file(0, "log"), AtomicBool::new(true));
+        let path = folder.file(0, "log");
+        let once = AtomicBool::new(true);
         let mut other = joined(&original);
         other[PART + 10] ^= 1;
         store.set_rule(move |request| {
@@ -456,7 +450,8 @@ async fn an_upload_that_races_retention_brings_nothing_back() {
         let store = TestStore::default().with_pages(12);
         upload(&store, &folder).await.unwrap();
         let store = store.with_first_byte(LATENCY);
-        let (log, tiering) = (open(&store).await, Tiering::new(&open(&store).await));
+        let log = open(&store).await;
+        let tiering = Tiering::new(&open(&store).await);
         let late = async {
             sleep(delay * LATENCY).await;
             upload(&store, &folder).await.unwrap()
@@ -480,10 +475,12 @@ async fn an_upload_that_races_retention_brings_nothing_back() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn overlapping_uploads_to_a_folder_store_do_not_harm_each_other() {
-    let (dir, folder) = (tempfile::tempdir().unwrap(), Folder::orders(&[], ONE_EPOCH));
+    let dir = tempfile::tempdir().unwrap();
+    let folder = Folder::orders(&[], ONE_EPOCH);
     folder.append(0, &[record(0, &"x".repeat(9 << 20))]);
     folder.append(1, &[]);
-    let (store, opened) = (dir.path().to_str().unwrap(), folder.open().await);
+    let store = dir.path().to_str().unwrap();
+    let opened = folder.open().await;
     let upload = async |rate| {
         let options = segue::storage::StoreOptions::default().upload_rate(rate);
         let bucket = segue::storage::Bucket::open(store, &options).await?;
@@ -599,10 +596,8 @@ async fn replicas_that_disagree_on_an_epoch_within_a_gap_are_one_timeline() {
         assert_eq!(keys(&store.objects()).await, before, "{order:?}");
 
         let grown = &folders[order[2]];
-        let (copy, mut expected) = (
-            Folder::new("orders-0"),
-            stored_batches(folders[order[0]].path()),
-        );
+        let copy = Folder::new("orders-0");
+        let mut expected = stored_batches(folders[order[0]].path());
         super::fixtures::copy_folder(grown.path(), copy.path());
         copy.append(45, &batches(45..50, TRUE));
         expected.extend(batches(45..50, TRUE));
@@ -667,7 +662,8 @@ async fn odd_timestamps_hold_up_neither_retention_nor_a_read_by_time() {
     unstated[35..43].fill(0xff);
     let crc = crc_fast::crc32_iscsi(&unstated[21..]);
     unstated[17..21].copy_from_slice(&crc.to_be_bytes());
-    let (store, folder) = (TestStore::default(), Folder::orders(&[0, 1], ONE_EPOCH));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 1], ONE_EPOCH);
     folder.append_bytes(1, &unstated);
     folder.append(
         2,
@@ -704,7 +700,8 @@ async fn stored_bytes(store: &TestStore) -> usize {
 
 #[tokio::test(start_paused = true)]
 async fn neither_short_lived_producers_nor_a_growing_segment_double_the_store() {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[], ONE_EPOCH));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[], ONE_EPOCH);
     for first in (0..20_000).step_by(200) {
         let transaction = |id: i64| {
             let data =
@@ -724,7 +721,8 @@ async fn neither_short_lived_producers_nor_a_growing_segment_double_the_store() 
     upload_all(&store, &folder).await.unwrap();
     assert!(stored_bytes(&store).await < 2 * joined(&stored_batches(folder.path())).len());
 
-    let (store, folder) = (TestStore::default(), Folder::orders(&[], ONE_EPOCH));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[], ONE_EPOCH);
     for end in (100..=2000).step_by(100) {
         folder.append(0, &batches(end - 100..end, ONE_EPOCH));
         upload_all(&store, &folder).await.unwrap();
@@ -735,12 +733,11 @@ async fn neither_short_lived_producers_nor_a_growing_segment_double_the_store() 
 
 #[tokio::test(start_paused = true)]
 async fn a_file_that_ends_short_of_its_offsets_must_be_said_to_be_compacted() {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[0, 80], ONE_EPOCH));
-    let (tiering, file, epochs) = (
-        Tiering::new(&open(&store).await),
-        folder.file(0, "log"),
-        history(ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 80], ONE_EPOCH);
+    let tiering = Tiering::new(&open(&store).await);
+    let file = folder.file(0, "log");
+    let epochs = history(ONE_EPOCH);
     assert_fails(
         tiering.upload_segment(&file, 0..=99, &epochs).await,
         ErrorKind::InvalidInput,
@@ -788,11 +785,10 @@ async fn segments_go_up_and_are_deleted_side_by_side_and_appear_in_order() {
 
 #[tokio::test(start_paused = true)]
 async fn a_folder_has_news_only_when_a_segment_has_closed_and_is_committed() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 20, 25], ONE_EPOCH),
-    );
-    let (tiering, opened) = (Tiering::new(&open(&store).await), folder.open().await);
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 20, 25], ONE_EPOCH);
+    let tiering = Tiering::new(&open(&store).await);
+    let opened = folder.open().await;
     folder.set_high_watermark(25);
     tiering.clone().dry_run(true).upload(&opened).await.unwrap();
     assert!(tiering.has_news(&opened).await.unwrap());
@@ -838,10 +834,8 @@ async fn a_dead_branch_with_no_live_segment_beside_it_goes_by_its_own_age() {
 
 #[tokio::test(start_paused = true)]
 async fn a_log_start_from_another_log_deletes_nothing() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 20, 40, 40], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 20, 40, 40], ONE_EPOCH);
     upload(&store, &folder).await.unwrap();
     folder.delete_records(1000);
     assert_warns(&upload(&store, &folder).await.unwrap(), "is ignored");
@@ -860,11 +854,11 @@ async fn a_log_start_from_another_log_deletes_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn uploads_retention_and_verification_can_be_spawned() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 20, 40], ONE_EPOCH),
-    );
-    let (segue, opened, file) = (stack(&store), folder.open().await, folder.file(20, "log"));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 20, 40], ONE_EPOCH);
+    let segue = stack(&store);
+    let opened = folder.open().await;
+    let file = folder.file(20, "log");
     let all = async move {
         let log = segue.log_by_id(partition()).await?;
         let tiering = Tiering::new(&log);

@@ -107,7 +107,8 @@ async fn a_stream_follows_a_fork_ahead_of_it_and_fails_at_one_behind_it() {
     let store = TestStore::default();
     put(&store, 0..200, ONE_EPOCH).await;
     let log = open(&store).await;
-    let (mut before, mut past) = (log.batches(100), log.batches(160));
+    let mut before = log.batches(100);
+    let mut past = log.batches(160);
     assert_eq!(before.try_next().await.unwrap(), Some(batch(100..105, 0)));
     assert_eq!(past.try_next().await.unwrap(), Some(batch(160..165, 0)));
 
@@ -137,7 +138,8 @@ async fn caught_up_below_the_start_and_beyond_the_end_are_distinct() {
 async fn a_page_has_the_batches_that_fit_and_at_least_one() {
     let store = TestStore::default();
     put(&store, 0..100, ONE_EPOCH).await;
-    let (log, three) = (open(&store).await, batches(10..25, ONE_EPOCH));
+    let log = open(&store).await;
+    let three = batches(10..25, ONE_EPOCH);
     let size = joined(&three).len();
 
     for (max_bytes, count) in [(0, 1), (size - 1, 2), (size, 3), (size + 1, 3)] {
@@ -191,7 +193,8 @@ async fn a_read_goes_on_when_segments_are_replaced_under_it() {
 
 #[tokio::test(start_paused = true)]
 async fn small_reads_with_an_empty_index_download_and_scan_each_byte_once() {
-    let (store, all) = (TestStore::default(), batches(0..2000, ONE_EPOCH));
+    let store = TestStore::default();
+    let all = batches(0..2000, ONE_EPOCH);
     let segment = put_batches(&store, 0..2000, ONE_EPOCH, &all, Vec::new()).await;
     let spy = Spy::on(stack(&store));
 

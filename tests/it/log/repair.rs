@@ -32,9 +32,10 @@ async fn damage_that_a_listing_shows_is_repaired_at_once_and_the_rest_on_request
         );
         let mut bytes = get_object(&store.objects(), &object).await.to_vec();
         *bytes.last_mut().unwrap() ^= 1;
-        match flipped {
-            true => put_object(&store.objects(), &object, bytes).await,
-            false => delete_object(&store.objects(), &object).await,
+        if flipped {
+            put_object(&store.objects(), &object, bytes).await
+        } else {
+            delete_object(&store.objects(), &object).await
         }
 
         let report = upload(&store, &folder).await.unwrap();
@@ -103,10 +104,8 @@ async fn what_is_left_of_a_damaged_segment_tells_another_log_from_its_own() {
 
 #[tokio::test(start_paused = true)]
 async fn a_folder_with_a_file_missing_does_not_replace_a_damaged_segment() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 20, 40, 40], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 20, 40, 40], ONE_EPOCH);
     let whole = Folder::orders(&[0, 40, 40], ONE_EPOCH);
     let tiered = upload(&store, &whole).await.unwrap().uploaded;
     flip_last_bit(&store, &key(&tiered[0], LOG)).await;
@@ -128,7 +127,8 @@ async fn a_folder_with_a_file_missing_does_not_replace_a_damaged_segment() {
 #[tokio::test(start_paused = true)]
 async fn a_file_that_was_missing_when_its_offsets_were_tiered_is_put_back() {
     let whole = || Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH);
-    let (store, folder) = (TestStore::default(), whole());
+    let store = TestStore::default();
+    let folder = whole();
     folder.remove_segment(20);
     upload(&store, &folder).await.unwrap_err();
 
@@ -178,7 +178,8 @@ async fn an_aborted_record_is_not_put_back_before_a_segment_that_has_lost_its_ma
 #[tokio::test(start_paused = true)]
 async fn a_damaged_partition_record_is_written_again() {
     for borders in [&[500, 500][..], &[500, 520, 520]] {
-        let (store, folder) = (TestStore::default(), Folder::orders(borders, &[(3, 500)]));
+        let store = TestStore::default();
+        let folder = Folder::orders(borders, &[(3, 500)]);
         upload(&store, &folder).await.unwrap();
         for object in keys(&store.objects())
             .await

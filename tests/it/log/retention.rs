@@ -23,10 +23,8 @@ async fn expire(
     what: &str,
 ) -> Vec<(i64, i64)> {
     let log = open_uncached(store, &partition()).await;
-    let (mut before, expired) = (
-        extent(&log).await,
-        log.expired_segments(retention).await.unwrap(),
-    );
+    let mut before = extent(&log).await;
+    let expired = log.expired_segments(retention).await.unwrap();
     for (index, segment) in expired.iter().enumerate() {
         let later = Vec::from_iter(
             expired[index + 1..]
@@ -49,10 +47,8 @@ async fn expire(
             "{what}: {outcome:?}"
         );
         store.heal();
-        let (now, what) = (
-            extent(&log).await,
-            format!("{what}, {retention:?}, after {segment}"),
-        );
+        let now = extent(&log).await;
+        let what = format!("{what}, {retention:?}, after {segment}");
         assert!(!log.segments().await.unwrap().contains(segment), "{what}");
         assert!(
             now.start >= before.start && now.end == before.end,
@@ -113,14 +109,16 @@ async fn retention_by_time_stops_at_the_first_segment_with_a_young_record() {
 #[tokio::test(start_paused = true)]
 async fn any_log_of_three_leaders_stays_whole() {
     for seed in 0..12 {
-        let (mut rng, store) = (SmallRng::seed_from_u64(seed), TestStore::default());
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let store = TestStore::default();
         let mut steps = |most: i64| 5 * rng.random_range::<i64, _>(1..=most);
         let first_fork = steps(6);
         let live = [(0, 0), (1, first_fork), (2, first_fork + steps(6))];
         for leader in 0..live.len() {
             // Each starts at or before its epoch, and tiers past where the next one takes over.
             let takeover = live.get(leader + 1).unwrap_or(&live[leader]).1;
-            let (mut base, end) = ((live[leader].1 + 5 - steps(3)).max(0), takeover + steps(4));
+            let mut base = (live[leader].1 + 5 - steps(3)).max(0);
+            let end = takeover + steps(4);
             while base < end {
                 let next = base + steps(4);
                 put(&store, base..next, &live[..=leader]).await;
@@ -158,7 +156,8 @@ async fn listing_the_expired_segments_deletes_nothing() {
 async fn interrupted_retention_is_finished_by_a_second_call() {
     let store = TestStore::default();
     let segments = put_all(&store, &[0, 100, 200, 300], ONE_EPOCH).await;
-    let (log, id) = (open(&store).await, segments[1].id().to_string());
+    let log = open(&store).await;
+    let id = segments[1].id().to_string();
     store.inject(Fault::Denied, usize::MAX, move |request| {
         request.key.contains(&id) && !request.key.ends_with(MANIFEST)
     });

@@ -29,7 +29,8 @@ async fn parts(store: &TestStore) -> Vec<String> {
 #[tokio::test(start_paused = true)]
 async fn the_first_record_waits_for_two_pages_and_the_end_for_all() {
     let store = tiered().await;
-    let (lists, manifests) = (store.count(Operation::List), store.gets(MANIFEST).len());
+    let lists = store.count(Operation::List);
+    let manifests = store.gets(MANIFEST).len();
 
     let log = open(&store).await;
     assert_eq!(store.count(Operation::List) - lists, 2);
@@ -55,9 +56,10 @@ async fn a_summary_that_is_gone_or_damaged_changes_nothing_and_is_written_again(
         for part in parts(&store).await {
             let mut bytes = get_object(&store.objects(), &part).await.to_vec();
             bytes[100] ^= 1;
-            match damaged {
-                true => put_object(&store.objects(), &part, bytes).await,
-                false => delete_object(&store.objects(), &part).await,
+            if damaged {
+                put_object(&store.objects(), &part, bytes).await
+            } else {
+                delete_object(&store.objects(), &part).await
             }
         }
         assert_eq!(open(&store).await.segments().await.unwrap(), segments);
@@ -101,7 +103,8 @@ async fn keeping_it_current_costs_a_few_rows_a_segment_and_retention_takes_its_p
     const SEGMENTS: usize = 500;
     let store = TestStore::default().with_pages(1000);
     let folder = Folder::orders(&Vec::from_iter(0..=SEGMENTS as i64), ONE_EPOCH);
-    let (log, epochs) = (open(&store).await, history(ONE_EPOCH));
+    let log = open(&store).await;
+    let epochs = history(ONE_EPOCH);
     let tiering = Tiering::new(&log);
     for offset in 0..SEGMENTS as i64 {
         tiering

@@ -30,12 +30,11 @@ fn batches(offsets: Range<i64>, epochs: Epochs<'_>) -> Vec<Batch> {
 /// Tiers a segment behind the back of any open log.
 async fn upload(store: &TestStore, offsets: Range<i64>, epochs: Epochs<'_>) {
     let bytes = [tested_header(), &joined(&batches(offsets.clone(), epochs))].concat();
-    let (file, tiering) = (
-        tempfile::NamedTempFile::new().unwrap(),
-        Tiering::new(&open(store).await),
-    );
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let tiering = Tiering::new(&open(store).await);
     std::fs::write(&file, bytes).unwrap();
-    let (offsets, history) = (offsets.start..=offsets.end - 1, history(epochs));
+    let offsets = offsets.start..=offsets.end - 1;
+    let history = history(epochs);
     tiering
         .upload_segment(&file, offsets, &history)
         .await
@@ -109,10 +108,14 @@ async fn no_offset_is_lost_or_repeated_while_segments_are_tiered_and_deleted() {
     const EPOCHS: Epochs<'static> = &[(0, 0), (3, 35), (4, 90)];
     const SEGMENT: i64 = 20;
     for seed in 0..8 {
-        let (mut rng, store) = (SmallRng::seed_from_u64(seed), TestStore::default());
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let store = TestStore::default();
         let folder = Folder::orders(&[0, 0], EPOCHS);
         let log = join(&folder, &store).await;
-        let (mut local_start, mut end, mut offset, mut read) = (0, 0, 0, Vec::new());
+        let mut local_start = 0;
+        let mut end = 0;
+        let mut offset = 0;
+        let mut read = Vec::new();
         for _ in 0..60 {
             match rng.random_range(0..6_u32) {
                 0 | 1 => {
@@ -145,10 +148,8 @@ async fn no_offset_is_lost_or_repeated_while_segments_are_tiered_and_deleted() {
 
 #[tokio::test(start_paused = true)]
 async fn files_unlinked_before_the_local_start_moves_are_read_from_the_cold_tier() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 20, 40, 60], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 20, 40, 60], ONE_EPOCH);
     let view = LogView::new(0..60, history(ONE_EPOCH));
     let host = host(&folder, Some(view)).await;
     let logs = [
@@ -171,7 +172,8 @@ async fn files_unlinked_before_the_local_start_moves_are_read_from_the_cold_tier
 
 #[tokio::test(start_paused = true)]
 async fn retention_that_passes_a_reader_is_an_error_with_the_lost_range() {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[200, 250], ONE_EPOCH));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[200, 250], ONE_EPOCH);
     put_all(&store, &[0, 100, 200], ONE_EPOCH).await;
     let cold = open_uncached(&store, &partition()).await;
     let log = TieredLog::new(local(&folder).await, cold).unwrap();
@@ -196,7 +198,8 @@ async fn retention_that_passes_a_reader_is_an_error_with_the_lost_range() {
 
 #[tokio::test(start_paused = true)]
 async fn offsets_in_neither_tier_are_missing() {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[200, 250], ONE_EPOCH));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[200, 250], ONE_EPOCH);
     put(&store, 0..100, ONE_EPOCH).await;
     let log = join(&folder, &store).await;
 
@@ -207,10 +210,8 @@ async fn offsets_in_neither_tier_are_missing() {
 
 #[tokio::test(start_paused = true)]
 async fn the_hot_logs_history_cuts_a_dead_tail_that_the_bucket_does_not_know_of() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[150, 250], &[(1, 150)]),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[150, 250], &[(1, 150)]);
     put(&store, 0..200, ONE_EPOCH).await;
 
     assert_eq!(
@@ -221,7 +222,8 @@ async fn the_hot_logs_history_cuts_a_dead_tail_that_the_bucket_does_not_know_of(
 
 #[tokio::test(start_paused = true)]
 async fn an_empty_folder_with_no_checkpoint_does_not_revive_a_dead_branch() {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[200, 200], FORKED));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[200, 200], FORKED);
     folder.remove_all(CHECKPOINT);
     put(&store, 0..200, ONE_EPOCH).await;
     put(&store, 150..200, FORKED).await;
@@ -234,7 +236,8 @@ async fn an_empty_folder_with_no_checkpoint_does_not_revive_a_dead_branch() {
 
 #[tokio::test(start_paused = true)]
 async fn while_the_catalog_loads_hot_reads_work_and_cold_ones_wait() {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[100, 150], ONE_EPOCH));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[100, 150], ONE_EPOCH);
     put(&store, 0..100, ONE_EPOCH).await;
     let view = LogView::new(0..150, history(ONE_EPOCH)).with_local_start(100);
     let host = host(&folder, Some(view)).await;

@@ -17,10 +17,8 @@ use crate::support::store::{Fault, Operation, TestStore};
 
 #[tokio::test(start_paused = true)]
 async fn the_active_segment_is_left_out_unless_it_is_asked_for() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 100, 200, 250], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 100, 200, 250], ONE_EPOCH);
 
     let report = upload(&store, &folder).await.unwrap();
     assert_eq!(spans(&report.uploaded), [(0, 100), (100, 200)]);
@@ -33,10 +31,8 @@ async fn the_active_segment_is_left_out_unless_it_is_asked_for() {
 
 #[tokio::test(start_paused = true)]
 async fn a_second_run_writes_nothing() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 100, 200, 250], FORKED),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 100, 200, 250], FORKED);
     upload_all(&store, &folder).await.unwrap();
     let before = store.requests().len();
 
@@ -53,10 +49,8 @@ async fn a_second_run_writes_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn an_interrupted_run_is_finished_with_no_duplicates_or_orphans() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 100, 200, 200], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 100, 200, 200], ONE_EPOCH);
     store.inject(Fault::Denied, usize::MAX, |request| {
         request.key.contains("00000000000000000100-") && request.key.ends_with(MANIFEST)
     });
@@ -154,10 +148,8 @@ async fn a_fork_at_or_before_the_start_of_the_folders_history_is_warned_of() {
 
 #[tokio::test(start_paused = true)]
 async fn an_active_segment_that_has_grown_is_uploaded_again_and_read_once() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 100, 130], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 100, 130], ONE_EPOCH);
     upload_all(&store, &folder).await.unwrap();
     folder.append(100, &batches(130..170, ONE_EPOCH));
 
@@ -182,10 +174,8 @@ async fn an_active_segment_that_has_grown_is_uploaded_again_and_read_once() {
 
 #[tokio::test(start_paused = true)]
 async fn what_retention_took_is_not_uploaded_again() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 100, 200, 200], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 100, 200, 200], ONE_EPOCH);
     upload(&store, &folder).await.unwrap();
     open(&store)
         .await
@@ -199,10 +189,8 @@ async fn what_retention_took_is_not_uploaded_again() {
 
 #[tokio::test(start_paused = true)]
 async fn rebuilt_indexes_are_sparse_and_true() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[100, 700, 700], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[100, 700, 700], ONE_EPOCH);
     let segment = upload(&store, &folder).await.unwrap().uploaded.remove(0);
 
     let index = store
@@ -233,10 +221,8 @@ async fn rebuilt_indexes_are_sparse_and_true() {
 
 #[tokio::test(start_paused = true)]
 async fn progress_is_reported_and_the_broker_id_recorded() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 100, 200, 200], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 100, 200, 200], ONE_EPOCH);
     let calls = Arc::new(Mutex::new(Vec::new()));
     let own = calls.clone();
     let tiering = Tiering::new(&open(&store).await).broker_id(7);
@@ -256,7 +242,8 @@ async fn progress_is_reported_and_the_broker_id_recorded() {
 
 #[tokio::test(start_paused = true)]
 async fn another_partitions_folder_is_refused() {
-    let (store, folder) = (TestStore::default(), Folder::of_kafka("epochs-0"));
+    let store = TestStore::default();
+    let folder = Folder::of_kafka("epochs-0");
     let outcome = Tiering::new(&open(&store).await)
         .upload(&folder.open().await)
         .await;
@@ -265,8 +252,10 @@ async fn another_partitions_folder_is_refused() {
 
 #[tokio::test(start_paused = true)]
 async fn a_segment_file_that_contradicts_the_given_history_is_refused() {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[0, 200], ONE_EPOCH));
-    let (tiering, forked) = (Tiering::new(&open(&store).await), history(FORKED));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 200], ONE_EPOCH);
+    let tiering = Tiering::new(&open(&store).await);
+    let forked = history(FORKED);
 
     let outcome = tiering
         .upload_segment(folder.file(0, "log"), 0..=199, &forked)
@@ -278,8 +267,10 @@ async fn a_segment_file_that_contradicts_the_given_history_is_refused() {
 
 #[tokio::test(start_paused = true)]
 async fn tiering_a_segment_file_again_is_harmless() {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[0, 200], FORKED));
-    let (file, forked) = (folder.file(0, "log"), history(FORKED));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 200], FORKED);
+    let file = folder.file(0, "log");
+    let forked = history(FORKED);
     let tiering = Tiering::new(&open(&store).await);
     let first = tiering
         .upload_segment(&file, 0..=199, &forked)

@@ -40,7 +40,8 @@ async fn requests_of_a_committed_fetch(count: i64) -> usize {
     let log = open_uncached(&store, &partition()).await;
     // Whether a manifest is still cached from the catalog's loading depends on their number.
     let requests = || store.requests().len() - store.gets(MANIFEST).len();
-    let (before, manifests) = (requests(), store.gets(MANIFEST).len());
+    let before = requests();
+    let manifests = store.gets(MANIFEST).len();
 
     let page = log.read(0, 1).await.unwrap();
     let aborted = log.aborted_transactions(0..page.next_offset).await.unwrap();
@@ -122,7 +123,8 @@ async fn segment_files_tiered_one_by_one_index_an_abort_whose_data_is_in_an_earl
         &[&[Plain, Data(1)], &[Plain], &[Abort(1), Plain]],
         ONE_EPOCH,
     );
-    let (store, epochs) = (TestStore::default(), history(ONE_EPOCH));
+    let store = TestStore::default();
+    let epochs = history(ONE_EPOCH);
     for span in [0..=1, 2..=2, 3..=4] {
         // A new log each time, so that only the bucket knows what is open.
         let tiering = Tiering::new(&open(&store).await);

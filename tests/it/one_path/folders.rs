@@ -45,7 +45,8 @@ pub async fn a_topic_that_gains_an_id_stays_one_log(mut site: Site) {
         site.restart();
         site.tier(&disk).await.unwrap();
 
-        let (end, segue) = (borders[borders.len() - 1], site.segue());
+        let end = borders[borders.len() - 1];
+        let segue = site.segue();
         assert_eq!(site.read().await.unwrap(), batches(0..end, ONE_EPOCH));
         let by_id = segue
             .log_by_id(disk.open().await.partition().clone())
@@ -55,10 +56,8 @@ pub async fn a_topic_that_gains_an_id_stays_one_log(mut site: Site) {
         assert_eq!(segue.bucket().partitions(None).await.unwrap().len(), 1);
     }
 
-    let (with_id, at) = (
-        partition().name().clone().with_id(Uuid::from_u128(7)),
-        Position::at(20),
-    );
+    let with_id = partition().name().clone().with_id(Uuid::from_u128(7));
+    let at = Position::at(20);
     let state = site.state().await;
     drop(
         state
@@ -75,10 +74,8 @@ pub async fn a_topic_that_gains_an_id_stays_one_log(mut site: Site) {
 }
 
 pub async fn a_linked_folder_has_the_checkpoints_beside_the_link(mut site: Site) {
-    let (real, link) = (
-        Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH),
-        Folder::new("orders-0"),
-    );
+    let real = Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH);
+    let link = Folder::new("orders-0");
     fs::remove_dir(link.path()).unwrap();
     std::os::unix::fs::symlink(real.path(), link.path()).unwrap();
     link.set_high_watermark(40);
@@ -91,10 +88,8 @@ pub async fn a_linked_folder_has_the_checkpoints_beside_the_link(mut site: Site)
 
 pub async fn a_gap_is_compaction_only_where_the_cleaner_has_been(site: Site) {
     for (cleaned_below, is_lost) in [(20, true), (40, true), (60, false)] {
-        let (mut site, disk) = (
-            site.again(),
-            Folder::orders(&[0, 20, 40, 60, 80, 80], ONE_EPOCH),
-        );
+        let mut site = site.again();
+        let disk = Folder::orders(&[0, 20, 40, 60, 80, 80], ONE_EPOCH);
         disk.remove_segment(40);
         disk.set_cleaned_below(cleaned_below);
 

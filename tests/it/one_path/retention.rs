@@ -27,7 +27,8 @@ pub async fn an_old_history_hides_no_young_record(mut site: Site) {
 pub async fn a_deposed_leader_gives_up_no_record(mut site: Site) {
     let disk = Folder::orders(&[0, 100, 250, 250], FORKED);
     site.tier(&disk).await.unwrap();
-    let (log, before) = (site.log().await, keys(&site.objects()).await);
+    let log = site.log().await;
+    let before = keys(&site.objects()).await;
 
     log.set_history(history(ONE_EPOCH));
 
@@ -38,10 +39,8 @@ pub async fn a_deposed_leader_gives_up_no_record(mut site: Site) {
 }
 
 pub async fn a_cursor_holds_it_and_is_named(mut site: Site) {
-    let (disk, epochs) = (
-        Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH),
-        history(ONE_EPOCH),
-    );
+    let disk = Folder::orders(&[0, 20, 40, 60, 60], ONE_EPOCH);
+    let epochs = history(ONE_EPOCH);
     site.tier(&disk).await.unwrap();
     let state = site
         .state()
@@ -77,7 +76,8 @@ pub async fn a_cursor_on_a_dead_branch_holds_it_at_the_fork(mut site: Site) {
     site.tier(&Folder::orders(&[0, 100, 200, 200], ONE_EPOCH))
         .await
         .unwrap();
-    let (dead, at) = (history(ONE_EPOCH), Position::new(200, 0));
+    let dead = history(ONE_EPOCH);
+    let at = Position::new(200, 0);
     drop(
         site.state()
             .await

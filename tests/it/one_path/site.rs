@@ -92,7 +92,8 @@ impl Site {
 
     /// The cursors that are kept in its store.
     pub async fn state(&self) -> State {
-        let (folder, options) = (self.shell.path("store"), StoreOptions::default());
+        let folder = self.shell.path("store");
+        let options = StoreOptions::default();
         match self.entry {
             Some(_) => State::from_store(self.objects(), &options).unwrap(),
             None => State::open(folder.to_str().unwrap(), &options)
@@ -143,7 +144,8 @@ impl Site {
 
     /// Deletes an object of the segment at `base`.
     pub async fn lose(&self, base: i64, suffix: &str) {
-        let (objects, start) = (self.objects(), format!("/{base:020}-"));
+        let objects = self.objects();
+        let start = format!("/{base:020}-");
         let all = keys(&objects).await;
         let key = all
             .iter()

@@ -80,7 +80,8 @@ fn before_the_cleaner() -> (Folder, impl Fn(&Folder)) {
 
 pub async fn a_key_whose_tombstone_was_cleaned_before_it_was_tiered_is_gone(site: Site) {
     for restarts in [false, true] {
-        let (mut site, (disk, clean)) = (site.again(), before_the_cleaner());
+        let mut site = site.again();
+        let (disk, clean) = before_the_cleaner();
         site.is_compacted = true;
         site.tier(&disk).await.unwrap();
         assert_eq!(site.committed().await.unwrap(), [0, 1]);
@@ -97,7 +98,8 @@ pub async fn a_key_whose_tombstone_was_cleaned_before_it_was_tiered_is_gone(site
 
 pub async fn a_key_that_was_cleaned_for_a_dead_branchs_sake_comes_back(site: Site) {
     for restarts in [false, true] {
-        let (mut site, (disk, clean)) = (site.again(), before_the_cleaner());
+        let mut site = site.again();
+        let (disk, clean) = before_the_cleaner();
         site.is_compacted = true;
         clean(&disk);
         site.tier(&disk).await.unwrap();
@@ -142,10 +144,8 @@ async fn cleaned_before_a_fork(site: &mut Site, last: i64) -> Folder {
     site.restart();
 
     let epochs = &[(0, 0), (1, 5)];
-    let (next, all) = (
-        Folder::orders(&[], epochs),
-        [&shared[..], &batches(5..6, epochs)].concat(),
-    );
+    let next = Folder::orders(&[], epochs);
+    let all = [&shared[..], &batches(5..6, epochs)].concat();
     let mut borders = vec![0, 2, 4, 5];
     borders.retain(|base| *base <= last);
     borders.push(6);
@@ -243,7 +243,8 @@ pub async fn deleted_records_are_not_served(mut site: Site) {
 pub async fn a_transaction_is_followed_across_a_change_of_replica(site: Site) {
     for has_snapshots in [false, true] {
         let log = || {
-            let (first, second) = ([Plain, Data(1), Data(2)], [Data(1), Plain]);
+            let first = [Plain, Data(1), Data(2)];
+            let second = [Data(1), Plain];
             written(
                 &[
                     &first,
@@ -254,7 +255,9 @@ pub async fn a_transaction_is_followed_across_a_change_of_replica(site: Site) {
                 ONE_EPOCH,
             )
         };
-        let (mut site, a, b) = (site.again(), log(), log());
+        let mut site = site.again();
+        let a = log();
+        let b = log();
         for base in [5, 7, 9] {
             a.remove_segment(base);
         }
@@ -315,10 +318,8 @@ pub async fn offsets_that_were_never_tiered_fail_it_until_they_are_accepted(mut 
     site.accept_holes().await;
     site.tier(&disk).await.unwrap();
 
-    let (after, rest) = (
-        keys(&site.objects()).await,
-        [batches(0..20, ONE_EPOCH), batches(40..80, ONE_EPOCH)],
-    );
+    let after = keys(&site.objects()).await;
+    let rest = [batches(0..20, ONE_EPOCH), batches(40..80, ONE_EPOCH)];
     assert!(before.iter().all(|key| after.contains(key)));
     assert_eq!(site.read().await.unwrap(), rest.concat());
     site.assert_sound().await;
@@ -326,10 +327,8 @@ pub async fn offsets_that_were_never_tiered_fail_it_until_they_are_accepted(mut 
 
 pub async fn a_missing_file_is_a_hole_until_it_is_repaired(site: Site) {
     for is_accepted in [false, true] {
-        let (mut site, disk) = (
-            site.again(),
-            Folder::orders(&[0, 20, 40, 60, 80, 80], ONE_EPOCH),
-        );
+        let mut site = site.again();
+        let disk = Folder::orders(&[0, 20, 40, 60, 80, 80], ONE_EPOCH);
         disk.remove_segment(40);
         assert_says(site.tier(&disk).await, "offsets 40 to 59");
         assert_says(site.read().await, "offsets 40 to 59");
@@ -375,10 +374,8 @@ pub async fn a_public_key_is_enough_after_compaction_a_fork_and_growth(mut site:
 }
 
 pub async fn a_fork_at_offset_0_is_like_any_other(mut site: Site) {
-    let (old, new) = (
-        Folder::orders(&[0, 20, 40, 40], ONE_EPOCH),
-        Folder::orders(&[0, 10, 10], &[(1, 0)]),
-    );
+    let old = Folder::orders(&[0, 20, 40, 40], ONE_EPOCH);
+    let new = Folder::orders(&[0, 10, 10], &[(1, 0)]);
     for disk in [&old, &new] {
         disk.set_topic_id(Uuid::from_u128(7));
         site.restart();
@@ -397,10 +394,8 @@ pub async fn a_fork_at_offset_0_is_like_any_other(mut site: Site) {
 }
 
 pub async fn a_partition_that_a_broker_tiered_is_refused(mut site: Site) {
-    let (disk, log) = (
-        Folder::orders(&[0, 20, 40], ONE_EPOCH),
-        site.segue().log_by_id(partition()).await,
-    );
+    let disk = Folder::orders(&[0, 20, 40], ONE_EPOCH);
+    let log = site.segue().log_by_id(partition()).await;
     Tiering::new(&log.unwrap())
         .broker_id(1)
         .upload(&disk.open().await)
@@ -442,7 +437,8 @@ pub async fn a_slow_sweep_cannot_hit_a_new_upload(mut site: Site) {
         request.operation == Operation::Delete
     });
 
-    let (sweeper, orders) = (site.segue(), partition());
+    let sweeper = site.segue();
+    let orders = partition();
     let (swept, tiered) = tokio::join!(sweeper.delete_orphans(&orders, secs(24 * 3600)), async {
         sleep(secs(1)).await;
         site.tier(&disk).await
@@ -455,9 +451,11 @@ pub async fn a_slow_sweep_cannot_hit_a_new_upload(mut site: Site) {
 
 pub async fn a_manifest_that_lands_after_its_twin_has_swept_its_data_is_no_problem(site: Site) {
     for swept in [LOG, INDEXES] {
-        let (mut site, disk) = (site.again(), Folder::orders(&[0, 20, 20], ONE_EPOCH));
+        let mut site = site.again();
+        let disk = Folder::orders(&[0, 20, 20], ONE_EPOCH);
         site.tier(&disk).await.unwrap();
-        let (objects, loser) = (site.objects(), site.log().await.segments().await.unwrap());
+        let objects = site.objects();
+        let loser = site.log().await.segments().await.unwrap();
         let mut late = Vec::new();
         for suffix in [LOG, INDEXES, MANIFEST].into_iter().filter(|s| *s != swept) {
             let key = key(&loser[0], suffix);
@@ -531,7 +529,8 @@ pub async fn filling_an_earlier_releases_hole_brings_no_record_back(mut site: Si
     site.tier(&disk).await.unwrap();
     assert_eq!(site.committed().await.unwrap(), [0, 3]);
 
-    let (mut site, (disk, _)) = (site.again(), before_the_cleaner());
+    let mut site = site.again();
+    let (disk, _) = before_the_cleaner();
     put_without_notes(&site, 0..2, &[keyed(0, "kept", Some("v"))]).await;
     put_without_notes(&site, 2..4, &[keyed(3, "other", Some("v"))]).await;
     site.lose(0, LOG).await;

@@ -36,7 +36,8 @@ impl Broker {
     }
 
     async fn start_with(store: &TestStore, cluster: &str, options: &StoreOptions) -> Self {
-        let (disk, mut state) = (Folder::new("orders-0"), BrokerState::default());
+        let disk = Folder::new("orders-0");
+        let mut state = BrokerState::default();
         disk.set_topic_id(partition().topic_id());
         state.cluster_id = Some(cluster.to_owned());
         state.log_dirs = vec![disk.path().parent().unwrap().to_owned()];

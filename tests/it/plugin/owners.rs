@@ -23,7 +23,8 @@ async fn owner(store: &TestStore) -> Option<String> {
 
 #[tokio::test(start_paused = true)]
 async fn an_old_cluster_neither_adds_nor_deletes_after_a_restore_and_says_why() {
-    let (store, mut metrics) = (TestStore::default(), Metrics::capture());
+    let store = TestStore::default();
+    let mut metrics = Metrics::capture();
     let mut old = Broker::start(&store, "old").await;
     let segments = old.fill(2).await;
     let new = restore(&store, |r| r.take_over(true))
@@ -142,7 +143,8 @@ async fn a_cluster_from_a_read_only_restore_writes_nothing_even_where_there_is_n
 #[tokio::test(start_paused = true)]
 async fn a_mistaken_restore_is_undone_and_so_is_undoing_it() {
     let store = TestStore::default();
-    let (bucket, live) = (store.bucket(), Broker::start(&store, "live").await);
+    let bucket = store.bucket();
+    let live = Broker::start(&store, "live").await;
     live.fill(2).await;
     let id = restore(&store, |r| r.take_over(true))
         .await
@@ -181,7 +183,8 @@ async fn a_mistaken_restore_is_undone_and_so_is_undoing_it() {
 #[tokio::test(start_paused = true)]
 async fn a_damaged_owner_record_stops_writes_until_the_owner_is_set() {
     let store = TestStore::default();
-    let (mut broker, objects) = (Broker::start(&store, "a").await, store.objects());
+    let mut broker = Broker::start(&store, "a").await;
+    let objects = store.objects();
     broker.fill(1).await;
     let key = keys(&objects)
         .await
@@ -258,7 +261,8 @@ async fn a_cluster_never_loses_its_own_segments_to_an_earlier_attempt_at_its_res
         take_over(&store, 2).await,
         take_over(&store, 1).await,
     ];
-    let (bucket, id) = (store.bucket(), &ids[0]);
+    let bucket = store.bucket();
+    let id = &ids[0];
     assert!(ids[1] != *id && ids[2] == *id);
     Broker::start(&store, id)
         .await
@@ -289,7 +293,8 @@ async fn a_cluster_never_loses_its_own_segments_to_an_earlier_attempt_at_its_res
 #[tokio::test(start_paused = true)]
 async fn an_interrupted_change_of_owner_stops_writes_until_it_is_finished() {
     let store = TestStore::default();
-    let (bucket, live) = (store.bucket(), Broker::start(&store, "live").await);
+    let bucket = store.bucket();
+    let live = Broker::start(&store, "live").await;
     live.fill(2).await;
     let mistake = Broker::start(&store, &take_over(&store, 1).await).await;
     mistake.copy_on(20..40, RESTORED).await.unwrap();
@@ -309,10 +314,8 @@ async fn an_interrupted_change_of_owner_stops_writes_until_it_is_finished() {
 
 #[tokio::test(start_paused = true)]
 async fn a_restored_topic_is_left_alone_by_whoever_is_not_known_to_have_had_it() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 10, 20, 20], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 10, 20, 20], ONE_EPOCH);
     upload(&store, &folder).await.unwrap();
     let id = take_over(&store, 1).await;
     let before = keys(&store.objects()).await;

@@ -146,7 +146,8 @@ async fn a_copy_and_a_delete_each_take_at_most_three_more_requests_and_opening_t
         settle().await;
     }
     let copying = extra();
-    let (manifests, _log) = (store.gets(MANIFEST).len(), open(&store).await);
+    let manifests = store.gets(MANIFEST).len();
+    let _log = open(&store).await;
     assert_eq!(store.gets(MANIFEST).len(), manifests);
     let before = extra();
     for segment in &segments {

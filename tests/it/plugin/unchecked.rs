@@ -19,7 +19,8 @@ use crate::support::store::TestStore;
 /// The second of two segments. Its batches are 2 KiB apart, so every third is indexed. One of its aborts began in
 /// the first.
 async fn stored() -> (TestStore, Segment) {
-    let (store, folder) = (TestStore::default(), Folder::orders(&[], ONE_EPOCH));
+    let store = TestStore::default();
+    let folder = Folder::orders(&[], ONE_EPOCH);
     for offset in 0..20 {
         let data = BatchBuilder::new(offset, 0).record(timestamp(offset), None, Some(&[0; 2000]));
         let batch = match offset {
@@ -56,7 +57,8 @@ async fn consume(plugin: &Plugin, segment: &Segment, offset: i64) -> Result<Vec<
         .await?;
     let mut offsets = Vec::new();
     while !bytes.is_empty() {
-        let (base, length) = (bytes.get_i64(), bytes.get_i32());
+        let base = bytes.get_i64();
+        let length = bytes.get_i32();
         bytes.advance(length as usize);
         offsets.extend((base >= offset).then_some(base));
     }
@@ -74,7 +76,8 @@ async fn aborts(plugin: &Plugin, segment: &Segment) -> Result<Vec<[i64; 3]>> {
 
 /// Whether any read fails. None may be wrong.
 async fn any_fails(store: &TestStore, segment: &Segment, bit: usize) -> bool {
-    let (plugin, mut fails) = (Plugin::start(stack(store)).await, false);
+    let plugin = Plugin::start(stack(store)).await;
+    let mut fails = false;
     let mut check = |outcome: Result<bool>, what: &str| match outcome {
         Ok(is_right) => assert!(is_right, "bit {bit}: {what}"),
         Err(error) => {
@@ -112,8 +115,10 @@ async fn any_fails(store: &TestStore, segment: &Segment, bit: usize) -> bool {
 async fn flip_each(suffix: &str, bits: impl Fn(&Bytes) -> Vec<usize>) {
     let (store, segment) = stored().await;
     assert!(!any_fails(&store, &segment, 0).await && verify(&store).await.problems.is_empty());
-    let (objects, key) = (store.objects(), key(&segment, suffix));
-    let (sound, mut failures) = (get_object(&objects, &key).await, 0);
+    let objects = store.objects();
+    let key = key(&segment, suffix);
+    let sound = get_object(&objects, &key).await;
+    let mut failures = 0;
     for bit in bits(&sound) {
         let mut damaged = sound.to_vec();
         damaged[bit / 8] ^= 1 << (bit % 8);

@@ -48,7 +48,8 @@ impl Reader {
             .fetch_log_segment(segment, next, 0, None)
             .await
             .unwrap();
-        let (wait, mut position) = (began.elapsed(), 0);
+        let wait = began.elapsed();
+        let mut position = 0;
         loop {
             let taken = take(&mut stream, segment, position, MIB).await;
             let done = position + taken == segment.size();
@@ -198,7 +199,8 @@ async fn a_lone_bounded_fetch_downloads_only_its_range() {
 #[tokio::test(start_paused = true)]
 async fn a_crossing_shows_in_the_metrics_and_spans() {
     const SIZE: u64 = 256 * KIB;
-    let (mut metrics, logs) = (Metrics::capture(), Logs::capture());
+    let mut metrics = Metrics::capture();
+    let logs = Logs::capture();
     let store = s3_like();
     let log = store.add_log(Layout::Kafka, 2, SIZE).await;
     let storage = prefetcher(&store);

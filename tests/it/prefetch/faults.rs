@@ -36,7 +36,8 @@ async fn a_caller_that_gives_up_and_asks_again_joins_the_first_get() {
 
 #[tokio::test(start_paused = true)]
 async fn a_hundred_dropped_reads_raise_no_error_and_leak_nothing() {
-    let (mut metrics, logs) = (Metrics::capture(), Logs::capture());
+    let mut metrics = Metrics::capture();
+    let logs = Logs::capture();
     let store = s3_like().with_pace(16 * KIB, ms(3));
     let log = store.add_log(Layout::Kafka, 2, 256 * KIB).await;
     let storage = prefetcher(&store);
@@ -294,8 +295,10 @@ async fn under_throttling_prefetch_backs_off_and_demand_goes_on() {
 async fn bodies_that_take_turns_on_a_full_link_are_not_taken_for_stalled() {
     // Each is silent for longer than a lone body may be, while the others move.
     let store = TestStore::default().with_pace(256 << 10, ms(900));
-    let (bucket, segment) = (store.bucket(), store.add(Layout::Plain, 0, MIB).await);
-    let (bucket, segment) = (&bucket, &segment);
+    let bucket = store.bucket();
+    let segment = store.add(Layout::Plain, 0, MIB).await;
+    let bucket = &bucket;
+    let segment = &segment;
     let read = |number: u64| async move {
         sleep(ms(45 * number)).await;
         bucket

@@ -21,7 +21,8 @@ use crate::support::{KIB, MIB, alive_tasks, assert_fails, ms, secs};
 
 /// Runs `work`, and checks every millisecond that no more than `budget` is held. Returns the most.
 async fn within_budget(storage: &Prefetcher, budget: u64, work: impl Future) -> u64 {
-    let (mut work, mut most) = (std::pin::pin!(work), 0);
+    let mut work = std::pin::pin!(work);
+    let mut most = 0;
     for _ in 0..60_000 {
         most = most.max(storage.stats().bytes_held);
         assert!(most <= budget, "{:?}", storage.stats());
@@ -83,7 +84,8 @@ async fn ten_readers_that_cancel_at_random_all_finish_on_a_budget_for_two_reques
         let readers = (0..10).map(|reader| async move {
             let mut rng = SmallRng::seed_from_u64(seed * 10 + reader);
             for _ in 0..4 {
-                let (number, start) = (rng.random_range(0..log.len()), rng.random_range(0..SIZE));
+                let number = rng.random_range(0..log.len());
+                let start = rng.random_range(0..SIZE);
                 let wait = ms(rng.random_range(0..400));
                 let fetch = read(storage, &log[number], log.get(number + 1), start, None);
                 if let Ok(length) = timeout(wait, fetch).await {
@@ -185,7 +187,8 @@ async fn a_segment_deleted_during_or_after_its_prefetch_is_not_served() {
 #[tokio::test(start_paused = true)]
 async fn forget_drops_all_that_is_cached_of_a_segment() {
     let store = s3_like();
-    let (storage, objects) = (prefetcher(&store), store.objects());
+    let storage = prefetcher(&store);
+    let objects = store.objects();
     let segment = store.add(Layout::Kafka, 0, 4).await;
     read_all(&storage, &segment).await.unwrap();
     read_index(&storage, &segment, IndexType::Offset)

@@ -51,13 +51,15 @@ async fn a_broken_body_is_not_resumed_from_another_version() {
 #[tokio::test(start_paused = true)]
 async fn a_body_that_cannot_be_resumed_takes_the_older_chunks_with_it() {
     let store = s3_like();
-    let (storage, segment) = (prefetcher(&store), fill(&store, 1).await);
+    let storage = prefetcher(&store);
+    let segment = fill(&store, 1).await;
     let first = storage.fetch_range(&segment, 0, Some(KIB)).await.unwrap();
     first.into_bytes().await.unwrap();
     settle().await;
 
     store.inject(Fault::CutBody(64 * KIB), 1, |_| true);
-    let (start, end) = (SIZE - 256 * KIB, None);
+    let start = SIZE - 256 * KIB;
+    let end = None;
     let broken = storage.fetch_range(&segment, start, end).await.unwrap();
     fill(&store, 2).await;
     assert_fails(broken.into_bytes().await.map(drop), Conflict, "overwritten");
@@ -68,7 +70,8 @@ async fn a_body_that_cannot_be_resumed_takes_the_older_chunks_with_it() {
 #[tokio::test(start_paused = true)]
 async fn cached_chunks_of_an_old_version_fail_one_fetch_and_are_dropped() {
     let store = s3_like();
-    let (storage, segment) = (prefetcher(&store), fill(&store, 1).await);
+    let storage = prefetcher(&store);
+    let segment = fill(&store, 1).await;
     let fetch = async |end| {
         let stream = storage.fetch_range(&segment, 0, end).await?;
         stream.into_bytes().await

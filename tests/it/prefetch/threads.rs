@@ -25,16 +25,21 @@ async fn readers_on_many_threads_get_their_own_bytes_while_buffers_are_reused() 
     let segue = Segue::new(store.bucket(), &PrefetchOptions::default().memory(BUDGET)).unwrap();
     let mut readers = JoinSet::new();
     for seed in 0..32 {
-        let (segue, segments, expected) = (segue.clone(), segments.clone(), expected.clone());
+        let segue = segue.clone();
+        let segments = segments.clone();
+        let expected = expected.clone();
         readers.spawn(async move {
-            let (mut rng, mut kept) = (SmallRng::seed_from_u64(seed), Vec::new());
-            let (mut index, mut position) = (0, SEGMENT);
+            let mut rng = SmallRng::seed_from_u64(seed);
+            let mut kept = Vec::new();
+            let mut index = 0;
+            let mut position = SEGMENT;
             for _ in 0..40 {
                 if position == SEGMENT || rng.random_bool(0.1) {
                     (index, position) = (rng.random_range(0..segments.len()), 0);
                 }
                 position = position.saturating_sub(rng.random_range(0..20_000));
-                let (segment, next) = (&segments[index], segments.get(index + 1));
+                let segment = &segments[index];
+                let next = segments.get(index + 1);
                 let mut stream = segue
                     .fetch_log_segment(segment, next, position, None)
                     .await

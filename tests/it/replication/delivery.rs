@@ -31,7 +31,8 @@ async fn batches_are_in_flight_together_in_log_order_and_within_the_limits() {
         AckLimits::new(4, u64::MAX),
         AckLimits::new(100, size * 9 / 2),
     ] {
-        let (rig, sink) = (Rig::new(80), Recorder::durable().with_latency(ms(100)));
+        let rig = Rig::new(80);
+        let sink = Recorder::durable().with_latency(ms(100));
         let (progress, took) = timed(run(rig.builder().limits(limits), &sink)).await;
         assert_eq!(took, ms(200));
         assert_eq!(sink.bases(), [0, 10, 20, 30, 40, 50, 60, 70]);
@@ -42,10 +43,8 @@ async fn batches_are_in_flight_together_in_log_order_and_within_the_limits() {
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_batch_is_sent_again_after_a_growing_pause_and_before_new_ones() {
-    let (rig, sink) = (
-        Rig::new(50),
-        failing(0, 3, Unavailable).with_latency(ms(10)),
-    );
+    let rig = Rig::new(50);
+    let sink = failing(0, 3, Unavailable).with_latency(ms(10));
     let builder = rig.builder().limits(AckLimits::new(3, u64::MAX));
     let (progress, took) = timed(run(builder, &sink)).await;
     assert_eq!(sink.bases(), [0, 10, 20, 0, 0, 0, 30, 40]);
@@ -80,11 +79,15 @@ async fn a_lost_acknowledgement_times_out_while_other_batches_flow() {
     // With the longer latency, some call is in flight at every moment.
     for latency in [ms(0), ms(250)] {
         let mut lost = false;
-        let sink = Recorder::answering(move |_| match std::mem::replace(&mut lost, true) {
-            false => Ok(Receipt::Deferred),
-            true => Ok(Receipt::Durable),
+        let sink = Recorder::answering(move |_| {
+            if std::mem::replace(&mut lost, true) {
+                Ok(Receipt::Durable)
+            } else {
+                Ok(Receipt::Deferred)
+            }
         });
-        let (rig, sink) = (Rig::new(0), sink.with_latency(latency));
+        let rig = Rig::new(0);
+        let sink = sink.with_latency(latency);
         let builder = rig.builder().ack_timeout(secs(1));
         let following = follow(builder, &sink, async |mut watcher| {
             for end in 1..=30 {
@@ -102,7 +105,8 @@ async fn a_lost_acknowledgement_times_out_while_other_batches_flow() {
 
 #[tokio::test(start_paused = true)]
 async fn a_quiet_spell_does_not_count_against_the_next_acknowledgement() {
-    let (rig, sink) = (Rig::new(0), Recorder::deferring());
+    let rig = Rig::new(0);
+    let sink = Recorder::deferring();
     let builder = rig.builder().ack_timeout(secs(5));
     let following = follow(builder, &sink, async |mut watcher| {
         sleep(secs(60)).await;
@@ -118,7 +122,8 @@ async fn a_quiet_spell_does_not_count_against_the_next_acknowledgement() {
 
 #[tokio::test(start_paused = true)]
 async fn the_rest_of_a_batch_is_delivered_after_a_cumulative_acknowledgement_and_a_restart() {
-    let (rig, sink) = (Rig::new(30), Recorder::deferring());
+    let rig = Rig::new(30);
+    let sink = Recorder::deferring();
     let first = follow(rig.builder(), &sink, async |mut watcher| {
         watcher.delivered(30).await;
         let second = sink.shipments().remove(1);
@@ -150,7 +155,8 @@ async fn what_compaction_removed_needs_no_acknowledgement() {
 
 #[tokio::test(start_paused = true)]
 async fn saves_are_coalesced_and_the_last_needs_no_further_batch() {
-    let (rig, sink) = (Rig::new(0), Recorder::durable());
+    let rig = Rig::new(0);
+    let sink = Recorder::durable();
     let following = follow(rig.builder(), &sink, async |mut watcher| {
         for end in 1..=100 {
             rig.log.append_to(end, 1);
@@ -166,7 +172,8 @@ async fn saves_are_coalesced_and_the_last_needs_no_further_batch() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stop_waits_for_calls_in_flight_then_flushes_and_saves() {
-    let (rig, sink) = (Rig::new(100), Recorder::durable().with_latency(secs(1)));
+    let rig = Rig::new(100);
+    let sink = Recorder::durable().with_latency(secs(1));
     let builder = rig.builder().limits(AckLimits::new(3, u64::MAX));
     let stopped = follow(builder, &sink, async |_| sleep(ms(10)).await);
     assert_eq!(stopped.await.unwrap().saved.offset, 30);
@@ -177,7 +184,8 @@ async fn a_stop_waits_for_calls_in_flight_then_flushes_and_saves() {
 
 #[tokio::test(start_paused = true)]
 async fn a_run_that_is_stopping_does_not_hold_up_the_buffers_other_readers() {
-    let (rig, sink) = (Rig::new(10), Recorder::durable().with_latency(secs(60)));
+    let rig = Rig::new(10);
+    let sink = Recorder::durable().with_latency(secs(60));
     let buffer = ReadBuffer::new(rig.log.clone());
     let builder = Replicator::builder(buffer.clone(), rig.state.clone(), CURSOR);
     let builder = builder.start_at(StartAt::Earliest).stop_timeout(secs(100));
@@ -197,7 +205,8 @@ async fn a_run_that_is_stopping_does_not_hold_up_the_buffers_other_readers() {
 
 #[tokio::test(start_paused = true)]
 async fn a_run_that_is_dropped_leaves_no_task_and_loses_nothing() {
-    let (rig, sink) = (Rig::new(100), Recorder::durable().with_latency(ms(700)));
+    let rig = Rig::new(100);
+    let sink = Recorder::durable().with_latency(ms(700));
     let builder = rig.builder().limits(AckLimits::new(2, u64::MAX));
     assert!(timeout(ms(1500), run(builder, &sink)).await.is_err());
     assert_eq!(alive_tasks(), 0);
@@ -211,7 +220,8 @@ async fn a_run_that_is_dropped_leaves_no_task_and_loses_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn a_retryable_read_error_ends_a_run_only_if_it_does_not_follow() {
-    let (rig, sink) = (Rig::new(20), Recorder::durable());
+    let rig = Rig::new(20);
+    let sink = Recorder::durable();
     rig.log.fail_reads(3, Unavailable);
     assert_fails(rig.catch_up(&sink).await, Unavailable, "told to fail");
     let following = follow(rig.builder(), &sink, async |mut watcher| {
@@ -223,7 +233,8 @@ async fn a_retryable_read_error_ends_a_run_only_if_it_does_not_follow() {
 
 #[tokio::test(start_paused = true)]
 async fn a_second_owner_fences_the_first() {
-    let (rig, sink) = (Rig::new(10), Recorder::durable());
+    let rig = Rig::new(10);
+    let sink = Recorder::durable();
     let first = follow(rig.builder(), &sink, async |mut watcher| {
         watcher.saved(10).await;
         rig.state
@@ -239,7 +250,8 @@ async fn a_second_owner_fences_the_first() {
 
 #[tokio::test(start_paused = true)]
 async fn a_follower_passes_deleted_records_on_although_the_log_is_idle() {
-    let (rig, sink) = (Rig::new(50), Recorder::durable());
+    let rig = Rig::new(50);
+    let sink = Recorder::durable();
     let script = async |mut watcher: super::Watcher| {
         watcher.saved(50).await;
         sleep(secs(10)).await;

@@ -73,10 +73,12 @@ impl Destination {
     /// Asserts that the folder is, byte for byte, what one undisturbed run makes of the log.
     pub(super) async fn assert_mirrors(&self, rig: &Rig, case: &str) {
         assert_eq!(self.batches(), rig.log.batches(), "{case}");
-        let (fresh, reference) = (Rig::new(0), Self::new());
+        let fresh = Rig::new(0);
+        let reference = Self::new();
         let fresh = fresh.over(rig.log.clone());
         fresh.catch_up(&reference.sink()).await.unwrap();
-        let (found, expected) = (self.files(), reference.files());
+        let found = self.files();
+        let expected = reference.files();
         assert_eq!(
             Vec::from_iter(found.keys()),
             Vec::from_iter(expected.keys()),
@@ -118,7 +120,8 @@ fn truncate(path: &Path, length: impl FnOnce(u64) -> u64) {
 
 #[tokio::test]
 async fn segments_indexes_and_snapshots_describe_the_batches() {
-    let (rig, to) = (transactional(), Destination::new());
+    let rig = transactional();
+    let to = Destination::new();
     rig.log.elect(3);
     rig.catch_up(&to.sink()).await.unwrap();
     assert_eq!(to.batches(), rig.log.batches());
@@ -127,19 +130,23 @@ async fn segments_indexes_and_snapshots_describe_the_batches() {
     assert!(segments.len() > 2);
     for (number, (base, batches)) in segments.iter().enumerate() {
         let read = |suffix: &str| fs::read(to.file(*base, suffix)).unwrap();
-        let (log, index, times) = (read("log"), read("index"), read("timeindex"));
+        let log = read("log");
+        let index = read("index");
+        let times = read("timeindex");
         assert!(log.len() as u64 <= SEGMENT_BYTES);
         assert_eq!(
             index.is_empty(),
             log.len() - batches.last().unwrap().size() <= 4096
         );
         for mut entry in index.chunks(8) {
-            let (offset, position) = (base + i64::from(entry.get_i32()), entry.get_u32());
+            let offset = base + i64::from(entry.get_i32());
+            let position = entry.get_u32();
             let rest = Batch::parse_all(log[position as usize..].to_vec().into()).unwrap();
             assert_eq!(rest[0].last_offset(), offset);
         }
         for mut entry in times.chunks(12) {
-            let (time, offset) = (entry.get_i64(), base + i64::from(entry.get_i32()));
+            let time = entry.get_i64();
+            let offset = base + i64::from(entry.get_i32());
             assert_eq!(time, 1000 + offset);
         }
         let end = batches.last().unwrap().next_offset();
@@ -168,7 +175,9 @@ async fn segments_indexes_and_snapshots_describe_the_batches() {
 
 #[tokio::test]
 async fn a_segment_rolls_before_an_offset_overflows_its_index() {
-    let (rig, to, far) = (Rig::new(10), Destination::new(), 1_i64 << 31);
+    let rig = Rig::new(10);
+    let to = Destination::new();
+    let far = 1_i64 << 31;
     rig.log.push(batch(far - 1..far + 1, 1));
     rig.catch_up(&to.sink()).await.unwrap();
     let bases: Vec<_> = to.segments().iter().map(|segment| segment.0).collect();
@@ -177,7 +186,8 @@ async fn a_segment_rolls_before_an_offset_overflows_its_index() {
 
 #[tokio::test]
 async fn whatever_a_crash_leaves_beyond_the_cursor_a_rerun_has_each_batch_once() {
-    let (rig, to) = (transactional(), Destination::new());
+    let rig = transactional();
+    let to = Destination::new();
     rig.catch_up(&to.sink()).await.unwrap();
     let expected = to.files();
     let bases: Vec<i64> = to.segments().iter().map(|segment| segment.0).collect();
@@ -197,7 +207,8 @@ async fn whatever_a_crash_leaves_beyond_the_cursor_a_rerun_has_each_batch_once()
             let kept = fs::metadata(&path).map_or(0, |found| found.len() as usize);
             if rng.random_bool(0.7) {
                 let length = rng.random_range(kept.min(bytes.len())..=bytes.len());
-                let (old, torn) = (fs::read(&path).unwrap_or_default(), &bytes[..length]);
+                let old = fs::read(&path).unwrap_or_default();
+                let torn = &bytes[..length];
                 if torn.starts_with(&old) {
                     fs::write(path, torn).unwrap();
                 }
@@ -210,7 +221,8 @@ async fn whatever_a_crash_leaves_beyond_the_cursor_a_rerun_has_each_batch_once()
 
 #[tokio::test]
 async fn lost_snapshots_are_rebuilt_from_the_log() {
-    let (rig, to) = (transactional(), Destination::new());
+    let rig = transactional();
+    let to = Destination::new();
     rig.catch_up(&to.sink()).await.unwrap();
     for (base, _) in to.segments().into_iter().skip(1) {
         truncate(&to.file(base, "snapshot"), |length| length / 2);
@@ -222,7 +234,8 @@ async fn lost_snapshots_are_rebuilt_from_the_log() {
 #[tokio::test]
 async fn a_rewind_leaves_the_folder_of_the_new_branch() {
     for end in [450, 1200] {
-        let (rig, to) = (transactional(), Destination::new());
+        let rig = transactional();
+        let to = Destination::new();
         rig.catch_up(&to.sink()).await.unwrap();
         rig.log.fork_as(401, 3);
         rig.log.append_to(end, 7);
@@ -234,7 +247,8 @@ async fn a_rewind_leaves_the_folder_of_the_new_branch() {
 
 #[tokio::test]
 async fn a_dead_branch_that_was_written_but_never_saved_is_discarded() {
-    let (rig, to) = (Rig::new(1000), Destination::new());
+    let rig = Rig::new(1000);
+    let to = Destination::new();
     rig.catch_up(&to.sink()).await.unwrap();
     lose_saves_after(&rig, 400).await;
     rig.log.fork_as(500, 2);
@@ -245,9 +259,11 @@ async fn a_dead_branch_that_was_written_but_never_saved_is_discarded() {
 
 #[tokio::test]
 async fn a_folder_does_not_take_two_branches_and_can_still_be_rewound() {
-    let (rig, to) = (Rig::new(100), Destination::new());
+    let rig = Rig::new(100);
+    let to = Destination::new();
     rig.catch_up(&to.sink()).await.unwrap();
-    let (held, cursor) = (to.files(), rig.cursor().await);
+    let held = to.files();
+    let cursor = rig.cursor().await;
     rig.log.fork_as(50, 2);
     rig.log.append_to(200, 10);
     let continuing = rig.builder().on_fork(OnFork::Continue);
@@ -276,7 +292,8 @@ async fn a_destination_that_lost_data_is_an_error_and_not_a_hole() {
         |to, bases| truncate(&to.file(bases[bases.len() - 1], "log"), |length| length - 1),
     ];
     for lose in losses {
-        let (rig, to) = (Rig::new(700), Destination::new());
+        let rig = Rig::new(700);
+        let to = Destination::new();
         rig.catch_up(&to.sink()).await.unwrap();
         let bases: Vec<_> = to.segments().iter().map(|segment| segment.0).collect();
         lose(&to, &bases);
@@ -288,7 +305,8 @@ async fn a_destination_that_lost_data_is_an_error_and_not_a_hole() {
 
 #[tokio::test]
 async fn a_cursor_at_its_origin_needs_no_folder_yet() {
-    let (rig, to) = (Rig::new(100), Destination::new());
+    let rig = Rig::new(100);
+    let to = Destination::new();
     drop(rig.by_policy().open().await.unwrap());
     rig.log.append_to(120, 10);
     to.sink().check(Some(&rig.cursor().await)).await.unwrap();
@@ -299,7 +317,8 @@ async fn a_cursor_at_its_origin_needs_no_folder_yet() {
 
 #[tokio::test]
 async fn a_cursor_past_a_compacted_tail_is_not_ahead_of_the_folder() {
-    let (rig, to) = (Rig::new(100), Destination::new());
+    let rig = Rig::new(100);
+    let to = Destination::new();
     rig.log.compact(50..100);
     for _ in 0..2 {
         assert_eq!(rig.catch_up(&to.sink()).await.unwrap().saved.offset, 100);
@@ -311,7 +330,8 @@ async fn a_cursor_past_a_compacted_tail_is_not_ahead_of_the_folder() {
 
 #[tokio::test]
 async fn a_folder_that_is_not_this_cursors_is_refused_untouched() {
-    let (rig, to) = (Rig::new(20), Destination::new());
+    let rig = Rig::new(20);
+    let to = Destination::new();
     to.sink().check(None).await.unwrap();
     assert!(!to.dir.exists());
     fs::create_dir_all(&to.dir).unwrap();
@@ -330,8 +350,10 @@ async fn a_folder_that_is_not_this_cursors_is_refused_untouched() {
 
 #[tokio::test]
 async fn a_folder_has_one_writer_at_a_time() {
-    let (rig, to) = (Rig::new(20), Destination::new());
-    let (first, second) = (to.sink(), to.sink());
+    let rig = Rig::new(20);
+    let to = Destination::new();
+    let first = to.sink();
+    let second = to.sink();
     rig.catch_up(&first).await.unwrap();
     let cursor = rig.cursor().await;
     assert_fails(second.check(Some(&cursor)).await, Conflict, "in use");
@@ -395,14 +417,16 @@ fn lossy(to: &Destination, obstacle: Option<PathBuf>) -> Lossy {
 
 #[tokio::test(start_paused = true)]
 async fn redelivery_leaves_neither_a_duplicate_nor_a_hole() {
-    let (rig, to) = (transactional(), Destination::new());
+    let rig = transactional();
+    let to = Destination::new();
     rig.catch_up(&lossy(&to, None)).await.unwrap();
     to.assert_mirrors(&rig, "a lossy link").await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_write_names_its_file_and_loses_nothing() {
-    let (rig, to) = (transactional(), Destination::new());
+    let rig = transactional();
+    let to = Destination::new();
     let obstacle = to.file(0, "index");
     let failed = rig.catch_up(&lossy(&to, Some(obstacle.clone()))).await;
     assert_fails(failed, Io, "0.index");

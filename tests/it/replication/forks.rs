@@ -33,7 +33,8 @@ async fn a_fork_stops_the_run_and_changes_nothing_whether_the_new_log_is_shorter
         let rig = forked(end).await;
         let owner = rig.state.claim_cursor(rig.log.partition(), CURSOR).await;
         let mut owner = owner.unwrap().unwrap();
-        let (before, sink) = (rig.cursor().await, Recorder::durable());
+        let before = rig.cursor().await;
+        let sink = Recorder::durable();
 
         let error = assert_fails(rig.catch_up(&sink).await, Diverged, "epoch 1 ends at 500");
         assert_eq!(error.offsets(), Some(500..1000));
@@ -46,7 +47,8 @@ async fn a_fork_stops_the_run_and_changes_nothing_whether_the_new_log_is_shorter
 #[tokio::test(start_paused = true)]
 async fn a_rewind_saves_then_discards_whether_the_new_log_is_shorter_or_longer() {
     for end in [700, 1500] {
-        let (rig, sink) = (forked(end).await, Recorder::durable());
+        let rig = forked(end).await;
+        let sink = Recorder::durable();
         let progress = run(rewinding(&rig), &sink).await.unwrap();
         let expected = [
             Event::Start(1000),
@@ -62,7 +64,8 @@ async fn a_rewind_saves_then_discards_whether_the_new_log_is_shorter_or_longer()
 
 #[tokio::test(start_paused = true)]
 async fn continuing_goes_on_at_the_same_offset_only_if_the_new_log_has_it() {
-    let (rig, sink) = (forked(700).await, Recorder::durable());
+    let rig = forked(700).await;
+    let sink = Recorder::durable();
     let continuing = rig.builder().on_fork(OnFork::Continue);
     assert_fails(
         run(continuing.clone(), &sink).await,
@@ -81,7 +84,8 @@ async fn continuing_goes_on_at_the_same_offset_only_if_the_new_log_has_it() {
 #[tokio::test(start_paused = true)]
 async fn a_cursor_at_the_end_of_its_epoch_is_valid_and_one_past_it_is_not() {
     for (read_to, dead) in [(500, None), (501, Some(500..501))] {
-        let (rig, sink) = (Rig::new(read_to), Recorder::durable());
+        let rig = Rig::new(read_to);
+        let sink = Recorder::durable();
         rig.catch_up(&sink).await.unwrap();
         rig.log.fork_as(500, 2);
         rig.log.append_to(600, 10);
@@ -111,7 +115,8 @@ async fn a_fork_is_located_by_the_cursors_own_epochs() {
 
 #[tokio::test(start_paused = true)]
 async fn a_rewind_ends_after_elections_with_no_writes() {
-    let (rig, sink) = (forked(500).await, Recorder::durable());
+    let rig = forked(500).await;
+    let sink = Recorder::durable();
     for epoch in [3, 5, 6] {
         rig.log.elect(epoch);
         let progress = run(rewinding(&rig), &sink).await.unwrap();
@@ -128,7 +133,8 @@ async fn a_rewind_ends_after_elections_with_no_writes() {
 #[tokio::test(start_paused = true)]
 async fn a_rewind_is_out_of_range_once_retention_has_passed_the_fork_or_the_cursor() {
     for start in [800, 1200] {
-        let (rig, sink) = (forked(1500).await, Recorder::durable());
+        let rig = forked(1500).await;
+        let sink = Recorder::durable();
         rig.log.retain_from(start);
         let before = rig.cursor().await;
         assert_fails(
@@ -143,7 +149,8 @@ async fn a_rewind_is_out_of_range_once_retention_has_passed_the_fork_or_the_curs
 
 #[tokio::test(start_paused = true)]
 async fn a_fork_below_the_cursors_origin_delivers_the_new_branch_from_the_fork() {
-    let (rig, sink) = (Rig::new(1000), Recorder::durable());
+    let rig = Rig::new(1000);
+    let sink = Recorder::durable();
     run(rig.by_policy(), &sink).await.unwrap();
     rig.log.fork_as(980, 2);
     rig.log.append_to(1010, 10);
@@ -153,7 +160,8 @@ async fn a_fork_below_the_cursors_origin_delivers_the_new_branch_from_the_fork()
 
 #[tokio::test(start_paused = true)]
 async fn a_fork_in_mid_run_counts_from_what_was_delivered_and_late_acknowledgements_miss() {
-    let (rig, sink) = (Rig::new(40), Recorder::deferring());
+    let rig = Rig::new(40);
+    let sink = Recorder::deferring();
     let following = follow(rewinding(&rig), &sink, async |mut watcher| {
         watcher.delivered(40).await;
         let old = sink.shipments();
@@ -171,7 +179,8 @@ async fn a_fork_in_mid_run_counts_from_what_was_delivered_and_late_acknowledgeme
 
 #[tokio::test(start_paused = true)]
 async fn a_stop_at_a_fork_in_mid_run_saves_so_that_the_next_run_stops_too() {
-    let (rig, sink) = (Rig::new(100), Recorder::durable());
+    let rig = Rig::new(100);
+    let sink = Recorder::durable();
     let builder = rig.builder().save_interval(secs(3600));
     let following = follow(builder, &sink, async |mut watcher| {
         watcher.saved(100).await;
@@ -199,7 +208,8 @@ async fn an_owner_that_was_fenced_does_not_cut_the_sink() {
 async fn a_source_that_is_behind_is_waited_for_and_never_rewound_to() {
     let ahead = Rig::new(100);
     ahead.catch_up(&Recorder::durable()).await.unwrap();
-    let (behind, sink) = (ahead.over(MemoryLog::new()), Recorder::durable());
+    let behind = ahead.over(MemoryLog::new());
+    let sink = Recorder::durable();
     behind.log.append_to(50, 10);
     assert_fails(run(rewinding(&behind), &sink).await, BeyondEnd, "50");
 
@@ -215,7 +225,8 @@ async fn a_source_that_is_behind_is_waited_for_and_never_rewound_to() {
 #[tokio::test(start_paused = true)]
 async fn continuing_is_a_warning_and_rewinding_is_not() {
     for (on_fork, warnings) in [(OnFork::Continue, 1), (OnFork::Rewind, 0)] {
-        let (rig, sink) = (forked(1020).await, Recorder::durable());
+        let rig = forked(1020).await;
+        let sink = Recorder::durable();
         let logs = Logs::capture();
         run(rig.builder().on_fork(on_fork), &sink).await.unwrap();
         assert!(logs.text().contains("500..1000"), "{}", logs.text());

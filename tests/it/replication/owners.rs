@@ -16,7 +16,8 @@ use crate::support::{assert_fails, secs};
 
 #[tokio::test(start_paused = true)]
 async fn one_that_was_fenced_before_it_ran_does_not_touch_the_sink() {
-    let (rig, sink) = (Rig::new(100), Recorder::durable());
+    let rig = Rig::new(100);
+    let sink = Recorder::durable();
     let first = rig.builder().open().await.unwrap();
     rig.catch_up(&Recorder::durable()).await.unwrap();
 
@@ -27,7 +28,9 @@ async fn one_that_was_fenced_before_it_ran_does_not_touch_the_sink() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stuck_sink_shows_as_lag_and_does_not_hold_up_a_stop() {
-    let (rig, mut captured, mut stopped) = (Rig::new(100), Metrics::capture(), None);
+    let rig = Rig::new(100);
+    let mut captured = Metrics::capture();
+    let mut stopped = None;
     let builder = rig
         .builder()
         .limits(segue::replication::AckLimits::new(2, 1 << 20));

@@ -43,7 +43,8 @@ async fn killed_run(rig: &Rig, to: &Destination) {
 }
 
 async fn send_all(rig: &Rig, sink: &impl Sink, cursor: &SavedCursor) -> segue::Result<()> {
-    let (start, history) = (cursor.position, rig.log.view().await?.history);
+    let start = cursor.position;
+    let history = rig.log.view().await?.history;
     let tracker = AckTracker::new(cursor.partition.clone(), start, AckLimits::default());
     let tracker = Arc::new(tracker);
     for batch in rig.log.batches() {
@@ -57,7 +58,8 @@ async fn send_all(rig: &Rig, sink: &impl Sink, cursor: &SavedCursor) -> segue::R
 }
 
 async fn assert_refused(rig: &Rig, to: &Destination, words: &str) {
-    let (files, cursor) = (every_file(to), rig.cursor().await);
+    let files = every_file(to);
+    let cursor = rig.cursor().await;
     assert_fails(to.sink().check(Some(&cursor)).await, Conflict, words);
     let rewinding = rig.builder().on_fork(OnFork::Rewind);
     assert_fails(run(rewinding, &to.sink()).await, Conflict, words);
@@ -68,7 +70,8 @@ async fn assert_refused(rig: &Rig, to: &Destination, words: &str) {
 #[tokio::test]
 async fn a_batch_past_the_end_of_a_run_is_refused_whatever_its_epoch() {
     for (end, epoch) in [(0, 0), (100, 1), (100, 2)] {
-        let (rig, to) = (Rig::new(end), Destination::new());
+        let rig = Rig::new(end);
+        let to = Destination::new();
         rig.catch_up(&to.sink()).await.unwrap();
         broker_appends(&to, end..end + 5, epoch);
         assert_refused(&rig, &to, &format!("ended at offset {end}")).await;
@@ -77,7 +80,8 @@ async fn a_batch_past_the_end_of_a_run_is_refused_whatever_its_epoch() {
 
 #[tokio::test]
 async fn a_takeover_is_seen_through_rolls_retention_and_a_fork_of_the_source() {
-    let (rig, to) = (Rig::new(700), Destination::new());
+    let rig = Rig::new(700);
+    let to = Destination::new();
     rig.catch_up(&to.sink()).await.unwrap();
     append(&to, 700, batch(700..705, 2).bytes());
     append(&to, 705, &[]);
@@ -88,7 +92,8 @@ async fn a_takeover_is_seen_through_rolls_retention_and_a_fork_of_the_source() {
 
 #[tokio::test]
 async fn a_takeover_is_seen_in_the_gap_below_the_cursor() {
-    let (rig, to) = (Rig::new(100), Destination::new());
+    let rig = Rig::new(100);
+    let to = Destination::new();
     rig.log.compact(50..100);
     rig.catch_up(&to.sink()).await.unwrap();
     broker_appends(&to, 50..55, 1);
@@ -97,7 +102,8 @@ async fn a_takeover_is_seen_in_the_gap_below_the_cursor() {
 
 #[tokio::test]
 async fn after_a_kill_an_epoch_that_the_sink_never_wrote_is_refused() {
-    let (rig, to) = (Rig::new(50), Destination::new());
+    let rig = Rig::new(50);
+    let to = Destination::new();
     killed_run(&rig, &to).await;
     broker_appends(&to, 50..55, 2);
     assert_refused(&rig, &to, "in epoch 2").await;
@@ -106,7 +112,8 @@ async fn after_a_kill_an_epoch_that_the_sink_never_wrote_is_refused() {
 #[tokio::test]
 async fn after_a_kill_a_broker_of_the_same_epoch_is_known_by_its_index() {
     for rolled in [false, true] {
-        let (rig, to) = (Rig::new(700), Destination::new());
+        let rig = Rig::new(700);
+        let to = Destination::new();
         killed_run(&rig, &to).await;
         if rolled {
             append(&to, 700, &[]);
@@ -119,7 +126,8 @@ async fn after_a_kill_a_broker_of_the_same_epoch_is_known_by_its_index() {
 
 #[tokio::test]
 async fn a_takeover_is_seen_below_the_end_of_a_run_that_was_rewound() {
-    let (rig, to) = (Rig::new(100), Destination::new());
+    let rig = Rig::new(100);
+    let to = Destination::new();
     rig.catch_up(&to.sink()).await.unwrap();
     let mut cursor = rig.cursor().await;
     cursor.position.offset = 50;
@@ -131,9 +139,11 @@ async fn a_takeover_is_seen_below_the_end_of_a_run_that_was_rewound() {
 
 #[tokio::test]
 async fn a_takeover_is_seen_after_a_truncation_that_was_interrupted() {
-    let (rig, to) = (Rig::new(700), Destination::new());
+    let rig = Rig::new(700);
+    let to = Destination::new();
     killed_run(&rig, &to).await;
-    let (end, obstacle) = (to.segments()[1].0, to.file(1, "snapshot"));
+    let end = to.segments()[1].0;
+    let obstacle = to.file(1, "snapshot");
     fs::create_dir(&obstacle).unwrap();
     assert!(to.sink().start(&rig.cursor().await).await.is_err());
     fs::remove_dir(obstacle).unwrap();
@@ -144,7 +154,9 @@ async fn a_takeover_is_seen_after_a_truncation_that_was_interrupted() {
 
 /// A run that fails after it has written the first segment's indexes.
 async fn failed_roll() -> (Rig, Destination) {
-    let (rig, to, twin) = (Rig::new(700), Destination::new(), Destination::new());
+    let rig = Rig::new(700);
+    let to = Destination::new();
+    let twin = Destination::new();
     Rig::new(700).catch_up(&twin.sink()).await.unwrap();
     let cursor = rig.builder().open().await.unwrap().cursor().clone();
     let sink = to.sink();
@@ -175,7 +187,8 @@ async fn a_takeover_is_seen_after_a_roll_that_failed() {
 
 #[tokio::test]
 async fn what_a_killed_run_wrote_past_the_last_end_and_in_a_new_epoch_is_its_own() {
-    let (rig, to) = (Rig::new(50), Destination::new());
+    let rig = Rig::new(50);
+    let to = Destination::new();
     rig.catch_up(&to.sink()).await.unwrap();
     for epoch in [None, Some(2)] {
         if let Some(epoch) = epoch {
@@ -191,7 +204,8 @@ async fn what_a_killed_run_wrote_past_the_last_end_and_in_a_new_epoch_is_its_own
 
 #[tokio::test]
 async fn half_a_batch_past_the_end_of_a_run_is_cut() {
-    let (rig, to) = (Rig::new(50), Destination::new());
+    let rig = Rig::new(50);
+    let to = Destination::new();
     rig.catch_up(&to.sink()).await.unwrap();
     let torn = batch(50..60, 2);
     append(&to, 0, &torn.bytes()[..torn.size() / 2]);

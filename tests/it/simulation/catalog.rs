@@ -69,7 +69,8 @@ struct Branch {
 
 impl Branch {
     fn batch(&self, offset: i64) -> Batch {
-        let (epoch, producer) = (self.history.epoch_at(offset).unwrap(), offset / PERIOD);
+        let epoch = self.history.epoch_at(offset).unwrap();
+        let producer = offset / PERIOD;
         let data = BatchBuilder::new(offset, epoch).record(offset, None, None);
         let batch = match offset % PERIOD {
             0 | 1 => data.transactional(producer).build(),
@@ -339,7 +340,8 @@ impl World {
         let tiered = self.borders.borrow().last().copied().unwrap_or(0);
         let since = self.branches.borrow().len();
         self.run.nap(100).await;
-        let (log, committed) = (self.handle().await, self.run.chance(0.5));
+        let log = self.handle().await;
+        let committed = self.run.chance(0.5);
         let from = self.run.pick(0..=tiered);
         if from > log.view().await.unwrap().high_watermark {
             self.run.note("read beyond a stale end", from);
@@ -349,7 +351,8 @@ impl World {
         } else {
             log.batches(from)
         };
-        let (mut read, mut error) = (Vec::new(), None);
+        let mut read = Vec::new();
+        let mut error = None;
         while let Some(next) = stream.next().await {
             match next {
                 Ok(batch) => read.push(batch),
@@ -390,8 +393,10 @@ impl World {
     }
 
     async fn check(&self) {
-        let (live, cut) = (self.live(), self.cut.get());
-        let (fresh, old) = (self.start().await.1, self.handle().await);
+        let live = self.live();
+        let cut = self.cut.get();
+        let fresh = self.start().await.1;
+        let old = self.handle().await;
         // Before anything else, so that it rests on the summary.
         let read: Vec<_> = fresh.batches(cut).try_collect().await.unwrap();
         assert_eq!(read, live.read(cut, false), "a new process, from {cut}");

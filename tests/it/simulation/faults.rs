@@ -59,7 +59,8 @@ pub fn inject(store: &TestStore, run: &Arc<Run>) {
 
 impl Faults {
     fn decide(&mut self, request: &Request) -> Fault {
-        let (run, now) = (&self.run, request.at);
+        let run = &self.run;
+        let now = request.at;
         let is_get = request.operation == Operation::Get;
         let is_write = matches!(request.operation, Operation::Put | Operation::Delete);
         let length = request
@@ -81,7 +82,8 @@ impl Faults {
         if !run.chance(self.rate) {
             return Fault::Delay(ms(run.pick(0..10)));
         }
-        let (kind, at) = (run.choose(&self.kinds), run.pick(0..length.max(1)));
+        let kind = run.choose(&self.kinds);
+        let at = run.pick(0..length.max(1));
         let fault = match kind {
             "error" => Fault::Error,
             "throttling" => Fault::Throttle,

@@ -104,9 +104,10 @@ impl Broker {
             self.borders.push(self.end);
         }
         (self.history, self.leads) = (history.clone(), leads);
-        match leads {
-            true => self.orders.lead(history.clone()),
-            false => self.orders.follow(history.clone()),
+        if leads {
+            self.orders.lead(history.clone())
+        } else {
+            self.orders.follow(history.clone())
         }
     }
 
@@ -125,17 +126,17 @@ impl Broker {
 }
 
 async fn simulate(run: Arc<Run>) {
-    let (store, own) = (
-        TestStore::default().with_pages(run.choose(&[20, 1000])),
-        run.clone(),
-    );
+    let store = TestStore::default().with_pages(run.choose(&[20, 1000]));
+    let own = run.clone();
     store.set_rule(move |_| match own.pick(0..30) {
         0 => Fault::Error,
         1 => Fault::LostReply,
         2 => Fault::Delay(ms(own.pick(20..500))),
         _ => Fault::Delay(ms(own.pick(0..10))),
     });
-    let (mut live, mut end, mut leader) = (history(&[(0, 0)]), 0, 0);
+    let mut live = history(&[(0, 0)]);
+    let mut end = 0;
+    let mut leader = 0;
     let mut brokers =
         Vec::from_iter((0..3).map(|n| Broker::start(&store, live.clone(), n == 0, vec![0], 0)));
     for _ in 0..60 {
@@ -156,7 +157,8 @@ async fn simulate(run: Arc<Run>) {
                 run.note("stepped down", broker.end);
             }
         }
-        let (picked, event) = (run.pick(0..3), run.pick(0..10));
+        let picked = run.pick(0..3);
+        let event = run.pick(0..10);
         if event == 0 {
             let Broker {
                 history,

@@ -144,7 +144,8 @@ async fn watch_budgets(life: &Life<'_>) {
 async fn check_nothing_runs(world: &World, when: &str) {
     // Tasks that were told to stop have to be polled once more.
     sleep(ms(1)).await;
-    let (tasks, requests) = (alive_tasks(), world.store.in_flight());
+    let tasks = alive_tasks();
+    let requests = world.store.in_flight();
     assert!(
         tasks == 0 && requests == 0,
         "{LEFT_OVER}: {tasks} tasks and {requests} requests {when}"

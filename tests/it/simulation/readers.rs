@@ -54,7 +54,8 @@ impl<'a> Fetch<'a> {
 
     /// Checks each byte, and returns the position after the last.
     async fn run(&self, life: &Life<'_>) -> Result<u64> {
-        let (segment, run) = (self.segment, &life.world.run);
+        let segment = self.segment;
+        let run = &life.world.run;
         let end = self
             .end
             .map_or(segment.size(), |end| segment.size().min(end + 1));
@@ -62,7 +63,8 @@ impl<'a> Fetch<'a> {
             life.stack
                 .segue
                 .fetch_log_segment(segment, self.hint.as_ref(), self.start, self.end);
-        let (mut stream, mut position) = (fetch.await?, self.start);
+        let mut stream = fetch.await?;
+        let mut position = self.start;
         while let Some(piece) = stream.try_next().await? {
             let range = position..position + piece.len() as u64;
             assert!(
@@ -86,8 +88,10 @@ impl<'a> Fetch<'a> {
 }
 
 pub async fn read_bytes(life: &Life<'_>, reader: ByteReader) {
-    let (run, segments) = (&life.world.run, &life.world.segments);
-    let (mut number, mut start) = (0, 0);
+    let run = &life.world.run;
+    let segments = &life.world.segments;
+    let mut number = 0;
+    let mut start = 0;
     while life.goes_on_after(2 * NAP_MS).await {
         let mut fetch = Fetch::all_of(&segments[number], any_hint(life, number));
         let size = fetch.segment.size();
@@ -110,7 +114,8 @@ pub async fn read_bytes(life: &Life<'_>, reader: ByteReader) {
 
 /// Mostly the next segment; else none, any other, one that is not stored or one of the wrong size.
 fn any_hint(life: &Life<'_>, number: usize) -> Option<Segment> {
-    let (run, segments) = (&life.world.run, &life.world.segments);
+    let run = &life.world.run;
+    let segments = &life.world.segments;
     let next = segments.get(number + 1).cloned();
     let wrong = match run.pick(0..10) {
         0 => return None,
@@ -140,8 +145,11 @@ pub async fn read_remote_log(life: &Life<'_>) {
 /// Reads a page or a stream from `offset`, which is tiered.
 async fn read_remote(life: &Life<'_>, offset: i64) -> Result<()> {
     use ErrorKind::{BelowStart, BeyondEnd, Diverged, Missing};
-    let (run, broker, remote) = (&life.world.run, &life.world.broker, &life.stack.remote);
-    let (since, before) = (broker.clock(), broker.now());
+    let run = &life.world.run;
+    let broker = &life.world.broker;
+    let remote = &life.stack.remote;
+    let since = broker.clock();
+    let before = broker.now();
     let outcome = if run.chance(0.7) {
         remote
             .read(offset, steps::any_byte_limit(run))
@@ -154,7 +162,8 @@ async fn read_remote(life: &Life<'_>, offset: i64) -> Result<()> {
         stream_remote(life, offset).await.map(drop)
     };
     let now = broker.now();
-    let (forked, expired) = (now.epoch() != before.epoch(), offset < now.start);
+    let forked = now.epoch() != before.epoch();
+    let expired = offset < now.start;
     match outcome {
         Err(error) if forked && matches!(error.kind(), Diverged | BeyondEnd | BelowStart) => Ok(()),
         Err(error) if expired && matches!(error.kind(), BelowStart | BeyondEnd | Missing) => Ok(()),
@@ -164,7 +173,8 @@ async fn read_remote(life: &Life<'_>, offset: i64) -> Result<()> {
 
 /// Checks what a stream gave, even if it then failed. Returns the offset after its last batch.
 async fn stream_remote(life: &Life<'_>, offset: i64) -> Result<i64> {
-    let (since, mut batches) = (life.world.broker.clock(), Vec::new());
+    let since = life.world.broker.clock();
+    let mut batches = Vec::new();
     let outcome = life.stack.remote.batches(offset).try_for_each(|batch| {
         batches.push(batch);
         std::future::ready(Ok(()))
@@ -177,7 +187,8 @@ async fn stream_remote(life: &Life<'_>, offset: i64) -> Result<i64> {
 }
 
 pub async fn read_buffer(life: &Life<'_>) {
-    let (run, broker) = (&life.world.run, &life.world.broker);
+    let run = &life.world.run;
+    let broker = &life.world.broker;
     let mut position = steps::any_position(run, &broker.now());
     while life.goes_on_after(NAP_MS).await {
         life.attempt(
@@ -193,7 +204,8 @@ pub async fn read_buffer(life: &Life<'_>) {
 
 /// Reads all that there is, in each way. The log must have stopped changing.
 pub async fn read_everything(life: &Life<'_>) {
-    let (run, log) = (&life.world.run, life.world.broker.now());
+    let run = &life.world.run;
+    let log = life.world.broker.now();
     for (number, segment) in life.world.segments.iter().enumerate() {
         let fetch = Fetch::all_of(segment, any_hint(life, number));
         life.must(BYTES, fetch.run(life)).await;

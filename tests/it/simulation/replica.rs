@@ -130,7 +130,8 @@ impl Sink for Replica {
     }
 
     async fn send(&self, shipment: Shipment) -> Result<Receipt> {
-        let (batch, offset) = (&shipment.batch, shipment.batch.base_offset());
+        let batch = &shipment.batch;
+        let offset = shipment.batch.base_offset();
         assert!(
             self.broker.find(0, |log| log.has(batch)).is_some(),
             "{WRONG}: the replica was sent {batch:?}"
@@ -183,7 +184,8 @@ pub async fn catch_up(life: &Life<'_>) {
     if progress.is_none() {
         progress = life.must("replication", replicate(life, false)).await;
     }
-    let (broker, log) = (&life.world.broker, life.world.broker.now());
+    let broker = &life.world.broker;
+    let log = life.world.broker.now();
     let end = log.history.position_at(log.end);
     let stored = life
         .must(
@@ -204,7 +206,8 @@ pub async fn catch_up(life: &Life<'_>) {
 
 /// One run. If retention has passed the cursor, the operator removes it, and there is no progress.
 async fn replicate(life: &Life<'_>, follow: bool) -> Result<Option<Progress>> {
-    let (world, run) = (life.world, &life.world.run);
+    let world = life.world;
+    let run = &life.world.run;
     let builder = Replicator::builder(life.stack.buffer.clone(), life.state.clone(), CURSOR)
         .start_at(StartAt::Earliest)
         .on_fork(OnFork::Rewind)
@@ -223,7 +226,8 @@ async fn replicate(life: &Life<'_>, follow: bool) -> Result<Option<Progress>> {
         Err(error) if error.kind() == ErrorKind::BelowStart => error,
         outcome => return outcome.map(Some),
     };
-    let (lost, start) = (error.offsets(), world.broker.now().start);
+    let lost = error.offsets();
+    let start = world.broker.now().start;
     assert!(
         lost.is_some_and(|lost| lost.start < start),
         "{SKIPPED}: the log starts at {start}, yet {error:?}"

@@ -53,7 +53,8 @@ impl World {
         let store = TestStore::default()
             .with_first_byte(ms(run.pick(1..10)))
             .with_pace(run.choose(&[16 * KIB, 48 * KIB]), ms(1));
-        let (layout, mut segments) = (run.choose(&Layout::BOTH), Vec::new());
+        let layout = run.choose(&Layout::BOTH);
+        let mut segments = Vec::new();
         let sizes = [
             run.pick(40 * KIB..90 * KIB),
             run.pick(1..2 * KIB),
@@ -140,9 +141,10 @@ impl Life<'_> {
         work: impl Future<Output = Result<T>>,
     ) -> Option<T> {
         let run = &self.world.run;
-        let waits = match run.chance(0.2) {
-            true => run.pick(0..run.choose(&[4_usize, 12, 60])),
-            false => usize::MAX,
+        let waits = if run.chance(0.2) {
+            run.pick(0..run.choose(&[4_usize, 12, 60]))
+        } else {
+            usize::MAX
         };
         let Some(outcome) = self.ends(what, drop_after(waits, work)).await else {
             run.note("caller dropped", waits as i64);
@@ -182,10 +184,8 @@ impl Life<'_> {
     }
 
     pub fn check_budgets(&self) {
-        let (held, budget) = (
-            self.stack.segue.prefetcher().stats().bytes_held,
-            self.budget,
-        );
+        let held = self.stack.segue.prefetcher().stats().bytes_held;
+        let budget = self.budget;
         assert!(
             held <= budget,
             "{OVER_BUDGET}: a prefetcher of {budget} bytes holds {held}"

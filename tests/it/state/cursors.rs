@@ -112,7 +112,8 @@ pub(super) async fn one_of_many_racing_claimants_can_save(place: &Place) {
 }
 
 pub(super) async fn a_removed_cursor_is_not_brought_back_by_its_owner(place: &Place) {
-    let (state, name) = (place.open().await, orders().name().clone());
+    let state = place.open().await;
+    let name = orders().name().clone();
     assert!(!state.remove_cursor(&name, "mirror").await.unwrap());
     let mut old = create(&state, "mirror", 10).await.unwrap();
     assert!(state.remove_cursor(&name, "mirror").await.unwrap());
@@ -149,7 +150,9 @@ pub(super) async fn a_reset_fences_the_owner_and_starts_a_new_life(place: &Place
 }
 
 pub(super) async fn a_cursor_of_another_topic_id_is_refused_until_reset(place: &Place) {
-    let (state, again, history) = (place.open().await, partition(2, "orders", 0), history());
+    let state = place.open().await;
+    let again = partition(2, "orders", 0);
+    let history = history();
     let mut old = create(&state, "mirror", 10).await.unwrap();
 
     let message = fails(state.cursor(&again, "mirror").await, Conflict);
@@ -169,7 +172,8 @@ pub(super) async fn a_cursor_of_another_topic_id_is_refused_until_reset(place: &
 }
 
 pub(super) async fn cursors_are_listed_in_order_and_the_slowest_is_found(place: &Place) {
-    let (state, history) = (place.open().await, history());
+    let state = place.open().await;
+    let history = history();
     assert_eq!(state.slowest_cursor(&orders()).await.unwrap(), None);
     let one = partition(1, "orders", 1);
     for (on, name, offset) in [
@@ -197,7 +201,9 @@ pub(super) async fn cursors_are_listed_in_order_and_the_slowest_is_found(place: 
 }
 
 pub(super) async fn bad_names_and_positions_are_refused(place: &Place) {
-    let (state, orders, long) = (place.open().await, orders(), "x".repeat(250));
+    let state = place.open().await;
+    let orders = orders();
+    let long = "x".repeat(250);
     let names = ["", ".", "..", "../x", "/x", "a/b", "a\\b", "a\0", "+lock"];
     for name in names.into_iter().chain([long.as_str()]) {
         fails(create(&state, name, 0).await, InvalidInput);
@@ -217,7 +223,8 @@ pub(super) async fn bad_names_and_positions_are_refused(place: &Place) {
 }
 
 pub(super) async fn the_longest_names_work(place: &Place) {
-    let (name, history) = ("x".repeat(249), history());
+    let name = "x".repeat(249);
+    let history = history();
     let state = place.open().await.with_cluster(&name).unwrap();
     let on = partition(1, &name, i32::MAX);
     let created = state.create_cursor(&on, &name, at(0), &history);

@@ -10,7 +10,8 @@ use super::place::Place;
 use super::{BROKER_KEY, MIRROR_KEY, create, fails, orders, reset, stored_offset};
 
 pub(super) async fn a_damaged_cursor_is_an_error_until_reset_or_removed(place: &Place) {
-    let (state, orders) = (place.open().await, orders());
+    let state = place.open().await;
+    let orders = orders();
     create(&state, "sound", 1).await.unwrap();
     create(&state, "mirror", 600).await.unwrap();
     let record = place.read(MIRROR_KEY).await;
@@ -68,7 +69,8 @@ pub(super) async fn a_damaged_policy_is_never_passed_over(place: &Place) {
 }
 
 pub(super) async fn a_newer_format_is_unsupported_and_left_alone(place: &Place) {
-    let (state, orders) = (place.open().await, orders());
+    let state = place.open().await;
+    let orders = orders();
     let rest = r#""version":3,"of":"another shape"}"#;
     let crc = crc_fast::crc32_iscsi(rest.as_bytes());
     let record = format!(r#"{{"crc32c":"{crc:08x}",{rest}"#);
@@ -101,7 +103,8 @@ pub(super) async fn stray_files_are_not_cursors(place: &Place) {
 }
 
 pub(super) async fn state_stays_in_its_folder_and_is_no_topic(place: &Place) {
-    let (state, raw) = (place.open().await, place.raw());
+    let state = place.open().await;
+    let raw = place.raw();
     create(&state, "mirror", 0).await.unwrap();
     let scope = Namespace("../../../../outside".into());
     state.set_start_policy(&scope, Earliest).await.unwrap();

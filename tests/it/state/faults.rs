@@ -25,7 +25,8 @@ fn next_put(store: &TestStore, fault: Fault) {
 
 #[tokio::test(start_paused = true)]
 async fn a_write_whose_reply_is_lost_still_succeeds() {
-    let ((store, state), orders) = (open(), orders());
+    let (store, state) = open();
+    let orders = orders();
     next_put(&store, Fault::LostReply);
     let mut first = create(&state, "mirror", 10).await.unwrap();
     next_put(&store, Fault::LostReply);

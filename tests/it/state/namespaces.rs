@@ -11,7 +11,8 @@ fn orders(id: u128) -> TopicIdPartition {
 }
 
 async fn create(state: &State, id: u128, offset: i64) {
-    let (position, epochs) = (Position::at(offset), history(&[(0, 0)]));
+    let position = Position::at(offset);
+    let epochs = history(&[(0, 0)]);
     state
         .create_cursor(&orders(id), "mirror", position, &epochs)
         .await
@@ -57,7 +58,8 @@ async fn each_has_its_own_cursors_and_start_policy() {
 
 #[tokio::test]
 async fn what_was_stored_outside_any_namespace_keeps_its_meaning() {
-    let (state, topic) = (State::in_memory(), PolicyScope::Topic("orders".into()));
+    let state = State::in_memory();
+    let topic = PolicyScope::Topic("orders".into());
     create(&state, 1, 10).await;
     state
         .set_start_policy(&topic, StartAt::Earliest)

@@ -93,7 +93,8 @@ impl Place {
     }
 
     pub(super) async fn write(&self, key: &str, text: &str) {
-        let (path, payload) = (Path::from(key), text.to_owned().into());
+        let path = Path::from(key);
+        let payload = text.to_owned().into();
         self.raw().put(&path, payload).await.unwrap();
     }
 }

@@ -46,7 +46,8 @@ pub(super) async fn the_narrowest_level_decides_in_all_16_combinations(place: &P
 }
 
 pub(super) async fn a_policy_is_set_changed_and_removed(place: &Place) {
-    let (state, other) = (place.open().await, place.open().await);
+    let state = place.open().await;
+    let other = place.open().await;
     for scope in levels() {
         assert_eq!(other.start_policy(&scope).await.unwrap(), None);
         assert!(!state.remove_start_policy(&scope).await.unwrap());

@@ -60,7 +60,8 @@ pub(super) async fn records_of_format_1_are_read(place: &Place) {
 
 #[tokio::test]
 async fn this_release_writes_format_1() {
-    let (place, orders) = (Place::objects(), orders());
+    let place = Place::objects();
+    let orders = orders();
     let state = place.open().await;
     let mut cursor = create(&state, "mirror", 20).await.unwrap();
     save(&mut cursor, 600).await.unwrap();

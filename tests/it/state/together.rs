@@ -39,7 +39,8 @@ async fn save_all(cursors: &mut [Cursor], offset: i64) {
 
 /// Cursors at offset 10, of which all but the first few are in a group.
 async fn busy(store: &TestStore, count: usize) -> Vec<Cursor> {
-    let (state, mut cursors) = (process(store), Vec::new());
+    let state = process(store);
+    let mut cursors = Vec::new();
     for number in 0..count {
         cursors.push(
             state
@@ -97,7 +98,9 @@ async fn a_save_that_is_no_longer_polled_holds_up_no_other_of_its_group() {
 #[tokio::test(start_paused = true)]
 async fn a_claim_a_reset_or_a_removal_fences_one_member_and_no_other() {
     let store = TestStore::default();
-    let (mut cursors, other, start) = (busy(&store, 40).await, process(&store), Position::at(0));
+    let mut cursors = busy(&store, 40).await;
+    let other = process(&store);
+    let start = Position::at(0);
     let claimed = other.claim_cursor(&id(39), NAME).await.unwrap().unwrap();
     assert_eq!(claimed.saved().position.offset, 10);
     other
@@ -136,9 +139,10 @@ async fn a_lost_or_damaged_group_is_an_error_until_its_owner_saves_again() {
             .iter()
             .filter(|key| key.contains("/groups/"))
         {
-            match lost {
-                true => delete_object(&store.objects(), group).await,
-                false => put_object(&store.objects(), group, b"damaged".to_vec()).await,
+            if lost {
+                delete_object(&store.objects(), group).await
+            } else {
+                put_object(&store.objects(), group, b"damaged".to_vec()).await
             }
         }
         assert_fails(offset_of(&store, 39).await, ErrorKind::Corrupt, "groups");
@@ -164,7 +168,8 @@ async fn race(run: Arc<Run>) {
         1 => Fault::Error,
         _ => Fault::Delay(ms(own.pick(0..200))),
     });
-    let (run, store) = (&run, &store);
+    let run = &run;
+    let store = &store;
     let races = cursors
         .iter_mut()
         .enumerate()

@@ -96,13 +96,15 @@ async fn keys_rotate_in_the_middle_of_a_long_read() {
         assert_eq!(keys_seen(&server).await, ["key1", "key2", "key3"]);
         return;
     };
-    let (logs, segment) = (Logs::capture(), segment());
+    let logs = Logs::capture();
+    let segment = segment();
     // Requests are in flight when the clock jumps, and the small budget keeps more of them coming.
     let bucket = open_bucket(&endpoint, StoreOptions::default().deadline(3 * HOUR)).await;
     let options = PrefetchOptions::default().memory(128 * KIB);
     let prefetcher = Prefetcher::new(Arc::new(bucket.clone()), &options).unwrap();
     let mut stream = prefetcher.fetch_range(&segment, 0, None).await.unwrap();
-    let (mut position, mut rotations) = (0, vec![640 * KIB, 320 * KIB]);
+    let mut position = 0;
+    let mut rotations = vec![640 * KIB, 320 * KIB];
     while let Some(piece) = stream.try_next().await.unwrap() {
         assert_content(&segment, position, &piece);
         position += piece.len() as u64;

@@ -38,8 +38,10 @@ fn a_segment_and_its_custom_metadata_may_reach_their_limits_but_not_pass_them() 
 
 #[tokio::test]
 async fn a_bad_file_is_refused_before_any_write() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, 100));
-    let (log, short) = (log_file(&segment), log_file(&Layout::Kafka.segment(0, 99)));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, 100);
+    let log = log_file(&segment);
+    let short = log_file(&Layout::Kafka.segment(0, 99));
     let huge = NamedTempFile::new().unwrap();
     huge.as_file().set_len(INDEX_BYTES + 1).unwrap();
     let missing = log.path().with_extension("missing");
@@ -75,7 +77,8 @@ async fn a_bad_file_is_refused_before_any_write() {
 
 #[tokio::test]
 async fn an_oversized_manifest_is_refused_without_being_downloaded() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, 100));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, 100);
     let oversized = vec![0_u8; MANIFEST_BYTES as usize + 1];
     put_object(&store.objects(), &key(&segment, MANIFEST), oversized).await;
     assert_fails(
@@ -94,7 +97,8 @@ async fn sizes_that_a_manifest_claims_are_held_to_the_limits() {
         "/segmentIndexes/timestamp/position",
     ] {
         let store = TestStore::default();
-        let (objects, segment) = (store.objects(), store.add(Layout::Kafka, 0, 100).await);
+        let objects = store.objects();
+        let segment = store.add(Layout::Kafka, 0, 100).await;
         let stored = get_object(&objects, &key(&segment, MANIFEST)).await;
         let mut manifest: Value =
             serde_json::from_str(&crate::support::segments::without_checksums(&stored)).unwrap();
@@ -152,7 +156,8 @@ fn options_that_cannot_work_are_refused() {
 async fn a_missing_folder_is_an_error_unless_it_is_to_be_created() {
     let parent = TempDir::new().unwrap();
     let folder = parent.path().join("cold/tier");
-    let (name, options) = (folder.to_str().unwrap(), StoreOptions::default());
+    let name = folder.to_str().unwrap();
+    let options = StoreOptions::default();
     assert_fails(Bucket::open(name, &options).await, StoreNotFound, name);
     assert!(!folder.exists());
 

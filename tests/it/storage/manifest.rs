@@ -39,7 +39,8 @@ async fn upload(store: &TestStore, size: u64, indexes: &[(IndexType, Vec<u8>)]) 
     for (index, bytes) in indexes {
         data = data.with_index(*index, bytes.clone());
     }
-    let (bucket, segment) = (store.bucket(), segment(size, &[(0, 5000)]));
+    let bucket = store.bucket();
+    let segment = segment(size, &[(0, 5000)]);
     assert_eq!(
         bucket.copy_log_segment_data(&segment, &data).await.unwrap(),
         None
@@ -128,10 +129,8 @@ async fn foreign(edit: impl FnOnce(&mut Value)) -> (TestStore, Segment) {
           "eventTimestampMs":1700000060000,"segmentLeaderEpochs":{"10":7000,"9":5000}}}"#;
     let mut manifest: Value = serde_json::from_str(manifest).unwrap();
     edit(&mut manifest);
-    let (store, segment) = (
-        TestStore::default(),
-        segment(2500, &[(9, 5000), (10, 7000)]),
-    );
+    let store = TestStore::default();
+    let segment = segment(2500, &[(9, 5000), (10, 7000)]);
     let objects = store.objects();
     put_object(
         &objects,
@@ -189,7 +188,8 @@ async fn a_segment_whose_chunks_cannot_be_found_is_listed_but_never_served() {
     ] {
         let (store, segment) = foreign(|manifest| manifest[field] = value).await;
         let prefetcher = Prefetcher::new(Arc::new(store.bucket()), &PrefetchOptions::default());
-        let (bucket, prefetcher) = (store.bucket(), prefetcher.unwrap());
+        let bucket = store.bucket();
+        let prefetcher = prefetcher.unwrap();
         for storage in [&bucket as &dyn RemoteStorageManager, &prefetcher] {
             assert_fails(
                 storage.fetch_index(&segment, IndexType::Offset).await,
@@ -254,7 +254,8 @@ async fn custom_metadata_finds_a_segment_under_another_prefix_or_key() {
         (&b"another plugin's notes"[..], usual.clone()),
     ] {
         let store = TestStore::default();
-        let (objects, bucket) = (store.objects(), store.bucket());
+        let objects = store.objects();
+        let bucket = store.bucket();
         let segment = store.add(Layout::Kafka, 0, 100).await;
         for suffix in [LOG, INDEXES, MANIFEST] {
             let bytes = get_object(&objects, &key(&segment, suffix)).await;
@@ -281,7 +282,8 @@ async fn custom_metadata_finds_a_segment_under_another_prefix_or_key() {
 #[tokio::test]
 async fn custom_metadata_that_names_another_segment_neither_reads_nor_deletes_it() {
     let store = TestStore::default();
-    let (objects, bucket) = (store.objects(), store.bucket());
+    let objects = store.objects();
+    let bucket = store.bucket();
     let other = store.add(Layout::Kafka, 1, 100).await;
     let stem = key(&other, "");
     let length = stem.len() as u8 + 1;

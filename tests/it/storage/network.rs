@@ -19,7 +19,8 @@ use crate::support::{KIB, assert_fails};
 
 /// A server that holds one segment, and a client that has reached it.
 async fn serving(size: u64) -> (ModelS3, Bucket, Segment) {
-    let (server, segment) = (ModelS3::start(), Layout::Kafka.segment(0, size));
+    let server = ModelS3::start();
+    let segment = Layout::Kafka.segment(0, size);
     let bucket = server.bucket().await;
     copy(&bucket, &segment).await.unwrap();
     (server, bucket, segment)
@@ -144,7 +145,8 @@ async fn a_read_outlasts_an_outage() {
 
 #[tokio::test]
 async fn a_multipart_upload_retries_only_what_failed() {
-    let (server, segment) = (ModelS3::start(), Layout::Kafka.segment(0, TWO_PARTS));
+    let server = ModelS3::start();
+    let segment = Layout::Kafka.segment(0, TWO_PARTS);
     let bucket = server.bucket().await;
     // The first three writes are applied, but reported as failed.
     server.set_faults(Faults {
@@ -160,7 +162,8 @@ async fn a_multipart_upload_retries_only_what_failed() {
 
 #[tokio::test]
 async fn a_multipart_upload_outlasts_errors_and_resets() {
-    let (server, segment) = (ModelS3::start(), Layout::Plain.segment(0, TWO_PARTS));
+    let server = ModelS3::start();
+    let segment = Layout::Plain.segment(0, TWO_PARTS);
     let bucket = server.bucket().await;
     server.set_faults(Faults {
         throttle: 0.2,
@@ -202,8 +205,10 @@ async fn assert_aborted(server: &ModelS3, bucket: &Bucket) {
 
 #[tokio::test]
 async fn a_multipart_upload_that_fails_is_aborted() {
-    let (server, segment) = (slow_to_answer(), Layout::Kafka.segment(0, TWO_PARTS));
-    let (bucket, file) = (server.bucket().await, log_file(&segment));
+    let server = slow_to_answer();
+    let segment = Layout::Kafka.segment(0, TWO_PARTS);
+    let bucket = server.bucket().await;
+    let file = log_file(&segment);
     let data = LogSegmentData::new(file.path());
     let mut upload = bucket.copy_log_segment_data(&segment, &data);
     run_until(&mut upload, || server.stats().open_uploads == 1).await;
@@ -214,7 +219,8 @@ async fn a_multipart_upload_that_fails_is_aborted() {
 
 #[tokio::test]
 async fn a_multipart_upload_that_is_dropped_among_its_parts_is_aborted() {
-    let (server, segment) = (slow_to_answer(), Layout::Kafka.segment(0, TWO_PARTS));
+    let server = slow_to_answer();
+    let segment = Layout::Kafka.segment(0, TWO_PARTS);
     let bucket = server.bucket().await;
     run_until(copy(&bucket, &segment), || server.stats().puts > 0).await;
     assert_aborted(&server, &bucket).await;
@@ -222,7 +228,8 @@ async fn a_multipart_upload_that_is_dropped_among_its_parts_is_aborted() {
 
 #[tokio::test]
 async fn a_multipart_upload_that_is_dropped_before_it_has_its_id_is_aborted() {
-    let (server, segment) = (slow_to_answer(), Layout::Kafka.segment(0, TWO_PARTS));
+    let server = slow_to_answer();
+    let segment = Layout::Kafka.segment(0, TWO_PARTS);
     let bucket = server.bucket().await;
     run_until(copy(&bucket, &segment), || server.stats().open_uploads == 1).await;
     assert_aborted(&server, &bucket).await;

@@ -57,7 +57,8 @@ impl Quirky {
     }
 
     async fn assert_cursors_work(&self) {
-        let (state, history) = (self.state().await, EpochHistory::new([(0, 0)]).unwrap());
+        let state = self.state().await;
+        let history = EpochHistory::new([(0, 0)]).unwrap();
         let mut first = state
             .create_cursor(&partition(), "c", Position::at(0), &history)
             .await
@@ -139,7 +140,8 @@ async fn a_bucket_under_object_lock_gets_its_checksums() {
 #[tokio::test]
 #[ignore = "needs MinIO: run localstack/test"]
 async fn minio_accepts_those_checksums_and_their_signatures() {
-    let (server, scratch) = (relay(&minio(), object_lock).await, Scratch::minio());
+    let server = relay(&minio(), object_lock).await;
+    let scratch = Scratch::minio();
     let options = scratch
         .aim(StoreOptions::default().set("part_size", "5MiB"))
         .endpoint(server.uri());
@@ -158,9 +160,12 @@ async fn a_refused_bulk_delete_is_done_key_by_key() {
         (404, "NoSuchKey"),
         (405, ""),
     ] {
-        let store = Quirky::new(move |call| match call.is("POST", "?delete") {
-            true => Answer::refusal(status, code, ""),
-            false => call.forward(),
+        let store = Quirky::new(move |call| {
+            if call.is("POST", "?delete") {
+                Answer::refusal(status, code, "")
+            } else {
+                call.forward()
+            }
         });
         store.await.assert_segments_work().await;
     }
@@ -171,20 +176,22 @@ async fn a_key_that_fails_in_a_bulk_delete_is_retried_or_reported() {
     let failing = |code: &'static str| {
         let calls = AtomicU32::new(0);
         Quirky::new(move |call| {
-            match call.is("POST", "?delete") && calls.fetch_add(1, Relaxed) == 0 {
-                true => Answer::new(
+            if call.is("POST", "?delete") && calls.fetch_add(1, Relaxed) == 0 {
+                Answer::new(
                     200,
                     format!(
                         "<DeleteResult><Error><Key>k</Key><Code>{code}</Code></Error></DeleteResult>"
                     ),
-                ),
-                false => call.forward(),
+                )
+            } else {
+                call.forward()
             }
         })
     };
     failing("InternalError").await.assert_segments_work().await;
 
-    let (store, segment) = (failing("AccessDenied").await, Layout::Kafka.segment(0, KIB));
+    let store = failing("AccessDenied").await;
+    let segment = Layout::Kafka.segment(0, KIB);
     let outcome = store.bucket().await.delete_log_segment_data(&segment).await;
     assert_fails(outcome, PermissionDenied, "AccessDenied");
 }
@@ -198,12 +205,13 @@ async fn a_range_of_a_whole_object_may_be_answered_with_200() {
             answer.body.len().saturating_sub(1),
             answer.body.len()
         );
-        match answer.headers.get("content-range") == Some(&whole) {
-            true => Answer {
+        if answer.headers.get("content-range") == Some(&whole) {
+            Answer {
                 status: 200,
                 ..answer.without("content-range")
-            },
-            false => answer,
+            }
+        } else {
+            answer
         }
     });
     store.await.assert_segments_work().await;
@@ -219,9 +227,10 @@ async fn segments_need_no_etag_date_or_length() {
                 .replace("ETag>", "Other>")
                 .into();
         }
-        match answer.body.is_empty() {
-            true => answer,
-            false => answer.with("transfer-encoding", "chunked"),
+        if answer.body.is_empty() {
+            answer
+        } else {
+            answer.with("transfer-encoding", "chunked")
         }
     });
     let store = store.await;
@@ -237,9 +246,12 @@ async fn segments_need_no_etag_date_or_length() {
 
 #[tokio::test]
 async fn cursors_work_if_a_put_has_no_etag_or_conditions_have_no_quotes() {
-    let silent = Quirky::new(|call| match call.is("PUT", "") {
-        true => call.forward().without("etag").with("x-amz-version-id", "v"),
-        false => call.forward(),
+    let silent = Quirky::new(|call| {
+        if call.is("PUT", "") {
+            call.forward().without("etag").with("x-amz-version-id", "v")
+        } else {
+            call.forward()
+        }
     });
     silent.await.assert_cursors_work().await;
 
@@ -264,9 +276,10 @@ async fn every_operation_is_retried_after_a_passing_refusal() {
         let store = Quirky::new(move |call| {
             let asked = ["uploads", "uploadId", "delete", "list-type", ".json"]
                 .map(|words| call.target.contains(words));
-            match seen.lock().insert((call.method.clone(), asked)) {
-                true => Answer::refusal(status, code, ""),
-                false => call.forward(),
+            if seen.lock().insert((call.method.clone(), asked)) {
+                Answer::refusal(status, code, "")
+            } else {
+                call.forward()
             }
         });
         let store = store.await;
@@ -314,7 +327,8 @@ async fn an_error_gives_its_own_advice_and_the_request_id() {
 #[tokio::test]
 async fn a_topic_may_be_named_like_an_error() {
     let store = Quirky::new(|call| {
-        let (key, completes) = (call.target.clone(), call.is("POST", "uploadId"));
+        let key = call.target.clone();
+        let completes = call.is("POST", "uploadId");
         let mut answer = call.forward();
         if completes {
             let echo = format!("<Key>{key}</Key><ETag>");
@@ -352,9 +366,12 @@ async fn a_check_names_what_a_store_lacks() {
         ("POST", "uploads", "multipart uploads"),
         ("POST", "?delete", "deletes"),
     ] {
-        let store = Quirky::new(move |call| match call.is(method, words) {
-            true => Answer::refusal(403, "AccessDenied", ""),
-            false => call.forward(),
+        let store = Quirky::new(move |call| {
+            if call.is(method, words) {
+                Answer::refusal(403, "AccessDenied", "")
+            } else {
+                call.forward()
+            }
         });
         assert_eq!(store.await.lacks().await, [missing]);
     }
@@ -379,15 +396,16 @@ async fn uploads_that_are_moving_finish() {
     let completion = async {
         let completions = Arc::new(AtomicU32::new(0));
         let counted = completions.clone();
-        let store = Quirky::new(move |call| match call.is("POST", "uploadId") {
-            true => {
+        let store = Quirky::new(move |call| {
+            if call.is("POST", "uploadId") {
                 counted.fetch_add(1, Relaxed);
                 Answer {
                     delay: secs(66),
                     ..call.forward()
                 }
+            } else {
+                call.forward()
             }
-            false => call.forward(),
         });
         store.await.assert_segments_work().await;
         assert_eq!(completions.load(Relaxed), 1);

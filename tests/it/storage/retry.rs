@@ -210,7 +210,8 @@ async fn writes_and_deletes_outlast_passing_faults() {
         Fault::LostReply,
     ] {
         for suffix in [LOG, INDEXES, MANIFEST] {
-            let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, KIB));
+            let store = TestStore::default();
+            let segment = Layout::Kafka.segment(0, KIB);
             let bucket = store.bucket();
             store.inject(fault, 2, move |request| request.key.ends_with(suffix));
             copy(&bucket, &segment).await.unwrap();
@@ -256,7 +257,8 @@ async fn throttling_shows_at_once_and_then_fades() {
 #[tokio::test(start_paused = true)]
 async fn requests_failures_and_bytes_are_counted() {
     let mut metrics = Metrics::capture();
-    let (store, segment) = (TestStore::default(), Layout::Plain.segment(0, 1000));
+    let store = TestStore::default();
+    let segment = Layout::Plain.segment(0, 1000);
     let bucket = store.bucket();
     store.inject(Fault::Throttle, 2, |_| true);
     copy(&bucket, &segment).await.unwrap();
@@ -288,7 +290,8 @@ async fn requests_failures_and_bytes_are_counted() {
 
 #[tokio::test(start_paused = true)]
 async fn in_an_outage_the_line_for_cold_manifests_does_not_multiply_the_deadline() {
-    let (store, deadline) = (TestStore::default(), secs(5));
+    let store = TestStore::default();
+    let deadline = secs(5);
     let bucket = store.bucket_with(&StoreOptions::default().deadline(deadline));
     store.set_rule(|_| Fault::NeverAnswer);
 
@@ -314,7 +317,8 @@ fn a_load_that_died_with_its_runtime_is_begun_again_on_the_next() {
             .unwrap()
     };
     let store = TestStore::default();
-    let (bucket, first) = (store.bucket(), runtime());
+    let bucket = store.bucket();
+    let first = runtime();
     let segment = first.block_on(store.add(Layout::Kafka, 0, KIB));
     let index = || read_index(&bucket, &segment, IndexType::Offset);
 

@@ -107,10 +107,8 @@ async fn localstack_encrypts_under_a_kms_key() {
         }
         answer
     });
-    let (server, options) = (
-        server.await,
-        small_parts().set("server_side_encryption", "aws:kms"),
-    );
+    let server = server.await;
+    let options = small_parts().set("server_side_encryption", "aws:kms");
     let bucket = Scratch::on(&server.uri())
         .open(options.set("sse_kms_key_id", KEY))
         .await;
@@ -126,7 +124,8 @@ async fn localstack_encrypts_under_a_kms_key() {
 
 #[tokio::test]
 async fn a_private_authority_is_trusted_only_when_it_is_named() {
-    let (server, bundle) = (ModelS3::start(), NamedTempFile::new().unwrap());
+    let server = ModelS3::start();
+    let bundle = NamedTempFile::new().unwrap();
     fs::write(
         &bundle,
         format!("# Ours\n\n{}", server.authority()).replace('\n', "\r\n"),
@@ -174,7 +173,8 @@ async fn the_default_profile_and_the_endpoint_variable_win_as_in_the_aws_cli() {
     if Rerun::endpoint().is_some() {
         return list_as_set_up().await;
     }
-    let ((store, seen), closed) = (watched().await, ClosedPort::bind());
+    let (store, seen) = watched().await;
+    let closed = ClosedPort::bind();
     let config = format!(
         "[default]\naws_access_key_id = wrong\naws_secret_access_key = s\n\
          [profile other]\naws_access_key_id = right\naws_secret_access_key = s\nservices = own\n\
@@ -216,11 +216,13 @@ async fn an_expired_token_is_replaced_at_once() {
         let tokens = Arc::new(Mutex::new(Vec::new()));
         let noted = tokens.clone();
         let store = Quirky::new(move |call| {
-            let (token, mut noted) = (call.headers["x-amz-security-token"].clone(), noted.lock());
+            let token = call.headers["x-amz-security-token"].clone();
+            let mut noted = noted.lock();
             noted.push(token.clone());
-            match token == "old" && noted.len() > 1 {
-                true => Answer::refusal(400, "ExpiredToken", ""),
-                false => call.forward(),
+            if token == "old" && noted.len() > 1 {
+                Answer::refusal(400, "ExpiredToken", "")
+            } else {
+                call.forward()
             }
         });
         let store = store.await;
@@ -239,7 +241,8 @@ async fn an_expired_token_is_replaced_at_once() {
 
 #[tokio::test]
 async fn a_bad_setting_is_named_and_its_value_is_not() {
-    let (closed, folder) = (ClosedPort::bind(), TempDir::new().unwrap());
+    let closed = ClosedPort::bind();
+    let folder = TempDir::new().unwrap();
     for (name, value, words) in [
         ("storage_clas", SECRET, "no setting storage_clas"),
         ("sse_kms_key_id", SECRET, "needs server_side_encryption"),

@@ -82,7 +82,8 @@ async fn a_404_names_the_missing_object() {
 #[tokio::test]
 async fn a_missing_bucket_is_never_a_missing_segment_or_an_empty_store() {
     let server = answering(refusal(404, "NoSuchBucket")).await;
-    let (bucket, segment) = (patient(&server).await, Layout::Kafka.segment(0, SIZE));
+    let bucket = patient(&server).await;
+    let segment = Layout::Kafka.segment(0, SIZE);
     for outcome in [
         read_all(&bucket, &segment).await,
         bucket
@@ -205,7 +206,8 @@ async fn a_secret_in_an_error_body_reaches_no_error_and_no_log() {
         .with_priority(1)
         .mount(&server)
         .await;
-    let (bucket, segment) = (patient(&server).await, segment());
+    let bucket = patient(&server).await;
+    let segment = segment();
     for outcome in [
         read_all(&bucket, &segment).await,
         copy(&bucket, &segment).await,

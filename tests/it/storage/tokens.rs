@@ -21,10 +21,8 @@ fn segment() -> Segment {
 /// Serves the segment, and `token1`, `token2` and so on up to `most`. Each is good for four minutes, so
 /// object_store would renew it at every request.
 async fn serve(most: u32) -> (MockServer, Arc<AtomicU32>) {
-    let (server, asked) = (
-        MockServer::builder().start().await,
-        Arc::<AtomicU32>::default(),
-    );
+    let server = MockServer::builder().start().await;
+    let asked = Arc::<AtomicU32>::default();
     let count = asked.clone();
     let token = move |_: &Request| {
         let number = count.fetch_add(1, SeqCst) + 1;
@@ -76,7 +74,8 @@ async fn azure(endpoint: &str) -> Bucket {
 async fn a_machines_token_is_not_asked_for_through_the_environments_proxy() {
     let Some(endpoint) = Rerun::endpoint() else {
         // The proxy has the data, and the machine's endpoint the tokens.
-        let ((proxy, through_proxy), (machine, direct)) = (serve(9).await, serve(9).await);
+        let (proxy, through_proxy) = serve(9).await;
+        let (machine, direct) = serve(9).await;
         let rerun = Rerun::new(&machine.uri()).env("HTTP_PROXY", proxy.uri());
         let host = machine.address().to_string();
         rerun
@@ -174,10 +173,8 @@ async fn an_older_object_does_not_pass_for_an_upload_whose_only_commit_was_refus
 async fn commit_beside_an_object_of_the_same_size(loses_a_reply: bool) -> segue::Result<()> {
     use wiremock::matchers::{method, query_param};
 
-    let (server, segment) = (
-        MockServer::builder().start().await,
-        Layout::Plain.segment(0, crate::support::segments::TWO_PARTS),
-    );
+    let server = MockServer::builder().start().await;
+    let segment = Layout::Plain.segment(0, crate::support::segments::TWO_PARTS);
     let commit = || Mock::given(query_param("comp", "blocklist"));
     if loses_a_reply {
         commit()

@@ -18,7 +18,8 @@ use crate::support::{KIB, MIB, assert_fails, ms, secs, timed};
 
 #[tokio::test(start_paused = true)]
 async fn the_manifest_is_written_last_and_deleted_first() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, KIB));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, KIB);
     let bucket = store.bucket();
     copy(&bucket, &segment).await.unwrap();
     bucket.delete_log_segment_data(&segment).await.unwrap();
@@ -31,7 +32,8 @@ async fn the_manifest_is_written_last_and_deleted_first() {
 #[tokio::test(start_paused = true)]
 async fn an_upload_that_fails_at_any_object_is_invisible_and_can_be_repeated() {
     for suffix in [LOG, INDEXES, MANIFEST] {
-        let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, KIB));
+        let store = TestStore::default();
+        let segment = Layout::Kafka.segment(0, KIB);
         let bucket = store.bucket();
         store.inject(Fault::Denied, 1, move |request| {
             request.key.ends_with(suffix)
@@ -53,7 +55,8 @@ async fn an_upload_that_fails_at_any_object_is_invisible_and_can_be_repeated() {
 #[tokio::test(start_paused = true)]
 async fn a_delete_that_fails_midway_has_hidden_the_segment_and_can_be_repeated() {
     let store = TestStore::default();
-    let (bucket, segment) = (store.bucket(), store.add(Layout::Kafka, 0, KIB).await);
+    let bucket = store.bucket();
+    let segment = store.add(Layout::Kafka, 0, KIB).await;
     read_all(&bucket, &segment).await.unwrap();
     store.inject(Fault::Denied, 1, |request| request.key.ends_with(LOG));
     assert_fails(
@@ -69,7 +72,8 @@ async fn a_delete_that_fails_midway_has_hidden_the_segment_and_can_be_repeated()
 #[tokio::test]
 async fn what_killed_uploads_staged_in_a_folder_is_removed_by_a_repeat_and_by_a_delete() {
     for size in [KIB, TWO_PARTS] {
-        let (folder, segment) = (TempDir::new().unwrap(), Layout::Kafka.segment(0, size));
+        let folder = TempDir::new().unwrap();
+        let segment = Layout::Kafka.segment(0, size);
         let options = StoreOptions::default();
         let open = async || {
             Bucket::open(folder.path().to_str().unwrap(), &options)
@@ -106,7 +110,8 @@ async fn what_killed_uploads_staged_in_a_folder_is_removed_by_a_repeat_and_by_a_
 
 #[tokio::test(start_paused = true)]
 async fn parts_that_finish_out_of_order_are_joined_in_order() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, TWO_PARTS));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, TWO_PARTS);
     let bucket = store.bucket();
     store.inject(Fault::Delay(secs(1)), 1, |request| {
         request.operation == Operation::Part(0)
@@ -118,7 +123,8 @@ async fn parts_that_finish_out_of_order_are_joined_in_order() {
 
 #[tokio::test(start_paused = true)]
 async fn an_upload_with_a_failed_part_is_aborted_and_invisible() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, TWO_PARTS));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, TWO_PARTS);
     let bucket = store.bucket();
     store.inject(Fault::Denied, 1, |request| {
         request.operation == Operation::Part(1)
@@ -131,7 +137,8 @@ async fn an_upload_with_a_failed_part_is_aborted_and_invisible() {
 
 #[tokio::test(start_paused = true)]
 async fn a_dropped_upload_is_aborted_even_if_the_first_abort_fails() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, TWO_PARTS));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, TWO_PARTS);
     let bucket = store.bucket();
     store.inject(Fault::NeverAnswer, 1, |request| {
         request.operation == Operation::Part(1)
@@ -153,7 +160,8 @@ async fn a_multipart_upload_outlasts_a_passing_fault_at_any_step() {
         (Operation::Part(1), Fault::Error),
         (Operation::CompleteUpload, Fault::LostReply),
     ] {
-        let (store, segment) = (TestStore::default(), Layout::Plain.segment(0, TWO_PARTS));
+        let store = TestStore::default();
+        let segment = Layout::Plain.segment(0, TWO_PARTS);
         let bucket = store.bucket();
         store.inject(fault, 1, move |request| request.operation == operation);
         copy(&bucket, &segment).await.unwrap();
@@ -203,7 +211,8 @@ async fn a_retry_on_a_shared_slow_uplink_may_itself_be_retried() {
             _ => Fault::None,
         }
     });
-    let (bucket, log) = (store.bucket(), 0..8);
+    let bucket = store.bucket();
+    let log = 0..8;
     let log = Vec::from_iter(log.map(|number| Layout::Plain.segment(number, 2 * MIB)));
     let uploads = log.iter().map(|segment| copy(&bucket, segment));
     try_join_all(uploads).await.unwrap();
@@ -214,7 +223,8 @@ async fn a_retry_on_a_shared_slow_uplink_may_itself_be_retried() {
 async fn a_store_that_takes_writes_and_never_answers_fails_them_after_two_attempts() {
     let store = TestStore::default();
     store.set_rule(|_| Fault::NeverAnswer);
-    let (bucket, log) = (store.bucket(), 0..8);
+    let bucket = store.bucket();
+    let log = 0..8;
     let log = Vec::from_iter(log.map(|number| Layout::Plain.segment(number, MIB)));
     for outcome in join_all(log.iter().map(|segment| copy(&bucket, segment))).await {
         assert_fails(outcome, Unavailable, "did not answer");
@@ -235,7 +245,8 @@ async fn a_lost_write_gets_no_time_for_uploads_that_have_left_the_link() {
         outcome.unwrap();
         took
     };
-    let (alone, beside) = (wait_beside(0).await, wait_beside(7).await);
+    let alone = wait_beside(0).await;
+    let beside = wait_beside(7).await;
     assert!(beside <= alone + secs(1), "{beside:?} against {alone:?}");
 }
 
@@ -268,11 +279,10 @@ async fn all_uploads_together_have_at_most_eight_parts_in_memory() {
 
 #[tokio::test(start_paused = true)]
 async fn a_growing_file_is_uploaded_up_to_its_stated_size_with_indexes_from_files() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, 1000));
-    let (log, index) = (
-        log_file(&Layout::Kafka.segment(0, 1500)),
-        NamedTempFile::new().unwrap(),
-    );
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, 1000);
+    let log = log_file(&Layout::Kafka.segment(0, 1500));
+    let index = NamedTempFile::new().unwrap();
     std::fs::write(index.path(), content(&segment, 0..16)).unwrap();
     let data = LogSegmentData::new(log.path()).with_index_file(IndexType::Offset, index.path());
     let bucket = store.bucket();

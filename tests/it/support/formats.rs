@@ -27,7 +27,9 @@ impl RecordFormat for Framed {
 
     fn entry(&self, mut bytes: &[u8]) -> Result<Option<Entry>> {
         Ok((bytes.len() >= FIELDS).then(|| {
-            let (size, first, count) = (bytes.get_u32(), bytes.get_i64(), bytes.get_u32());
+            let size = bytes.get_u32();
+            let first = bytes.get_i64();
+            let count = bytes.get_u32();
             let last = first.wrapping_add(i64::from(count) - 1);
             Entry::new(size as usize, first..=last).max_timestamp(bytes.get_i64())
         }))
@@ -44,7 +46,8 @@ impl RecordFormat for Framed {
 /// An entry with the offsets, time and values of one of Kafka's batches.
 pub fn framed(batch: &Batch) -> Batch {
     let values = batch.records().unwrap().into_iter().flat_map(|r| r.value);
-    let (values, mut bytes) = (Vec::from_iter(values).concat(), Vec::new());
+    let values = Vec::from_iter(values).concat();
+    let mut bytes = Vec::new();
     bytes.put_u32((FIELDS + values.len()) as u32);
     bytes.put_i64(batch.base_offset());
     bytes.put_u32((batch.next_offset() - batch.base_offset()) as u32);

@@ -296,7 +296,8 @@ impl LogSource for MemoryLog {
             return Err(not_local(offset));
         }
         log.view().check(Position::at(offset))?;
-        let (mut page, mut bytes) = (Page::new(Vec::new(), log.end), 0);
+        let mut page = Page::new(Vec::new(), log.end);
+        let mut bytes = 0;
         for batch in log.between(offset..log.end) {
             bytes += batch.size();
             if let Some(last) = page.batches.last().filter(|_| bytes > max_bytes) {

@@ -82,7 +82,8 @@ impl Call {
             .write_all(&[head.as_bytes(), &self.body].concat())
             .unwrap();
 
-        let (mut head, mut byte) = (Vec::new(), [0]);
+        let mut head = Vec::new();
+        let mut byte = [0];
         while !head.ends_with(b"\r\n\r\n") {
             socket.read_exact(&mut byte).unwrap();
             head.extend(byte);

@@ -53,7 +53,8 @@ pub fn content(segment: &Segment, mut range: Range<u64>) -> Bytes {
     let seed = segment.id().as_u128() as u64;
     let mut bytes = Vec::with_capacity((range.end - range.start) as usize);
     while !range.is_empty() {
-        let (block, within) = (range.start / BLOCK, range.start % BLOCK);
+        let block = range.start / BLOCK;
+        let within = range.start % BLOCK;
         let length = (BLOCK - within).min(range.end - range.start);
         let from = mix(seed.wrapping_add(block)) % PLACES + within;
         bytes.extend_from_slice(&NOISE[from as usize..][..length as usize]);
@@ -117,12 +118,12 @@ pub fn key(segment: &Segment, suffix: &str) -> String {
     if let Some(key) = segment.plain_key() {
         return key.to_owned();
     }
-    let (partition, start, id) = (segment.partition(), segment.start_offset(), segment.id());
-    let (topic, topic_id, number) = (
-        partition.topic(),
-        partition.topic_id(),
-        partition.partition(),
-    );
+    let partition = segment.partition();
+    let start = segment.start_offset();
+    let id = segment.id();
+    let topic = partition.topic();
+    let topic_id = partition.topic_id();
+    let number = partition.partition();
     format!("{topic}-{topic_id}/{number}/{start:020}-{id}{suffix}")
 }
 

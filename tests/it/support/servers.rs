@@ -184,7 +184,8 @@ impl Rerun {
 
     pub fn new(endpoint: &str) -> Self {
         assert_confined(endpoint);
-        let (home, nowhere) = (TempDir::new().unwrap(), ClosedPort::bind());
+        let home = TempDir::new().unwrap();
+        let nowhere = ClosedPort::bind();
         let mut command = Command::new(env::current_exe().unwrap());
         // The harness names each test's thread after it.
         let test = thread::current().name().unwrap().to_owned();

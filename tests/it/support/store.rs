@@ -150,13 +150,12 @@ impl TestStore {
     }
 
     pub fn bucket_with(&self, options: &StoreOptions) -> Bucket {
-        let (store, paged) = (
-            Arc::new(self.clone()),
-            self.state.lock().page_size.is_some(),
-        );
-        match paged {
-            true => Bucket::from_paginated_store(store, options).unwrap(),
-            false => Bucket::from_store(store, options).unwrap(),
+        let store = Arc::new(self.clone());
+        let paged = self.state.lock().page_size.is_some();
+        if paged {
+            Bucket::from_paginated_store(store, options).unwrap()
+        } else {
+            Bucket::from_store(store, options).unwrap()
         }
     }
 
@@ -345,7 +344,8 @@ impl Call {
             return;
         };
         for sent in (0..length).step_by(SLICE) {
-            let (rate, slice) = (uplink.lock().await, SLICE.min(length - sent));
+            let rate = uplink.lock().await;
+            let slice = SLICE.min(length - sent);
             sleep(Duration::from_secs_f64(slice as f64 / *rate as f64)).await;
         }
     }
@@ -466,7 +466,8 @@ impl ObjectStore for TestStore {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        let (store, prefix) = (self.clone(), prefix.cloned().unwrap_or_default());
+        let store = self.clone();
+        let prefix = prefix.cloned().unwrap_or_default();
         let listing = async move {
             let call = store.call(Operation::List, &prefix, None).await?;
             let mut entries: Vec<_> = store
@@ -590,9 +591,12 @@ impl Upload {
 #[async_trait]
 impl MultipartUpload for Upload {
     fn put_part(&mut self, payload: PutPayload) -> UploadPart {
-        let (store, key, stored) = (self.store.clone(), self.key.clone(), self.stored.clone());
+        let store = self.store.clone();
+        let key = self.key.clone();
+        let stored = self.stored.clone();
         let length = payload.content_length();
-        let (operation, part) = (Operation::Part(self.sent), self.parts.put_part(payload));
+        let operation = Operation::Part(self.sent);
+        let part = self.parts.put_part(payload);
         self.sent += 1;
         let sending = async move {
             let call = store.call(operation, &key, None).await?;

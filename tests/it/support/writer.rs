@@ -96,7 +96,8 @@ impl Writer {
 
     /// Tiers the closed files, and fails if any offset is lost.
     pub async fn tier(&mut self, disk: &Folder) -> Result<()> {
-        let (history, closed) = (self.learn(disk), self.closed(disk));
+        let history = self.learn(disk);
+        let closed = self.closed(disk);
         let end = closed.last().map_or(0, |last| last.end);
         if self.entry == Entry::Folder {
             Box::pin(self.tiering.upload(&disk.open().await)).await?;
@@ -106,13 +107,12 @@ impl Writer {
         let hot = Arc::new(LocalLog::open(disk.path()).await?);
         self.hot = Some(TieredLog::new(hot, self.log.clone())?);
         let Some((_, partition)) = &self.broker else {
-            let (mut outcome, given) = (Ok(()), self.given);
+            let mut outcome = Ok(());
+            let given = self.given;
             // The last is given again, for any records that were deleted since.
             for offsets in closed.into_iter().filter(|o| o.end > given || o.end == end) {
-                let (file, span) = (
-                    disk.file(offsets.start, "log"),
-                    offsets.start..=offsets.end - 1,
-                );
+                let file = disk.file(offsets.start, "log");
+                let span = offsets.start..=offsets.end - 1;
                 match Box::pin(self.tiering.upload_segment(file, span, &history)).await {
                     Err(error) if error.is_retryable() => return Err(error),
                     Err(error) if error.kind() != ErrorKind::BelowStart => {

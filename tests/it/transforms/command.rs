@@ -54,7 +54,8 @@ fn kafkas_partitions_are_tiered_with_a_public_key_and_come_back_byte_for_byte() 
 
 #[test]
 fn a_key_is_rotated_and_only_reads_need_keys() {
-    let (shell, folder) = (with_keys(), Folder::orders(&[0, 20], ONE_EPOCH));
+    let shell = with_keys();
+    let folder = Folder::orders(&[0, 20], ONE_EPOCH);
     let upload = |flags: &str| {
         shell.run_on(
             &format!("upload {{}} store --include-active {flags}"),

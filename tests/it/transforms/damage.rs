@@ -16,14 +16,16 @@ use crate::support::segments::{
 use crate::support::store::TestStore;
 
 async fn stored(options: StoreOptions, size: u64) -> (TestStore, Segment) {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, size));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, size);
     copy(&store.bucket_with(&options), &segment).await.unwrap();
     strip_checksums(&store.objects()).await;
     (store, segment)
 }
 
 async fn edit(store: &TestStore, segment: &Segment, change: impl FnOnce(&mut Value)) {
-    let (objects, key) = (store.objects(), key(segment, MANIFEST));
+    let objects = store.objects();
+    let key = key(segment, MANIFEST);
     let mut manifest = serde_json::from_slice(&get_object(&objects, &key).await).unwrap();
     change(&mut manifest);
     put_object(&objects, &key, manifest.to_string()).await;
@@ -41,7 +43,8 @@ fn flips(bytes: &[u8]) -> impl Iterator<Item = (usize, Vec<u8>)> {
 #[tokio::test]
 async fn a_flipped_bit_in_a_chunk_is_an_error_before_any_of_that_chunk() {
     let (store, segment) = stored(encrypted().chunk_size(4 * KIB), 4 * KIB + 100).await;
-    let (bucket, key) = (store.bucket_with(&reader()), key(&segment, LOG));
+    let bucket = store.bucket_with(&reader());
+    let key = key(&segment, LOG);
     for (at, flipped) in flips(&get_object(&store.objects(), &key).await) {
         put_object(&store.objects(), &key, flipped).await;
         let mut served = 0;
@@ -61,7 +64,9 @@ async fn a_flipped_bit_in_a_chunk_is_an_error_before_any_of_that_chunk() {
 #[tokio::test]
 async fn a_flipped_bit_in_a_chunk_that_is_only_compressed_is_never_served() {
     let (store, segment) = stored(compressed(), 300).await;
-    let (bucket, key, mut errors) = (store.bucket(), key(&segment, LOG), 0);
+    let bucket = store.bucket();
+    let key = key(&segment, LOG);
+    let mut errors = 0;
     let bytes = get_object(&store.objects(), &key).await;
     for (_, flipped) in flips(&bytes) {
         put_object(&store.objects(), &key, flipped).await;
@@ -74,7 +79,8 @@ async fn a_flipped_bit_in_a_chunk_that_is_only_compressed_is_never_served() {
 #[tokio::test]
 async fn a_flipped_bit_in_an_index_is_an_error_for_that_index() {
     let (store, segment) = stored(both(), 10).await;
-    let (bucket, key) = (store.bucket_with(&reader()), key(&segment, INDEXES));
+    let bucket = store.bucket_with(&reader());
+    let key = key(&segment, INDEXES);
     for (_, flipped) in flips(&get_object(&store.objects(), &key).await) {
         put_object(&store.objects(), &key, flipped).await;
         let mut failed = 0;
@@ -91,7 +97,8 @@ async fn a_flipped_bit_in_an_index_is_an_error_for_that_index() {
 #[tokio::test]
 async fn a_flipped_bit_in_the_wrapped_key_or_the_aad_opens_nothing() {
     let (store, segment) = stored(both(), 10).await;
-    let (bucket, mut original) = (store.bucket_with(&reader()), Value::Null);
+    let bucket = store.bucket_with(&reader());
+    let mut original = Value::Null;
     edit(&store, &segment, |manifest| {
         original = manifest["encryption"].clone()
     })
@@ -188,10 +195,8 @@ async fn a_false_size_is_refused_before_memory_is_taken_for_it() {
         (100, 99, "frame"),
         (100, 101, "frame"),
     ] {
-        let ((store, segment), chunk) = (
-            stored(compressed(), 100).await,
-            frame(stated, &vec![0; content]),
-        );
+        let (store, segment) = stored(compressed(), 100).await;
+        let chunk = frame(stated, &vec![0; content]);
         let sizes = table(8, &[1, chunk.len() as u32]);
         edit(&store, &segment, |manifest| {
             manifest["chunkIndex"]["transformedChunks"] = sizes

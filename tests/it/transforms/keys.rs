@@ -18,15 +18,11 @@ fn public(id: &str, pair: usize) -> EncryptionKey {
 
 #[tokio::test]
 async fn a_public_key_writes_and_a_key_that_cannot_read_is_named() {
-    let (logs, store, none) = (
-        Logs::capture(),
-        TestStore::default(),
-        StoreOptions::default(),
-    );
-    let (segment, writer) = (
-        Layout::Kafka.segment(0, KIB),
-        none.clone().key(public("a", 0)).encrypt_with("a"),
-    );
+    let logs = Logs::capture();
+    let store = TestStore::default();
+    let none = StoreOptions::default();
+    let segment = Layout::Kafka.segment(0, KIB);
+    let writer = none.clone().key(public("a", 0)).encrypt_with("a");
     copy(&store.bucket_with(&writer), &segment).await.unwrap();
 
     let mut shown = String::new();
@@ -110,7 +106,8 @@ fn a_key_file_is_read_however_it_was_saved() {
 
 #[tokio::test]
 async fn a_pkcs_8_key_under_the_label_of_pkcs_1_loads() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, KIB));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, KIB);
     copy(&store.bucket_with(&encrypted()), &segment)
         .await
         .unwrap();

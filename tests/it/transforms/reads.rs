@@ -28,7 +28,8 @@ fn prefetcher(store: &TestStore, memory: u64) -> Prefetcher {
 async fn every_size_and_range_comes_back_in_every_form() {
     for options in [compressed(), encrypted(), both()] {
         let store = TestStore::default();
-        let (writer, bucket) = (store.bucket_with(&options), store.bucket_with(&reader()));
+        let writer = store.bucket_with(&options);
+        let bucket = store.bucket_with(&reader());
         for (number, size) in (0..).zip([0, 1, CHUNK, CHUNK + 1, 5 * CHUNK - 1]) {
             let segment = Layout::Kafka.segment(number, size);
             copy(&writer, &segment).await.unwrap();
@@ -58,11 +59,10 @@ async fn every_size_and_range_comes_back_in_every_form() {
 
 #[tokio::test]
 async fn an_upload_in_parts_comes_back_from_each_kind_of_store() {
-    let (store, folder) = (TestStore::default(), tempfile::tempdir().unwrap());
-    let (options, segment) = (
-        encrypted().chunk_size(700_001),
-        Layout::Kafka.segment(0, TWO_PARTS),
-    );
+    let store = TestStore::default();
+    let folder = tempfile::tempdir().unwrap();
+    let options = encrypted().chunk_size(700_001);
+    let segment = Layout::Kafka.segment(0, TWO_PARTS);
     store.inject(Fault::Error, 1, |r| {
         matches!(r.operation, Operation::Part(_))
     });
@@ -82,7 +82,8 @@ async fn an_upload_in_parts_comes_back_from_each_kind_of_store() {
 
 #[tokio::test(start_paused = true)]
 async fn a_random_read_downloads_only_its_chunks() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, 64 * CHUNK));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, 64 * CHUNK);
     copy(&store.bucket_with(&encrypted()), &segment)
         .await
         .unwrap();
@@ -108,10 +109,8 @@ async fn a_random_read_downloads_only_its_chunks() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_reader_of_a_mixed_log_never_waits_and_no_chunk_comes_twice() {
-    let (store, large) = (
-        TestStore::default().with_first_byte(ms(30)),
-        both().chunk_size(MIB),
-    );
+    let store = TestStore::default().with_first_byte(ms(30));
+    let large = both().chunk_size(MIB);
     let forms =
         [encrypted(), reader(), large.clone(), compressed(), large].map(|o| o.clear_text(true));
     let log = Vec::from_iter((0..5).map(|number| Layout::Kafka.segment(number, 3 * MIB)));
@@ -126,7 +125,8 @@ async fn a_slow_reader_of_a_mixed_log_never_waits_and_no_chunk_comes_twice() {
     for (number, segment) in log.iter().enumerate() {
         let opened = prefetcher.fetch_log_segment(segment, log.get(number + 1), 0, None);
         let (stream, mut waited) = timed(opened).await;
-        let (mut stream, mut position) = (stream.unwrap(), 0);
+        let mut stream = stream.unwrap();
+        let mut position = 0;
         while let (Ok(Some(piece)), wait) = timed(stream.try_next()).await {
             assert_content(segment, position, &piece);
             (position, waited) = (position + piece.len() as u64, waited + wait);
@@ -149,7 +149,8 @@ async fn a_slow_reader_of_a_mixed_log_never_waits_and_no_chunk_comes_twice() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cut_body_is_resumed_and_a_tiny_budget_is_enough() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, 40 * CHUNK));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, 40 * CHUNK);
     copy(
         &store.bucket_with(&encrypted().chunk_size(16 * CHUNK)),
         &segment,
@@ -168,7 +169,8 @@ async fn a_cut_body_is_resumed_and_a_tiny_budget_is_enough() {
 
 #[tokio::test]
 async fn a_second_copy_never_puts_new_data_under_the_old_manifest() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, 3 * CHUNK));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, 3 * CHUNK);
     copy(&store.bucket_with(&both()), &segment).await.unwrap();
     store.inject(Fault::Denied, usize::MAX, |r| {
         r.operation == Operation::Put && !r.key.ends_with(LOG)
@@ -183,11 +185,10 @@ async fn a_second_copy_never_puts_new_data_under_the_old_manifest() {
 
 #[tokio::test]
 async fn what_cannot_be_encrypted_is_not_stored_in_clear_text() {
-    let (store, segment) = (TestStore::default(), Layout::Plain.segment(0, 4));
-    let (bucket, data) = (
-        store.bucket_with(&encrypted()),
-        LogSegmentData::from_bytes("text"),
-    );
+    let store = TestStore::default();
+    let segment = Layout::Plain.segment(0, 4);
+    let bucket = store.bucket_with(&encrypted());
+    let data = LogSegmentData::from_bytes("text");
     assert_fails(
         bucket.copy_log_segment_data(&segment, &data).await,
         segue::ErrorKind::InvalidInput,

@@ -51,10 +51,8 @@ async fn assert_whole(store: &TestStore, end: i64) {
 
 #[tokio::test]
 async fn a_second_upload_needs_no_key_and_reads_no_data_or_manifest() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&Vec::from_iter((0..=640).step_by(10)), ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&Vec::from_iter((0..=640).step_by(10)), ONE_EPOCH);
     upload(&store, &both(), &folder, false).await;
     let manifests = store.gets(MANIFEST).len();
 
@@ -75,7 +73,8 @@ async fn a_second_upload_needs_no_key_and_reads_no_data_or_manifest() {
 #[tokio::test(start_paused = true)]
 async fn two_writers_at_once_leave_only_segments_that_can_be_read() {
     for other in [both(), reader().clear_text(true)] {
-        let (store, folder) = (TestStore::default(), Folder::orders(&[0, 20], ONE_EPOCH));
+        let store = TestStore::default();
+        let folder = Folder::orders(&[0, 20], ONE_EPOCH);
         // Whoever stores its data first stores its manifest last.
         store.inject(Fault::Delay(ms(500)), 1, |r| r.key.ends_with(".indexes"));
         let first = both();
@@ -89,10 +88,8 @@ async fn two_writers_at_once_leave_only_segments_that_can_be_read() {
 
 #[tokio::test]
 async fn a_repair_replaces_a_damaged_segment() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 20, 40], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 20, 40], ONE_EPOCH);
     let damaged = key(
         &upload(&store, &both(), &folder, false).await.uploaded[0],
         LOG,
@@ -120,9 +117,10 @@ async fn a_brokers_segments_become_deletable_on_the_leader_and_on_a_follower_wit
     ] {
         let tiers = Tiers::new(&stack(&store, &options), &TiersOptions::default()).unwrap();
         let orders = tiers.partition(&partition());
-        match leads {
-            true => orders.lead(history(ONE_EPOCH)),
-            false => orders.follow(history(ONE_EPOCH)),
+        if leads {
+            orders.lead(history(ONE_EPOCH))
+        } else {
+            orders.follow(history(ONE_EPOCH))
         }
         for start in [0, 20, 40] {
             let bytes = joined(&batches(start..start + 20, ONE_EPOCH));
@@ -150,10 +148,8 @@ async fn a_brokers_segments_become_deletable_on_the_leader_and_on_a_follower_wit
 
 #[tokio::test]
 async fn a_writer_with_no_private_key_puts_a_lost_object_back() {
-    let (store, folder) = (
-        TestStore::default(),
-        Folder::orders(&[0, 20, 40], ONE_EPOCH),
-    );
+    let store = TestStore::default();
+    let folder = Folder::orders(&[0, 20, 40], ONE_EPOCH);
     let public = EncryptionKey::from_pem("a", &PAIRS[0].1).unwrap();
     let writer = StoreOptions::default().key(public).encrypt_with("a");
     let lost = key(
@@ -170,7 +166,8 @@ async fn a_writer_with_no_private_key_puts_a_lost_object_back() {
 
 #[tokio::test]
 async fn a_copy_that_fails_leaves_nothing_behind() {
-    let (store, segment) = (TestStore::default(), Layout::Kafka.segment(0, KIB));
+    let store = TestStore::default();
+    let segment = Layout::Kafka.segment(0, KIB);
     store.inject(Fault::Denied, 1, |r| r.key.ends_with(".indexes"));
     copy(&store.bucket_with(&both()), &segment)
         .await

@@ -57,11 +57,13 @@ impl Formatter for ForTerminal {
         out: &mut W,
         text: &str,
     ) -> io::Result<()> {
-        text.chars()
-            .try_for_each(|character| match controls_terminal(character) {
-                true => write!(out, "\\u{:04x}", u32::from(character)),
-                false => write!(out, "{character}"),
-            })
+        text.chars().try_for_each(|character| {
+            if controls_terminal(character) {
+                write!(out, "\\u{:04x}", u32::from(character))
+            } else {
+                write!(out, "{character}")
+            }
+        })
     }
 }
 

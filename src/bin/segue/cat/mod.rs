@@ -109,9 +109,10 @@ impl Cat {
             console.note(format_args!("{name} has no record at or after that time"));
         }
 
-        let bar = match terminal {
-            true => ProgressBar::hidden(),
-            false => console.bar(name, Unit::Offsets),
+        let bar = if terminal {
+            ProgressBar::hidden()
+        } else {
+            console.bar(name, Unit::Offsets)
         };
         bar.set_length(end.min(view.high_watermark).abs_diff(from));
         let mut transfer = Transfer {
@@ -124,9 +125,10 @@ impl Cat {
             },
             output: Output::open()?,
         };
-        let outcome = match self.read_committed {
-            true => transfer.run_committed(&log, &bar).await,
-            false => transfer.run(&log, false, &bar).await.map(|()| None),
+        let outcome = if self.read_committed {
+            transfer.run_committed(&log, &bar).await
+        } else {
+            transfer.run(&log, false, &bar).await.map(|()| None)
         };
         if let Some(stable) = transfer.output.finish().await.and(outcome)? {
             console.warn(format_args!(
@@ -175,10 +177,8 @@ impl Transfer {
                 return Ok(None);
             }
             // The transaction may have ended in a segment that was tiered meanwhile.
-            let (end, stable) = (
-                log.view().await?.high_watermark,
-                log.last_stable_offset().await?,
-            );
+            let end = log.view().await?.high_watermark;
+            let stable = log.last_stable_offset().await?;
             if stable <= known.max(self.offsets.start) {
                 return Ok((stable < end.min(self.offsets.end)).then_some(stable));
             }
@@ -187,10 +187,12 @@ impl Transfer {
     }
 
     async fn run(&mut self, log: &RemoteLog, committed: bool, bar: &ProgressBar) -> Outcome {
-        let (from, end) = (self.offsets.start, self.offsets.end);
-        let mut batches = match committed {
-            true => log.committed_batches(from),
-            false => log.batches(from),
+        let from = self.offsets.start;
+        let end = self.offsets.end;
+        let mut batches = if committed {
+            log.committed_batches(from)
+        } else {
+            log.batches(from)
         };
         while self.offsets.start < end && self.remaining != Some(0) {
             let next = match timeout(LINGER, batches.next()).await {

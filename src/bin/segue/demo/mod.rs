@@ -46,10 +46,8 @@ impl Demo {
     pub async fn run(self, console: &Console) -> Outcome {
         let temporary = tempfile::Builder::new().prefix("segue-demo-").tempdir();
         let temporary = temporary.map_err(|e| Failure::io("create a temporary folder", &e))?;
-        let (source, store) = (
-            temporary.path().join("demo-0"),
-            temporary.path().join("store"),
-        );
+        let source = temporary.path().join("demo-0");
+        let store = temporary.path().join("store");
 
         let segments = count(self.segments, "segment");
         console.note(format_args!("writing and tiering a log of {segments}"));
@@ -62,7 +60,8 @@ impl Demo {
         };
 
         let store = Arc::new(SimulatedS3::over(&store)?);
-        let (mut measurements, mut bytes) = (Vec::new(), 0);
+        let mut measurements = Vec::new();
+        let mut bytes = 0;
         for mode in MODES {
             console.note(format_args!("replaying it with prefetch {mode}"));
             let bucket = Bucket::from_store(store.clone(), &StoreOptions::default())?;

@@ -34,7 +34,8 @@ pub async fn write_log(dir: &Path, segments: u16) -> Outcome<i64> {
         .map_err(failed)?;
     let mut next = 0_i64;
     for _ in 0..segments {
-        let (path, mut bytes) = (dir.join(format!("{next:020}.log")), Vec::new());
+        let path = dir.join(format!("{next:020}.log"));
+        let mut bytes = Vec::new();
         for _ in 0..BATCHES_A_SEGMENT {
             let mut batch = BatchBuilder::new(next, 0);
             for offset in next..next + RECORDS_A_BATCH {
@@ -67,9 +68,10 @@ impl Checker {
     }
 
     pub fn finish(self, written: i64) -> Outcome {
-        match self.next == written {
-            true => Ok(()),
-            false => Err(self.failure()),
+        if self.next == written {
+            Ok(())
+        } else {
+            Err(self.failure())
         }
     }
 

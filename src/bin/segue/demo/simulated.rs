@@ -59,10 +59,14 @@ impl SimulatedS3 {
     /// Each piece comes when its last byte would have. It is read only if it is asked for, since a
     /// caller may drop a body long before its end.
     fn body(&self, path: &Path, range: Range<u64>) -> BoxStream<'static, Result<Bytes>> {
-        let (files, path, began) = (self.0.clone(), path.clone(), Instant::now());
+        let files = self.0.clone();
+        let path = path.clone();
+        let began = Instant::now();
         let Range { start: first, end } = range;
         let pieces = stream::iter(range.step_by(PIECE as usize)).then(move |start| {
-            let (files, path, end) = (files.clone(), path.clone(), end.min(start + PIECE));
+            let files = files.clone();
+            let path = path.clone();
+            let end = end.min(start + PIECE);
             async move {
                 let piece = files.get_range(&path, start..end).await;
                 let mib = (end - first) as f64 / f64::from(1 << 20);

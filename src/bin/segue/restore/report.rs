@@ -88,10 +88,8 @@ fn of_backup(backup: &RestoredBackup) -> String {
         time(backup.transactions_to),
     );
     for (id, transactions) in &backup.rolled_back {
-        let (id, transactions) = (
-            printable(id.as_bytes()),
-            count(transactions, "later commit"),
-        );
+        let id = printable(id.as_bytes());
+        let transactions = count(transactions, "later commit");
         text += &format!("  {id}: {transactions}\n");
     }
     if backup.acls > 0 {

@@ -18,7 +18,8 @@ pub fn lines(plan: &Plan, args: &StoreArgs, read_only: bool) -> Outcome<String> 
     let mut set = |name: &str, value: &str| {
         text += &format!("  rsm.config.{}={}\n", property(name), property(value));
     };
-    let (store, flags) = (&args.store, &args.flags);
+    let store = &args.store;
+    let flags = &args.flags;
     set(
         "store",
         &if store.contains("://") {

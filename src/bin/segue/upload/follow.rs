@@ -63,7 +63,8 @@ impl<'a> Follower<'a> {
         let mut topics = BTreeSet::new();
         // A partition's value is `None` while its job runs.
         let mut partitions = BTreeMap::<TopicIdPartition, Option<Followed>>::new();
-        let (mut jobs, mut warned) = (FuturesUnordered::new(), BTreeSet::new());
+        let mut jobs = FuturesUnordered::new();
+        let mut warned = BTreeSet::new();
         let ticks = futures::stream::unfold(interval(POLL), |mut ticks| async {
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             ticks.tick().await;

@@ -62,9 +62,10 @@ impl JobFlags {
             let bytes = segments.iter().map(RemoteLogSegmentMetadata::size).sum();
             format!("{} ({})", count(segments.len(), "segment"), size(bytes))
         };
-        let (uploaded, replaced) = match self.dry_run {
-            true => ("would upload", "would replace"),
-            false => ("uploaded", "replaced"),
+        let (uploaded, replaced) = if self.dry_run {
+            ("would upload", "would replace")
+        } else {
+            ("uploaded", "replaced")
         };
         let mut summary = format!("{partition}: {uploaded} {}", amount(&report.uploaded));
         if !report.replaced.is_empty() {
@@ -81,11 +82,9 @@ impl JobFlags {
         let lists = [("upload", &report.uploaded), ("delete", &report.replaced)];
         for (action, segments) in lists.into_iter().filter(|_| self.dry_run) {
             for segment in segments {
-                let (first, last, bytes) = (
-                    segment.start_offset(),
-                    segment.end_offset(),
-                    size(segment.size()),
-                );
+                let first = segment.start_offset();
+                let last = segment.end_offset();
+                let bytes = size(segment.size());
                 let line = format!("{partition}: {action} offsets {first} to {last} ({bytes})\n");
                 print(line).or_else(Failure::unless_pipe_closed)?;
             }

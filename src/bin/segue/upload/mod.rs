@@ -180,7 +180,8 @@ impl Upload {
         console: &Console,
     ) -> usize {
         // A later folder may have what an earlier one lacks, so only the last word on losses counts.
-        let (mut failed, mut losses) = (0, Vec::new());
+        let mut failed = 0;
+        let mut losses = Vec::new();
         for folder in folders {
             match Box::pin(self.upload(segue, folder, console)).await {
                 Ok(found) => losses = found,
@@ -214,7 +215,8 @@ impl Upload {
 
 /// The folders by partition, and an error for each that cannot be read.
 async fn discover(dirs: &[PathBuf]) -> (Folders, Vec<Error>) {
-    let (mut folders, mut errors) = (Folders::new(), Vec::new());
+    let mut folders = Folders::new();
+    let mut errors = Vec::new();
     for dir in dirs {
         let found = PartitionFolder::discover_each(dir).await;
         for folder in found.unwrap_or_else(|error| vec![Err(error)]) {
@@ -232,13 +234,14 @@ async fn discover(dirs: &[PathBuf]) -> (Folders, Vec<Error>) {
 
 /// The real path of a store's folder, as far as that exists. A bucket has none.
 fn existing_part(store: &str) -> Option<PathBuf> {
-    let path = match store.contains("://") {
-        true => Url::parse(store)
+    let path = if store.contains("://") {
+        Url::parse(store)
             .ok()
             .filter(|url| url.scheme() == "file")?
             .to_file_path()
-            .ok()?,
-        false => std::path::absolute(store).ok()?,
+            .ok()?
+    } else {
+        std::path::absolute(store).ok()?
     };
     let mut real = path.ancestors().map(Path::canonicalize);
     real.find_map(Result::ok)

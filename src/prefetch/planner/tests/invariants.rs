@@ -3,8 +3,13 @@
 use super::*;
 
 pub(super) fn check(rig: &Rig) {
-    let (planner, chunks) = (&rig.planner, &rig.planner.chunks);
-    let (mut pinned, mut cached, mut in_flight, mut requests, mut holds) = (0, 0, 0, 0, 0);
+    let planner = &rig.planner;
+    let chunks = &rig.planner.chunks;
+    let mut pinned = 0;
+    let mut cached = 0;
+    let mut in_flight = 0;
+    let mut requests = 0;
+    let mut holds = 0;
     let mut previous = None;
     for (id, chunk) in chunks.iter() {
         let key = chunk.segment.key();
@@ -24,9 +29,10 @@ pub(super) fn check(rig: &Rig) {
                 Some(&id)
             );
         }
-        match chunk.holders.is_empty() {
-            true => cached += chunk.cost(),
-            false => pinned += chunk.cost() + chunk.scratch,
+        if chunk.holders.is_empty() {
+            cached += chunk.cost();
+        } else {
+            pinned += chunk.cost() + chunk.scratch;
         }
         in_flight += chunk.range.end - chunk.filled;
         (requests, holds) = (requests + chunk.requests.len(), holds + chunk.holders.len());
@@ -43,7 +49,8 @@ pub(super) fn check(rig: &Rig) {
     assert!(pinned <= planner.limit, "over the budget");
     assert!(chunks.downloading().len() <= planner.max_downloads);
 
-    let (mut streams, mut active) = (0, 0);
+    let mut streams = 0;
+    let mut active = 0;
     for (id, reader) in planner.readers.iter() {
         let costs = reader
             .held

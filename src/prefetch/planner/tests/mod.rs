@@ -92,7 +92,8 @@ impl Rig {
     /// Delivers up to `bytes` to the request at `index`.
     fn deliver(&mut self, index: usize, bytes: u64) {
         let (id, _, range) = &mut self.requests[index];
-        let (id, bytes) = (*id, bytes.min(range.end - range.start));
+        let id = *id;
+        let bytes = bytes.min(range.end - range.start);
         range.start += bytes;
         self.requests.retain(|request| !request.2.is_empty());
         self.planner.arrived(id, bytes);
@@ -164,11 +165,9 @@ fn a_lone_bounded_fetch_downloads_only_its_range() {
 #[test]
 fn the_window_crosses_the_border_only_in_mode_across() {
     for across in [true, false] {
-        let (mut rig, first, second) = (
-            Rig::new(64 * MIB, across),
-            segment(0, 4 * MIB),
-            segment(1, 4 * MIB),
-        );
+        let mut rig = Rig::new(64 * MIB, across);
+        let first = segment(0, 4 * MIB);
+        let second = segment(1, 4 * MIB);
         let (reader, _) = rig.open(&first, Some(&second), 0, None);
         rig.read(reader, 4 * MIB);
         rig.planner.close(reader);
@@ -180,7 +179,8 @@ fn the_window_crosses_the_border_only_in_mode_across() {
 
 #[test]
 fn two_readers_in_one_segment_are_told_apart_by_position() {
-    let (mut rig, log) = (Rig::new(64 * MIB, true), segment(0, 64 * MIB));
+    let mut rig = Rig::new(64 * MIB, true);
+    let log = segment(0, 64 * MIB);
     let readers = [0, 32 * MIB].map(|start| {
         let (reader, _) = rig.open(&log, None, start, None);
         rig.read(reader, start + MIB);
@@ -224,7 +224,8 @@ fn a_reader_that_slows_down_loses_its_far_chunks_to_a_fast_one() {
 
 #[test]
 fn a_large_chunk_is_left_to_the_cache_as_it_is_read() {
-    let (mut rig, log) = (Rig::new(64 * MIB, true), segment(0, 4096 * MIB));
+    let mut rig = Rig::new(64 * MIB, true);
+    let log = segment(0, 4096 * MIB);
     let mut largest = 0;
     for start in (0..40).map(|fetch| fetch * MIB) {
         let (reader, _) = rig.open(&log, None, start.saturating_sub(KIB), None);
@@ -314,7 +315,8 @@ fn a_throttling_store_gets_demand_but_no_prefetch_and_no_hedge() {
 
 #[test]
 fn a_full_table_drops_parked_readers_and_refuses_only_open_streams() {
-    let (mut rig, log) = (Rig::new(MIB, true), segment(0, 1));
+    let mut rig = Rig::new(MIB, true);
+    let log = segment(0, 1);
     rig.checks = false;
     let fetch = Fetch {
         segment: &log,

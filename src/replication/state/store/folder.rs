@@ -60,7 +60,8 @@ impl FolderStore {
         key: &str,
         work: impl FnOnce(&BlockingFolder, &str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (folder, key) = (Arc::clone(&self.0), key.to_owned());
+        let folder = Arc::clone(&self.0);
+        let key = key.to_owned();
         blocking(move || work(&folder, &key)).await
     }
 }
@@ -130,7 +131,8 @@ impl BlockingFolder {
     }
 
     fn list(&self, folder: &str) -> Result<Vec<String>> {
-        let (mut keys, mut pending) = (Vec::new(), vec![folder.to_owned()]);
+        let mut keys = Vec::new();
+        let mut pending = vec![folder.to_owned()];
         while let Some(folder) = pending.pop() {
             let path = self.path(&folder);
             let failed = |error| Error::io("list", &path, error);
@@ -146,9 +148,10 @@ impl BlockingFolder {
                 };
                 // Links are followed, as they are by a read.
                 let found = self.optional("list", &path, fs::metadata(entry.path()))?;
-                match found.is_some_and(|found| found.is_dir()) {
-                    true => pending.push(format!("{folder}/{name}")),
-                    false => keys.push(format!("{folder}/{name}")),
+                if found.is_some_and(|found| found.is_dir()) {
+                    pending.push(format!("{folder}/{name}"))
+                } else {
+                    keys.push(format!("{folder}/{name}"))
                 }
             }
         }

@@ -69,9 +69,10 @@ impl StateValue {
 
 /// The condition of [`StateStore::put`].
 fn require_version(key: &str, found: Option<&StateValue>, expected: Option<&str>) -> Result<()> {
-    match found.map(|value| value.version.as_str()) == expected {
-        true => Ok(()),
-        false => Err(changed(key)),
+    if found.map(|value| value.version.as_str()) == expected {
+        Ok(())
+    } else {
+        Err(changed(key))
     }
 }
 

@@ -83,8 +83,9 @@ impl Credentials {
             held.renew_at = now + MIN_INTERVAL;
             valid = Some(held.credential.clone());
         }
-        let (provider, held, in_background) =
-            (self.provider.clone(), self.held.clone(), valid.is_some());
+        let provider = self.provider.clone();
+        let held = self.held.clone();
+        let in_background = valid.is_some();
         let load = async move {
             load(provider).await.inspect_err(|error| {
                 if in_background {
@@ -210,7 +211,8 @@ mod tests {
                 if provider.down.load(SeqCst) {
                     return Err(CredentialsError::provider_error("hunter2 was refused"));
                 }
-                let (id, expiry) = (format!("key{call}"), Some(SystemTime::now() + HOUR));
+                let id = format!("key{call}");
+                let expiry = Some(SystemTime::now() + HOUR);
                 let token = Some(token.to_owned());
                 Ok(aws_credential_types::Credentials::new(
                     id, "hunter2", token, expiry, "test",

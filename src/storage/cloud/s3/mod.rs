@@ -42,10 +42,8 @@ const NOT_PASSED_ON: &[&str] = &[
 ];
 
 pub(super) async fn connect(bucket: &str, name: &str, mut settings: Settings) -> Result<Backend> {
-    let (config, profile) = (
-        load_config(settings.take("region").as_deref()).await,
-        Profile::load().await,
-    );
+    let config = load_config(settings.take("region").as_deref()).await;
+    let profile = Profile::load().await;
     let region = config.region().map_or(DEFAULT_REGION, Region::as_ref);
     if region.is_empty()
         || !region
@@ -88,12 +86,13 @@ pub(super) async fn connect(bucket: &str, name: &str, mut settings: Settings) ->
         .with_retry(no_retries())
         .with_credentials(credentials);
     let express = bucket.ends_with("--x-s3");
-    let builder = match express && address.endpoint.is_none() {
-        true => builder.with_s3_express(true),
+    let builder = if express && address.endpoint.is_none() {
+        builder.with_s3_express(true)
+    } else {
         // In this style, object_store takes the endpoint for the bucket's own URL.
-        false => builder
+        builder
             .with_virtual_hosted_style_request(true)
-            .with_endpoint(address.of(bucket, region)?),
+            .with_endpoint(address.of(bucket, region)?)
     };
     let build =
         |builder: AmazonS3Builder| builder.build().map_err(|error| cannot_build(name, &error));

@@ -58,7 +58,8 @@ pub(super) struct Profile {
 impl Profile {
     /// A file that cannot be read is reported when credentials are needed from it.
     pub(super) async fn load() -> Self {
-        let (files, name) = (Default::default(), profile_name().map(Into::into));
+        let files = Default::default();
+        let name = profile_name().map(Into::into);
         let profiles = aws_config::profile::load(&Fs::real(), &Env::real(), &files, name)
             .await
             .ok();

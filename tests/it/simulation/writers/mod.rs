@@ -128,7 +128,8 @@ impl World {
     }
 
     async fn between_rounds(&mut self, replicas: &mut [Replica]) {
-        let (run, tiered) = (self.run.clone(), self.live.end());
+        let run = self.run.clone();
+        let tiered = self.live.end();
         self.store.age_objects();
         if !self.is_compacted && run.chance(0.3) {
             let start = run.pick(self.deleted_below..=tiered);
@@ -258,7 +259,8 @@ impl World {
         // It is above any start that the bucket may still have from a dead branch.
         let start = start.max(extent(&self.log().await).await.start);
         if start <= self.live.end() && self.run.chance(0.5) {
-            let (mut read, offset) = (self.live.clone(), self.run.pick(start..=self.live.end()));
+            let mut read = self.live.clone();
+            let offset = self.run.pick(start..=self.live.end());
             let at = Position::at(offset);
             drop(
                 state
@@ -302,7 +304,8 @@ impl World {
     }
 
     async fn act(&self, replica: &mut Replica) {
-        let (run, is_deposed) = (&self.run, replica.log.epoch() < self.live.epoch());
+        let run = &self.run;
+        let is_deposed = replica.log.epoch() < self.live.epoch();
         run.nap(300).await;
         run.say(format_args!(
             "{:?} tiers {:?} to {} under {:?}",
@@ -411,11 +414,10 @@ impl World {
     }
 
     async fn check(&self) {
-        let (log, live) = (self.log().await, &self.live);
-        let (offsets, latest) = (
-            extent(&log).await,
-            self.expired_below.get().max(self.deleted_below),
-        );
+        let log = self.log().await;
+        let live = &self.live;
+        let offsets = extent(&log).await;
+        let latest = self.expired_below.get().max(self.deleted_below);
         assert!(
             (self.deleted_below..=latest).contains(&offsets.start) && offsets.end == live.end(),
             "the bucket has {offsets:?}, and the log {}..={latest} to {}",

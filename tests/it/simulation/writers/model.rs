@@ -49,7 +49,8 @@ impl Branch {
     }
 
     pub fn append(&mut self, run: &Run) {
-        let (offset, epoch) = (self.end(), self.epoch());
+        let offset = self.end();
+        let epoch = self.epoch();
         let producer = run.chance(0.5).then(|| run.pick(1..=3));
         let is_open = self
             .open_at(offset)
@@ -63,7 +64,8 @@ impl Branch {
                 (Kind::Abort, BatchBuilder::abort(offset, epoch, id, offset))
             }
             _ => {
-                let (key, is_tombstone) = (run.pick(0..6), run.chance(0.25));
+                let key = run.pick(0..6);
+                let is_tombstone = run.chance(0.25);
                 let value = (!is_tombstone).then_some(&b"value"[..]);
                 let batch = BatchBuilder::new(offset, epoch).record(offset, Some(&[key]), value);
                 let batch = producer

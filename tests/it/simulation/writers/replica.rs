@@ -68,10 +68,8 @@ impl Replica {
     }
 
     fn write(&self, index: usize) {
-        let (base, end) = (
-            self.bases[index],
-            self.bases.get(index + 1).copied().unwrap_or(self.log.end()),
-        );
+        let base = self.bases[index];
+        let end = self.bases.get(index + 1).copied().unwrap_or(self.log.end());
         let kept = (base..end)
             .filter(|at| !self.cleaned.contains(at))
             .map(|at| self.log.batch(at));
