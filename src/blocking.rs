@@ -47,11 +47,11 @@ type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 /// stops when the last clone and the last [`SegmentReader`] are dropped.
 #[derive(Clone)]
 pub struct BlockingStorage {
-    shared: Arc<Shared>,
+    shared: Arc<Engine>,
     interrupt: Option<Interrupt>,
 }
 
-struct Shared {
+struct Engine {
     segue: Segue,
     handle: Handle,
     /// `None` only while it is dropped.
@@ -72,7 +72,7 @@ impl BlockingStorage {
         let runtime = runtime.map_err(|error| {
             Error::new(ErrorKind::Internal, "cannot start segue's threads").with_source(error)
         })?;
-        let shared = Shared {
+        let shared = Engine {
             segue: runtime.block_on(setup)?,
             handle: runtime.handle().clone(),
             runtime: Some(runtime),
@@ -171,7 +171,7 @@ impl fmt::Debug for BlockingStorage {
     }
 }
 
-impl Drop for Shared {
+impl Drop for Engine {
     fn drop(&mut self) {
         let Some(runtime) = self.runtime.take() else {
             return;

@@ -61,10 +61,10 @@ pub enum ErrorKind {
 /// It is cheap to clone, because one failed download can have many waiters. The message includes
 /// that of the [source](std::error::Error::source), so printing it alone loses nothing.
 #[derive(Clone)]
-pub struct Error(Arc<Inner>);
+pub struct Error(Arc<ErrorDetails>);
 
 #[derive(Clone)]
-struct Inner {
+struct ErrorDetails {
     kind: ErrorKind,
     message: String,
     offsets: Option<Range<i64>>,
@@ -86,7 +86,7 @@ impl std::error::Error for MissingKey {}
 impl Error {
     /// Makes an error, for implementations of this crate's traits.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Inner {
+        Self(Arc::new(ErrorDetails {
             kind,
             message: message.into(),
             offsets: None,
@@ -165,18 +165,18 @@ impl Error {
     }
 
     /// Whether stored bytes were read and cannot be used: they are damaged, unknown or over a limit.
-    pub(crate) fn is_bad_data(&self) -> bool {
+    pub(crate) fn is_undecodable(&self) -> bool {
         use ErrorKind::{Corrupt, LimitExceeded, Unsupported};
         matches!(self.kind(), Corrupt | Unsupported | LimitExceeded)
     }
 
     /// Whether it is about stored data that is bad or gone, and not about the store.
     pub(crate) fn is_damage(&self) -> bool {
-        self.is_bad_data() || matches!(self.kind(), ErrorKind::Missing | ErrorKind::NotFound)
+        self.is_undecodable() || matches!(self.kind(), ErrorKind::Missing | ErrorKind::NotFound)
     }
 
-    /// Whether stored data is gone or wrong. What this version only cannot decode may be sound.
-    pub(crate) fn is_loss(&self) -> bool {
+    /// Whether stored data is gone or wrong, so that it needs a repair. What this version only cannot decode may be sound.
+    pub fn is_loss(&self) -> bool {
         matches!(
             self.kind(),
             ErrorKind::Corrupt | ErrorKind::Missing | ErrorKind::NotFound

@@ -34,7 +34,7 @@ pub struct Segue {
 }
 
 impl Segue {
-    /// Opens `s3://bucket[/prefix]`, a `file://` URL or a folder, with the default settings.
+    /// Opens an `s3://`, `gs://`, `az://` or `file://` URL or a folder, with the default settings.
     pub async fn open(store: &str) -> Result<Self> {
         let bucket = Bucket::open(store, &StoreOptions::default()).await?;
         Self::new(bucket, &PrefetchOptions::default())
@@ -154,7 +154,7 @@ impl Segue {
             .apply_retention(all)
             .await
         {
-            Err(error) if !error.is_bad_data() => return Err(error),
+            Err(error) if !error.is_undecodable() => return Err(error),
             _ => self.bucket.delete_partition(partition).await?,
         }
         self.forget_partition(partition);

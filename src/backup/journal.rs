@@ -180,7 +180,7 @@ impl Journal {
     pub(crate) async fn chain(&self, base: i64, until: i64) -> Result<CutChain> {
         let mut chain = CutChain::default();
         match self.read_chain(base, until, &mut chain.cuts).await {
-            Err(error) if error.is_bad_data() || error.kind() == ErrorKind::Missing => {
+            Err(error) if error.is_undecodable() || error.kind() == ErrorKind::Missing => {
                 chain.problem = Some(error);
             }
             outcome => outcome?,

@@ -69,7 +69,7 @@ pub struct BackupStatus {
 }
 
 /// How far one broker has come.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize)]
 #[non_exhaustive]
 pub struct BrokerStatus {
     /// Its id.
@@ -119,7 +119,7 @@ impl Backup {
 
     /// `None` if no broker has written a cut yet.
     pub async fn status(&self) -> Result<Option<BackupStatus>> {
-        let Some(point) = self.point(i64::MAX).await? else {
+        let Some(point) = self.newest().await? else {
             return Ok(None);
         };
         let mut brokers = BTreeMap::new();
@@ -155,6 +155,11 @@ impl Backup {
         Ok(try_join_all(lists).await?.concat())
     }
 
+    /// The cluster at its last cut.
+    pub(crate) async fn newest(&self) -> Result<Option<Point>> {
+        self.point(i64::MAX).await
+    }
+
     /// The cluster at the last cut by `until`. It is an ancestor, if that was the one running then.
     pub(crate) async fn point(&self, until: i64) -> Result<Option<Point>> {
         relisting(|| async {
@@ -170,7 +175,10 @@ impl Backup {
             let moved = points.iter().filter(|point| point.earliest > point.first);
             let earliest = moved.fold(first, |at, point| at.max(point.earliest));
             let newest = points.into_iter().max_by_key(|point| point.time);
-            Ok(newest.map(|point| Point { earliest, ..point }))
+            Ok(newest.map(|mut point| {
+                point.earliest = earliest;
+                point
+            }))
         })
         .await
     }

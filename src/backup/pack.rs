@@ -13,7 +13,7 @@ use crate::storage::{Bucket, Bundle, TopicIdPartition};
 
 /// All the batches that a partition has at some offsets of one epoch.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct PackEntry {
+pub(crate) struct PackExtent {
     #[serde(with = "named")]
     pub(crate) partition: TopicIdPartition,
     pub(crate) epoch: i32,
@@ -28,7 +28,7 @@ pub(crate) struct PackEntry {
 pub(crate) struct Head {
     /// A merged pack has none.
     pub(crate) cut: Option<Cut>,
-    pub(crate) extents: Vec<PackEntry>,
+    pub(crate) extents: Vec<PackExtent>,
 }
 
 /// A pack that is being filled.
@@ -52,7 +52,7 @@ impl Draft {
         self.body.extend_from_slice(batches);
         let bytes = start..self.body.len() as u64;
         let extents = &mut self.head.extents;
-        let goes_on = |last: &&mut PackEntry| {
+        let goes_on = |last: &&mut PackExtent| {
             (&last.partition, last.epoch, last.offsets.end) == (partition, epoch, offsets.start)
         };
         match extents.last_mut().filter(goes_on) {
@@ -61,7 +61,7 @@ impl Draft {
                 last.bytes.end = bytes.end;
                 last.time = last.time.max(time);
             }
-            None => extents.push(PackEntry {
+            None => extents.push(PackExtent {
                 partition: partition.clone(),
                 epoch,
                 offsets,
@@ -86,13 +86,13 @@ impl Pack {
     }
 
     /// The bytes of some of its `extents`, with one request.
-    pub(crate) async fn read(&self, extents: &[PackEntry]) -> Result<Vec<Bytes>> {
+    pub(crate) async fn read(&self, extents: &[PackExtent]) -> Result<Vec<Bytes>> {
         let start = extents.iter().map(|e| e.bytes.start).min().unwrap_or(0);
         let end = extents
             .iter()
             .fold(start, |end, e| end.max(e.bytes.end).max(e.bytes.start));
         let all = self.bundle.read(start..end).await?;
-        let own = |PackEntry { bytes, .. }: &PackEntry| {
+        let own = |PackExtent { bytes, .. }: &PackExtent| {
             all.slice((bytes.start - start) as usize..(bytes.end.max(bytes.start) - start) as usize)
         };
         Ok(extents.iter().map(own).collect())

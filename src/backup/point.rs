@@ -27,8 +27,10 @@ pub(crate) struct Point {
     /// The cuts that cannot be read. Their brokers count with an earlier one.
     pub(crate) problems: Vec<Error>,
     pub(crate) journals: Vec<Journal>,
-    /// The place of the journal that knows most of the cluster's metadata, and the time of its cut.
-    pub(crate) informed: (usize, i64),
+    /// The place of the journal that knows most of the cluster's metadata.
+    pub(crate) metadata_source: usize,
+    /// The time of that journal's cut.
+    metadata_time: i64,
 }
 
 impl Point {
@@ -43,7 +45,7 @@ impl Point {
             let mut best = HashMap::<TopicIdPartition, (LogState, usize)>::new();
             let mut cuts = Vec::new();
             let mut problems = Vec::new();
-            let mut informed = None;
+            let mut best_informed = None;
             for (place, (mut chain, unread)) in states.into_iter().enumerate() {
                 problems.extend(unread);
                 for (partition, log) in cut::replay(&chain) {
@@ -53,11 +55,11 @@ impl Point {
                     }
                 }
                 if let Some(cut) = chain.pop().filter(|_| journals[place].node != RESTORE) {
-                    informed = informed.max(Some((cut.metadata_offset, cut.time, place)));
+                    best_informed = best_informed.max(Some((cut.metadata_offset, cut.time, place)));
                     cuts.push((journals[place].node, cut));
                 }
             }
-            let Some((_, informed_at, informed)) = informed else {
+            let Some((_, metadata_time, metadata_source)) = best_informed else {
                 return problems.into_iter().next().map_or(Ok(None), Err);
             };
             let brokers = journals.iter().filter(|journal| journal.node != RESTORE);
@@ -78,7 +80,8 @@ impl Point {
                 cuts,
                 problems,
                 journals,
-                informed: (informed, informed_at),
+                metadata_source,
+                metadata_time,
             }))
         })
     }
@@ -89,15 +92,14 @@ impl Point {
     }
 
     pub(crate) fn journal(&self) -> &Journal {
-        &self.journals[self.informed.0]
+        &self.journals[self.metadata_source]
     }
 
     pub(crate) async fn metadata(&self) -> Result<Metadata> {
         let journal = self.journal();
-        let time = self.informed.1;
         let object = journal
             .of(Kind::Metadata)
-            .rfind(|object| object.time <= time);
+            .rfind(|object| object.time <= self.metadata_time);
         let absent = || Error::corrupt("it has cuts, and no metadata").context(journal.folder());
         Metadata::read(&journal.bucket, object.ok_or_else(absent)?).await
     }

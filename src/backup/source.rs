@@ -11,18 +11,18 @@ use crate::log::snapshot::{Snapshot, covers, offset_set, without};
 use crate::storage::RemoteLogSegmentMetadata as Segment;
 
 #[derive(Debug, Clone)]
-pub(crate) struct RecordPlaces {
+pub(crate) struct RecordSources {
     /// The segments, as the log that the cut names.
     pub(crate) snapshot: Snapshot,
     /// The offsets that packs have.
     pub(crate) packed: RangeSet<i64>,
 }
 
-impl RecordPlaces {
+impl RecordSources {
     /// A compacted log is taken as it was at `cleaned_by`, since the cleaner may have removed a record for the sake of one
     /// that is not restored. If the backup had not yet got all of it then, it is taken from as soon after as it had.
     pub(crate) fn new(stored: &Snapshot, log: &LogState, packs: &Packs, cleaned_by: i64) -> Self {
-        let at = |time| stored.as_of(time).cut(log.offsets.clone(), &log.history);
+        let at = |time| stored.as_of(time).slice(log.offsets.clone(), &log.history);
         let packed = packs.offsets(stored.partition(), &log.history);
         let lost = |snapshot: &Snapshot| without(&snapshot.gaps(), &packed);
         let whole_from = |from: i64| {
@@ -39,7 +39,7 @@ impl RecordPlaces {
         };
         let mut snapshot = whole_from(cleaned_by);
         // After an unclean election, the new leader may not yet have put back what the old one's cleaner removed.
-        if snapshot.cleaned_for_dead_until().is_some() {
+        if snapshot.distrust_compacted_before().is_some() {
             snapshot = std::cmp::max_by_key(whole_from(0), snapshot, bytes_kept);
         }
         Self { snapshot, packed }
@@ -59,7 +59,7 @@ impl RecordPlaces {
         let cleaned = self.snapshot.segments().map(|s| s.event_timestamp()).max();
         let snapshot = stored
             .as_of(cleaned.unwrap_or(0))
-            .cut(old.offsets(), old.history());
+            .slice(old.offsets(), old.history());
         Self { snapshot, ..self }
     }
 

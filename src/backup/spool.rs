@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rangemap::{RangeMap, RangeSet};
 
 use super::journal::JournalObject;
-use super::pack::{self, Pack, PackEntry};
+use super::pack::{self, Pack, PackExtent};
 use super::{Backup, relisting};
 use crate::format::{Batch, EpochHistory};
 use crate::log::snapshot::{offset_set, overlap, without};
@@ -51,7 +51,7 @@ impl Packs {
                     return Ok(Ok(pack.clone()));
                 }
                 match Pack::open(&backup.bucket, &object).await.map(Arc::new) {
-                    Err(error) if !error.is_bad_data() => Err(error),
+                    Err(error) if !error.is_undecodable() => Err(error),
                     pack => Ok(pack
                         .inspect(|pack| _ = known.lock().insert(object.listed.key, pack.clone()))),
                 }
@@ -84,7 +84,7 @@ impl Packs {
         &'a self,
         partition: &TopicIdPartition,
         history: &'a EpochHistory,
-    ) -> impl Iterator<Item = (&'a Arc<Pack>, &'a PackEntry, Range<i64>)> + use<'a> {
+    ) -> impl Iterator<Item = (&'a Arc<Pack>, &'a PackExtent, Range<i64>)> + use<'a> {
         let all = self.extents.get(partition).into_iter().flatten();
         all.filter_map(|(pack, place)| {
             let extent = &pack.head.extents[*place];
@@ -174,7 +174,7 @@ impl Spool {
         wanted: &[PackedRange],
         progress: &(dyn Fn(u64) + Send + Sync),
     ) -> Result<bool> {
-        let mut chosen = BTreeMap::<&str, (Arc<Pack>, Vec<PackEntry>)>::new();
+        let mut chosen = BTreeMap::<&str, (Arc<Pack>, Vec<PackExtent>)>::new();
         for wanted in wanted {
             let mut left = without(&wanted.offsets, &self.offsets(&wanted.partition));
             for (pack, extent, offsets) in packs.live(&wanted.partition, &wanted.history) {
@@ -183,14 +183,14 @@ impl Spool {
                     let own = chosen
                         .entry(pack.bundle.key())
                         .or_insert((pack.clone(), Vec::new()));
-                    own.1.push(PackEntry {
+                    own.1.push(PackExtent {
                         offsets,
                         ..extent.clone()
                     });
                 }
             }
         }
-        let read = |(pack, extents): (Arc<Pack>, Vec<PackEntry>)| async move {
+        let read = |(pack, extents): (Arc<Pack>, Vec<PackExtent>)| async move {
             let bytes = pack.read(&extents).await;
             (pack, extents, bytes)
         };
@@ -208,7 +208,7 @@ impl Spool {
     }
 
     /// Reads each extent of a damaged pack by itself, so that what is lost does not depend on what else a node needs.
-    async fn salvage(&mut self, pack: &Pack, extents: Vec<PackEntry>) -> Result<u64> {
+    async fn salvage(&mut self, pack: &Pack, extents: Vec<PackExtent>) -> Result<u64> {
         let mut added = 0;
         for extent in extents {
             match pack.read(std::slice::from_ref(&extent)).await {
@@ -222,7 +222,7 @@ impl Spool {
     }
 
     /// Returns the bytes that it has added.
-    async fn append(&mut self, extents: Vec<PackEntry>, pieces: Vec<Bytes>) -> Result<u64> {
+    async fn append(&mut self, extents: Vec<PackExtent>, pieces: Vec<Bytes>) -> Result<u64> {
         let file = self.file.clone();
         let folder = self.folder.clone();
         let sizes = Vec::from_iter(pieces.iter().map(|piece| piece.len() as u64));

@@ -6,7 +6,7 @@ use super::Backup;
 use super::journal::{Journal, Kind};
 use super::metadata::Metadata;
 use super::pack::Pack;
-use super::source::RecordPlaces;
+use super::source::RecordSources;
 use super::spool::Packs;
 use crate::format::Batch;
 use crate::log::{Depth, Snapshot};
@@ -62,7 +62,7 @@ impl Backup {
         }
         check.problems.extend(packs.problems.clone());
         let journals = self.journals().await?;
-        let newest = check.note(self.point(i64::MAX).await)?.flatten();
+        let newest = check.note(self.newest().await)?.flatten();
         let earliest = newest.as_ref().map_or(0, |point| point.earliest);
         for journal in &journals {
             read_journal(journal, earliest, &mut check).await?;
@@ -101,7 +101,7 @@ impl Backup {
             logs.retain(|(partition, log)| {
                 let own = stored
                     .next()
-                    .map(|stored| RecordPlaces::new(stored, log, &packs, time).holes(0));
+                    .map(|stored| RecordSources::new(stored, log, &packs, time).holes(0));
                 let own = own.unwrap_or_default();
                 holes.extend(own.iter().map(|hole| hole.clone().context(partition)));
                 !own.is_empty()

@@ -55,9 +55,9 @@ const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Tiers the partitions of one broker. It is cheap to clone, and its work stops with its last clone.
 #[derive(Clone)]
-pub struct Tiers(Arc<Inner>);
+pub struct Tiers(Arc<TiersState>);
 
-struct Inner {
+struct TiersState {
     segue: Segue,
     budget: ReplicationBudget,
     limits: Arc<Limits>,
@@ -75,7 +75,7 @@ impl Tiers {
         let runtime = Handle::try_current()
             .map_err(|_| Error::invalid("Tiers must be made inside a tokio runtime"))?;
         let stopped = CancellationToken::new();
-        Ok(Self(Arc::new(Inner {
+        Ok(Self(Arc::new(TiersState {
             segue: segue.clone(),
             budget: ReplicationBudget::new(options.replication_memory),
             limits: Arc::new(Limits::new(segue.bucket(), options)?),

@@ -23,7 +23,7 @@ impl Default for TiersOptions {
 
 impl TiersOptions {
     /// How many segments are uploaded at once, each with an open file and at times a thread. The
-    /// default is 16.
+    /// default is 16. While requests fail, up to 64 slow ones stand aside and do not count.
     pub fn uploads(mut self, segments: usize) -> Self {
         self.uploads = segments;
         self

@@ -16,9 +16,9 @@ use crate::{Error, Result};
 
 /// One partition of a [`Tiers`](super::Tiers). It is cheap to clone.
 #[derive(Clone)]
-pub struct TieredPartition(pub(super) Arc<Shared>);
+pub struct TieredPartition(pub(super) Arc<PartitionState>);
 
-pub(super) struct Shared {
+pub(super) struct PartitionState {
     pub(super) log: RemoteLog,
     pub(super) inputs: Mutex<Inputs>,
     /// Tells the worker's jobs that the inputs or the log have changed.
@@ -114,7 +114,7 @@ impl TieredPartition {
             errors: Default::default(),
             gauge: GaugeShare::new(metrics::TIERING_LAG),
         };
-        Self(Arc::new(Shared {
+        Self(Arc::new(PartitionState {
             log,
             inputs: Mutex::new(inputs),
             changes: watch::Sender::default(),

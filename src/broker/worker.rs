@@ -15,7 +15,7 @@ use crate::backoff::Backoff;
 use crate::log::snapshot::overlaps;
 use crate::log::source::hole;
 use crate::log::{Depth, RemoteLog, Tiering};
-use crate::storage::{Bucket, Turns};
+use crate::storage::{Bucket, JobQueue};
 use crate::task::catch_panic;
 use crate::{Error, ErrorKind, Result};
 
@@ -35,7 +35,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// What all of a broker's partitions share.
 pub(super) struct Limits {
-    uploads: Turns,
+    uploads: JobQueue,
     listings: Semaphore,
     retention_interval: Duration,
 }
@@ -46,7 +46,7 @@ impl Limits {
             return Err(Error::invalid("at least one upload must be allowed"));
         }
         Ok(Self {
-            uploads: Turns::new(bucket, options.uploads),
+            uploads: JobQueue::new(bucket, options.uploads),
             listings: Semaphore::new(LISTINGS),
             retention_interval: options.retention_interval.min(LONGEST_WAIT),
         })

@@ -1,4 +1,4 @@
-//! Writes uncompressed batches, for examples, demonstrations and tests.
+//! Writes uncompressed batches.
 
 use bytes::BufMut;
 

@@ -81,10 +81,10 @@ pub(crate) async fn verify(
         .problems
         .extend(owners.into_iter().filter_map(|(_, owner)| owner.err()));
     let mut snapshot = read_snapshot(bucket, partition).await?;
-    let spares = damaged_spares(bucket, &snapshot.contents).await?;
+    let damaged = damaged_bookkeeping(bucket, &snapshot.contents).await?;
     found
         .problems
-        .extend(spares.into_iter().map(|(_, error)| error));
+        .extend(damaged.into_iter().map(|(_, error)| error));
     let mut segments = Vec::from_iter(snapshot.segments().cloned());
     segments.retain(|segment| is_kept(&snapshot, segment));
     let mut done = 0;
@@ -145,7 +145,7 @@ pub(crate) async fn verify(
 
 /// The key and the error of each damaged object that the log does not depend on: a part of the summary, or a record
 /// that a later one covers.
-pub(super) async fn damaged_spares(
+pub(super) async fn damaged_bookkeeping(
     bucket: &Bucket,
     contents: &Contents,
 ) -> Result<Vec<(String, Error)>> {
@@ -226,7 +226,7 @@ impl Verification {
     ) -> Result<()> {
         let indexes = IndexCheck::read(storage, snapshot, segment);
         let in_indexes = |error: Error| error.context(segment).with_offsets(segment.offsets());
-        if segment.packing().is_checked || !segment.is_kafka() || !format.is_kafka() {
+        if segment.stored_form().has_checksums || !segment.is_kafka() || !format.is_kafka() {
             let data = self.read((storage, format), segment, successors, progress, |_| {});
             let (indexes, data) = futures::join!(indexes, data);
             return data.and(indexes.map(drop).map_err(in_indexes));
@@ -329,7 +329,7 @@ impl IndexCheck {
             audits: None,
             aborts: parse_transaction_index(&all[IndexType::Transaction as usize])?,
         };
-        if !segment.packing().is_checked && segment.is_kafka() {
+        if !segment.stored_form().has_checksums && segment.is_kafka() {
             let offsets = &all[IndexType::Offset as usize];
             let times = &all[IndexType::Timestamp as usize];
             let hints = HintAudit::new(segment.start_offset(), offsets, times)?;

@@ -2,8 +2,7 @@
 //!
 //! What the restored cluster has tiered has higher epochs, so it would stay the live branch. Its manifests and
 //! records are therefore *set aside*: renamed, so that they count for nothing. So are the copies that its cleaner made
-//! of older segments. Giving the topic to that cluster
-//! again puts them back. Nothing is deleted.
+//! of older segments. Giving the topic to the restored cluster again puts them back. Nothing is deleted.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::backup::duration;
-use super::{Host, REST, TICK};
+use super::{BrokerContext, REST, TICK};
 use crate::backup::window::Window;
 use crate::storage::{LEASE, Owner, TopicKey};
 use crate::task::blocking;
@@ -28,7 +28,7 @@ const SWEEP: Duration = Duration::from_secs(3600);
 
 #[derive(Debug)]
 pub(super) struct Deletions {
-    host: Arc<Host>,
+    context: Arc<BrokerContext>,
     /// That of the backup, which keeps a deleted topic.
     window: Option<Window>,
     log_dirs: Mutex<Vec<PathBuf>>,
@@ -37,9 +37,9 @@ pub(super) struct Deletions {
 }
 
 impl Deletions {
-    pub(super) fn new(host: Arc<Host>, window: Option<Window>) -> Self {
+    pub(super) fn new(context: Arc<BrokerContext>, window: Option<Window>) -> Self {
         Self {
-            host,
+            context,
             window,
             log_dirs: Mutex::default(),
             noted: Mutex::default(),
@@ -87,10 +87,12 @@ impl Deletions {
 
     pub(super) async fn run(self: Arc<Self>) -> Result<()> {
         let mut sweep_at = Instant::now();
-        let interval = self.window.map_or(SWEEP, |window| duration(window.hour()));
+        let interval = self
+            .window
+            .map_or(SWEEP, |window| duration(window.expiry_interval()));
         loop {
             sleep(TICK).await;
-            if self.host.cluster_id().is_none() || self.host.require_writable().is_err() {
+            if self.context.cluster_id().is_none() || self.context.require_writable().is_err() {
                 continue;
             }
             let mut outcome = self.finish_noted().await;
@@ -114,7 +116,7 @@ impl Deletions {
         let mut marked = Vec::new();
         for (topic, file) in noted {
             match self.mark(&topic).await {
-                Ok(owner) => marked.push((topic, file, owner.is_gone(self.host.now()))),
+                Ok(owner) => marked.push((topic, file, owner.is_gone(self.context.now()))),
                 Err(error) if error.kind() == ErrorKind::Conflict => {
                     tracing::error!(%error, "a deleted topic's objects are kept");
                     marked.push((topic, file, false));
@@ -135,25 +137,25 @@ impl Deletions {
     }
 
     async fn mark(&self, topic: &TopicKey) -> Result<Owner> {
-        let cluster = self.host.cluster_id();
-        let now = self.host.now();
+        let cluster = self.context.cluster_id();
+        let now = self.context.now();
         let mark = |owner: &mut Owner| {
             if owner.deleted_at.is_none() {
                 owner.deleted_at = Some(now);
-                owner.kept_until = self.window.map(|window| now + window.kept());
+                owner.kept_until = self.window.map(|window| now + window.retention());
             }
             owner.claim(cluster.as_deref())
         };
-        let owners = self.host.segue.bucket().owners();
+        let owners = self.context.segue.bucket().owners();
         owners.update(topic, LEASE, mark).await
     }
 
     async fn sweep(&self) -> Result<()> {
-        let bucket = self.host.segue.bucket();
+        let bucket = self.context.segue.bucket();
         let stored = BTreeSet::from_iter(bucket.topics(None).await?);
         for (topic, owner) in bucket.owners().all(|t| stored.contains(t)).await? {
             // A restore may have brought it back while the others were cleared.
-            let is_gone = |owner: Owner| owner.is_gone(self.host.now());
+            let is_gone = |owner: Owner| owner.is_gone(self.context.now());
             if owner.is_ok_and(is_gone) && is_gone(bucket.owners().get(&topic).await?) {
                 self.clear(&topic).await?;
             }
@@ -162,7 +164,7 @@ impl Deletions {
     }
 
     async fn clear(&self, topic: &TopicKey) -> Result<()> {
-        let bucket = self.host.segue.bucket();
+        let bucket = self.context.segue.bucket();
         for partition in bucket.partitions_of(topic).await? {
             bucket.delete_partition(&partition).await?;
         }

@@ -11,7 +11,7 @@
 pub(crate) mod amendment;
 mod backup;
 mod deletions;
-mod keeper;
+mod recorder;
 mod unchecked;
 
 use std::ops::Range;
@@ -27,7 +27,7 @@ use tokio::time::{Instant, sleep};
 
 use self::amendment::Amendment;
 use self::deletions::Deletions;
-use self::keeper::Keeper;
+use self::recorder::Recorder;
 use crate::backup::window::Window;
 use crate::format::EpochHistory;
 use crate::log::BrokerLog;
@@ -45,8 +45,8 @@ const TICK: Duration = Duration::from_secs(1);
 /// How long background work rests after a failure that the store's own retries did not cure.
 const REST: Duration = Duration::from_secs(10);
 
-/// A consumer's default fetch, and the batch that it may cut.
-const FIRST_FETCH: u64 = 9 << 17;
+/// A consumer's default fetch, and room to finish its last batch.
+const FIRST_FETCH: u64 = (1 << 20) + (128 << 10);
 
 /// What a broker knows of itself at one moment. The default has the time of its making.
 #[derive(Debug, Clone)]
@@ -91,8 +91,8 @@ pub enum Deletion {
 /// A broker's remote storage. Its background work stops when it is dropped.
 #[derive(Debug)]
 pub struct Plugin {
-    host: Arc<Host>,
-    keeper: Arc<Keeper>,
+    context: Arc<BrokerContext>,
+    recorder: Arc<Recorder>,
     deletions: Arc<Deletions>,
     backup: Option<Arc<backup::BrokerBackup>>,
     tasks: Tasks,
@@ -100,13 +100,13 @@ pub struct Plugin {
 
 /// The bucket, and the broker that is using it.
 #[derive(Debug)]
-struct Host {
+struct BrokerContext {
     segue: Segue,
     /// The broker's last report, and when it came.
     report: watch::Sender<(Instant, Arc<BrokerState>)>,
 }
 
-impl Host {
+impl BrokerContext {
     fn cluster_id(&self) -> Option<String> {
         self.report.borrow().1.cluster_id.clone()
     }
@@ -172,7 +172,7 @@ impl Plugin {
         let window = Window::new(window)?;
         let mut plugin = Self::new(segue, Some(window));
         plugin.backup = Some(backup::BrokerBackup::start(
-            plugin.host.clone(),
+            plugin.context.clone(),
             window,
             &plugin.tasks,
         )?);
@@ -181,16 +181,16 @@ impl Plugin {
 
     fn new(segue: Segue, window: Option<Window>) -> Self {
         let report = watch::Sender::new((Instant::now(), Arc::default()));
-        let host = Arc::new(Host { segue, report });
-        let keeper = Arc::new(Keeper::new(host.clone()));
-        let deletions = Arc::new(Deletions::new(host.clone(), window));
+        let context = Arc::new(BrokerContext { segue, report });
+        let recorder = Arc::new(Recorder::new(context.clone()));
+        let deletions = Arc::new(Deletions::new(context.clone(), window));
         let tasks = Tasks::default();
-        tasks.detach(host.clone().beat());
-        tasks.detach(keeper.clone().run());
+        tasks.detach(context.clone().beat());
+        tasks.detach(recorder.clone().run());
         tasks.detach(deletions.clone().run());
         Self {
-            host,
-            keeper,
+            context,
+            recorder,
             deletions,
             backup: None,
             tasks,
@@ -199,13 +199,13 @@ impl Plugin {
 
     /// Call this before any copy or delete, and about once a second. It reads a few small files, so it blocks.
     pub fn observe(&self, broker: &BrokerState) {
-        self.host
+        self.context
             .report
             .send_replace((Instant::now(), Arc::new(broker.clone())));
         if let Some(backup) = &self.backup {
             backup.report_lag(broker.time);
         }
-        self.keeper.observe(broker);
+        self.recorder.observe(broker);
         self.deletions.observe(&broker.log_dirs);
     }
 
@@ -221,23 +221,25 @@ impl Plugin {
         log_start: Option<i64>,
     ) -> Result<Option<Bytes>> {
         let partition = segment.partition();
-        let segue = &self.host.segue;
+        let segue = &self.context.segue;
         let topic = TopicKey::of(partition);
         let copy = async {
             let log = self.claimed_log(partition, Duration::MAX).await?;
             log.before_copy(segue.bucket(), segment).await?;
-            let host = self.host.clone();
+            let context = self.context.clone();
             let own_topic = topic.clone();
             let gate = async move {
-                host.claim(&own_topic, LEASE).await?;
-                host.segue.bucket().admit(&own_topic, LEASE).await
+                context.claim(&own_topic, LEASE).await?;
+                context.segue.bucket().admit(&own_topic, LEASE).await
             };
             let mut data = data.clone();
-            (data.gate, data.packing) = (Some(gate.boxed().shared()), Arc::default());
+            (data.gate, data.stored_form) = (Some(gate.boxed().shared()), Arc::default());
             let custom = segue.copy_log_segment_data(segment, &data).await?;
             // Kafka deletes its own file once this returns.
-            self.host.claim(&topic, LEASE).await?;
-            let stored = segment.to_builder().packing(data.packing.get().copied());
+            self.context.claim(&topic, LEASE).await?;
+            let stored = segment
+                .to_builder()
+                .stored_form(data.stored_form.get().copied());
             let aborts = data.read_index(IndexType::Transaction).await?;
             let stored = stored.transaction_index_empty(aborts.is_none_or(|a| a.is_empty()));
             log.enter(&stored.build()?, SegmentState::CopyFinished)
@@ -245,11 +247,11 @@ impl Plugin {
             let epochs = data.read_index(IndexType::LeaderEpoch).await?;
             let history = EpochHistory::parse(&epochs.unwrap_or_default());
             let history = history.unwrap_or_default().slice(0..segment.offsets().end);
-            self.keeper.record_copy(&log, log_start, history).await;
+            self.recorder.record_copy(&log, log_start, history).await;
             Ok(custom)
         };
         copy.await
-            .inspect_err(|e| self.keeper.note_failure(partition, e))
+            .inspect_err(|e| self.recorder.note_failure(partition, e))
     }
 
     /// Deletes a segment. For a deleted topic it only notes that on the broker's disk, and returns.
@@ -264,9 +266,9 @@ impl Plugin {
         log_start: Option<i64>,
     ) -> Result<()> {
         let partition = segment.partition();
-        let segue = &self.host.segue;
+        let segue = &self.context.segue;
         let topic = TopicKey::of(partition);
-        self.host.require_writable()?;
+        self.context.require_writable()?;
         if why == Deletion::Topic
             && self.deletions.begin(&topic).await
             && !segue.bucket().is_relocated(segment)?
@@ -281,7 +283,7 @@ impl Plugin {
                     Err(error) if error.kind() != ErrorKind::Io && !error.is_damage() => {
                         return Err(error);
                     }
-                    _ => self.host.claim(&topic, LEASE).await?,
+                    _ => self.context.claim(&topic, LEASE).await?,
                 };
             }
             if self.is_left_to_backup(segment).await? {
@@ -290,19 +292,19 @@ impl Plugin {
             segue.delete_log_segment_data(segment).await?;
             log.enter(segment, SegmentState::DeleteFinished).await?;
             if why != Deletion::Segment && log.is_empty().await? {
-                self.keeper.forget(partition);
+                self.recorder.forget(partition);
                 segue.bucket().delete_partition(partition).await?;
             }
             Ok(())
         };
         delete
             .await
-            .inspect_err(|e| self.keeper.note_failure(partition, e))
+            .inspect_err(|e| self.recorder.note_failure(partition, e))
     }
 
     /// A backup deletes a segment once its window has passed it. What a failed copy has left is no segment.
     async fn is_left_to_backup(&self, segment: &Segment) -> Result<bool> {
-        let bucket = self.host.segue.bucket();
+        let bucket = self.context.segue.bucket();
         if self.backup.is_none() || bucket.is_relocated(segment)? {
             return Ok(false);
         }
@@ -318,9 +320,11 @@ impl Plugin {
         partition: &TopicIdPartition,
         max_age: Duration,
     ) -> Result<BrokerLog> {
-        let (log, is_new) = self.keeper.log(partition);
+        let (log, is_new) = self.recorder.log(partition);
         let max_age = if is_new { LEASE } else { max_age };
-        self.host.claim(&TopicKey::of(partition), max_age).await?;
+        self.context
+            .claim(&TopicKey::of(partition), max_age)
+            .await?;
         Ok(log)
     }
 
@@ -331,7 +335,7 @@ impl Plugin {
         start: u64,
         end: Option<u64>,
     ) -> Result<SegmentStream> {
-        let segue = &self.host.segue;
+        let segue = &self.context.segue;
         let mut range = segment.byte_range(start, end)?;
         let live = Amendment::of(segment).data_bytes();
         range.end = range.end.min(live.unwrap_or(u64::MAX));
@@ -348,20 +352,20 @@ impl Plugin {
 
     /// Whether it has checksums, which only its manifest says.
     async fn is_checked(&self, segment: &Segment) -> Result<bool> {
-        let described = self.host.segue.bucket().described(segment).await?;
-        Ok(described.packing().is_checked)
+        let described = self.context.segue.bucket().described(segment).await?;
+        Ok(described.stored_form().has_checksums)
     }
 
     /// Kafka asks for a segment's three indexes and then its data, one after another. This asks for them at once. The
     /// position of the data is known only at the start of the log, where a new consumer begins.
     fn anticipate(&self, segment: &Segment) {
-        let segue = self.host.segue.clone();
+        let segue = self.context.segue.clone();
         let segment = segment.clone();
         if !segue.prefetcher().keeps_bytes() {
             return;
         }
         let is_first =
-            self.keeper.start(segment.partition().name()) == Some(segment.start_offset());
+            self.recorder.start(segment.partition().name()) == Some(segment.start_offset());
         self.tasks.detach(async move {
             let aborts = (!segment.is_transaction_index_empty()).then_some(IndexType::Transaction);
             let indexes = aborts.into_iter().chain([IndexType::Timestamp]);
@@ -376,7 +380,7 @@ impl Plugin {
 
     /// Reads an index. One that the segment lacks is [`NotFound`](ErrorKind::NotFound).
     pub async fn fetch_index(&self, segment: &Segment, index: IndexType) -> Result<Bytes> {
-        let segue = &self.host.segue;
+        let segue = &self.context.segue;
         if index == IndexType::Offset {
             self.anticipate(segment);
         }

@@ -44,12 +44,12 @@ impl Chain {
             links.push(span);
         }
         let mut holes = snapshot.holes();
-        let is_brokers = snapshot
+        let is_from_broker = snapshot
             .segments()
             .next_back()
             .is_some_and(is_tiered_without_record);
         let expired = holes.extract_if(.., |hole| {
-            is_brokers && !hole.is_damage && hole.offsets.start == offsets.start
+            is_from_broker && !hole.is_damage && hole.offsets.start == offsets.start
         });
         let expired = expired.last().map(|hole| hole.offsets);
         let epoch = history.latest_epoch().unwrap_or(-1);
@@ -72,7 +72,7 @@ impl Chain {
 
 /// Whether a plugin tiered it that keeps no partition record and no heartbeat: Aiven's, or segue's before 0.3.
 pub(super) fn is_tiered_without_record(segment: &RemoteLogSegmentMetadata) -> bool {
-    segment.broker_id() != -1 && !segment.packing().is_checked
+    segment.is_from_broker() && !segment.stored_form().has_checksums
 }
 
 /// It reads the segment's data.

@@ -8,7 +8,7 @@ use futures::stream::BoxStream;
 use rangemap::RangeSet;
 
 use super::transactions::{Markers, Verdicts};
-use crate::backup::source::RecordPlaces;
+use crate::backup::source::RecordSources;
 use crate::backup::spool::Spool;
 use crate::format::{Batch, BatchBuilder, EpochHistory, ProducerState};
 use crate::log::snapshot::without;
@@ -20,7 +20,7 @@ const PAGE: usize = 1 << 20;
 
 #[derive(Debug, Clone)]
 pub(super) struct LogDownload {
-    pub(super) source: RecordPlaces,
+    pub(super) source: RecordSources,
     pub(super) offsets: Range<i64>,
     /// The restored log's. Its latest epoch is the restore's own, and has every batch whose transaction was in doubt. A marker
     /// that is changed there is so never taken for the one that the bucket has at its offset.
@@ -34,7 +34,7 @@ pub(super) struct LogDownload {
 
 impl LogDownload {
     /// All of a log, as it is.
-    pub(super) fn whole(source: RecordPlaces) -> Self {
+    pub(super) fn whole(source: RecordSources) -> Self {
         let offsets = source.snapshot.offsets();
         let history = source.snapshot.history().clone();
         Self {
@@ -62,7 +62,7 @@ impl LogDownload {
         let mut source = self.source.clone();
         let partition = self.source.snapshot.partition();
         let spooled = spool.offsets(partition);
-        let lacks = |source: &RecordPlaces| {
+        let lacks = |source: &RecordSources| {
             !without(&source.wanted(self.offsets.clone()).offsets, &spooled).is_empty()
         };
         // A running cluster drops what a new segment has.
@@ -99,7 +99,7 @@ impl LogDownload {
 
 pub(super) struct LogPages<'a> {
     download: &'a LogDownload,
-    source: RecordPlaces,
+    source: RecordSources,
     log: RemoteLog,
     spool: &'a Spool,
     markers: Markers<'a>,

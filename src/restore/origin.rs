@@ -13,7 +13,7 @@ use crate::backup::cut::{LogState, LogStates};
 use crate::backup::journal::RESTORE;
 use crate::backup::metadata::Metadata;
 use crate::backup::point::Point;
-use crate::backup::source::RecordPlaces;
+use crate::backup::source::RecordSources;
 use crate::backup::spool::{Packs, Spool};
 use crate::backup::window::Window;
 use crate::backup::{Backup, SHARE_GROUP_STATE};
@@ -62,7 +62,7 @@ impl Choice {
                 .backup
                 .is_none_or(|id| backup.owners().contains_key(&id))
             {
-                found.extend(backup.point(i64::MAX).await?.map(|point| (backup, point)));
+                found.extend(backup.newest().await?.map(|point| (backup, point)));
             }
         }
         let describe = |(backup, point): &(Backup, Point)| {
@@ -156,7 +156,8 @@ impl Origin {
     }
 
     pub(super) fn window(&self) -> Window {
-        Window(self.newest.cuts.last().map_or(0, |(_, cut)| cut.window))
+        let millis = self.newest.cuts.last().map_or(0, |(_, cut)| cut.window);
+        Window { millis }
     }
 
     /// A line for each thing that the cluster had, and the backup has not.
@@ -196,7 +197,8 @@ impl Origin {
     async fn decide(&mut self, segue: &Segue, scratch: &Path) -> Result<()> {
         let window = self.window();
         let mut times = self.cut_times()?;
-        let floor = (self.newest.earliest.min(self.point.time) - (window.kept() - window.0))
+        let floor = (self.newest.earliest.min(self.point.time)
+            - (window.retention() - window.millis))
             .max(self.point.first);
         let oldest = times
             .iter()
@@ -271,14 +273,14 @@ impl Origin {
         &self,
         stored: &Snapshot,
         is_tiered: bool,
-    ) -> Result<(RecordPlaces, Option<i64>)> {
+    ) -> Result<(RecordSources, Option<i64>)> {
         let cut = self.point.logs.get(stored.partition());
         let mut log = cut.cloned().unwrap_or_default();
         if cut.is_none() || (is_tiered && self.until.is_none()) {
             self.add_later_segments(&mut log, stored)?;
         }
         Ok((
-            RecordPlaces::new(stored, &log, &self.packs, self.cleaned_by),
+            RecordSources::new(stored, &log, &self.packs, self.cleaned_by),
             log.as_of,
         ))
     }
@@ -289,7 +291,7 @@ impl Origin {
             log.follow(&tiered, log.offsets.start);
         }
         let start = log.offsets.start.max(stored.offsets().start);
-        let all = stored.cut(start..i64::MAX, &log.history);
+        let all = stored.slice(start..i64::MAX, &log.history);
         let spans = all.spans(log.offsets.end.max(start)..i64::MAX);
         let last = spans
             .take_while(|span| span.segment.event_timestamp() <= self.until.unwrap_or(i64::MAX))

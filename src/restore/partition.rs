@@ -10,7 +10,7 @@ use super::records::{self, NewRecord};
 use super::takeover::Seen;
 use super::topics::Topic;
 use crate::backup::metadata::is_compacted;
-use crate::backup::source::RecordPlaces;
+use crate::backup::source::RecordSources;
 use crate::format::{AbortedTransaction, EpochHistory};
 use crate::log::snapshot::{Snapshot, Span, offset_set};
 use crate::log::{RemoteLog, transactions_at};
@@ -32,8 +32,8 @@ pub struct RestoredPartition {
     pub offsets: Range<i64>,
     /// The segments in the bucket that Kafka is told of.
     pub segments: usize,
-    /// The time of the newest record in those, in milliseconds since the Unix epoch, or -1.
-    pub max_timestamp: i64,
+    /// The time of the newest record in those, in milliseconds since the Unix epoch.
+    pub max_timestamp: Option<i64>,
     /// With a backup: all that it had by this time comes back. `None` if its first backup had not caught up.
     pub as_of: Option<i64>,
     /// An error, with its [offsets](Error::offsets), for each stretch that is lost. Consumers skip them.
@@ -76,7 +76,7 @@ pub(super) async fn adopt(
     let (source, as_of) = match origin {
         Some(origin) => origin.source(&stored, topic.is_tiered)?,
         None => (
-            stored.view().map(|_| RecordPlaces::of_segments(&stored))?,
+            stored.view().map(|_| RecordSources::of_segments(&stored))?,
             None,
         ),
     };
@@ -101,7 +101,7 @@ pub(super) async fn adopt(
     let chain = if origin.is_none() && left > offsets.start {
         Chain::of(whole)
     } else {
-        Chain::of(&whole.cut(offsets.start..left, whole.history()))
+        Chain::of(&whole.slice(offsets.start..left, whole.history()))
     };
     let links = &chain.links;
     let reader = RemoteLog::of_snapshot(segue.storage(), &chain.snapshot);
@@ -140,7 +140,7 @@ pub(super) async fn adopt(
         partition: partition.clone(),
         offsets: offsets.clone(),
         segments: links.len(),
-        max_timestamp,
+        max_timestamp: Some(max_timestamp).filter(|time| *time >= 0),
         as_of,
         holes: [chain.holes, source.holes(chain.snapshot.offsets().end)].concat(),
         dead_branches: offset_set(dead.filter(|_| origin.is_none()))
@@ -151,7 +151,7 @@ pub(super) async fn adopt(
     let download = LogDownload {
         // What Kafka cannot be given of the segments at the end is a hole.
         source: if base < left {
-            RecordPlaces::of_segments(&chain.snapshot)
+            RecordSources::of_segments(&chain.snapshot)
         } else {
             source.clone()
         },
@@ -188,7 +188,7 @@ pub(super) async fn adopt(
 
 /// The offset below which Kafka is to read a tiered topic from the bucket. It is where a segment ends, by `own_from`, and
 /// before anything that only packs have.
-fn left_in_bucket(source: &RecordPlaces, own_from: i64) -> i64 {
+fn left_in_bucket(source: &RecordSources, own_from: i64) -> i64 {
     let log = &source.snapshot;
     let offsets = source.snapshot.offsets();
     // Kafka gives a consumer nothing, for good, between the last remote batch and the local log.

@@ -65,7 +65,7 @@ impl RestoredBackup {
             time: origin.point.time,
             transactions_to: origin.decided_by,
             rolled_back: origin.verdicts.rolled_back.clone().into_iter().collect(),
-            window: Duration::from_millis(origin.window().0.unsigned_abs()),
+            window: Duration::from_millis(origin.window().millis.unsigned_abs()),
             groups,
             acls: count(kind::ACL),
             quotas: count(kind::QUOTA),

@@ -117,7 +117,7 @@ impl<'a> Judge<'a> {
             }
             self.unsettled.remove(id);
         }
-        // Any marker of a transaction that this log has not seen end is later than its cut.
+        // The coordinator has not logged this transaction's end, so any marker for it was written after the cut.
         let verdict = ProducerVerdict {
             last: (entry.epoch, cut - SKEW),
             committed: Vec::new(),

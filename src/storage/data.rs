@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use tokio::io::AsyncReadExt;
 
-use super::{CheckedFile, Gate, Packing};
+use super::{CheckedFile, Gate, StoredForm};
 use crate::{Error, Result, limits};
 
 /// The indexes that Kafka keeps beside a segment.
@@ -67,7 +67,7 @@ pub struct LogSegmentData {
     /// Whether no other attempt has this segment's id, so that its keys are its own to clean up.
     pub(super) has_new_id: bool,
     /// Set by a [`Bucket`](super::Bucket) that has stored it.
-    pub(crate) packing: Arc<OnceLock<Packing>>,
+    pub(crate) stored_form: Arc<OnceLock<StoredForm>>,
 }
 
 #[derive(Debug, Clone)]
@@ -86,7 +86,7 @@ impl LogSegmentData {
             file: None,
             gate: None,
             has_new_id: false,
-            packing: Arc::default(),
+            stored_form: Arc::default(),
         }
     }
 

@@ -62,7 +62,7 @@ struct Fields {
     start_offset: i64,
     end_offset: i64,
     size: u64,
-    packing: Packing,
+    stored_form: StoredForm,
     max_timestamp: i64,
     broker_id: i32,
     event_timestamp: i64,
@@ -89,16 +89,16 @@ pub struct Notes {
 
 /// How a segment's data is stored, as far as that is known: a host's metadata does not say. Equality ignores it.
 #[derive(Debug, Clone, Copy, Default, Eq)]
-pub(crate) struct Packing {
+pub(crate) struct StoredForm {
     pub(crate) size: u64,
     /// What its `.indexes` must have. 0 unless its manifest was read.
     pub(crate) index_bytes: u32,
     /// Whether its manifest has checksums.
-    pub(crate) is_checked: bool,
+    pub(crate) has_checksums: bool,
     pub(crate) is_encrypted: bool,
 }
 
-impl PartialEq for Packing {
+impl PartialEq for StoredForm {
     fn eq(&self, _: &Self) -> bool {
         true
     }
@@ -119,9 +119,9 @@ impl RemoteLogSegmentMetadata {
         MetadataBuilder(Fields {
             key: SegmentKey(id),
             plain_key: None,
-            packing: Packing {
+            stored_form: StoredForm {
                 size,
-                ..Packing::default()
+                ..StoredForm::default()
             },
             partition,
             id,
@@ -197,6 +197,10 @@ impl RemoteLogSegmentMetadata {
         self.0.broker_id
     }
 
+    pub(crate) fn is_from_broker(&self) -> bool {
+        self.0.broker_id != -1
+    }
+
     /// When it was tiered, in milliseconds since the Unix epoch.
     pub fn event_timestamp(&self) -> i64 {
         self.0.event_timestamp
@@ -256,13 +260,13 @@ impl RemoteLogSegmentMetadata {
         Arc::make_mut(&mut self.0).partition = partition.clone();
     }
 
-    pub(crate) fn packing(&self) -> Packing {
-        self.0.packing
+    pub(crate) fn stored_form(&self) -> StoredForm {
+        self.0.stored_form
     }
 
     /// Whether its manifest says that it is encrypted. Metadata that you built does not know.
     pub fn is_encrypted(&self) -> bool {
-        self.0.packing.is_encrypted
+        self.0.stored_form.is_encrypted
     }
 
     pub(crate) fn key(&self) -> SegmentKey {
@@ -339,8 +343,8 @@ impl MetadataBuilder {
         self
     }
 
-    pub(crate) fn packing(mut self, packing: Option<Packing>) -> Self {
-        self.0.packing = packing.unwrap_or(self.0.packing);
+    pub(crate) fn stored_form(mut self, stored_form: Option<StoredForm>) -> Self {
+        self.0.stored_form = stored_form.unwrap_or(self.0.stored_form);
         self
     }
 

@@ -1,8 +1,8 @@
 //! Segments as bytes in a store: Kafka's `RemoteStorageManager`, and its implementation on
 //! [`object_store`].
 //!
-//! Nothing here knows the record format. A broker with a format and keys of its own needs only this
-//! module, with [`RemoteLogSegmentMetadata::plain`], and [`prefetch`](crate::prefetch).
+//! Nothing here knows the record format, except that [`Compression::Auto`] looks at the first batch's codec. A broker
+//! with a format and keys of its own needs only this module, with [`RemoteLogSegmentMetadata::plain`], and [`prefetch`](crate::prefetch).
 
 mod bucket;
 mod checked;
@@ -18,10 +18,10 @@ mod metadata;
 mod options;
 pub(crate) mod partition;
 mod provider;
+mod queue;
 mod stream;
 mod successors;
 mod transform;
-mod turns;
 
 #[cfg(fuzzing)]
 pub(crate) use bucket::fuzz;
@@ -36,12 +36,12 @@ pub use custom::CustomField;
 pub use data::{IndexType, LogSegmentData};
 pub use manager::RemoteStorageManager;
 pub use metadata::{MetadataBuilder, Notes, RemoteLogSegmentMetadata, SegmentState};
-pub(crate) use metadata::{Packing, SegmentKey};
+pub(crate) use metadata::{SegmentKey, StoredForm};
 pub use options::StoreOptions;
 pub(crate) use partition::TopicKey;
 pub use partition::{TopicIdPartition, TopicPartition};
+pub use queue::JobQueue;
 pub use stream::SegmentStream;
 pub(crate) use stream::Version;
 pub use successors::{Successor, Successors};
 pub use transform::{Compression, EncryptionKey};
-pub use turns::Turns;

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use segue::blocking::BlockingStorage;
 use segue::log::ListedSuccessors;
-use segue::object_store::path::Path;
 use segue::plugin::Plugin;
 use segue::prefetch::{PrefetchMode, PrefetchOptions};
 use segue::storage::{Bucket, StoreOptions};
@@ -77,7 +76,7 @@ impl Settings {
                 self.store = value.to_owned()
             }
             "store" => return Err(invalid("another setting names a different store")),
-            "key.prefix" => self.key_prefix = key_prefix(verbatim)?,
+            "key.prefix" => self.key_prefix = verbatim.to_owned(),
             "memory" => self.memory = Some(size(value)?),
             "prefetch" => self.prefetch = value.parse()?,
             "read.deadline" => self.deadline = Some(duration(value)?),
@@ -178,23 +177,13 @@ impl Settings {
             .transforms
             .changes_uploads()
             .then_some("chunk.size or rsm.config.encryption.*");
+        let prefix = (!self.key_prefix.is_empty()).then_some("key.prefix");
         let others = self.passed_on.first().map(|_| "store.*");
-        let names = [Some("store"), endpoint, region, others, transforms]
+        let names = [Some("store"), prefix, endpoint, region, others, transforms]
             .into_iter()
             .flatten();
         names.map(full).collect::<Vec<_>>().join(" or ")
     }
-}
-
-/// Otherwise a prefix that no key can have would fail only at the first copy.
-fn key_prefix(prefix: &str) -> Result<String> {
-    if prefix.starts_with('/') || Path::parse(format!("{prefix}topic")).is_err() {
-        return Err(invalid(format!(
-            "{prefix:?} cannot start a key: it has a leading or double /, a . or .. part, or a \
-             control character"
-        )));
-    }
-    Ok(prefix.to_owned())
 }
 
 #[cfg(test)]
@@ -293,9 +282,6 @@ mod tests {
             ("read.deadline", "0s"),
             ("read.only", "yes"),
             ("upload.rate", ""),
-            ("key.prefix", "/east"),
-            ("key.prefix", "a//b"),
-            ("key.prefix", "../"),
             ("segment.format", "iceberg"),
             ("storage.backend.class", "com.example.TapeStorage"),
             ("storage.s3.bucket.name", "another"),
@@ -308,6 +294,16 @@ mod tests {
                 .unwrap_err()
                 .to_string();
             assert!(error.starts_with(&format!("{PREFIX}{name}: ")), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_prefix_that_no_key_can_have_fails_the_start() {
+        let store = std::env::temp_dir().display().to_string();
+        for prefix in ["/east", "a//b", "../"] {
+            let settings = parse(&[("store", &store), ("key.prefix", prefix)]).unwrap();
+            let error = settings.open().unwrap_err().to_string();
+            assert!(error.contains("rsm.config.key.prefix: "), "{error}");
         }
     }
 

@@ -68,15 +68,12 @@ impl Transforms {
                 ));
             }
         });
-        options = self
-            .chunk_size
-            .into_iter()
-            .fold(options, StoreOptions::chunk_size);
-        options = self
-            .custom_fields
-            .iter()
-            .copied()
-            .fold(options, StoreOptions::custom_field);
+        if let Some(bytes) = self.chunk_size {
+            options = options.chunk_size(bytes);
+        }
+        for field in &self.custom_fields {
+            options = options.custom_field(*field);
+        }
         for (name, id, file) in &self.key_files {
             let key =
                 EncryptionKey::from_file(id, file).map_err(|error| error.context(full(name)))?;

@@ -52,11 +52,11 @@ A replicator that is using the cursor stops. The folder that it wrote is left as
 #[command(after_help = EXAMPLES)]
 pub struct Cursors {
     #[command(subcommand)]
-    action: Action,
+    action: CursorAction,
 }
 
 #[derive(clap::Subcommand)]
-enum Action {
+enum CursorAction {
     /// List the cursors, with their lag behind the tiered log
     Ls(List),
     /// Start a cursor afresh at a place in the log, even a damaged one or one that does not exist
@@ -68,9 +68,9 @@ enum Action {
 impl Cursors {
     pub async fn run(self, console: &Console) -> Outcome {
         match self.action {
-            Action::Ls(command) => command.run(console).await,
-            Action::Reset(command) => command.run(console).await,
-            Action::Rm(command) => command.run(console).await,
+            CursorAction::Ls(command) => command.run(console).await,
+            CursorAction::Reset(command) => command.run(console).await,
+            CursorAction::Rm(command) => command.run(console).await,
         }
     }
 }

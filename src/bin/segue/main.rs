@@ -52,7 +52,7 @@ A STORE is s3://bucket[/prefix], the same with gs:// or az://, a file:// URL or 
 Credentials are found as each cloud's own tools find them.
 Exit codes: 0 done, 1 failed, 2 bad usage, 3 stopped at a fork, 130 Ctrl-C, 143 SIGTERM.";
 
-/// Tiers Kafka partitions to S3 or a folder, and reads them back with prefetch across segments
+/// Tiers Kafka partitions to an object store or a folder, and reads them back with prefetch across segments
 #[derive(Parser)]
 #[command(name = "segue", version, after_help = EXAMPLES, max_term_width = 100)]
 struct Cli {

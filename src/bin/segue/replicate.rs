@@ -103,10 +103,10 @@ impl Replicate {
             let problem = "--to takes the path of a local folder, such as standby/orders-0";
             return Err(Failure::Usage(problem.to_owned()));
         }
-        let sink = self
-            .segment_bytes
-            .into_iter()
-            .fold(FolderSink::new(&self.to), FolderSink::with_segment_bytes);
+        let mut sink = FolderSink::new(&self.to);
+        if let Some(bytes) = self.segment_bytes {
+            sink = sink.with_segment_bytes(bytes);
+        }
         let (replicator, state) = stop.cancels(self.open(&sink, console)).await?;
         let partition = replicator.cursor().partition.clone();
         let created = matches!(replicator.beginning(), Beginning::Created { .. });

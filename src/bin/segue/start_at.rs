@@ -37,11 +37,11 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Policies {
     #[command(subcommand)]
-    action: Action,
+    action: PolicyAction,
 }
 
 #[derive(clap::Subcommand)]
-enum Action {
+enum PolicyAction {
     /// Set the policy of the topic, or else of the namespace, or else of the broker
     #[command(after_help = SET_EXAMPLES)]
     Set {
@@ -101,7 +101,7 @@ struct Decision {
 impl Policies {
     pub async fn run(self, console: &Console) -> Outcome {
         match self.action {
-            Action::Set { start_at, level } => {
+            PolicyAction::Set { start_at, level } => {
                 let state = level.open(true).await?;
                 let scope = level.scope();
                 let set = state.set_start_policy(&scope, start_at).await;
@@ -109,7 +109,7 @@ impl Policies {
                 console.note(format_args!("the policy for the {scope} is now {start_at}"));
                 Ok(())
             }
-            Action::Get { level, json } => {
+            PolicyAction::Get { level, json } => {
                 let state = level.open(false).await?;
                 let decision = level.decide(&state).await.map_err(Failure::of_arguments)?;
                 let start_at = decision.start_at;
@@ -119,7 +119,7 @@ impl Policies {
                     None => print(format!("{start_at} (the default: no policy is set)\n")),
                 }
             }
-            Action::Remove { level } => {
+            PolicyAction::Remove { level } => {
                 let state = level.open(false).await?;
                 let scope = level.scope();
                 let removed = state.remove_start_policy(&scope).await;

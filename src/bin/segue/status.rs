@@ -1,6 +1,6 @@
 //! `segue status`: who owns each topic and when it was last written, and which times a backup can be restored to.
 
-use segue::backup::{Backup, BackupStatus};
+use segue::backup::{Backup, BackupStatus, BrokerStatus};
 use segue::format::Uuid;
 use segue::owners::{self, TopicStatus};
 use segue::storage::Bucket;
@@ -139,15 +139,8 @@ struct BackupRow {
     cluster_id: Option<String>,
     from: i64,
     to: i64,
-    brokers: Vec<BrokerRow>,
+    brokers: Vec<BrokerStatus>,
     missed: Vec<MissedRow>,
-}
-
-#[derive(Serialize)]
-struct BrokerRow {
-    node_id: i32,
-    last_cut: i64,
-    complete_to: i64,
 }
 
 #[derive(Serialize)]
@@ -160,11 +153,6 @@ struct MissedRow {
 
 impl BackupRow {
     fn of(backup: &Backup, status: &BackupStatus) -> Self {
-        let brokers = status.brokers.iter().map(|broker| BrokerRow {
-            node_id: broker.node_id,
-            last_cut: broker.last_cut,
-            complete_to: broker.complete_to,
-        });
         let missed = status.missed.iter().map(|(partition, offsets)| MissedRow {
             topic: partition.topic().to_owned(),
             partition: partition.partition(),
@@ -176,7 +164,7 @@ impl BackupRow {
             cluster_id: backup.cluster_id().map(str::to_owned),
             from: *status.window.start(),
             to: *status.window.end(),
-            brokers: brokers.collect(),
+            brokers: status.brokers.clone(),
             missed: missed.collect(),
         }
     }
@@ -186,7 +174,7 @@ impl BackupRow {
         let id = self.id;
         let from = time(self.from);
         let to = time(self.to);
-        let cells = |broker: &BrokerRow| {
+        let cells = |broker: &BrokerStatus| {
             let lag = (broker.last_cut - broker.complete_to).max(0) as f64 / 1000.0;
             [
                 broker.node_id.to_string(),

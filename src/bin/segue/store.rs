@@ -29,10 +29,10 @@ pub struct ClientFlags {
 
 impl ClientFlags {
     pub fn options(&self) -> StoreOptions {
-        let options = self
-            .deadline
-            .into_iter()
-            .fold(StoreOptions::default(), StoreOptions::deadline);
+        let mut options = StoreOptions::default();
+        if let Some(deadline) = self.deadline {
+            options = options.deadline(deadline);
+        }
         self.settings()
             .fold(options, |options, (name, value)| options.set(name, value))
     }
@@ -116,10 +116,10 @@ pub struct MemoryFlag {
 
 impl MemoryFlag {
     pub fn stack(&self, bucket: Bucket, mode: PrefetchMode) -> Outcome<Segue> {
-        let options = self.memory.into_iter().fold(
-            PrefetchOptions::default().mode(mode),
-            PrefetchOptions::memory,
-        );
+        let mut options = PrefetchOptions::default().mode(mode);
+        if let Some(bytes) = self.memory {
+            options = options.memory(bytes);
+        }
         Segue::new(bucket, &options).map_err(Failure::of_arguments)
     }
 }

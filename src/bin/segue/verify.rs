@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use segue::ErrorKind::{Corrupt, Missing, NotFound};
 use segue::backup::{Backup, BackupCheck};
 use segue::format::Uuid;
 use segue::log::Verification;
@@ -65,7 +64,7 @@ pub struct Verify {
 }
 
 /// The result for one partition.
-struct Checked<'a> {
+struct VerifiedPartition<'a> {
     partition: &'a TopicIdPartition,
     found: Verification,
     deleted: Vec<(String, u64)>,
@@ -93,7 +92,7 @@ impl Verify {
             all.push(checked);
         }
         if self.json {
-            printed = print_json(&Vec::from_iter(all.iter().map(Checked::row)));
+            printed = print_json(&Vec::from_iter(all.iter().map(VerifiedPartition::row)));
         }
 
         let is_whole_store = self.selection.partition.is_none() && self.selection.topic.is_none();
@@ -111,9 +110,9 @@ impl Verify {
         let of_backups: usize = backups.iter().map(|check| check.problems.len()).sum();
 
         let problems = all.iter().flat_map(|checked| &checked.found.problems);
-        let problems: Vec<ErrorKind> = problems.map(segue::Error::kind).collect();
+        let problems = Vec::from_iter(problems);
         if problems.is_empty() && of_backups == 0 {
-            return if all.iter().all(Checked::is_absent) && backups.is_empty() {
+            return if all.iter().all(VerifiedPartition::is_absent) && backups.is_empty() {
                 Err(self.selection.nothing_found(bucket))
             } else {
                 printed
@@ -122,9 +121,7 @@ impl Verify {
         // Even if the pipe has closed: what was found must not pass for success.
         let found = count(problems.len() + of_backups, "problem");
         let failure = Failure::Failed(format!("found {found} in {bucket}"));
-        // What is only of an unknown version, or over a limit, may be sound and must not be replaced.
-        let damaged = |kind: &ErrorKind| matches!(kind, Corrupt | Missing | NotFound);
-        Err(if problems.iter().any(damaged) {
+        Err(if problems.iter().any(|error| error.is_loss()) {
             failure.advise(REPAIR).advise(ACCEPT)
         } else {
             failure
@@ -136,7 +133,7 @@ impl Verify {
         segue: &Segue,
         partition: &'a TopicIdPartition,
         console: &Console,
-    ) -> Outcome<Checked<'a>> {
+    ) -> Outcome<VerifiedPartition<'a>> {
         let found = segue
             .verify(partition, console.byte_progress(partition))
             .await;
@@ -164,7 +161,7 @@ impl Verify {
                 .orphans
                 .retain(|orphan| deleted.binary_search(orphan).is_err());
         }
-        Ok(Checked {
+        Ok(VerifiedPartition {
             partition,
             found,
             deleted,
@@ -215,9 +212,9 @@ struct VerifiedRow<'a> {
     bytes: u64,
     deleted_meanwhile: usize,
     problems: Vec<Problem>,
-    accepted_holes: Vec<Offsets>,
-    orphans: Vec<Object<'a>>,
-    deleted_orphans: Vec<Object<'a>>,
+    accepted_holes: Vec<HoleRow>,
+    orphans: Vec<ObjectRow<'a>>,
+    deleted_orphans: Vec<ObjectRow<'a>>,
 }
 
 #[derive(Serialize)]
@@ -229,25 +226,25 @@ struct Problem {
 }
 
 #[derive(Serialize)]
-struct Offsets {
+struct HoleRow {
     start_offset: i64,
     next_offset: i64,
 }
 
 #[derive(Serialize)]
-struct Object<'a> {
+struct ObjectRow<'a> {
     key: &'a str,
     bytes: u64,
 }
 
-fn objects(found: &[(String, u64)]) -> Vec<Object<'_>> {
+fn objects(found: &[(String, u64)]) -> Vec<ObjectRow<'_>> {
     let objects = found
         .iter()
-        .map(|(key, bytes)| Object { key, bytes: *bytes });
+        .map(|(key, bytes)| ObjectRow { key, bytes: *bytes });
     objects.collect()
 }
 
-impl Checked<'_> {
+impl VerifiedPartition<'_> {
     /// Whether only an empty folder remains. An empty log that was tiered has a non-zero offset.
     fn is_absent(&self) -> bool {
         let found = &self.found;
@@ -265,7 +262,7 @@ impl Checked<'_> {
             start_offset: error.offsets().map(|offsets| offsets.start),
             next_offset: error.offsets().map(|offsets| offsets.end),
         };
-        let offsets = |hole: &Range<i64>| Offsets {
+        let offsets = |hole: &Range<i64>| HoleRow {
             start_offset: hole.start,
             next_offset: hole.end,
         };

@@ -29,7 +29,7 @@ pub(super) struct Difference {
 
 /// What a listing showed of the keys that it did not cover.
 #[derive(Default)]
-pub(super) struct Signs {
+pub(super) struct RelistHints {
     /// Something has changed among them.
     pub(super) relist: bool,
     /// A writer was at work during it: a listed object was gone, or a record is ahead of the segments.
@@ -98,7 +98,7 @@ impl Difference {
             };
             let damage = damage_of(segment, listed);
             // Only its manifest can say whether it is stored with another size.
-            let is_unclear = listed.data.is_some_and(|n| n != segment.packing().size);
+            let is_unclear = listed.data.is_some_and(|n| n != segment.stored_form().size);
             if !is_unclear && (was_damaged || damage.is_some()) {
                 self.damage.push((key, damage));
             }
@@ -137,7 +137,7 @@ impl Difference {
         new.max()
     }
 
-    pub(super) fn apply(mut self, contents: &mut Contents, signs: &mut Signs) {
+    pub(super) fn apply(mut self, contents: &mut Contents, signs: &mut RelistHints) {
         let recorded = contents.newest_record().map(|record| record.bounds.head());
         self.apply_pages(contents);
         for record in self.records {
@@ -209,7 +209,7 @@ fn key_of(listed: &ListedSegment) -> Key {
 /// The damage that a listing shows.
 fn damage_of(segment: &Segment, listed: &ListedSegment) -> Option<Damage> {
     let gone = |name| format!("{segment}.{name} is gone");
-    let expected = segment.packing().size;
+    let expected = segment.stored_form().size;
     Some(match (listed.data, listed.indexes) {
         (None, _) => Part::Data.damaged(Error::new(ErrorKind::Missing, gone("log"))),
         (Some(size), _) if size != expected => {
@@ -218,7 +218,7 @@ fn damage_of(segment: &Segment, listed: &ListedSegment) -> Option<Damage> {
             Part::Data.damaged(Error::corrupt(message))
         }
         (_, None) => Part::Indexes.damaged(Error::corrupt(gone("indexes"))),
-        (_, Some(size)) if size < segment.packing().index_bytes.into() => {
+        (_, Some(size)) if size < segment.stored_form().index_bytes.into() => {
             let message = format!("{segment}.indexes is cut short, to {size} bytes");
             Part::Indexes.damaged(Error::corrupt(message))
         }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::listing::{Difference, Signs, recorded_start};
+use super::listing::{Difference, RelistHints, recorded_start};
 use crate::Result;
 use crate::log::snapshot::Contents;
 use crate::storage::{
@@ -217,7 +217,7 @@ impl Mirror {
         ranges
     }
 
-    async fn list(&self, ranges: Vec<Range<i64>>) -> Result<Signs> {
+    async fn list(&self, ranges: Vec<Range<i64>>) -> Result<RelistHints> {
         let is_whole = ranges.iter().map(|r| r.end - r.start).sum::<i64>() == i64::MAX;
         let began = Instant::now();
         let known = self.begin();
@@ -244,7 +244,7 @@ impl Mirror {
         Ok(signs)
     }
 
-    async fn open(&self, depth: Depth) -> Result<Signs> {
+    async fn open(&self, depth: Depth) -> Result<RelistHints> {
         let began = Instant::now();
         let partition = self.begin().partition.clone();
         let mut listing = KeyListing::new(&self.bucket, &partition, ALL);
@@ -313,8 +313,8 @@ impl Mirror {
         &self,
         mut difference: Difference,
         mut seeded: Option<Contents>,
-    ) -> Result<Signs> {
-        let mut signs = Signs::default();
+    ) -> Result<RelistHints> {
+        let mut signs = RelistHints::default();
         let sizes = Vec::from_iter(difference.pages.iter().filter_map(|page| page.page_size));
         // A store may cut one page short, but seldom two.
         if let [_, _, ..] = sizes[..] {

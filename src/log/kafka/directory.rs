@@ -10,7 +10,7 @@ use super::files::read_optional;
 use crate::Result;
 use crate::format::{Offsets, parse_offsets};
 use crate::log::SegmentFile;
-use crate::log::tiering::Stamp;
+use crate::log::tiering::FileVersion;
 use crate::storage::TopicPartition;
 
 /// Each partition's high watermark, a few seconds old.
@@ -59,7 +59,7 @@ impl CheckpointRow {
 #[derive(Debug)]
 pub(super) struct LogDirectory {
     path: PathBuf,
-    checkpoints: Mutex<HashMap<&'static str, (Stamp, Arc<Offsets>)>>,
+    checkpoints: Mutex<HashMap<&'static str, (FileVersion, Arc<Offsets>)>>,
 }
 
 impl LogDirectory {
@@ -70,12 +70,12 @@ impl LogDirectory {
         }
     }
 
-    pub(super) fn is_brokers(&self) -> bool {
+    pub(super) fn is_broker_log_dir(&self) -> bool {
         self.path.join(META_PROPERTIES).exists()
     }
 
     pub(super) fn has_checkpoints(&self) -> bool {
-        self.is_brokers()
+        self.is_broker_log_dir()
             || [HIGH_WATERMARKS, LOG_STARTS]
                 .iter()
                 .any(|f| self.path.join(f).exists())
@@ -89,7 +89,7 @@ impl LogDirectory {
     /// `None` if there is no such file.
     fn rows(&self, checkpoint: &'static str) -> Result<Option<Arc<Offsets>>> {
         let file = self.path.join(checkpoint);
-        let stamp = match Stamp::of(&file) {
+        let stamp = match FileVersion::of(&file) {
             Err(error) if error.is_missing_file() => return Ok(None),
             stamp => stamp?,
         };
@@ -98,7 +98,7 @@ impl LogDirectory {
             return Ok(Some(rows.clone()));
         }
         // A broker creates the file empty when it first starts.
-        if stamp.size() == 0 && !self.is_brokers() {
+        if stamp.size() == 0 && !self.is_broker_log_dir() {
             return Ok(None);
         }
         let is_settled = stamp.is_settled();
@@ -121,7 +121,7 @@ impl LogDirectory {
         Ok(
             match rows.get(&(name.topic().to_owned(), name.partition())) {
                 Some(offset) => CheckpointRow::Offset(*offset),
-                None if name.topic() != CLUSTER_METADATA && self.is_brokers() => {
+                None if name.topic() != CLUSTER_METADATA && self.is_broker_log_dir() => {
                     CheckpointRow::Pending
                 }
                 None => CheckpointRow::Absent,
@@ -131,7 +131,10 @@ impl LogDirectory {
 
     /// The partitions that a broker says it has here.
     pub(super) fn partitions(&self) -> Result<Vec<TopicPartition>> {
-        let Some(rows) = self.rows(HIGH_WATERMARKS)?.filter(|_| self.is_brokers()) else {
+        let Some(rows) = self
+            .rows(HIGH_WATERMARKS)?
+            .filter(|_| self.is_broker_log_dir())
+        else {
             return Ok(Vec::new());
         };
         let current = self.rows(RECOVERY_POINTS)?;
@@ -146,7 +149,7 @@ impl LogDirectory {
     /// Whether its broker may have been a follower. It has not if its copy of the cluster metadata has only
     /// ever registered one broker.
     pub(super) fn may_have_followed(&self) -> bool {
-        self.is_brokers() && !self.registered_brokers().is_ok_and(|ids| ids.len() == 1)
+        self.is_broker_log_dir() && !self.registered_brokers().is_ok_and(|ids| ids.len() == 1)
     }
 
     /// It stops at the second.

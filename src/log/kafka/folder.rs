@@ -91,7 +91,7 @@ impl PartitionFolder {
                 format!("{path}: {HIGH_WATERMARKS} lists {name}, but it has no segments there");
             Err(Error::new(ErrorKind::NotFound, message))
         }));
-        if found.is_empty() && !directory.is_brokers() {
+        if found.is_empty() && !directory.is_broker_log_dir() {
             return Err(Error::invalid(format!(
                 "{path} has no segments and no live partitions: give a partition's folder, such as \
                  orders-0, or a broker's log directory"

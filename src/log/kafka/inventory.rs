@@ -10,7 +10,7 @@ use super::PartitionFolder;
 use super::directory::{CheckpointRow, HIGH_WATERMARKS};
 use super::files::FileListing;
 use crate::format::EpochHistory;
-use crate::log::tiering::{Inventory, Outline, Outlines, Stamp};
+use crate::log::tiering::{FileVersion, Inventory, Outline, Outlines};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result};
 
@@ -34,7 +34,7 @@ pub(crate) struct FolderState {
     high_watermark: CheckpointRow,
     version: FolderVersion,
     /// Those of the closed files, once it is [stamped](Self::stamped). A file that is gone has none.
-    stamps: Vec<Option<Stamp>>,
+    stamps: Vec<Option<FileVersion>>,
 }
 
 /// Everything that determines what a folder has to tier.
@@ -47,7 +47,7 @@ struct FolderVersion {
     /// How many files are closed and wholly below the high watermark.
     closed: usize,
     /// If the active segment is wanted: its stamp, and the high watermark.
-    active: Option<(Option<Stamp>, CheckpointRow)>,
+    active: Option<(Option<FileVersion>, CheckpointRow)>,
 }
 
 impl FolderState {
@@ -64,7 +64,7 @@ impl FolderState {
         if !scope.compacted && cleaned_below.is_none() {
             listing.bases.drain(..listing.index_of(scope.tiered_below));
         }
-        let stamp = |base: &i64| Stamp::of(&folder.log(*base)).ok();
+        let stamp = |base: &i64| FileVersion::of(&folder.log(*base)).ok();
         let active = listing.bases.last().filter(|_| scope.include_active);
         let version = FolderVersion {
             closed: listing.index_of(high_watermark.offset().unwrap_or(i64::MAX)),
@@ -102,7 +102,7 @@ impl FolderState {
     pub(crate) async fn stamped(mut self) -> Result<Self> {
         let stamp = move || {
             let closed = &self.version.listing.bases[..self.version.closed];
-            let stamp = |base: &i64| Stamp::of(&self.folder.log(*base)).ok();
+            let stamp = |base: &i64| FileVersion::of(&self.folder.log(*base)).ok();
             self.stamps = closed.iter().map(stamp).collect();
             Ok(self)
         };
@@ -202,7 +202,7 @@ impl FolderState {
             return Ok(());
         };
         let limit = self.high_watermark.offset().unwrap_or(i64::MAX);
-        let size = |base| Stamp::of(&self.folder.log(base)).map_or(0, Stamp::size);
+        let size = |base| FileVersion::of(&self.folder.log(base)).map_or(0, FileVersion::size);
         inventory.active_left_out = !include_active && size(active) > 0;
         let mut is_uncommitted = base < active;
         if include_active {

@@ -10,7 +10,7 @@ use super::directory::LogDirectory;
 use super::files::{EPOCH_CHECKPOINT, FileListing};
 use crate::format::{Batch, EpochHistory};
 use crate::log::bookmarks::Bookmark;
-use crate::log::tiering::Stamp;
+use crate::log::tiering::FileVersion;
 use crate::storage::TopicPartition;
 use crate::{Error, ErrorKind, Result};
 
@@ -50,7 +50,7 @@ pub(crate) struct Tail {
     listing: FileListing,
     history: EpochHistory,
     /// That of the checkpoint that `history` is from, once any later write is sure to change it.
-    stamp: Option<Stamp>,
+    stamp: Option<FileVersion>,
     /// The last batch that was taken, and the base of its file.
     mark: Option<(i64, Bookmark)>,
 }
@@ -82,13 +82,14 @@ impl Tail {
     /// The bytes of the closed files after the one that has `offset`.
     pub(crate) fn closed_after(&self, offset: i64) -> u64 {
         let later = self.bases().iter().skip(self.listing.index_of(offset) + 1);
-        let size = |base: &i64| Stamp::of(&self.folder.log(*base)).map_or(0, Stamp::size);
+        let size =
+            |base: &i64| FileVersion::of(&self.folder.log(*base)).map_or(0, FileVersion::size);
         later.rev().skip(1).map(size).sum()
     }
 
     /// The folder's history now. Until the next call, reads give only batches that agree with it.
     pub(crate) fn history(&mut self) -> Result<&EpochHistory> {
-        let stamp = Stamp::of(&self.folder.path().join(EPOCH_CHECKPOINT)).ok();
+        let stamp = FileVersion::of(&self.folder.path().join(EPOCH_CHECKPOINT)).ok();
         if stamp.is_none() || stamp != self.stamp {
             self.stamp = stamp.filter(|stamp| stamp.is_settled());
             self.listing = FileListing::read(self.folder.path())?;

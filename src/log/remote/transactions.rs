@@ -199,7 +199,7 @@ impl Search {
         let mut aborts = self.read(&span).await?;
         // A follower that was catching up writes last stable offsets that are too high.
         let is_sound = |a: &AbortedTransaction| a.last_stable_offset <= a.last_offset + 1;
-        let is_trusted = span.segment.broker_id() == -1 && aborts.iter().all(is_sound);
+        let is_trusted = !span.segment.is_from_broker() && aborts.iter().all(is_sound);
         // A marker in a dead tail aborts nothing on this branch.
         aborts.retain(|aborted| span.offsets.contains(&aborted.last_offset));
         self.searched = span.offsets.end;
@@ -233,7 +233,7 @@ impl Search {
             let aborts = parse_transaction_index(&index)?;
             // A host's catalog does not say whether a segment has checksums.
             let is_hosts = matches!(self.log.timeline.catalog, Catalog::Host(_));
-            if segment.packing().is_checked || is_hosts {
+            if segment.stored_form().has_checksums || is_hosts {
                 return Ok::<_, Error>(aborts);
             }
             Box::pin(confirm_aborts(&self.log, &self.snapshot, segment, aborts)).await

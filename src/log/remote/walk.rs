@@ -212,7 +212,7 @@ impl Walk {
         };
         let step = match self.advance(&mut visit, room).await {
             // The index may be wrong, so retry without it.
-            Err(error) if visit.trust != Trust::Proven && error.is_bad_data() => {
+            Err(error) if visit.trust != Trust::Proven && error.is_undecodable() => {
                 async {
                     visit =
                         Box::pin(self.enter(visit.span.clone(), visit.next.clone(), false)).await?;
@@ -324,7 +324,7 @@ impl Walk {
 /// Whether a segment is missing, or its manifest unreadable. A catalog refresh may resolve it.
 pub(super) fn is_gone(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Missing)
-        || (error.is_bad_data() && error.offsets().is_some())
+        || (error.is_undecodable() && error.offsets().is_some())
 }
 
 /// The error for a segment that is in the catalog and not in the store.

@@ -111,7 +111,7 @@ impl Snapshot {
     }
 
     /// The same segments as a log of `offsets` under `history`, whatever has been recorded.
-    pub(crate) fn cut(&self, offsets: Range<i64>, history: &EpochHistory) -> Self {
+    pub(crate) fn slice(&self, offsets: Range<i64>, history: &EpochHistory) -> Self {
         let mut contents = Contents::clone(&self.contents);
         let bounds = Bounds {
             start: offsets.start,
@@ -153,9 +153,10 @@ impl Snapshot {
         self.changed(|contents| later.into_iter().for_each(|key| contents.remove(key)))
     }
 
-    /// If it has compacted copies and an earlier leader's dead branch: when the first segment after that was stored, or
-    /// `i64::MAX` until one is. Any earlier copy may lack records that were removed for the sake of dead ones.
-    pub(crate) fn cleaned_for_dead_until(&self) -> Option<i64> {
+    /// A deposed leader's cleaner may have removed records because of newer ones that this log never had. Returns the time
+    /// before which compacted copies may be affected: that of the first segment after the dead branch, or `i64::MAX` until
+    /// there is one.
+    pub(crate) fn distrust_compacted_before(&self) -> Option<i64> {
         self.segments().find(|s| s.is_compacted())?;
         let history = self.history();
         let epoch = |s: &Segment| s.leader_epochs().latest_epoch();

@@ -16,11 +16,11 @@ pub(crate) struct BrokerLog(pub(crate) RemoteLog);
 
 impl BrokerLog {
     /// Whether Kafka has tiered any of it.
-    pub(crate) async fn is_kafkas(&self) -> Result<bool> {
+    pub(crate) async fn was_tiered_by_kafka(&self) -> Result<bool> {
         let segments = self.0.segments().await?;
         Ok(segments
             .iter()
-            .any(|s| s.broker_id() != -1 && !s.id().is_digest()))
+            .any(|s| s.is_from_broker() && !s.id().is_digest()))
     }
 
     pub(crate) async fn before_copy(&self, bucket: &Bucket, segment: &Segment) -> Result<()> {

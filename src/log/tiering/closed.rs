@@ -128,7 +128,7 @@ impl ClosedSegment {
 
 /// The segments in Kafka's format that a host has given before. A compacted segment is safe to tier only beside them.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Given {
+pub(super) struct KnownSegments {
     /// By first offset: every file, and compacted bytes that differ from the tiered copy.
     segments: BTreeMap<i64, ClosedSegment>,
     /// Where compacted bytes were given that are what the bucket has.
@@ -136,7 +136,7 @@ pub(super) struct Given {
     history: EpochHistory,
 }
 
-impl Given {
+impl KnownSegments {
     /// It takes the place of those that it overlaps.
     pub(super) fn add(&mut self, segment: &ClosedSegment, is_tiered_as_it_is: bool) {
         let offsets = segment.offsets();

@@ -40,9 +40,9 @@ use parking_lot::Mutex;
 use self::branch::Branch;
 pub(crate) use self::broker::BrokerLog;
 pub use self::closed::ClosedSegment;
-use self::closed::Given;
+use self::closed::KnownSegments;
 pub(super) use self::inventory::Inventory;
-pub(super) use self::outline::{Outline, Outliner, Outlines, Stamp};
+pub(super) use self::outline::{FileVersion, Outline, Outliner, Outlines};
 pub use self::report::UploadReport;
 pub use self::retention::{Cursors, Expired, Retention, RetentionPolicy};
 pub(crate) use self::retention::{Hold, delete_orphans};
@@ -75,7 +75,7 @@ struct Memory {
     caches: HashMap<Option<PathBuf>, RoundCache>,
     /// Each folder as it was when it was last tiered.
     tiered: HashMap<PathBuf, FolderState>,
-    given: Given,
+    given: KnownSegments,
 }
 
 impl Tiering {
@@ -142,11 +142,11 @@ impl Tiering {
     pub(crate) fn for_backup(
         mut self,
         tiered_below: i64,
-        follows_cleaner: Option<i64>,
+        replace_compacted_since: Option<i64>,
         clock: impl Fn() -> i64 + Send + Sync + 'static,
     ) -> Self {
         self.scope.tiered_below = tiered_below;
-        self.settings.follows_cleaner = follows_cleaner;
+        self.settings.replace_compacted_since = replace_compacted_since;
         self.settings.backup_clock = Some(Arc::new(clock));
         self.follow_deletes(false)
     }
@@ -300,7 +300,7 @@ impl Tiering {
             // Only then can the rules for compaction depend on the other segments.
             let is_fill = file.offsets.end < own.offsets().end;
             let is_new = (file.is_sparse() || is_fill) && !own.has(file.offsets.clone());
-            if is_new || own.cleaned_for_dead_until().is_some() {
+            if is_new || own.distrust_compacted_before().is_some() {
                 let given = self.memory.lock().given.clone();
                 let known = round.cache.outlines.clone();
                 known.forget_below(own.offsets().start);

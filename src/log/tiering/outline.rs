@@ -25,9 +25,9 @@ const TICK: Duration = Duration::from_millis(50);
 
 /// Changes whenever a file is written or replaced.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Stamp(u64, Option<SystemTime>, Option<SystemTime>);
+pub(crate) struct FileVersion(u64, Option<SystemTime>, Option<SystemTime>);
 
-impl Stamp {
+impl FileVersion {
     pub(crate) fn of(path: &Path) -> Result<Self> {
         let stamp =
             |found: Metadata| Self(found.len(), found.modified().ok(), found.created().ok());
@@ -49,12 +49,12 @@ impl Stamp {
 
 /// The outlines of closed files, so that each is read once.
 #[derive(Clone, Default)]
-pub(crate) struct Outlines(Arc<Mutex<HashMap<PathBuf, (Stamp, Outline)>>>);
+pub(crate) struct Outlines(Arc<Mutex<HashMap<PathBuf, (FileVersion, Outline)>>>);
 
 impl Outlines {
     pub(crate) fn of(&self, path: &Path, offsets: Range<i64>) -> Result<Outline> {
         let mut known = self.0.lock();
-        let stamp = Stamp::of(path)?;
+        let stamp = FileVersion::of(path)?;
         if let Some((seen, outline)) = known.get(path)
             && (*seen, &outline.offsets) == (stamp, &offsets)
         {

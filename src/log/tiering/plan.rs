@@ -65,7 +65,7 @@ pub(super) fn plan_upload(
     local: &Inventory,
     branch: &Branch,
     findings: &Findings,
-    follows_cleaner: Option<i64>,
+    replace_compacted_since: Option<i64>,
 ) -> UploadPlan {
     let snapshot = &branch.snapshot;
     let layout = &*branch.snapshot.layout;
@@ -83,7 +83,7 @@ pub(super) fn plan_upload(
     let belongs = floor..branch.dead_from.unwrap_or(i64::MAX);
     let sides = Sides::new(local, snapshot, findings, belongs);
 
-    let is_ahead = follows_cleaner.is_some() && findings.only_local.is_empty();
+    let is_ahead = replace_compacted_since.is_some() && findings.only_local.is_empty();
     let is_cleaner = |f: &Outline| is_ahead && findings.only_tiered.overlaps(&f.offsets);
     let is_new = |f: &&Outline| {
         is_current && f.is_sparse() && (sides.first_gap(f).is_some() || is_cleaner(f))
@@ -91,7 +91,7 @@ pub(super) fn plan_upload(
     let is_safe = |file: &&Outline| sides.objection(file).is_none() && !sides.restores(file);
     let cleaned = local.files.iter().filter(is_new).rfind(is_safe);
     let restored_below = sides
-        .foreign_below(local, findings, follows_cleaner)
+        .foreign_below(local, findings, replace_compacted_since)
         .filter(|_| is_current);
     let cleaned_below = cleaned
         .map(|file| file.offsets.end)
@@ -210,7 +210,7 @@ impl<'a> Sides<'a> {
     ) -> Option<i64> {
         let end = findings.only_local.last()?.end;
         let reach = local.files.last()?.offsets.end.min(self.unseen_from);
-        let ours_since = ours_since.max(self.snapshot.cleaned_for_dead_until())?;
+        let ours_since = ours_since.max(self.snapshot.distrust_compacted_before())?;
         let mut spans = findings
             .only_local
             .iter()

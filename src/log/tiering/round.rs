@@ -18,8 +18,9 @@ pub(super) struct UploadSettings {
     pub(super) dry_run: bool,
     /// A backup keeps the segments that it replaces, and dates its own by the clock of its cuts.
     pub(super) backup_clock: Option<Arc<dyn Fn() -> i64 + Send + Sync>>,
-    /// If tiered segments are replaced as the cleaner works, and not only when that must be: since when it is this cluster's.
-    pub(super) follows_cleaner: Option<i64>,
+    /// If set, tiered segments are replaced whenever the cleaner rewrites them. Those from before this time are another
+    /// cluster's.
+    pub(super) replace_compacted_since: Option<i64>,
     pub(super) progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
 }
 
@@ -58,7 +59,12 @@ impl Round {
         let compared = &mut self.cache.compared;
         let findings = compare(log, local, &branch, self.settings.repair, compared).await?;
         branch.snapshot = branch.snapshot.without_damaged(&findings.damage);
-        let plan = plan_upload(local, &branch, &findings, self.settings.follows_cleaner);
+        let plan = plan_upload(
+            local,
+            &branch,
+            &findings,
+            self.settings.replace_compacted_since,
+        );
         self.report.note_plan(local, &branch, &plan);
 
         branch.snapshot = self.carry_out(local, &branch, &findings, &plan).await?;
@@ -108,7 +114,7 @@ impl Round {
                 outcome = outcome.and(runner.clean_up(&garbage).await);
                 let mut records = branch.snapshot.contents.records().iter();
                 if settings.repair || records.any(|record| record.history.is_err()) {
-                    outcome = outcome.and(runner.repair_spares().await);
+                    outcome = outcome.and(runner.repair_bookkeeping().await);
                 }
             }
             outcome.clone()?;

@@ -2,7 +2,7 @@
 //!
 //! A writer whose history is older than the bucket's records nothing and deletes nothing. One that is deposed
 //! after it has listed the bucket cannot be stopped, but what it records counts only for its own branch, and
-//! what it deletes was decided before any later leader's objects existed: no key is ever written twice.
+//! what it deletes was decided before any later leader's objects existed: no segment's key is written twice.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::Inventory;
 use super::branch::Branch;
 use crate::log::snapshot::{Contents, Key, PartitionRecord};
-use crate::log::verify::damaged_spares;
+use crate::log::verify::damaged_bookkeeping;
 use crate::log::{Depth, RemoteLog, StoredCatalog};
 use crate::storage::{
     Bounds, Bucket, LEASE, Mark, Name, Orphan, Owner, RemoteLogSegmentMetadata as Segment,
@@ -64,7 +64,7 @@ impl<'a> Runner<'a> {
     /// its segments in its own metadata, so it would miss added ones and fail on deleted ones.
     pub(super) fn check_broker(&self, own_id: Option<i32>) -> Result<()> {
         let is_guarded = self.stored.is_some() && !self.log.guards.overrides_broker;
-        let is_own = |s: &Segment| s.broker_id() == -1 || (own_id.is_some() && s.id().is_digest());
+        let is_own = |s: &Segment| !s.is_from_broker() || (own_id.is_some() && s.id().is_digest());
         let mut segments = self.branch.snapshot.segments().take_while(|_| is_guarded);
         let Some(broker) = segments.find(|s| !is_own(s)).map(Segment::broker_id) else {
             return Ok(());
@@ -187,11 +187,12 @@ impl<'a> Runner<'a> {
     }
 
     /// Deletes the damaged records that are covered, and writes the damaged parts of the summary again.
-    pub(super) async fn repair_spares(&self) -> Result<()> {
+    pub(super) async fn repair_bookkeeping(&self) -> Result<()> {
         let Some(stored) = self.stored else {
             return Ok(());
         };
-        let damaged = damaged_spares(stored.bucket(), &*stored.contents(i64::MAX).await?).await?;
+        let damaged =
+            damaged_bookkeeping(stored.bucket(), &*stored.contents(i64::MAX).await?).await?;
         if !damaged.is_empty() {
             stored
                 .bucket()
@@ -288,7 +289,7 @@ pub(crate) async fn is_encrypted(bucket: &Bucket, contents: &Contents) -> Result
     let Some((_, last)) = contents.head() else {
         return Ok(false);
     };
-    if last.packing().is_checked {
+    if last.stored_form().has_checksums {
         return Ok(last.is_encrypted());
     }
     // An earlier release's summary does not say.

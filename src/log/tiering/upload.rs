@@ -196,8 +196,9 @@ impl<'a> Uploader<'a> {
         }
         let folder = self.local.folder.clone();
         let scan = move || {
-            let brokers = folder.map_or(Ok(None), |folder| folder.producers_at(end.offset))?;
-            let scanned = Scanned::read(&file, &mut producers, brokers, &history)?;
+            let brokers_snapshot =
+                folder.map_or(Ok(None), |folder| folder.producers_at(end.offset))?;
+            let scanned = Scanned::read(&file, &mut producers, brokers_snapshot, &history)?;
             Ok((scanned, producers))
         };
         let (scanned, producers) = blocking(scan).await?;
@@ -249,9 +250,9 @@ impl<'a> Uploader<'a> {
         let trusts_broker = since.is_empty() && !upload.compacted;
         let folder = self.local.folder.clone().filter(|_| trusts_broker);
         blocking(move || {
-            let brokers = folder.map_or(Ok(None), |folder| folder.producers_at(base))?;
+            let brokers_snapshot = folder.map_or(Ok(None), |folder| folder.producers_at(base))?;
             let partly = partly.filter(|_| since.is_empty());
-            let mut producers = brokers.or(partly).unwrap_or_default();
+            let mut producers = brokers_snapshot.or(partly).unwrap_or_default();
             for file in &since {
                 for batch in file.batches(file.offsets.clone()) {
                     producers.apply(&batch?)?;
@@ -305,7 +306,7 @@ impl<'a> Uploader<'a> {
             }
         }
         gate.await?;
-        let segment = segment.packing(data.packing.get().copied());
+        let segment = segment.stored_form(data.stored_form.get().copied());
         let finished = segment.custom_metadata(custom).build()?;
         catalog.enter(&finished, SegmentState::CopyFinished).await?;
         Ok(finished)

@@ -13,7 +13,7 @@ use crate::backup::metadata::{Metadata, TOPIC_RESOURCE, is_compacted, is_on};
 use crate::backup::pack::Draft;
 use crate::backup::{REMOTE_LOG_METADATA, SHARE_GROUP_STATE};
 use crate::log::kafka::{LogDirectories, Tail};
-use crate::plugin::{BrokerState, Host};
+use crate::plugin::{BrokerContext, BrokerState};
 use crate::storage::{TopicIdPartition, TopicPartition};
 use crate::{Error, ErrorKind, Result, metrics};
 
@@ -61,7 +61,8 @@ impl LedLog {
         self.tail.folder().partition()
     }
 
-    /// Whether it has yet to, and the report of `time` can be believed. A log start never falls again.
+    /// Whether it has not resumed yet, and the report of `time` is about this folder. An older report could have the log
+    /// start of a deleted topic with the same name, and a start never falls again.
     fn can_resume(&self, time: i64) -> bool {
         !self.is_resumed && (self.offsets.start == 0 || time > self.opened)
     }
@@ -74,7 +75,7 @@ impl Logs {
         &mut self,
         broker: &BrokerState,
         metadata: &Metadata,
-        host: &Host,
+        context: &BrokerContext,
     ) -> bool {
         self.directories.set(&broker.log_dirs);
         let exists =
@@ -92,7 +93,7 @@ impl Logs {
         {
             let known = before.remove(name).filter(|led| exists(led.partition()));
             let since = failed.get(name).map_or(broker.time, |(since, _)| *since);
-            let led = known.map_or_else(|| self.open(name, since, host), Ok);
+            let led = known.map_or_else(|| self.open(name, since, context), Ok);
             let led = led.and_then(|mut led| {
                 let own = metadata.settings_of(TOPIC_RESOURCE, name.topic());
                 let has = |setting| own.is_some_and(|own| is_on(own, setting));
@@ -111,10 +112,10 @@ impl Logs {
         self.led.values().any(|led| led.can_resume(broker.time))
     }
 
-    fn open(&self, name: &TopicPartition, since: i64, host: &Host) -> Result<LedLog> {
+    fn open(&self, name: &TopicPartition, since: i64, context: &BrokerContext) -> Result<LedLog> {
         let tail = self.directories.open(name)?;
         Ok(LedLog {
-            visits: Visits::new(&host.segue, tail.folder().partition()),
+            visits: Visits::new(&context.segue, tail.folder().partition()),
             tail,
             offsets: 0..0,
             is_served: false,
@@ -122,7 +123,7 @@ impl Logs {
             is_compacted: false,
             is_resumed: false,
             waits: false,
-            opened: host.now(),
+            opened: context.now(),
             since,
         })
     }

@@ -14,7 +14,7 @@ use super::horizon::Horizon;
 use super::{BrokerBackup, PACK_BYTES};
 use crate::backup::journal::{Journal, JournalObject, Kind};
 use crate::backup::owner_key;
-use crate::backup::pack::{self, Draft, Pack, PackEntry};
+use crate::backup::pack::{self, Draft, Pack, PackExtent};
 use crate::log::RemoteLog;
 use crate::storage::{Bundle, LEASE, TopicIdPartition};
 use crate::{ErrorKind, Result};
@@ -50,7 +50,7 @@ struct MergePass<'a> {
     horizon: Option<Arc<Horizon>>,
     covered: HashMap<TopicIdPartition, Covered>,
     /// What is needed of the packs that have been read, and those packs' keys.
-    kept: Vec<(PackEntry, Bytes)>,
+    kept: Vec<(PackExtent, Bytes)>,
     emptied: Vec<String>,
     written: i64,
 }
@@ -79,7 +79,7 @@ impl Merger {
         let window = self.shared.window;
         let last = self.last;
         // A pack is looked at each time its age has doubled, and at least every hour.
-        let turn = |age: i64| (age.max(1).ilog2(), age / window.hour());
+        let turn = |age: i64| (age.max(1).ilog2(), age / window.expiry_interval());
         let is_due = |pack: &JournalObject| turn(now - pack.time) != turn(last - pack.time);
         let (merged, others) = choose(packs);
         let must_merge = |pack: JournalObject| (pack.listed.size < LARGE, pack);
@@ -92,7 +92,7 @@ impl Merger {
 
         let mut pass = MergePass {
             own,
-            time: now - window.kept(),
+            time: now - window.retention(),
             horizon: self.shared.horizon.lock().clone(),
             covered: HashMap::new(),
             kept: Vec::new(),
@@ -103,7 +103,7 @@ impl Merger {
         while let Some((must_merge, pack)) = opens.next().await {
             match async { self.look_at(&mut pass, pack?, must_merge).await }.await {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) if error.is_bad_data() || error.is_missing_key() => {
+                Err(error) if error.is_undecodable() || error.is_missing_key() => {
                     tracing::warn!(%error, "a pack cannot be merged, and is kept");
                 }
                 outcome => outcome?,
@@ -148,7 +148,7 @@ impl Merger {
             if !offsets.is_empty() {
                 let share = (offsets.end - offsets.start) as f64 / (all.end - all.start) as f64;
                 bytes += share * extent.bytes.end.saturating_sub(extent.bytes.start) as f64;
-                needed.push(PackEntry {
+                needed.push(PackExtent {
                     offsets,
                     ..extent.clone()
                 });
@@ -177,10 +177,10 @@ impl Merger {
         Ok(())
     }
 
-    /// A compacted copy stands for the batches that it had only once it is older than the window. A partition that cannot
-    /// be listed has no segments.
-    async fn learn_segments(&mut self, pass: &mut MergePass<'_>, extents: &[PackEntry]) {
-        let segue = &self.shared.host.segue;
+    /// Finds the offsets that segments cover. A compacted segment counts only once it is older than the window. If a
+    /// partition cannot be listed, nothing of it counts as covered.
+    async fn learn_segments(&mut self, pass: &mut MergePass<'_>, extents: &[PackExtent]) {
+        let segue = &self.shared.context.segue;
         let time = pass.time;
         let mut lists = Vec::new();
         for partition in extents.iter().map(|extent| &extent.partition) {
@@ -229,15 +229,15 @@ impl Merger {
                 );
             }
         }
-        let host = &self.shared.host;
+        let context = &self.shared.context;
         let own = pass.own;
         if !draft.head.extents.is_empty() {
-            let key = own.key(Kind::Merged, host.now(), pass.written);
+            let key = own.key(Kind::Merged, context.now(), pass.written);
             Bundle::put(&own.bucket, &key, draft.head, draft.body).await?;
             pass.written += 1;
         }
         if !pass.emptied.is_empty() {
-            host.claim(&owner_key(own.backup), LEASE).await?;
+            context.claim(&owner_key(own.backup), LEASE).await?;
         }
         own.bucket
             .delete_keys(std::mem::take(&mut pass.emptied))

@@ -20,7 +20,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use self::horizon::Horizon;
-use super::Host;
+use super::BrokerContext;
 use crate::backup::journal::Journal;
 use crate::backup::window::Window;
 use crate::task::Tasks;
@@ -32,14 +32,14 @@ const PACK_BYTES: usize = 16 << 20;
 /// What the parts of a broker's backup share.
 #[derive(Debug)]
 pub(super) struct BrokerBackup {
-    host: Arc<Host>,
+    context: Arc<BrokerContext>,
     pub(super) window: Window,
-    progress: Mutex<Sent>,
+    progress: Mutex<BackupProgress>,
     horizon: Mutex<Option<Arc<Horizon>>>,
 }
 
 #[derive(Debug, Clone, Default)]
-struct Sent {
+struct BackupProgress {
     /// This run's journal, and the time of its last cut that is stored.
     journal: Option<(Journal, i64)>,
     /// All that the broker's partitions had by this time is stored.
@@ -47,14 +47,18 @@ struct Sent {
 }
 
 impl BrokerBackup {
-    pub(super) fn start(host: Arc<Host>, window: Window, tasks: &Tasks) -> Result<Arc<Self>> {
-        if !host.segue.bucket().reads_its_writes() {
+    pub(super) fn start(
+        context: Arc<BrokerContext>,
+        window: Window,
+        tasks: &Tasks,
+    ) -> Result<Arc<Self>> {
+        if !context.segue.bucket().reads_its_writes() {
             return Err(Error::invalid(
                 "a backup merges what it has stored, so it needs the private key too",
             ));
         }
         let shared = Arc::new(Self {
-            host,
+            context,
             window,
             progress: Mutex::default(),
             horizon: Mutex::default(),
@@ -68,7 +72,7 @@ impl BrokerBackup {
     pub(super) fn report_lag(&self, now: i64) {
         let since = *self.progress.lock().complete_to.get_or_insert(now);
         let lag = self
-            .host
+            .context
             .require_writable()
             .map_or(0, |()| (now - since).max(0));
         metrics::gauge!(crate::metrics::BACKUP_LAG).set(lag as f64 / 1000.0);

@@ -84,7 +84,7 @@ pub(super) fn tend(
             Err(error) => {
                 if error.kind() != ErrorKind::NotReady {
                     tracing::warn!(%partition, %error, "its segments are not backed up yet");
-                    visits.last = Some(now + shared.window.minute() / 4);
+                    visits.last = Some(now + shared.window.merge_interval() / 4);
                 }
             }
         }
@@ -121,13 +121,13 @@ fn is_due(shared: &BrokerBackup, led: &LedLog, now: i64) -> bool {
     } else if start == 0 && active == 0 {
         return false;
     } else if led.is_tiered {
-        window.hour()
+        window.expiry_interval()
     } else if visits.end.max(start) < active {
-        window.minute() / 4
+        window.merge_interval() / 4
     } else if visits.start < start.min(visits.end) {
-        window.minute()
+        window.merge_interval()
     } else {
-        window.hour()
+        window.expiry_interval()
     };
     visits.last.is_some_and(|last| last + rest < now)
 }
@@ -152,15 +152,15 @@ impl SegmentVisit {
             .first()
             .copied();
         let stored = log.fresh_snapshot(Depth::ENDS).await?;
-        let host = &self.shared.host;
+        let context = &self.shared.context;
         let topic = TopicKey::of(log.partition());
-        let owner = host.claim(&topic, LEASE).await?;
+        let owner = context.claim(&topic, LEASE).await?;
         let is_restored = owner
             .restored_epochs
             .contains_key(&log.partition().partition());
         // A log that `segue upload` has saved may be meant to outlive Kafka's.
-        let is_archive = stored.segments().any(|s| s.broker_id() == -1);
-        let is_ours = !is_archive || is_restored || self.log.is_kafkas().await?;
+        let is_archive = stored.segments().any(|s| !s.is_from_broker());
+        let is_ours = !is_archive || is_restored || self.log.was_tiered_by_kafka().await?;
         if let Some(tiering) = &self.tiering {
             self.tier(
                 tiering,
@@ -193,7 +193,7 @@ impl SegmentVisit {
         stored: &Snapshot,
         ours_since: Option<i64>,
     ) -> Result<()> {
-        let host = self.shared.host.clone();
+        let context = self.shared.context.clone();
         let start = self.state.offsets.start;
         let record_start = async || {
             let none = EpochHistory::default();
@@ -209,10 +209,10 @@ impl SegmentVisit {
             .live
             .get(&start)
             .cloned();
-        let tiering = tiering.clone().broker_id(host.node_id());
+        let tiering = tiering.clone().broker_id(context.node_id());
         // What a restored cluster began with holds for all of its cuts.
         let began = ours_since.filter(|since| *since > 0 && self.state.as_of.is_none());
-        let clock = move || began.unwrap_or_else(|| host.now());
+        let clock = move || began.unwrap_or_else(|| context.now());
         let tiering = tiering.for_backup(live.map_or(start, |live| live.end), ours_since, clock);
         let report = tiering.upload_with_report(&self.folder).await?;
         for problem in report.problems() {
@@ -244,7 +244,7 @@ impl SegmentVisit {
         }
         if !expired.is_empty() {
             self.shared
-                .host
+                .context
                 .claim(&TopicKey::of(partition), LEASE)
                 .await?;
         }

@@ -26,7 +26,7 @@ pub(super) async fn run(shared: Arc<BrokerBackup>) -> Result<()> {
         shared,
     };
     loop {
-        sleep(duration(tidy.shared.window.minute())).await;
+        sleep(duration(tidy.shared.window.merge_interval())).await;
         let written = tidy.shared.progress.lock().journal.clone();
         if let Some((own, now)) = written
             && let Err(error) = tidy.round(own, now).await
@@ -54,7 +54,7 @@ impl Tidy {
     /// `now` is the time of the last cut, so the window stands still while the backup does.
     async fn round(&mut self, own: Journal, now: i64) -> Result<()> {
         let mut ended = Vec::new();
-        if now - self.surveyed >= self.shared.window.hour() {
+        if now - self.surveyed >= self.shared.window.expiry_interval() {
             ended = self.survey(&own, now).await?;
             self.merger.forget();
             self.surveyed = now;
@@ -82,14 +82,15 @@ impl Tidy {
     async fn survey(&self, own: &Journal, now: i64) -> Result<Vec<Ended>> {
         let window = self.shared.window;
         let bucket = &own.bucket;
-        let time = now - window.kept();
+        let time = now - window.retention();
         let journals = Journal::all(bucket, own.backup).await?;
-        let is_running = |journal: &Journal| journal.ended() > now - 2 * window.minute();
+        let is_running = |journal: &Journal| journal.ended() > now - 2 * window.merge_interval();
         let mut horizon = None;
         let mut deciding = Vec::new();
-        // Cuts that cannot be read may have moved any log on, unless other cuts have.
+        // Unreadable cuts are safe to ignore only if every log has a recent state from another cut.
         let is_whole = |point: &Point| {
-            let is_recent = |log: &LogState| log.as_of >= Some(point.time - window.minute());
+            let is_recent =
+                |log: &LogState| log.as_of >= Some(point.time - window.merge_interval());
             point
                 .problems
                 .iter()
@@ -107,7 +108,11 @@ impl Tidy {
                 .sources
                 .iter()
                 .filter(|(p, _)| before.topics.contains_key(&p.topic_id()));
-            deciding.extend(sources.map(|(_, place)| *place).chain([then.informed.0]));
+            deciding.extend(
+                sources
+                    .map(|(_, place)| *place)
+                    .chain([then.metadata_source]),
+            );
             horizon = Some(Arc::new(Horizon::new(
                 time,
                 (&then.logs, &before),
@@ -179,7 +184,7 @@ impl Tidy {
         for metadata in journal.of(Kind::Metadata) {
             if is_empty || in_force.is_some_and(|newer| newer.time > metadata.time) {
                 match Metadata::read(&own.bucket, metadata).await {
-                    Err(error) if error.is_bad_data() || error.is_missing_key() => {
+                    Err(error) if error.is_undecodable() || error.is_missing_key() => {
                         tracing::warn!(%error, "deleted topics that only this names stay in the bucket");
                     }
                     old => self.note_deleted_topics(journal, &old?, horizon).await?,
@@ -189,7 +194,7 @@ impl Tidy {
         }
         if !keys.is_empty() {
             self.shared
-                .host
+                .context
                 .claim(&owner_key(own.backup), LEASE)
                 .await?;
         }
@@ -205,7 +210,7 @@ impl Tidy {
         old: &Metadata,
         horizon: &Horizon,
     ) -> Result<()> {
-        let host = &self.shared.host;
+        let context = &self.shared.context;
         let bucket = &journal.bucket;
         // A topic that a restore left behind still belongs to the lost cluster.
         let owners = bucket.owners().history(&owner_key(journal.backup)).await?;
@@ -222,12 +227,12 @@ impl Tidy {
             let partitions = bucket.partitions_of(&topic).await?;
             let mut is_archive = false;
             for partition in &partitions {
-                let stored = host
+                let stored = context
                     .segue
                     .unloaded_log(partition.clone())
                     .fresh_snapshot(Depth::WHOLE)
                     .await?;
-                is_archive |= stored.segments().any(|segment| segment.broker_id() == -1);
+                is_archive |= stored.segments().any(|segment| !segment.is_from_broker());
             }
             let mark = |owner: &mut Owner| {
                 if clusters.contains(&owner.cluster_id)

@@ -34,7 +34,7 @@ const SETTLING: i64 = 2_500;
 const PATIENCE: i64 = 30_000;
 
 pub(super) async fn run(shared: Arc<BrokerBackup>) -> Result<()> {
-    let mut reports = shared.host.report.subscribe();
+    let mut reports = shared.context.report.subscribe();
     let mut writer = PackWriter::new(&shared);
     let mut has_more = false;
     let mut failing_since = None;
@@ -45,7 +45,7 @@ pub(super) async fn run(shared: Arc<BrokerBackup>) -> Result<()> {
         }
         let began = Instant::now();
         let broker = reports.borrow_and_update().1.clone();
-        if broker.cluster_id.is_none() || shared.host.require_writable().is_err() {
+        if broker.cluster_id.is_none() || shared.context.require_writable().is_err() {
             has_more = false;
             continue;
         }
@@ -179,7 +179,7 @@ impl PackWriter {
                 .await?;
         }
         // The store may have kept it waiting, and the cut must not date back what has happened meanwhile.
-        let latest = self.shared.host.report.borrow().1.clone();
+        let latest = self.shared.context.report.borrow().1.clone();
         if latest.time > broker.time {
             self.observe(&latest).await?;
         }
@@ -196,14 +196,14 @@ impl PackWriter {
     async fn observe(&mut self, broker: &Arc<BrokerState>) -> Result<bool> {
         let broker = broker.clone();
         let metadata = self.metadata.clone();
-        let host = self.shared.host.clone();
-        self.on_disk(move |disk| disk.logs.observe(&broker, &metadata, &host))
+        let context = self.shared.context.clone();
+        self.on_disk(move |disk| disk.logs.observe(&broker, &metadata, &context))
             .await
     }
 
     /// Returns how far the log has been read.
     async fn read_metadata(&mut self, broker: &BrokerState) -> Result<i64> {
-        let keeps_secrets = self.shared.host.segue.bucket().encryption() == Some(true);
+        let keeps_secrets = self.shared.context.segue.bucket().encryption() == Some(true);
         let log_dirs = broker.log_dirs.clone();
         let known = self.metadata.clone();
         let read = move |disk: &mut Disk| {
@@ -243,10 +243,10 @@ impl PackWriter {
             );
             return Err(Error::new(ErrorKind::NotReady, message));
         };
-        let host = &self.shared.host;
-        let max_age = duration(self.shared.window.minute() / 2);
-        let bucket = host.segue.bucket();
-        let is_taken = host.claim(&owner_key(id), max_age).await?.heir.is_some();
+        let context = &self.shared.context;
+        let max_age = duration(self.shared.window.merge_interval() / 2);
+        let bucket = context.segue.bucket();
+        let is_taken = context.claim(&owner_key(id), max_age).await?.heir.is_some();
         if is_taken
             || self
                 .journal
@@ -265,7 +265,7 @@ impl PackWriter {
 
     /// A topic that has been encrypted takes no clear text, in a pack either.
     async fn check_encryption(&mut self, metadata: &Metadata) -> Result<()> {
-        let bucket = self.shared.host.segue.bucket();
+        let bucket = self.shared.context.segue.bucket();
         if bucket.encryption().is_none() && self.cuts.last == 0 {
             for (topic, owner) in bucket
                 .owners()
@@ -306,7 +306,7 @@ impl PackWriter {
             }
             return Ok(());
         }
-        let idle = window.minute() / 2;
+        let idle = window.merge_interval() / 2;
         if !rows.is_empty() {
             cuts.settled = time + SETTLING.min(idle);
         }
@@ -315,18 +315,20 @@ impl PackWriter {
         } else {
             time + idle
         };
-        let is_base = cuts.since_base >= CUTS_A_BASE || time - cuts.base >= window.hour();
+        let is_base =
+            cuts.since_base >= CUTS_A_BASE || time - cuts.base >= window.expiry_interval();
         if is_base {
             rows = cut::rows(&LogStates::new(), &logs.states);
             (cuts.base, cuts.since_base) = (time, 0);
         }
-        logs.missed.retain(|missed| missed.time > time - window.0);
+        logs.missed
+            .retain(|missed| missed.time > time - window.millis);
         draft.head.cut = Some(Cut {
             time,
             follows: (!is_base).then_some(cuts.last),
             complete_to,
             metadata_offset,
-            window: window.0,
+            window: window.millis,
             missed: logs.missed.clone(),
             rows,
         });

@@ -13,9 +13,12 @@ use crate::log::{LogView, Page};
 use crate::replication::ReplicationBudget;
 use crate::{Error, ErrorKind, Result, metrics};
 
-/// A source that filters may return pages that cover no offsets. These are how many in a row are
-/// retried at once, and how many before the read fails (about ten seconds' worth).
-const EMPTY_PAGES: (u32, u32) = (16, 1000);
+/// A source that filters may return pages that cover no offsets. So many in a row are retried with no pause.
+const QUICK_EMPTY_PAGES: u32 = 16;
+
+/// So many fail the read. That is about ten seconds' worth.
+const MOST_EMPTY_PAGES: u32 = 1000;
+
 const EMPTY_PAGE_PAUSE: Duration = Duration::from_millis(10);
 
 /// A page, and the view under which it holds. `None` means "retry".
@@ -31,7 +34,7 @@ impl Core {
         max_bytes: usize,
     ) -> Result<Filled> {
         let mut page = None;
-        for attempt in 0..EMPTY_PAGES.1 {
+        for attempt in 0..MOST_EMPTY_PAGES {
             let read = self.source.read(offset, max_bytes).await;
             let now = self.source.view_at(offset).await?;
             let end = read
@@ -52,7 +55,7 @@ impl Core {
             if page.is_some() {
                 break;
             }
-            if attempt >= EMPTY_PAGES.0 {
+            if attempt >= QUICK_EMPTY_PAGES {
                 tokio::time::sleep(EMPTY_PAGE_PAUSE).await;
             }
         }

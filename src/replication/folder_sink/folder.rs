@@ -6,10 +6,10 @@
 
 use std::path::PathBuf;
 
-use super::cut::{FileContents, cut};
 use super::files::{self, Lock};
 use super::mark::{Closed, Gap, ReplicaMark};
 use super::segment::ReplicaSegment;
+use super::truncate::{FolderContents, truncate};
 use super::{log_start, takeover};
 use crate::disk::{self, sync_dir};
 use crate::format::{Batch, EpochHistory, SegmentIndexer, encode_partition_metadata};
@@ -26,7 +26,7 @@ pub(super) struct ReplicaFolder {
     /// While there is no batch: an empty segment that tells a broker the next offset.
     placeholder: Option<PathBuf>,
     mark: ReplicaMark,
-    contents: FileContents,
+    contents: FolderContents,
     /// What the epoch checkpoint says, once it is known.
     epochs: Option<EpochHistory>,
     /// Every batch below this offset is on disk.
@@ -60,7 +60,7 @@ impl ReplicaFolder {
         let mut mark = mark.unwrap_or_else(|| ReplicaMark::new(cursor));
         takeover::check(&dir, &mark, Some(cursor))?;
 
-        let contents = cut(&dir, cursor, &mut mark)?;
+        let contents = truncate(&dir, cursor, &mut mark)?;
         let metadata = encode_partition_metadata(cursor.partition.topic_id());
         files::replace(&dir, PARTITION_METADATA, &metadata)?;
         let next =
@@ -158,7 +158,7 @@ impl ReplicaFolder {
         self.mark.ended = Some(self.end().unwrap_or(0));
         self.mark.unindexed_from = None;
         self.mark.write(&self.dir)?;
-        let FileContents {
+        let FolderContents {
             active, producers, ..
         } = &mut self.contents;
         match active {
@@ -171,7 +171,7 @@ impl ReplicaFolder {
     fn write(&mut self, batch: &Batch, epoch: Option<i32>) -> Result<()> {
         let dir = &self.dir;
         let base = batch.base_offset();
-        let FileContents {
+        let FolderContents {
             start,
             active,
             producers,

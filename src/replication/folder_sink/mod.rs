@@ -9,13 +9,13 @@
 //! Commits are grouped. A call queues its batch and waits for the folder's mutex. The holder writes
 //! every queued batch under one `fsync`, including those of the calls still waiting.
 
-mod cut;
 mod files;
 mod folder;
 mod log_start;
 mod mark;
 mod segment;
 mod takeover;
+mod truncate;
 
 use std::ops::Range;
 use std::path::PathBuf;

@@ -75,7 +75,7 @@ pub struct Progress {
 /// ```
 #[derive(Debug)]
 pub struct Replicator {
-    shared: Shared,
+    shared: Replication,
     cursor: Cursor,
     beginning: Beginning,
     /// Whether the sink has been started. Until then nothing is saved or flushed.
@@ -95,7 +95,7 @@ struct ReplicatorSettings {
 
 /// What the pump and the saver both use.
 #[derive(Debug)]
-struct Shared {
+struct Replication {
     reader: SourceReader,
     settings: ReplicatorSettings,
     acks: Arc<AckTracker>,
@@ -108,7 +108,7 @@ struct Shared {
     progress: watch::Sender<Progress>,
 }
 
-impl Shared {
+impl Replication {
     fn delivered(&self) -> Position {
         self.progress.borrow().delivered
     }
@@ -159,7 +159,7 @@ impl Replicator {
     ) -> Self {
         let saved = cursor.saved();
         let acks = AckTracker::new(saved.partition.clone(), saved.position, settings.limits);
-        let shared = Shared {
+        let shared = Replication {
             reader,
             settings,
             acks: Arc::new(acks),

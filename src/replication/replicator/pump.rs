@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::reader::{BACKOFF, Leased};
-use super::{Receipt, Shared, Shipment, Sink};
+use super::{Receipt, Replication, Shipment, Sink};
 use crate::backoff::Backoff;
 use crate::format::{Batch, Position};
 use crate::replication::budget::Lease;
@@ -35,7 +35,7 @@ pub(super) enum Exit {
 }
 
 pub(super) struct Pump<'a> {
-    shared: &'a Shared,
+    shared: &'a Replication,
     sink: &'a dyn Sink,
     read: Fuse<BoxFuture<'a, Result<Option<Leased>>>>,
     /// What is left of the last page.
@@ -66,7 +66,7 @@ pub(super) struct Pump<'a> {
 }
 
 impl<'a> Pump<'a> {
-    pub(super) fn new(shared: &'a Shared, sink: &'a dyn Sink) -> Self {
+    pub(super) fn new(shared: &'a Replication, sink: &'a dyn Sink) -> Self {
         let start = shared.delivered();
         Self {
             shared,

@@ -6,12 +6,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::reader::BACKOFF;
-use super::{Shared, Sink};
+use super::{Replication, Sink};
 use crate::Result;
 use crate::replication::Cursor;
 
 pub(super) struct Saver<'a> {
-    pub shared: &'a Shared,
+    pub shared: &'a Replication,
     pub cursor: &'a mut Cursor,
     pub sink: &'a dyn Sink,
 }

@@ -79,7 +79,7 @@ impl std::fmt::Debug for State {
 }
 
 impl State {
-    /// Opens the state in `s3://bucket[/prefix]`, a `file://` URL or a folder.
+    /// Opens the state at an `s3://`, `gs://`, `az://` or `file://` URL, or a folder.
     ///
     /// An S3 store must honour conditional writes, and a folder's file system must honour locks.
     pub async fn open(store: &str, options: &StoreOptions) -> Result<Self> {

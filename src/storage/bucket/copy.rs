@@ -12,7 +12,7 @@ use super::read::BucketReader;
 use crate::storage::client::{Client, Upload, head_of};
 use crate::storage::custom::{CustomField, custom_metadata};
 use crate::storage::transform::{Encoder, HEAD_BYTES, Transforms};
-use crate::storage::{IndexType, LogSegmentData, Packing, RemoteLogSegmentMetadata};
+use crate::storage::{IndexType, LogSegmentData, RemoteLogSegmentMetadata, StoredForm};
 use crate::task::blocking;
 use crate::{Error, ErrorKind, Result, limits};
 
@@ -43,9 +43,9 @@ impl Copier<'_> {
         let mut encoder = None;
         if self.transforms.changes_uploads() {
             if !data.has_new_id
-                && let Some((packing, all_bytes)) = self.keep_earlier_copy(meta).await?
+                && let Some((stored_form, all_bytes)) = self.keep_earlier_copy(meta).await?
             {
-                data.packing.get_or_init(|| packing);
+                data.stored_form.get_or_init(|| stored_form);
                 return self.custom_metadata(meta, all_bytes);
             }
             // Only Kafka's batches say whether they are compressed.
@@ -161,10 +161,10 @@ impl Copier<'_> {
             blocks: blocks.into(),
             indexes: of_indexes,
         });
-        data.packing.get_or_init(|| Packing {
+        data.stored_form.get_or_init(|| StoredForm {
             size: data_bytes,
             index_bytes: 0,
-            is_checked: true,
+            has_checksums: true,
             is_encrypted: form.key.is_some(),
         });
         let manifest = encode(form)?;
@@ -184,7 +184,7 @@ impl Copier<'_> {
     async fn keep_earlier_copy(
         &self,
         meta: &RemoteLogSegmentMetadata,
-    ) -> Result<Option<(Packing, u64)>> {
+    ) -> Result<Option<(StoredForm, u64)>> {
         let client = self.client;
         let path = self.reader.path(meta, MANIFEST)?;
         let bytes = match client.get(&path, limits::MANIFEST_BYTES).await {
@@ -201,7 +201,7 @@ impl Copier<'_> {
             let indexes = manifest.indexes_size();
             let is_same = (earlier.offsets(), earlier.size()) == (meta.offsets(), meta.size());
             let is_safe = earlier.is_encrypted() || !self.transforms.encrypts();
-            for (suffix, size) in [(LOG, earlier.packing().size), (INDEXES, indexes)] {
+            for (suffix, size) in [(LOG, earlier.stored_form().size), (INDEXES, indexes)] {
                 let last = client.download(
                     self.reader.path(meta, suffix)?,
                     size.saturating_sub(1)..size,
@@ -210,8 +210,8 @@ impl Copier<'_> {
                 last.into_bytes().await?;
             }
             let sizes = (
-                earlier.packing(),
-                earlier.packing().size + indexes + bytes.len() as u64,
+                earlier.stored_form(),
+                earlier.stored_form().size + indexes + bytes.len() as u64,
             );
             Ok::<_, Error>((is_same && is_safe).then_some(sizes))
         };

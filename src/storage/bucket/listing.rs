@@ -127,7 +127,7 @@ impl Bucket {
         {
             Ok(manifest) => Ok(Described::Segment(manifest.segment.clone())),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Described::Gone),
-            Err(error) if error.is_bad_data() => Ok(Described::Unreadable(error)),
+            Err(error) if error.is_undecodable() => Ok(Described::Unreadable(error)),
             Err(error) => Err(error),
         }
     }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::checksums::{self, Checksums};
 use crate::format::{EpochHistory, Uuid};
 use crate::storage::transform::{ChunkIndex, Stored, Table, Wrapped};
-use crate::storage::{IndexType, Notes, Packing, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{IndexType, Notes, RemoteLogSegmentMetadata, StoredForm, TopicIdPartition};
 use crate::{Error, ErrorKind, Result, limits};
 
 const VERSION: &str = "1";
@@ -161,10 +161,10 @@ impl Manifest {
         });
         let size = chunks.original_file_size;
         let table = stored.iter().flatten().map(|stored| &stored.table).next();
-        let packing = Packing {
+        let stored_form = StoredForm {
             size: table.map_or(size, Table::stored_size),
             index_bytes: u32::try_from(json.segment_indexes.size()).unwrap_or(u32::MAX),
-            is_checked: checksums.is_some(),
+            has_checksums: checksums.is_some(),
             is_encrypted,
         };
         let block = checksums.as_ref().map(|all| all.block_size);
@@ -175,7 +175,7 @@ impl Manifest {
         let indexes = json.segment_indexes;
         limits::check("the indexes", indexes.size(), limits::INDEX_BYTES)?;
         let no_aborts = indexes.transaction.is_none_or(|span| span.size == 0);
-        let segment = segment.build(size, packing, no_aborts);
+        let segment = segment.build(size, stored_form, no_aborts);
         let segment = segment.map_err(|error| match error.kind() {
             ErrorKind::LimitExceeded => error,
             _ => Error::corrupt("the manifest is damaged").with_source(error),
@@ -264,7 +264,7 @@ impl SegmentJson {
     fn build(
         self,
         size: u64,
-        packing: Packing,
+        stored_form: StoredForm,
         no_aborts: bool,
     ) -> Result<RemoteLogSegmentMetadata> {
         let SegmentId {
@@ -283,7 +283,7 @@ impl SegmentJson {
             .format(self.format.as_deref())
             .opaque(self.opaque)
             .notes(self.notes)
-            .packing(Some(packing))
+            .stored_form(Some(stored_form))
             .build()
     }
 }

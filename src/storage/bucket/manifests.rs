@@ -64,7 +64,7 @@ pub(super) struct Manifests {
 impl Manifests {
     pub(super) fn new(client: Client) -> Self {
         let hedging = Arc::<Mutex<Hedging>>::default();
-        let seen = Arc::<Seen>::default();
+        let seen = Arc::<ManifestHints>::default();
         let reads = |permits| SmallReads {
             client: client.clone(),
             hedging: hedging.clone(),
@@ -188,7 +188,7 @@ impl Manifests {
 
 /// Hints from the manifests read so far, used to predict how the next segment is stored.
 #[derive(Default)]
-struct Seen {
+struct ManifestHints {
     any_transformed: AtomicBool,
     /// The chunk size in the last one, or 0 if its segment is not transformed.
     last_chunk: AtomicU64,
@@ -197,7 +197,7 @@ struct Seen {
 struct SmallReads {
     client: Client,
     hedging: Arc<Mutex<Hedging>>,
-    seen: Arc<Seen>,
+    seen: Arc<ManifestHints>,
     permits: Semaphore,
     /// Counts the reads that have succeeded.
     done: AtomicU64,

@@ -17,7 +17,7 @@ pub(crate) enum Mark {
     First(i64),
     /// The writer of the segment that starts here did not know which transactions were open.
     Break(i64),
-    /// The loss of these offsets was accepted while `epoch` was the latest.
+    /// The loss of these offsets was accepted. `epoch` is that of the last.
     Accepted { epoch: i32, start: i64, end: i64 },
     /// The log began before its topic had an id, and goes on under the id derived from its name.
     Derived,

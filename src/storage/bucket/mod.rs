@@ -60,9 +60,9 @@ use crate::{ErrorKind, Result};
 ///
 /// The metadata of each segment says which layout it is in: see [`RemoteLogSegmentMetadata`].
 #[derive(Clone)]
-pub struct Bucket(Arc<Inner>);
+pub struct Bucket(Arc<BucketParts>);
 
-struct Inner {
+struct BucketParts {
     reader: Arc<BucketReader>,
     owners: Owners,
     custom_fields: BTreeSet<CustomField>,
@@ -104,7 +104,7 @@ impl Bucket {
     }
 
     fn on(client: Client, options: &StoreOptions) -> Result<Self> {
-        Ok(Self(Arc::new(Inner {
+        Ok(Self(Arc::new(BucketParts {
             owners: Owners::new(client.clone()),
             reader: Arc::new(BucketReader {
                 manifests: Manifests::new(client.clone()),

@@ -204,7 +204,7 @@ impl Owners {
         let mut history = Vec::new();
         for generation in self.generations(topic).await? {
             match self.read(topic, generation).await {
-                Err(error) if !error.is_bad_data() => return Err(error),
+                Err(error) if !error.is_undecodable() => return Err(error),
                 read => history.push((generation, read)),
             }
         }
@@ -222,7 +222,7 @@ impl Owners {
         let newest = BTreeMap::from_iter(keys.filter(|(topic, _)| wanted(topic)));
         let load = |(topic, generation)| async move {
             match self.load(&topic, generation, asked).await {
-                Err(error) if !error.is_bad_data() => Err(error),
+                Err(error) if !error.is_undecodable() => Err(error),
                 owner => Ok((topic, owner)),
             }
         };

@@ -1,6 +1,6 @@
 //! The partition record: the log-wide state that no manifest holds.
 //!
-//! A record is never overwritten. A writer adds one, and readers take the greatest of each value, so
+//! A record's offsets never change. A writer adds a record, and readers take the greatest of each value, so
 //! nothing moves back even on a store without conditional writes. The offsets are in the key, which
 //! sorts after every segment's, so the listing that looks for new segments brings them too. Only the
 //! epoch history needs a request.

@@ -7,30 +7,43 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bucket, layout, sealed};
 use crate::format::{EpochHistory, Uuid};
-use crate::storage::{Notes, Packing, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{Notes, RemoteLogSegmentMetadata, StoredForm, TopicIdPartition};
 use crate::{Result, limits};
 
 const START: &str = "0-summary_";
 
-/// A segment's id, first and last offset, size, greatest timestamp, broker, time of upload, whether it
-/// has no aborts, its epochs, whether it is in another format than Kafka's, the size of its stored data, its notes,
-/// whether it has checksums and is encrypted, and the name of its format.
+/// A segment, as a JSON array.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SummaryRow(
     Uuid,
+    /// The start offset.
     i64,
+    /// The end offset.
     i64,
+    /// The size.
     u64,
+    /// The greatest timestamp.
     i64,
+    /// The broker.
     i32,
+    /// The time of the upload.
     i64,
+    /// Whether it has no aborts.
     bool,
     EpochHistory,
+    /// Whether it is in another format than Kafka's.
     bool,
+    /// The size of its stored data.
     u64,
-    #[serde(default)] Option<(bool, i64)>,
-    #[serde(default)] (bool, bool),
-    #[serde(default, skip_serializing_if = "Option::is_none")] Option<String>,
+    /// Its notes.
+    #[serde(default)]
+    Option<(bool, i64)>,
+    /// Whether it has checksums, and whether it is encrypted.
+    #[serde(default)]
+    (bool, bool),
+    /// The name of its format.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    Option<String>,
 );
 
 /// One object of a summary, as its key describes it.
@@ -112,20 +125,20 @@ fn row(segment: &RemoteLogSegmentMetadata) -> SummaryRow {
         segment.is_transaction_index_empty(),
         segment.leader_epochs().clone(),
         !segment.is_kafka(),
-        segment.packing().size,
+        segment.stored_form().size,
         segment.notes().map(|n| (n.compacted, n.stable_offset)),
-        (segment.packing().is_checked, segment.is_encrypted()),
+        (segment.stored_form().has_checksums, segment.is_encrypted()),
         segment.format().map(str::to_owned),
     )
 }
 
 fn segment(partition: &TopicIdPartition, row: SummaryRow) -> Result<RemoteLogSegmentMetadata> {
     let SummaryRow(id, start, end, size, newest, broker, tiered, no_aborts, ..) = row;
-    let SummaryRow(.., epochs, opaque, stored, notes, (is_checked, is_encrypted), format) = row;
-    let packing = Packing {
+    let SummaryRow(.., epochs, opaque, stored, notes, (has_checksums, is_encrypted), format) = row;
+    let stored_form = StoredForm {
         size: stored,
         index_bytes: 0,
-        is_checked,
+        has_checksums,
         is_encrypted,
     };
     let notes = notes.map(|(compacted, stable_offset)| Notes {
@@ -140,6 +153,6 @@ fn segment(partition: &TopicIdPartition, row: SummaryRow) -> Result<RemoteLogSeg
         .format(format.as_deref())
         .opaque(opaque)
         .notes(notes)
-        .packing(Some(packing))
+        .stored_form(Some(stored_form))
         .build()
 }

@@ -88,10 +88,10 @@ impl Backend {
 
 /// A handle on a store. Keys are relative to its prefix.
 #[derive(Debug, Clone)]
-pub(crate) struct Client(Arc<Inner>, Arc<str>);
+pub(crate) struct Client(Arc<ClientParts>, Arc<str>);
 
 #[derive(Debug)]
-struct Inner {
+struct ClientParts {
     backend: Backend,
     retry: Retry,
     uploads: Uploads,
@@ -121,7 +121,7 @@ impl Client {
         }
         let prefix = format!("{}{}", backend.prefix, options.key_prefix);
         let client = Self(
-            Arc::new(Inner {
+            Arc::new(ClientParts {
                 backend,
                 retry: Retry::new(options.deadline, options.read_only),
                 uploads: Uploads::new(options)?,

@@ -78,7 +78,7 @@ impl Decoder {
     ) -> SegmentStream {
         let table = &self.stored.table;
         let chunks = table.chunks(&range);
-        let reading = Reading {
+        let reading = Decoding {
             body: download(table.stored(chunks.clone()), table.stored_size()),
             arrived: Bytes::new(),
             spare: Vec::new(),
@@ -126,7 +126,7 @@ impl Decoder {
     }
 }
 
-struct Reading {
+struct Decoding {
     decoder: Decoder,
     segment: RemoteLogSegmentMetadata,
     range: Range<u64>,
@@ -140,7 +140,7 @@ struct Reading {
     spare: Vec<u8>,
 }
 
-impl Reading {
+impl Decoding {
     async fn next(&mut self) -> Result<Option<Bytes>> {
         let Some(number) = self.chunks.next() else {
             return Ok(None);

@@ -115,7 +115,7 @@ impl Cat {
             console.bar(name, Unit::Offsets)
         };
         bar.set_length(end.min(view.high_watermark).abs_diff(from));
-        let mut transfer = Transfer {
+        let mut transfer = Printer {
             offsets: from..end,
             remaining: self.count,
             encoder: match self.format {
@@ -157,7 +157,7 @@ impl Cat {
     }
 }
 
-struct Transfer {
+struct Printer {
     /// The offsets that are still wanted.
     offsets: Range<i64>,
     /// How many more records are wanted, if there is a limit.
@@ -167,7 +167,7 @@ struct Transfer {
     output: Output,
 }
 
-impl Transfer {
+impl Printer {
     /// If an open transaction stopped the read, returns its first offset.
     async fn run_committed(&mut self, log: &RemoteLog, bar: &ProgressBar) -> Outcome<Option<i64>> {
         let mut known = self.offsets.start;

@@ -23,7 +23,7 @@ pub fn partitions(plan: &Plan) -> String {
             time(
                 plan.backup
                     .as_ref()
-                    .map_or(Some(restored.max_timestamp), |_| restored.as_of)
+                    .map_or(restored.max_timestamp, |_| restored.as_of)
                     .unwrap_or(-1),
             ),
         ]

@@ -11,7 +11,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use segue::Segue;
 use segue::log::{PartitionFolder, Tiering};
-use segue::storage::{TopicIdPartition, Turns};
+use segue::storage::{JobQueue, TopicIdPartition};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, MissedTickBehavior, interval};
 
@@ -31,7 +31,7 @@ pub struct Follower<'a> {
     segue: &'a Segue,
     flags: JobFlags,
     console: &'a Console,
-    turns: Turns,
+    queue: JobQueue,
     /// Permits for folder polls, each of which takes a thread.
     polls: Semaphore,
 }
@@ -48,12 +48,12 @@ struct Followed {
 }
 
 impl<'a> Follower<'a> {
-    pub fn new(segue: &'a Segue, flags: JobFlags, turns: Turns, console: &'a Console) -> Self {
+    pub fn new(segue: &'a Segue, flags: JobFlags, queue: JobQueue, console: &'a Console) -> Self {
         Self {
             segue,
             flags,
             console,
-            turns,
+            queue,
             polls: Semaphore::new(CONCURRENT),
         }
     }
@@ -108,7 +108,7 @@ impl<'a> Follower<'a> {
         if new_topic {
             // If the store is down, the upload says so.
             let _ = self
-                .turns
+                .queue
                 .run(warn_of_other_ids(
                     self.segue.bucket(),
                     &[&partition],
@@ -148,7 +148,7 @@ impl<'a> Follower<'a> {
         let tiering = match &mut followed.tiering {
             Some(tiering) => tiering,
             none => {
-                none.insert(Box::pin(self.turns.run(self.flags.open(self.segue, partition))).await?)
+                none.insert(Box::pin(self.queue.run(self.flags.open(self.segue, partition))).await?)
             }
         };
         let is_due = followed.reminder.is_some_and(|due| Instant::now() >= due);
@@ -160,7 +160,7 @@ impl<'a> Follower<'a> {
             }
             drop(poll);
             let mut report =
-                Box::pin(self.turns.run(upload(tiering, folder, self.console))).await?;
+                Box::pin(self.queue.run(upload(tiering, folder, self.console))).await?;
             // A live folder always has an active segment, and often one that is not committed yet.
             (report.active_left_out, report.uncommitted_from) = (false, None);
             messages.extend(report.warnings.iter().map(|w| format!("{partition}: {w}")));

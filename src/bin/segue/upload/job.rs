@@ -40,15 +40,15 @@ pub struct JobFlags {
 
 impl JobFlags {
     pub async fn open(self, segue: &Segue, partition: &TopicIdPartition) -> Outcome<Tiering> {
-        let tiering = Tiering::new(&segue.log_by_id(partition.clone()).await?)
+        let mut tiering = Tiering::new(&segue.log_by_id(partition.clone()).await?)
             .include_active(self.include_active)
             .dry_run(self.dry_run)
             .repair(self.repair)
             .compacted(self.compacted);
-        Ok(self
-            .follow_deletes
-            .into_iter()
-            .fold(tiering, Tiering::follow_deletes))
+        if let Some(follow) = self.follow_deletes {
+            tiering = tiering.follow_deletes(follow);
+        }
+        Ok(tiering)
     }
 
     /// Says what an upload did.

@@ -17,7 +17,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use segue::log::PartitionFolder;
 use segue::object_store::memory::InMemory;
 use segue::prefetch::PrefetchOptions;
-use segue::storage::{Bucket, TopicIdPartition, Turns};
+use segue::storage::{Bucket, JobQueue, TopicIdPartition};
 use segue::{Error, ErrorKind, Segue};
 use url::Url;
 
@@ -153,9 +153,9 @@ impl Upload {
         console: &Console,
     ) -> Outcome<usize> {
         let segue = Segue::new(bucket.clone(), &PrefetchOptions::default())?.force(self.job.force);
-        let turns = Turns::new(bucket, CONCURRENT);
+        let queue = JobQueue::new(bucket, CONCURRENT);
         if self.follow {
-            return Follower::new(&segue, self.job, turns, console)
+            return Follower::new(&segue, self.job, queue, console)
                 .run(dirs)
                 .await
                 .map(|()| 0);
@@ -168,7 +168,7 @@ impl Upload {
 
         let groups = folders
             .values()
-            .map(|group| turns.run(self.upload_in_sequence(&segue, group, console)));
+            .map(|group| queue.run(self.upload_in_sequence(&segue, group, console)));
         let failed: Vec<usize> = FuturesUnordered::from_iter(groups).collect().await;
         Ok(failed.iter().sum())
     }

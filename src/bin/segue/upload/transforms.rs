@@ -45,15 +45,14 @@ pub struct TransformFlags {
 impl TransformFlags {
     /// Any key turns encryption on, so that a user who gives one gets clear text only by asking for it.
     pub fn apply(&self, options: StoreOptions, keys: &[EncryptionKey]) -> Outcome<StoreOptions> {
-        let options = options.compression(match self.compression {
+        let mut options = options.compression(match self.compression {
             Compress::Off => Compression::Off,
             Compress::Zstd => Compression::Zstd,
             Compress::Auto => Compression::Auto,
         });
-        let options = self
-            .chunk_size
-            .into_iter()
-            .fold(options, StoreOptions::chunk_size);
+        if let Some(bytes) = self.chunk_size {
+            options = options.chunk_size(bytes);
+        }
         let ids = BTreeSet::from_iter(keys.iter().map(EncryptionKey::id));
         match self.encrypt_with.as_deref() {
             _ if self.clear_text => Ok(options.clear_text(true)),

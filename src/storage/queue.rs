@@ -18,13 +18,13 @@ const ASIDE: usize = 64;
 /// A queue for jobs on one bucket. While its requests fail, a job that takes long goes on aside, and
 /// the next gets its turn.
 #[derive(Debug)]
-pub struct Turns {
+pub struct JobQueue {
     bucket: Bucket,
     turns: Semaphore,
     aside: Semaphore,
 }
 
-impl Turns {
+impl JobQueue {
     /// Runs `jobs` at once while the store is well.
     pub fn new(bucket: &Bucket, jobs: usize) -> Self {
         Self {

@@ -21,7 +21,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// What a folder holds after truncation.
 #[derive(Debug, Default)]
-pub(super) struct FileContents {
+pub(super) struct FolderContents {
     /// The first segment's base.
     pub start: Option<i64>,
     /// The last segment, which has a batch and no index files.
@@ -45,11 +45,11 @@ enum Stop {
     Damage,
 }
 
-pub(super) fn cut(
+pub(super) fn truncate(
     dir: &Path,
     cursor: &SavedCursor,
     mark: &mut ReplicaMark,
-) -> Result<FileContents> {
+) -> Result<FolderContents> {
     let bases = segment_bases(dir)?;
     let offset = cursor.position.offset;
     if Closed::measure(dir, &bases, mark.closed.below)?.bytes != mark.closed.bytes {
@@ -78,7 +78,7 @@ pub(super) fn cut(
 
     remove(dir, &["log", "snapshot"], |base| Some(base) > active)?;
     let contents = match last {
-        Some(last) => FileContents {
+        Some(last) => FolderContents {
             start: bases.first().copied(),
             active: Some(ReplicaSegment::open(
                 dir,
@@ -88,7 +88,7 @@ pub(super) fn cut(
             )?),
             producers: last.producers,
         },
-        None => FileContents::default(),
+        None => FolderContents::default(),
     };
 
     // Only now, or an interruption would leave the sink's own batches outside its bounds.

@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::{BrokerState, Host, REST, TICK};
+use super::{BrokerContext, BrokerState, REST, TICK};
 use crate::format::{EpochHistory, parse_partition_metadata};
 use crate::log::BrokerLog;
 use crate::log::kafka::{PARTITION_METADATA, read_optional};
@@ -25,8 +25,8 @@ const AT_ONCE: usize = 8;
 const RELIST: Duration = Duration::from_secs(4);
 
 #[derive(Debug)]
-pub(super) struct Keeper {
-    host: Arc<Host>,
+pub(super) struct Recorder {
+    context: Arc<BrokerContext>,
     led: Mutex<HashMap<TopicPartition, Led>>,
 }
 
@@ -40,10 +40,10 @@ struct Led {
     log: Option<BrokerLog>,
 }
 
-impl Keeper {
-    pub(super) fn new(host: Arc<Host>) -> Self {
+impl Recorder {
+    pub(super) fn new(context: Arc<BrokerContext>) -> Self {
         Self {
-            host,
+            context,
             led: Mutex::default(),
         }
     }
@@ -81,7 +81,7 @@ impl Keeper {
         let log = &mut all.entry(partition.name().clone()).or_default().log;
         log.take_if(|log| log.0.partition() != partition);
         let is_new = log.is_none();
-        let open = || BrokerLog(self.host.segue.unloaded_log(partition.clone()));
+        let open = || BrokerLog(self.context.segue.unloaded_log(partition.clone()));
         (log.get_or_insert_with(open).clone(), is_new)
     }
 
@@ -97,7 +97,7 @@ impl Keeper {
         if let Some(led) = self.led.lock().get_mut(partition.name()) {
             led.log = None;
         }
-        self.host.segue.forget_partition(partition);
+        self.context.segue.forget_partition(partition);
     }
 
     /// Another cluster may change a partition in ways that no refresh expects.
@@ -145,13 +145,13 @@ impl Keeper {
     async fn catch_up(&self) -> Result<Duration> {
         let pending = |led: &Led| Some((led.due.clone()?, led.log.is_some()));
         let due = Vec::from_iter(self.led.lock().values().filter_map(pending));
-        if self.host.require_writable().is_err() {
+        if self.context.require_writable().is_err() {
             return Ok(TICK);
         }
         let mut stored = HashSet::new();
         let mut pause = TICK;
         if due.iter().any(|(_, is_tiered)| !is_tiered) {
-            stored.extend(self.host.segue.bucket().topics(None).await?);
+            stored.extend(self.context.segue.bucket().topics(None).await?);
             pause = RELIST;
         }
         let stored = &stored;
@@ -184,21 +184,27 @@ impl Keeper {
         history: &EpochHistory,
         is_tiered: bool,
     ) -> Result<()> {
-        let segue = &self.host.segue;
+        let segue = &self.context.segue;
         let topic = TopicKey::of(partition);
-        let cluster = self.host.cluster_id();
+        let cluster = self.context.cluster_id();
         let check = |owner: &mut Owner| owner.clone().claim(cluster.as_deref());
         let owner = segue.bucket().owners().update(&topic, LEASE, check).await?;
         let unknown = BrokerLog(segue.unloaded_log(partition.clone()));
         let is_restored = owner.restored_epochs.contains_key(&partition.partition());
-        if !is_tiered && !is_restored && !unknown.is_kafkas().await? {
+        if !is_tiered && !is_restored && !unknown.was_tiered_by_kafka().await? {
             return Ok(());
         }
         let (log, _) = self.log(partition);
         if log.is_recorded(start, history).await? {
             return Ok(());
         }
-        if self.host.claim(&topic, LEASE).await?.deleted_at.is_none() {
+        if self
+            .context
+            .claim(&topic, LEASE)
+            .await?
+            .deleted_at
+            .is_none()
+        {
             log.record(start, history).await?;
         }
         Ok(())
