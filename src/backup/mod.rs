@@ -45,6 +45,9 @@ pub(crate) const REMOTE_LOG_METADATA: &str = "__remote_log_metadata";
 /// Kafka's topic for the progress of share groups, which is not backed up.
 pub(crate) const SHARE_GROUP_STATE: &str = "__share_group_state";
 
+/// Their records are not backed up. A restore makes the first afresh, and has no share groups.
+pub(crate) const LEFT_OUT: [&str; 2] = [REMOTE_LOG_METADATA, SHARE_GROUP_STATE];
+
 /// The backup of one cluster, with those of the clusters that it was restored from.
 #[derive(Debug, Clone)]
 pub struct Backup {

@@ -250,12 +250,9 @@ impl TieredPartition {
         let found =
             tiered.and_then(|n| closed.binary_search_by_key(&n, |queued| queued.number).ok());
         found.into_iter().for_each(|at| closed[at].is_tiered = true);
-        let accepted = &snapshot.layout.accepted;
-        let is_settled =
-            |gap: &Range<i64>| gap.is_empty() || accepted.gaps(gap).all(|rest| snapshot.has(rest));
         let mut below = None;
         while let Some(done) =
-            closed.pop_front_if(|next| next.is_tiered && is_settled(&next.skipped))
+            closed.pop_front_if(|next| next.is_tiered && snapshot.is_settled(&next.skipped))
         {
             let next = closed.front().map_or(i64::MAX, |next| next.offsets().start);
             below = Some(next.min(done.offsets().end));

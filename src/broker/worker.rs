@@ -195,7 +195,7 @@ impl Worker {
             let queued = self.partition.next_untiered(from).filter(|_| !is_due);
             let segment = queued.as_ref().map(|queued| &queued.segment);
             let lead = self.tiering.lead(segment, &term.history);
-            let (report, snapshot) = match &queued {
+            let (report, snapshot, is_done) = match &queued {
                 Some(_) => self.limits.uploads.run(lead).await?,
                 None if is_due => {
                     let _permit = self.limits.listings.acquire().await;
@@ -208,13 +208,13 @@ impl Worker {
             let mut tiered = None;
             if let Some(queued) = queued {
                 from = queued.number + 1;
-                if snapshot.as_ref().is_some_and(|s| s.has(queued.offsets())) {
+                if is_done {
                     tiered = Some(queued.number);
                 } else {
                     left_out.get_or_insert(problem.clone().unwrap_or(hole(queued.offsets())));
                 }
             }
-            let gap = snapshot.and_then(|s| self.partition.release(term, tiered, &s));
+            let gap = self.partition.release(term, tiered, &snapshot);
             pace.loss = left_out.clone().or(problem).or(gap.map(hole));
             self.partition
                 .set_error(term, Job::Upload as usize, pace.loss.clone());

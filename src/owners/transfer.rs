@@ -13,7 +13,7 @@ use crate::log::{BrokerLog, Guards, RemoteLog, StoredCatalog};
 use crate::storage::{
     Bucket, LEASE, Name, Owner, RemoteLogSegmentMetadata as Segment, TopicKey, refuse_read_only,
 };
-use crate::{Error, ErrorKind, Result, limits};
+use crate::{Error, ErrorKind, Result, limits, time};
 
 /// Between a key and the digest of the id of the cluster that wrote the object.
 const SET_ASIDE: &str = ".set-aside-";
@@ -75,7 +75,11 @@ pub async fn set_owner(
         let own = owners.iter().rfind(|owner| is(owner, cluster_id));
         let first = owners.iter().find(|owner| owner.cluster_id.is_some());
         let was_taken = first.is_some_and(|o| o.is_restored() && heirs.contains(&o.cluster_id));
-        if current.deleted_at.is_some() || (names.is_empty() && own.is_none() && !was_taken) {
+        let has_had = own.is_some() || was_taken;
+        // Another cluster's deletion is undone, if its backup has kept the objects.
+        let is_deleted =
+            current.is_gone(time::now()) || own.map_or(!was_taken, |own| own.deleted_at.is_some());
+        if (current.deleted_at.is_some() && is_deleted) || (names.is_empty() && !has_had) {
             continue;
         }
         let mut new = Owner {
@@ -84,6 +88,9 @@ pub async fn set_owner(
                 .map(|own| own.restored_epochs.clone())
                 .unwrap_or_default(),
             heir: own.and_then(|own| own.heir),
+            downloaded: own.is_some_and(|own| own.downloaded),
+            deleted_at: None,
+            kept_until: None,
             ..current.clone()
         };
         new.give_to(cluster_id);

@@ -190,8 +190,8 @@ impl Recorder {
         let check = |owner: &mut Owner| owner.clone().claim(cluster.as_deref());
         let owner = segue.bucket().owners().update(&topic, LEASE, check).await?;
         let unknown = BrokerLog(segue.unloaded_log(partition.clone()));
-        let is_restored = owner.restored_epochs.contains_key(&partition.partition());
-        if !is_tiered && !is_restored && !unknown.was_tiered_by_kafka().await? {
+        let is_adopted = owner.has_adopted(partition.partition());
+        if !is_tiered && !is_adopted && !unknown.was_tiered_by_kafka().await? {
             return Ok(());
         }
         let (log, _) = self.log(partition);

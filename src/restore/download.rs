@@ -250,9 +250,13 @@ impl LogPages<'_> {
             batches.push(BatchBuilder::new(lost.start, epoch).skip(span).build()?);
         }
         let epoch = history.latest_epoch().unwrap_or(0);
+        let time = self.download.time;
         batches.extend(
-            self.markers
-                .close(&self.producers, end, epoch, self.download.time)?,
+            if self.given < end && self.holes.overlaps(&(self.given..end)) {
+                self.producers.abort_markers(end, epoch, time)?
+            } else {
+                self.markers.close(&self.producers, end, epoch, time)?
+            },
         );
         Ok(batches)
     }

@@ -16,7 +16,7 @@ use crate::backup::point::Point;
 use crate::backup::source::RecordSources;
 use crate::backup::spool::{Packs, Spool};
 use crate::backup::window::Window;
-use crate::backup::{Backup, SHARE_GROUP_STATE};
+use crate::backup::{Backup, LEFT_OUT, SHARE_GROUP_STATE};
 use crate::format::Uuid;
 use crate::log::Snapshot;
 use crate::storage::{TopicIdPartition, TopicPartition};
@@ -25,6 +25,9 @@ use crate::{Error, ErrorKind, Result, Segue};
 
 /// A backup has stopped if segments were tiered this many milliseconds after its last cut.
 const STALE: i64 = 10 * 60_000;
+
+/// A topic that is younger than this many milliseconds may have no backup yet. A restore can lose records of that age.
+const GRACE: i64 = 10_000;
 
 /// Which backup, and which time.
 #[derive(Debug, Clone, Copy, Default)]
@@ -129,30 +132,41 @@ impl Origin {
             metadata,
             packs,
         };
-        origin.problems.extend(origin.unfinished());
+        origin.problems.extend(origin.unfinished()?);
         origin.decide(segue, scratch).await?;
         Ok(Some(origin))
     }
 
-    /// A restored cluster's backup lacks the ends of its logs, and its groups, until each partition has had a leader.
-    fn unfinished(&self) -> Option<Error> {
+    /// An error if the backup of a partition had yet to catch up for the first time. That takes a while once the backup is
+    /// turned on, and after a restore until each partition has had a leader.
+    fn unfinished(&self) -> Result<Option<Error>> {
         let restore = self
             .point
             .journals
             .iter()
-            .find(|journal| journal.node == RESTORE)?;
-        let mut logs = self
-            .point
-            .logs
-            .iter()
-            .filter(|(p, _)| self.metadata.topics.contains_key(&p.topic_id()));
-        let (partition, _) = logs.find(|(_, log)| log.as_of.is_none())?;
-        let message = format!(
-            "the cluster that was last restored has not backed {partition} up; restore with --until {} for the cluster that \
-             it came from",
-            show(restore.began)
-        );
-        Some(Error::new(ErrorKind::Missing, message))
+            .find(|journal| journal.node == RESTORE);
+        let is_unfinished = |(partition, created): &(TopicIdPartition, i64)| {
+            let log = self.point.logs.get(partition);
+            let is_due = *created < self.point.time - GRACE || (restore.is_some() && log.is_some());
+            is_due
+                && log.is_none_or(|log| log.as_of.is_none())
+                && !LEFT_OUT.contains(&partition.topic())
+        };
+        let Some((partition, _)) = self.cut_times()?.into_iter().find(is_unfinished) else {
+            return Ok(None);
+        };
+        let message = match restore {
+            Some(restore) => format!(
+                "the cluster that was last restored has not backed {partition} up; restore with --until {} for the cluster \
+                 that it came from",
+                show(restore.began)
+            ),
+            None => format!(
+                "the backup had not yet caught up with {partition} by {}",
+                show(self.point.time)
+            ),
+        };
+        Ok(Some(Error::new(ErrorKind::Missing, message)))
     }
 
     pub(super) fn window(&self) -> Window {
@@ -276,7 +290,7 @@ impl Origin {
     ) -> Result<(RecordSources, Option<i64>)> {
         let cut = self.point.logs.get(stored.partition());
         let mut log = cut.cloned().unwrap_or_default();
-        if cut.is_none() || (is_tiered && self.until.is_none()) {
+        if log.as_of.is_none() || (is_tiered && self.until.is_none()) {
             self.add_later_segments(&mut log, stored)?;
         }
         Ok((

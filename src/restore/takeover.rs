@@ -3,7 +3,7 @@
 //! The new cluster's id depends on what the bucket holds, so the bucket is read before the claim. It is listed
 //! again afterwards, and the plan stands only if nothing has changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, SystemTime};
 
@@ -64,6 +64,8 @@ pub(super) struct Takeover {
     is_forced: bool,
     /// Each with its partitions, and the history of each. Its latest epoch is the new cluster's first.
     topics: BTreeMap<TopicKey, Vec<(Seen, EpochHistory)>>,
+    /// Those of which Kafka is to serve any segment.
+    served: BTreeSet<TopicKey>,
 }
 
 impl Takeover {
@@ -74,7 +76,11 @@ impl Takeover {
             let partition = (adopted.seen.clone(), adopted.folder.history.clone());
             partitions.or_default().push(partition);
         }
+        let served = adopted.iter().filter(|adopted| adopted.report.segments > 0);
         Self {
+            served: served
+                .map(|adopted| TopicKey::of(&adopted.report.partition))
+                .collect(),
             bucket: bucket.clone(),
             is_forced,
             topics,
@@ -126,12 +132,14 @@ impl Takeover {
                 Some((s.log.partition().partition(), history.latest_epoch()?))
             });
             let epochs = BTreeMap::from_iter(epochs);
+            let downloaded = !self.served.contains(topic);
             owners.update(topic, LEASE, move |owner: &mut Owner| {
-                if owner.is_gone(time::now()) || (owner.deleted_at.is_some() && origin.is_none()) {
+                if owner.deleted_at.is_some() && origin.is_none() {
                     return Err(changed());
                 }
                 (owner.deleted_at, owner.kept_until) = (None, None);
                 owner.give_to(cluster_id);
+                owner.downloaded = downloaded;
                 (owner.restored_epochs, owner.pending) = (epochs.clone(), false);
                 Ok(())
             })

@@ -91,7 +91,7 @@ impl Topic {
 }
 
 impl Wanted {
-    /// The topics that the cluster had, in order, and a line for each that does not come back.
+    /// The topics that the cluster had, in order, and a line for each that does not come back as it was.
     pub(super) async fn of_backup(
         &self,
         bucket: &Bucket,
@@ -123,7 +123,9 @@ impl Wanted {
         let gone = owners
             .iter()
             .filter(|(_, owner)| owner.as_ref().is_ok_and(|owner| owner.is_gone(now)));
-        let gone = BTreeSet::from_iter(gone.map(|(topic, _)| topic.id));
+        let mut gone = BTreeSet::from_iter(gone.map(|(topic, _)| topic.id));
+        // A cluster that is lost clears nothing away.
+        gone.retain(|id| stored.iter().all(|partition| partition.topic_id() != *id));
         // With eligible leader replicas, a new controller overwrites the cluster's own.
         let in_sync = metadata
             .settings_of(BROKER_RESOURCE, "")
@@ -155,9 +157,19 @@ impl Wanted {
             if let Some(count) = in_sync.filter(|count| *count != "1") {
                 own.entry(MIN_IN_SYNC.to_owned()).or_insert(count.clone());
             }
+            // Kafka would begin later partitions again at offset 0 and epoch 0, where the bucket has other records.
+            let all = stored.iter().chain(origin.newest.logs.keys());
+            let later = all.filter(|p| p.topic_id() == id && !self.read_only);
+            let partitions = later.fold(old.partitions, |count, p| {
+                count.max(p.partition().saturating_add(1))
+            });
+            if partitions > old.partitions {
+                let then = old.partitions;
+                left_out.push(format!("{name}: it gets {partitions} partitions in place of {then}, since it has had as many"));
+            }
             let described = DescribedTopic {
                 id: Some(id),
-                partitions: old.partitions,
+                partitions,
                 replicas: old.replication_factor(),
                 settings: own,
             };

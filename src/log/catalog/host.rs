@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::ErrorKind::{InvalidInput, NotFound, Unsupported};
 use crate::log::snapshot::{Contents, Key};
 use crate::storage::SegmentState::{CopyFinished, CopyStarted, DeleteFinished, DeleteStarted};
-use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{Mark, RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::{Error, Result};
 
 /// The remote segments of each partition: Kafka's `RemoteLogMetadataManager`.
@@ -103,6 +103,7 @@ impl HostCatalog {
         for segment in self.catalog.list(&self.partition).await? {
             contents.insert(segment);
         }
+        contents.marks.extend(breaks(&contents));
         let contents = Arc::new(contents);
         let mut cache = self.cache.lock();
         if cache.version == contents.version {
@@ -133,6 +134,11 @@ impl HostCatalog {
                 .iter()
                 .any(|kept| kept.id() == segment.id() && !kept.is_compacted())
             {
+                for state in [DeleteStarted, DeleteFinished] {
+                    self.catalog
+                        .update(segment.to_builder().state(state).build()?)
+                        .await?;
+                }
                 let message = "it is compacted, and the catalog does not keep a segment's notes";
                 return Err(Error::new(Unsupported, message).context(segment));
             }
@@ -153,6 +159,22 @@ impl HostCatalog {
             outcome => outcome,
         }
     }
+}
+
+/// A host's catalog has no place for marks. But a segment that was uploaded before the one below it was indexed with no
+/// knowledge of the transactions that were open there.
+fn breaks(contents: &Contents) -> Vec<Mark> {
+    let uploaded = contents
+        .starting(0..i64::MAX)
+        .filter(|segment| segment.id().is_digest());
+    let is_break = |segment: &&RemoteLogSegmentMetadata| {
+        let below = contents.starting(0..segment.start_offset()).next_back();
+        below.is_some_and(|below| below.event_timestamp() >= segment.event_timestamp())
+    };
+    uploaded
+        .filter(is_break)
+        .map(|segment| Mark::Break(segment.start_offset()))
+        .collect()
 }
 
 /// A [`SegmentCatalog`] in memory, for the host to fill.

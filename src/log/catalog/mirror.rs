@@ -168,10 +168,7 @@ impl Mirror {
         if signs.overtaken {
             self.list(self.ranges(Depth::NEWEST)).await?;
         }
-        if self.contents().marks.contains(&Mark::Derived) {
-            let derived = self.contents().partition.with_derived_id();
-            self.state.lock().checked = Checked::Nothing;
-            self.change(|contents, _| *contents = Contents::new(derived));
+        if self.moves_to_derived_id() {
             self.open(depth).await?;
         }
         Ok(())
@@ -179,10 +176,25 @@ impl Mirror {
 
     /// Lists everything and reads every manifest, whatever a summary says.
     pub(super) async fn read_all(&self) -> Result<()> {
-        if self.list(vec![ALL]).await?.overtaken {
+        let mut hints = self.list(vec![ALL]).await?;
+        if self.moves_to_derived_id() {
+            hints = self.list(vec![ALL]).await?;
+        }
+        if hints.overtaken {
             self.list(self.ranges(Depth::WHOLE)).await?;
         }
         Ok(())
+    }
+
+    /// If the log goes on under the id that is derived from its name, it starts afresh there.
+    fn moves_to_derived_id(&self) -> bool {
+        let has_moved = self.contents().marks.contains(&Mark::Derived);
+        if has_moved {
+            let derived = self.contents().partition.with_derived_id();
+            self.state.lock().checked = Checked::Nothing;
+            self.change(|contents, _| *contents = Contents::new(derived));
+        }
+        has_moved
     }
 
     /// The start offsets to list, in ranges that are each expected to fit a page.

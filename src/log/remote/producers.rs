@@ -76,21 +76,25 @@ async fn follow(
     let stretch = snapshot.layout.live.get(&(at - 1));
     let end = stretch.map_or(at, |stretch| stretch.end.min(offsets.end));
     let is_pending = |open: &ProducerState| at < end && open.first_open_offset().is_some();
+    let mut skipped_from = None;
     if is_pending(&open) {
         let mut walk = Walk::new(log.clone(), at).await?;
         while is_pending(&open)
             && let Some(batch) = walk.next_batch_before(end).await?
+            && walk.skipped_from.is_none()
         {
             if batch.is_control() {
                 found.aborted.extend(open.apply(&batch)?);
             }
         }
+        skipped_from = walk.skipped_from;
     }
-    if end == offsets.end {
-        found.producers.add_open(&open);
-    } else if snapshot.skip_accepted(end).is_some() {
-        let lost = |(first, producer)| AbortedTransaction::new(producer, first..=end, first);
+    let is_cut_short = end < offsets.end && snapshot.skip_accepted(end).is_some();
+    if let Some(hole) = skipped_from.or(is_cut_short.then_some(end)) {
+        let lost = |(first, producer)| AbortedTransaction::new(producer, first..=hole, first);
         found.aborted.extend(open.open_transactions().map(lost));
+    } else if end == offsets.end {
+        found.producers.add_open(&open);
     } else if is_pending(&open) {
         return Err(snapshot.absence(end));
     }

@@ -31,6 +31,8 @@ pub(super) struct Walk {
     /// Whether it puts an abort marker in an accepted hole for each transaction that is open there. A copy of the log
     /// would otherwise commit those records with their producer's next marker.
     pub(super) ends_transactions: bool,
+    /// Where it first skipped an accepted hole.
+    pub(super) skipped_from: Option<i64>,
 }
 
 /// The state of reading one segment.
@@ -60,6 +62,7 @@ impl Walk {
             offset,
             visit: None,
             ends_transactions: false,
+            skipped_from: None,
         })
     }
 
@@ -158,6 +161,7 @@ impl Walk {
                     return Ok(Step::Batch(marker));
                 }
             }
+            self.skipped_from.get_or_insert(start);
             self.offset = end;
             Ok(Step::Border)
         })

@@ -22,6 +22,8 @@ pub(crate) struct Layout {
     pub(crate) first: Option<i64>,
     /// The start that no writer may lower. Without one, older segments can still be added.
     pub(crate) fixed_start: Option<i64>,
+    /// If it is a [slice](super::Snapshot::slice): its end, whatever the segments reach.
+    pub(crate) fixed_end: Option<i64>,
     /// Nothing below this belongs in the bucket.
     pub(crate) floor: i64,
     /// The offset after the last that is known to have been tiered on this branch.
@@ -90,11 +92,18 @@ impl Layout {
             accepted: offset_set(accepted),
             first,
             fixed_start,
+            fixed_end: None,
             floor: fixed_start.unwrap_or(0).max(deleted_below),
             reach,
             is_inferred: false,
             doubt: None,
         }
+    }
+
+    pub(super) fn ending_at(mut self, end: Option<i64>) -> Self {
+        self.fixed_end = end;
+        self.view.high_watermark = end.unwrap_or(self.view.high_watermark);
+        self
     }
 }
 

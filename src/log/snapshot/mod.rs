@@ -124,8 +124,7 @@ impl Snapshot {
             bounds,
             history: Ok(history.clone()),
         }];
-        let mut layout = Layout::new(&contents, history, 0);
-        layout.view.high_watermark = offsets.end;
+        let layout = Layout::new(&contents, history, 0).ending_at(Some(offsets.end));
         Self {
             contents: Arc::new(contents),
             layout: Arc::new(layout),
@@ -171,7 +170,11 @@ impl Snapshot {
     pub(crate) fn changed(&self, change: impl FnOnce(&mut Contents)) -> Self {
         let mut contents = Contents::clone(&self.contents);
         change(&mut contents);
-        Self::new(Arc::new(contents), self.history())
+        let layout = Layout::new(&contents, self.history().clone(), 0);
+        Self {
+            contents: Arc::new(contents),
+            layout: Arc::new(layout.ending_at(self.layout.fixed_end)),
+        }
     }
 
     /// The same, where a segment with any damage serves nothing. `found` is damage that no listing shows.
@@ -214,6 +217,16 @@ impl Snapshot {
         let offsets = offsets.start.max(self.layout.floor)..offsets.end;
         let is_damaged = |span: Span| self.contents.damage().contains_key(&Key::of(&span.segment));
         covers(&self.layout.live, &offsets) && !self.spans(offsets).any(is_damaged)
+    }
+
+    /// Whether it [has](Self::has) all of `offsets` whose loss was not accepted.
+    pub(crate) fn is_settled(&self, offsets: &Range<i64>) -> bool {
+        offsets.is_empty()
+            || self
+                .layout
+                .accepted
+                .gaps(offsets)
+                .all(|rest| self.has(rest))
     }
 
     /// The segment that serves `offset`, and how far a reader can stay in it.
@@ -364,7 +377,11 @@ impl Snapshot {
             Mark::First(offset) | Mark::Break(offset) => Some(*offset),
             _ => None,
         });
-        let mut breaks = Vec::from_iter(marked.chain(self.gaps().iter().map(|gap| gap.start)));
+        let mut breaks = Vec::from_iter(marked);
+        // Damage inside a segment leaves no gap.
+        for lost in [&self.gaps(), &self.layout.accepted] {
+            breaks.extend(lost.iter().map(|offsets| offsets.start));
+        }
         breaks.retain(|at| *at > self.offsets().start && self.layout.live.contains(&(at - 1)));
         breaks.sort_unstable();
         breaks.dedup();

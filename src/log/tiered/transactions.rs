@@ -121,11 +121,17 @@ impl TieredLog {
         offsets: Range<i64>,
     ) -> Result<(i64, i64, Vec<AbortedTransaction>)> {
         let cold = self.cold.under(&view.history);
-        let tiered = cold.view().await?;
+        let snapshot = cold.snapshot(i64::MAX).await?;
+        let tiered = &snapshot.layout.view;
         // While the hot log has offsets that retention took from the cold tier, their aborts must
         // come from the hot log.
         let in_cold = tiered.start <= view.start || view.local_start > view.start;
-        let reached = tiered.high_watermark.min(view.high_watermark);
+        let mut reached = tiered.high_watermark.min(view.high_watermark);
+        // So must those in a hole of the cold tier.
+        let mut holes = snapshot.layout.accepted.iter();
+        if let Some(hole) = holes.find(|hole| hole.end > view.local_start) {
+            reached = reached.min(hole.start.max(view.local_start));
+        }
         let from = view.start.max(if in_cold { reached } else { 0 });
         let usable = |old: &Untiered| {
             let refusal = view.check(old.end).err();

@@ -14,13 +14,20 @@ use crate::{Result, time};
 #[derive(Debug, Clone)]
 pub(crate) struct BrokerLog(pub(crate) RemoteLog);
 
+/// A backup's segments name their broker too, but have ids that come from their content.
+fn is_kafkas(segment: &Segment) -> bool {
+    segment.is_from_broker() && !segment.id().is_digest()
+}
+
 impl BrokerLog {
     /// Whether Kafka has tiered any of it.
     pub(crate) async fn was_tiered_by_kafka(&self) -> Result<bool> {
-        let segments = self.0.segments().await?;
-        Ok(segments
-            .iter()
-            .any(|s| s.is_from_broker() && !s.id().is_digest()))
+        Ok(self.0.segments().await?.iter().any(is_kafkas))
+    }
+
+    /// Whether `segue upload` has saved the log, and Kafka has not. It may then be meant to outlive Kafka's.
+    pub(crate) fn is_archive(stored: &Snapshot) -> bool {
+        stored.segments().any(|s| !s.is_from_broker()) && !stored.segments().any(is_kafkas)
     }
 
     pub(crate) async fn before_copy(&self, bucket: &Bucket, segment: &Segment) -> Result<()> {
@@ -58,19 +65,31 @@ impl BrokerLog {
     }
 
     /// Takes the log back to a restored cluster's `history`, and that one's start. Nothing else lowers a start, so every other record
-    /// is deleted.
+    /// is deleted. An archive keeps what it has below that start.
     pub(crate) async fn rewind(
         bucket: &Bucket,
         stored: &Snapshot,
         history: &EpochHistory,
     ) -> Result<()> {
+        let deleted_below = stored
+            .bounds()
+            .deleted_below
+            .min(history.start().unwrap_or(0));
+        let mut history = history.clone();
+        if Self::is_archive(stored) && Some(stored.offsets().start) < history.start() {
+            history = stored
+                .history()
+                .continued_by(&history)
+                .slice(stored.offsets().start..i64::MAX);
+        }
+        let history = &history;
         let start = history.start().unwrap_or(0);
         let partition = stored.partition();
         let old = &stored.contents.record_keys;
         let live = stored.under(history).layout.live.last().cloned();
         let bounds = Bounds {
             start,
-            deleted_below: stored.bounds().deleted_below.min(start),
+            deleted_below,
             epoch: history.latest_epoch().unwrap_or(-1),
             next_offset: live.map_or(0, |live| live.end),
         };

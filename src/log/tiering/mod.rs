@@ -177,7 +177,9 @@ impl Tiering {
             let message = format!("it is no folder of {log} with topic id {}", log.topic_id());
             return Err(Error::invalid(message).context(path.display()));
         }
-        self.memory.lock().tiered.remove(&path);
+        if !self.settings.dry_run {
+            self.memory.lock().tiered.remove(&path);
+        }
         let mut round = self.round(&Some(path.clone()));
         let outcome = round.upload(folder, self.scope).await;
         let mut memory = self.memory.lock();
@@ -233,27 +235,39 @@ impl Tiering {
     }
 
     /// One round for a leader in [`Tiers`](crate::broker::Tiers). With no segment, it only records the epoch and any
-    /// deleted records. A segment that cannot be read is among the report's problems, and gives no snapshot.
+    /// deleted records. Also returns whether the segment may be deleted.
+    ///
+    /// One that cannot be read is among the report's problems, until the bucket has its offsets or their loss is accepted.
     pub(crate) async fn lead(
         &self,
         segment: Option<&ClosedSegment>,
         history: &EpochHistory,
-    ) -> Result<(UploadReport, Option<Snapshot>)> {
+    ) -> Result<(UploadReport, Snapshot, bool)> {
         let mut closed = None;
+        let mut damage = None;
         if let Some(segment) = segment {
             match self.outline(segment, history).await {
                 Ok(outline) => closed = Some((segment, outline)),
                 Err(error) if error.kind() != ErrorKind::Io || error.is_missing_file() => {
-                    let mut report = UploadReport::default();
-                    report.damaged.push(error);
-                    return Ok((report, None));
+                    self.log
+                        .fresh_snapshot(Depth::from(segment.offsets().start))
+                        .await?;
+                    damage = Some(error);
                 }
                 Err(error) => return Err(error),
             }
         }
-        let (report, branch) = self.upload_closed(closed, history).await?;
+        let (mut report, branch) = self.upload_closed(closed, history).await?;
         branch.require_current()?;
-        Ok((report, Some(branch.snapshot)))
+        let snapshot = branch.snapshot;
+        let is_done = segment.is_some_and(|segment| match damage {
+            None => snapshot.has(segment.offsets()),
+            Some(_) => snapshot.is_settled(&segment.offsets()),
+        });
+        if let Some(error) = damage.filter(|_| !is_done) {
+            report.damaged.insert(0, error);
+        }
+        Ok((report, snapshot, is_done))
     }
 
     /// Notes a segment that another replica has tiered.

@@ -154,7 +154,11 @@ impl RemoteLog {
     pub async fn expired_segments(&self, policy: impl Into<RetentionPolicy>) -> Result<Expired> {
         let (branch, expiry) = self.fresh_expiry(&policy.into()).await?;
         let mut expired = Expired::of(expiry);
-        expired.refusal = Runner::new(self, &branch).check_broker(None).err();
+        let runner = Runner::new(self, &branch);
+        expired.refusal = runner.check_broker(None).err();
+        if expired.refusal.is_none() && !expired.segments.is_empty() {
+            expired.refusal = runner.check_owner(None).await.err();
+        }
         Ok(expired)
     }
 

@@ -15,7 +15,7 @@ use crate::log::verify::damaged_bookkeeping;
 use crate::log::{Depth, RemoteLog, StoredCatalog};
 use crate::storage::{
     Bounds, Bucket, LEASE, Mark, Name, Orphan, Owner, RemoteLogSegmentMetadata as Segment,
-    SegmentState, TopicKey,
+    SegmentState, TopicIdPartition, TopicKey,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -299,14 +299,40 @@ pub(crate) async fn is_encrypted(bucket: &Bucket, contents: &Contents) -> Result
     }
 }
 
+/// Whether another partition of the topic shows that it is encrypted.
+async fn has_encrypted_sibling(bucket: &Bucket, partition: &TopicIdPartition) -> Result<bool> {
+    /// Bounds the requests for a topic of many empty partitions.
+    const TRIED: usize = 16;
+    let siblings = bucket.partitions_of(&TopicKey::of(partition)).await?;
+    for sibling in siblings
+        .iter()
+        .filter(|other| *other != partition)
+        .take(TRIED)
+    {
+        let contents = StoredCatalog::new(bucket, sibling)
+            .contents(i64::MAX)
+            .await?;
+        if contents.head().is_some() {
+            return is_encrypted(bucket, &contents).await;
+        }
+    }
+    Ok(false)
+}
+
 /// Records that a topic is encrypted if a partition shows that, since its last writer may have kept no such record.
 pub(super) async fn note_encryption(bucket: &Bucket, contents: &Contents) -> Result<()> {
-    if is_encrypted(bucket, contents).await? {
+    let topic = TopicKey::of(&contents.partition);
+    let found = if contents.head().is_none() && bucket.encryption().is_none() {
+        let survey = Box::pin(has_encrypted_sibling(bucket, &contents.partition));
+        bucket.owners().surveyed(&topic, survey).await?
+    } else {
+        is_encrypted(bucket, contents).await?
+    };
+    if found {
         let encrypt = |owner: &mut Owner| {
             owner.encrypted = true;
             Ok(())
         };
-        let topic = TopicKey::of(&contents.partition);
         bucket
             .owners()
             .update(&topic, Duration::MAX, encrypt)

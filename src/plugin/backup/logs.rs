@@ -8,17 +8,14 @@ use std::ops::Range;
 
 use super::PACK_BYTES;
 use super::segments::{SegmentCover, Visits};
+use crate::backup::LEFT_OUT;
 use crate::backup::cut::{LogState, LogStates, Missed};
 use crate::backup::metadata::{Metadata, TOPIC_RESOURCE, is_compacted, is_on};
 use crate::backup::pack::Draft;
-use crate::backup::{REMOTE_LOG_METADATA, SHARE_GROUP_STATE};
 use crate::log::kafka::{LogDirectories, Tail};
 use crate::plugin::{BrokerContext, BrokerState};
 use crate::storage::{TopicIdPartition, TopicPartition};
 use crate::{Error, ErrorKind, Result, metrics};
-
-/// A restore makes the first afresh, and has no share groups.
-const LEFT_OUT: [&str; 2] = [REMOTE_LOG_METADATA, SHARE_GROUP_STATE];
 
 /// Every cut names this many of the latest stretches that were missed.
 const MISSED: usize = 16;

@@ -155,12 +155,8 @@ impl SegmentVisit {
         let context = &self.shared.context;
         let topic = TopicKey::of(log.partition());
         let owner = context.claim(&topic, LEASE).await?;
-        let is_restored = owner
-            .restored_epochs
-            .contains_key(&log.partition().partition());
-        // A log that `segue upload` has saved may be meant to outlive Kafka's.
-        let is_archive = stored.segments().any(|s| !s.is_from_broker());
-        let is_ours = !is_archive || is_restored || self.log.was_tiered_by_kafka().await?;
+        let is_ours =
+            !BrokerLog::is_archive(&stored) || owner.has_adopted(log.partition().partition());
         if let Some(tiering) = &self.tiering {
             self.tier(
                 tiering,

@@ -16,7 +16,7 @@ use crate::backup::journal::{Journal, JournalObject, Kind};
 use crate::backup::metadata::Metadata;
 use crate::backup::point::Point;
 use crate::backup::{Backup, owner_key};
-use crate::log::Depth;
+use crate::log::{BrokerLog, Depth};
 use crate::storage::{LEASE, Owner, TopicKey};
 
 pub(super) async fn run(shared: Arc<BrokerBackup>) -> Result<()> {
@@ -232,12 +232,10 @@ impl Tidy {
                     .unloaded_log(partition.clone())
                     .fresh_snapshot(Depth::WHOLE)
                     .await?;
-                is_archive |= stored.segments().any(|segment| !segment.is_from_broker());
+                is_archive |= BrokerLog::is_archive(&stored);
             }
             let mark = |owner: &mut Owner| {
-                if clusters.contains(&owner.cluster_id)
-                    && !(is_archive && owner.restored_epochs.is_empty())
-                {
+                if clusters.contains(&owner.cluster_id) && !is_archive {
                     owner.deleted_at.get_or_insert(horizon.time);
                 }
                 Ok(())

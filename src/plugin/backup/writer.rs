@@ -306,6 +306,8 @@ impl PackWriter {
             }
             return Ok(());
         }
+        // After so long a silence, another broker may have deleted this journal.
+        self.is_metadata_unsaved |= cuts.last > 0 && time - cuts.last > window.millis;
         let idle = window.merge_interval() / 2;
         if !rows.is_empty() {
             cuts.settled = time + SETTLING.min(idle);

@@ -61,6 +61,8 @@ impl ReplicaFolder {
         takeover::check(&dir, &mark, Some(cursor))?;
 
         let contents = truncate(&dir, cursor, &mut mark)?;
+        // A dead branch's deletion would hide the live one's records.
+        log_start::lower(&dir, &name, cursor.position.offset)?;
         let metadata = encode_partition_metadata(cursor.partition.topic_id());
         files::replace(&dir, PARTITION_METADATA, &metadata)?;
         let next =

@@ -17,12 +17,25 @@ const TEMP_FILE: &str = "segue-log-start.draft";
 
 /// Gives the folder `dir` this row, or none.
 pub(super) fn set(dir: &Path, name: &TopicPartition, start: Option<i64>) -> Result<()> {
+    update(dir, name, |_| start)
+}
+
+/// Lowers its row to `start`, if it has a higher one.
+pub(super) fn lower(dir: &Path, name: &TopicPartition, start: i64) -> Result<()> {
+    update(dir, name, |row| Some(row?.min(start)))
+}
+
+fn update(
+    dir: &Path,
+    name: &TopicPartition,
+    change: impl Fn(Option<i64>) -> Option<i64>,
+) -> Result<()> {
     let dir = std::path::absolute(dir).map_err(|error| Error::io("open", dir, error))?;
     let named = dir
         .file_name()
         .is_some_and(|own| own == name.to_string().as_str());
     let Some(parent) = dir.parent().filter(|_| named) else {
-        if let Some(start) = start {
+        if let Some(start) = change(None) {
             let dir = dir.display();
             tracing::warn!(
                 "{dir} is not named {name}, so it is in no log directory, and nothing there says that \
@@ -37,7 +50,9 @@ pub(super) fn set(dir: &Path, name: &TopicPartition, start: Option<i64>) -> Resu
         let rows = parse_offsets(&read_optional(&path)?.unwrap_or_default());
         rows.map_err(|error| error.context(path.display()))
     };
-    if read()?.get(&key).copied() == start {
+    let row = read()?.get(&key).copied();
+    let start = change(row);
+    if row == start {
         return Ok(());
     }
 

@@ -19,7 +19,7 @@ mod sink;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -353,6 +353,7 @@ impl Replicator {
             }
             Verdict::Rewind { to, dead } => {
                 info!(%partition, ?dead, "rewinding to a fork");
+                self.shared.sink_deleted_below.fetch_min(to, Relaxed);
                 let pending = self.discard.take().unwrap_or_else(|| dead.clone());
                 self.discard = Some(pending.start.min(dead.start)..pending.end.max(dead.end));
                 view.history.position_at(to.min(acknowledged.offset))

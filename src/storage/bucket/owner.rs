@@ -4,6 +4,7 @@
 //! The highest generation holds. None is ever deleted, or a stalled writer could create it again.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ::metrics::counter;
@@ -11,6 +12,7 @@ use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use super::{BULK_READS, layout, sealed};
@@ -52,6 +54,9 @@ pub(crate) struct Owner {
     pub(crate) taken_at: Option<i64>,
     /// If the cluster was restored: the first leader epoch that is its own, by partition.
     pub(crate) restored_epochs: BTreeMap<i32, i32>,
+    /// If it was restored: whether all of the topic went to its brokers' disks, so that Kafka knows none of the segments.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) downloaded: bool,
     /// Whether the objects of the owners before it are still being set aside.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) pending: bool,
@@ -75,6 +80,11 @@ impl Owner {
     /// Whether a restore gave it to its cluster.
     pub(crate) fn is_restored(&self) -> bool {
         !self.restored_epochs.is_empty() || self.heir.is_some()
+    }
+
+    /// Whether a restore told Kafka of the partition's segments. They then expire with Kafka's log, whoever uploaded them.
+    pub(crate) fn has_adopted(&self, partition: i32) -> bool {
+        self.restored_epochs.contains_key(&partition) && !self.downloaded
     }
 
     pub(crate) fn give_to(&mut self, cluster: &str) {
@@ -145,6 +155,8 @@ pub(crate) struct Owners {
     client: Client,
     /// Each with when it was asked for.
     known: Mutex<HashMap<TopicKey, (Instant, Owner)>>,
+    /// For topics that this process has looked into: whether their segments were encrypted.
+    surveyed: Mutex<HashMap<TopicKey, Arc<OnceCell<bool>>>>,
 }
 
 impl Owners {
@@ -152,7 +164,23 @@ impl Owners {
         Self {
             client,
             known: Mutex::default(),
+            surveyed: Mutex::default(),
         }
+    }
+
+    /// What `survey` finds of a topic's encryption. It runs once, since any writer from 0.3 on tells the owner record.
+    pub(crate) async fn surveyed(
+        &self,
+        topic: &TopicKey,
+        survey: BoxFuture<'_, Result<bool>>,
+    ) -> Result<bool> {
+        let once = self
+            .surveyed
+            .lock()
+            .entry(topic.clone())
+            .or_default()
+            .clone();
+        once.get_or_try_init(|| survey).await.copied()
     }
 
     /// The record in force. It takes one listing, and a read only if it has changed.

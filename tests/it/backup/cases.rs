@@ -5,7 +5,6 @@ use std::fs;
 use futures::TryStreamExt;
 use object_store::{ObjectStore, ObjectStoreExt};
 use segue::ErrorKind::{InvalidInput, Missing, NotFound};
-use segue::plugin::Deletion;
 use segue::storage::StoreOptions;
 
 use super::cluster::{COMPACTED, Cluster, PLAIN, TIERED, text};
@@ -480,34 +479,4 @@ async fn damage_to_a_pack_costs_only_the_partitions_that_it_touches() {
 
     let records = |folder| super::places(&stored_batches(&node.path().join(folder))).len();
     assert_eq!(records("events-0") + records("events-1"), 80_000);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_deleted_topic_is_verified_while_it_can_be_restored_and_once_it_has_been() {
-    let options = StoreOptions::default();
-    let mut cluster = Cluster::start(TestStore::default(), options, 1, secs(60)).await;
-    cluster.create("orders", 1, TIERED);
-    cluster.write(10).await;
-    cluster.partitions[0].log().roll();
-    cluster.tier(0).await;
-    cluster.write(5).await;
-    let partition = cluster.partitions[0].id.clone();
-    let before = cluster.now() - 1;
-    let log = cluster.segue().log_by_id(partition.clone()).await.unwrap();
-    let segment = log.segments().await.unwrap().remove(0);
-    cluster.delete("orders");
-    let deleted = cluster.plugin(0).delete(&segment, Deletion::Topic, None);
-    deleted.await.unwrap();
-    cluster.idle(20).await;
-    cluster.kill(0);
-    let verified = async || {
-        let found = cluster.segue().verify(&partition, |_, _| {}).await;
-        found.unwrap().records
-    };
-    assert_eq!(verified().await, 50);
-
-    let restore = cluster.restore(|restore| restore.until(before).read_only(false).take_over(true));
-    restore.await.unwrap();
-
-    assert_eq!(verified().await, 50);
 }

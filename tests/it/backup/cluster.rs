@@ -175,6 +175,11 @@ impl Cluster {
         .unwrap()
     }
 
+    /// Before it has done anything.
+    pub fn set_clock_back(&mut self, by: Duration) {
+        self.began.1 -= by.as_millis() as i64;
+    }
+
     pub fn plugin(&self, node: usize) -> &Plugin {
         self.brokers[node].plugin.as_ref().unwrap()
     }
@@ -204,7 +209,7 @@ impl Cluster {
     /// Adds a record of this type to the metadata log.
     pub fn record(&mut self, kind: u8, fields: &[&[u8]]) {
         let record = [&[1, kind, 0], &fields.concat()[..], &[0]].concat();
-        let batch = BatchBuilder::new(self.metadata_end, 0).record(0, None, Some(&record));
+        let batch = BatchBuilder::new(self.metadata_end, 0).record(self.now(), None, Some(&record));
         let batch: [Batch; 1] = [batch.build().unwrap()];
         self.brokers
             .iter()
@@ -225,12 +230,23 @@ impl Cluster {
         settings: &'static [(&str, &str)],
     ) {
         let bytes = id.as_u128().to_be_bytes();
-        let nodes = self.brokers.len();
         self.record(2, &[&text(name), &bytes]);
         for (setting, value) in settings {
             self.record(4, &[&[2], &text(name), &text(setting), &text(value)]);
         }
-        for number in 0..partitions {
+        self.add_partitions(id, name, 0..partitions, settings);
+    }
+
+    pub fn add_partitions(
+        &mut self,
+        id: Uuid,
+        name: &str,
+        numbers: std::ops::Range<i32>,
+        settings: &'static [(&str, &str)],
+    ) {
+        let bytes = id.as_u128().to_be_bytes();
+        let nodes = self.brokers.len();
+        for number in numbers {
             // One replica, and none in sync, being removed or being added.
             self.record(
                 3,

@@ -4,6 +4,7 @@ mod cases;
 mod cluster;
 mod costs;
 mod heirs;
+mod losses;
 mod replica;
 mod seeds;
 

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::*;
 use crate::log::fixtures::ONE_EPOCH;
-use crate::log::harness::{FORKED, LATENCY, extent, open, streamed};
+use crate::log::harness::{FORKED, LATENCY, extent, open, put, streamed};
 use crate::support::segments::{LOG, delete_object, key, keys, put_object};
 use crate::support::store::{Fault, Operation};
 use crate::support::{alive_tasks, assert_fails, timed};
@@ -341,4 +341,27 @@ async fn throttled_partitions_do_not_hold_up_a_healthy_one() {
     let ((), took) = crate::support::timed(until_deletable(&begin("orders", 0), 10)).await;
 
     assert!(took < secs(1), "{took:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unreadable_segment_holds_nothing_back_once_it_is_tiered_or_given_up() {
+    for is_given_up in [false, true] {
+        let store = TestStore::default();
+        let (_tiers, leader) = broker(&store, true, ONE_EPOCH);
+        close(&leader, &[0, 20], ONE_EPOCH);
+        leader
+            .segment_closed(ClosedSegment::bytes(vec![7; 100], 20..=39))
+            .unwrap();
+        close(&leader, &[40, 60], ONE_EPOCH);
+        sleep(secs(60)).await;
+        assert_eq!(deletable(&leader), 20);
+
+        if is_given_up {
+            open(&store).await.accept_hole(20..40).await.unwrap();
+        } else {
+            put(&store, 20..40, ONE_EPOCH).await;
+        }
+
+        until_deletable(&leader, 60).await;
+    }
 }

@@ -262,7 +262,7 @@ async fn a_catalog_that_would_forget_which_copy_is_compacted_is_given_none() {
         let storage = Arc::new(stack(&TestStore::default()));
         let all = Mutex::default();
         let catalog = Arc::new(ListCatalog { all, drops_notes });
-        let log = RemoteLog::new(storage, catalog, partition());
+        let log = RemoteLog::new(storage, catalog.clone(), partition());
         let folder = Folder::orders(&[0, 90], ONE_EPOCH);
         folder.append(100, &[]);
         folder.set_cleaned_below(100);
@@ -272,6 +272,6 @@ async fn a_catalog_that_would_forget_which_copy_is_compacted_is_given_none() {
         if drops_notes {
             assert_fails(outcome, ErrorKind::Unsupported, "notes");
         }
-        assert_eq!(extent(&log).await.is_empty(), drops_notes);
+        assert_eq!(catalog.all.lock().is_empty(), drops_notes);
     }
 }

@@ -1,14 +1,20 @@
 //! Aborted and open transactions in the remote log.
 
+use std::sync::Arc;
+
 use futures::TryStreamExt;
 use segue::ErrorKind;
-use segue::log::{Aborted, Tiering};
+use segue::log::{Aborted, LocalLog, MemoryCatalog, RemoteLog, TieredLog, Tiering};
 
 use super::fixtures::Entry::{self, Abort, Commit, Data, Plain};
 use super::fixtures::{Folder, ONE_EPOCH, batch, offsets, stored_batches, written};
-use super::harness::{committed, history, open, open_uncached, put, put_batches, remove, upload};
+use super::harness::{
+    committed, history, open, open_uncached, put, put_batches, remove, stack, upload,
+};
 use crate::support::assert_fails;
-use crate::support::segments::{INDEXES, MANIFEST, delete_object, key, partition};
+use crate::support::segments::{
+    INDEXES, LOG, MANIFEST, delete_object, get_object, key, partition, put_object, strip_checksums,
+};
 use crate::support::store::TestStore;
 
 async fn tiered(segments: &[&[Entry]]) -> TestStore {
@@ -224,4 +230,62 @@ async fn an_aborted_batch_in_hand_is_not_judged_by_a_copy_that_has_lost_its_mark
     }
     let rest: Vec<_> = committed.try_collect().await.unwrap();
     assert_eq!(offsets(&rest), [3]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_transaction_that_is_open_at_accepted_damage_is_not_committed() {
+    let whole: [&[Entry]; 3] = [&[Plain, Data(1)], &[Data(1)], &[Commit(1), Plain]];
+    let with_its_abort: [&[Entry]; 3] = [&[Plain, Data(1)], &[Abort(1)], &[Plain, Plain]];
+    for (segments, has_checksums) in [(whole, true), (with_its_abort, false)] {
+        let store = tiered(&segments).await;
+        let damaged = key(&open(&store).await.segments().await.unwrap()[1], LOG);
+        let mut bytes = get_object(&store.objects(), &damaged).await.to_vec();
+        bytes[30] ^= 1;
+        put_object(&store.objects(), &damaged, bytes).await;
+        if !has_checksums {
+            strip_checksums(&store.objects()).await;
+        }
+        open(&store).await.accept_hole(2..3).await.unwrap();
+
+        let log = open(&store).await;
+        assert_eq!(offsets(&committed(&log, 0).await), [0, 3, 4]);
+        assert_eq!(
+            listed(&log.aborted_transactions(0..2).await.unwrap()),
+            [(1, 1, 2)]
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hole_that_is_filled_in_a_hosts_catalog_commits_no_aborted_record() {
+    let folder = written(
+        &[&[Plain, Data(1)], &[Plain], &[Abort(1), Plain]],
+        ONE_EPOCH,
+    );
+    let storage = Arc::new(stack(&TestStore::default()));
+    let log = RemoteLog::new(storage, Arc::new(MemoryCatalog::new()), partition());
+    for (span, leaves_hole) in [(0..=1, false), (3..=4, true), (2..=2, false)] {
+        let file = folder.file(*span.start(), "log");
+        let uploaded = Tiering::new(&log)
+            .upload_segment(file, span, &history(ONE_EPOCH))
+            .await;
+        assert_eq!(uploaded.is_err(), leaves_hole);
+    }
+    assert_eq!(offsets(&committed(&log, 0).await), [0, 2, 3, 4]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn aborts_in_an_accepted_hole_are_found_in_the_hot_log_that_still_has_them() {
+    let folder = written(&[&[Plain], &[Data(1), Abort(1)], &[Plain]], ONE_EPOCH);
+    let store = TestStore::default();
+    upload(&store, &folder).await.unwrap();
+    remove(&store, &open(&store).await.segments().await.unwrap()[1]).await;
+    open(&store).await.accept_hole(1..3).await.unwrap();
+    let hot = Arc::new(LocalLog::open(folder.path()).await.unwrap());
+    let log = TieredLog::new(hot, open(&store).await).unwrap();
+
+    assert_eq!(
+        offsets(&log.read_committed(1, 1 << 20).await.unwrap().batches),
+        [2]
+    );
 }

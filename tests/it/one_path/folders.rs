@@ -53,6 +53,8 @@ pub async fn a_topic_that_gains_an_id_stays_one_log(mut site: Site) {
             .await
             .unwrap();
         assert_eq!(by_id.view().await.unwrap().high_watermark, end);
+        let verified = segue.verify(disk.open().await.partition(), |_, _| {}).await;
+        assert_eq!(verified.unwrap().offsets, Some(0..end));
         assert_eq!(segue.bucket().partitions(None).await.unwrap().len(), 1);
     }
 

@@ -434,3 +434,24 @@ async fn a_failed_write_names_its_file_and_loses_nothing() {
     rig.catch_up(&to.sink()).await.unwrap();
     to.assert_mirrors(&rig, "a failed roll").await;
 }
+
+#[tokio::test]
+async fn a_rewind_takes_back_the_dead_branchs_deletion_of_records() {
+    let rig = Rig::new(200);
+    let to = Destination::new();
+    rig.catch_up(&to.sink()).await.unwrap();
+    rig.log.change(|log| log.deleted_below = 150);
+    rig.catch_up(&to.sink()).await.unwrap();
+    let starts =
+        || fs::read_to_string(to.dir.with_file_name("log-start-offset-checkpoint")).unwrap();
+    assert!(starts().contains("orders 0 150"));
+
+    rig.log.fork(100);
+    rig.log.change(|log| log.deleted_below = 0);
+    rig.log.append_to(200, 10);
+    run(rig.builder().on_fork(OnFork::Rewind), &to.sink())
+        .await
+        .unwrap();
+
+    assert!(starts().contains("orders 0 100"), "{}", starts());
+}

@@ -177,3 +177,32 @@ async fn a_copy_that_fails_leaves_nothing_behind() {
         [""; 0]
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_new_partition_takes_no_clear_text_if_an_earlier_release_encrypted_its_topic() {
+    let store = TestStore::default();
+    let tier = async |folder: Folder, options: StoreOptions| {
+        let opened = folder.open().await;
+        let log = stack(&store, &options)
+            .log_by_id(opened.partition().clone())
+            .await;
+        Tiering::new(&log.unwrap()).upload(&opened).await
+    };
+    tier(Folder::orders(&[0, 20, 20], ONE_EPOCH), encrypted())
+        .await
+        .unwrap();
+    crate::support::segments::strip_checksums(&store.objects()).await;
+    for key in keys(&store.objects()).await {
+        if key.starts_with("owners/") {
+            delete_object(&store.objects(), &key).await;
+        }
+    }
+    let second = Folder::new("orders-1");
+    second.set_epochs(ONE_EPOCH);
+    second.append(0, &batches(0..20, ONE_EPOCH));
+    second.append(20, &[]);
+
+    let refused = tier(second, StoreOptions::default()).await;
+
+    crate::support::assert_fails(refused, segue::ErrorKind::Conflict, "clear text");
+}
