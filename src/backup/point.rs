@@ -27,10 +27,8 @@ pub(crate) struct Point {
     /// The cuts that cannot be read. Their brokers count with an earlier one.
     pub(crate) problems: Vec<Error>,
     pub(crate) journals: Vec<Journal>,
-    /// The place of the journal that knows most of the cluster's metadata.
-    pub(crate) metadata_source: usize,
-    /// The time of that journal's cut.
-    metadata_time: i64,
+    /// The places of the brokers' journals, each with the time of its cut. The first knows most of the cluster's metadata.
+    metadata_sources: Vec<(usize, i64)>,
 }
 
 impl Point {
@@ -45,7 +43,7 @@ impl Point {
             let mut best = HashMap::<TopicIdPartition, (LogState, usize)>::new();
             let mut cuts = Vec::new();
             let mut problems = Vec::new();
-            let mut best_informed = None;
+            let mut informed = Vec::new();
             for (place, (mut chain, unread)) in states.into_iter().enumerate() {
                 problems.extend(unread);
                 for (partition, log) in cut::replay(&chain) {
@@ -55,13 +53,14 @@ impl Point {
                     }
                 }
                 if let Some(cut) = chain.pop().filter(|_| journals[place].node != RESTORE) {
-                    best_informed = best_informed.max(Some((cut.metadata_offset, cut.time, place)));
+                    informed.push((cut.metadata_offset, cut.time, place));
                     cuts.push((journals[place].node, cut));
                 }
             }
-            let Some((_, metadata_time, metadata_source)) = best_informed else {
+            if informed.is_empty() {
                 return problems.into_iter().next().map_or(Ok(None), Err);
-            };
+            }
+            informed.sort_unstable();
             let brokers = journals.iter().filter(|journal| journal.node != RESTORE);
             let first = brokers
                 .filter_map(|journal| journal.bases().first().copied())
@@ -80,8 +79,11 @@ impl Point {
                 cuts,
                 problems,
                 journals,
-                metadata_source,
-                metadata_time,
+                metadata_sources: informed
+                    .iter()
+                    .rev()
+                    .map(|&(_, time, place)| (place, time))
+                    .collect(),
             }))
         })
     }
@@ -91,15 +93,35 @@ impl Point {
         ((self.earliest + 999) / 1000 * 1000).min(self.time)..=self.time
     }
 
-    pub(crate) fn journal(&self) -> &Journal {
-        &self.journals[self.metadata_source]
+    /// The place of the journal that knows most of the cluster's metadata.
+    pub(crate) fn metadata_source(&self) -> usize {
+        self.metadata_sources[0].0
     }
 
     pub(crate) async fn metadata(&self) -> Result<Metadata> {
-        let journal = self.journal();
+        self.metadata_of(self.metadata_sources[0]).await
+    }
+
+    /// If the newest metadata is lost, it is another broker's, which may be older. The loss is then returned too.
+    pub(crate) async fn best_metadata(&self) -> Result<(Metadata, Option<Error>)> {
+        let loss = match self.metadata().await {
+            Err(error) if error.is_loss() => error,
+            newest => return Ok((newest?, None)),
+        };
+        for source in &self.metadata_sources[1..] {
+            match self.metadata_of(*source).await {
+                Err(error) if error.is_loss() => {}
+                older => return Ok((older?, Some(loss))),
+            }
+        }
+        Err(loss)
+    }
+
+    async fn metadata_of(&self, (place, time): (usize, i64)) -> Result<Metadata> {
+        let journal = &self.journals[place];
         let object = journal
             .of(Kind::Metadata)
-            .rfind(|object| object.time <= self.metadata_time);
+            .rfind(|object| object.time <= time);
         let absent = || Error::corrupt("it has cuts, and no metadata").context(journal.folder());
         Metadata::read(&journal.bucket, object.ok_or_else(absent)?).await
     }

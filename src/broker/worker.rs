@@ -264,7 +264,7 @@ impl Worker {
         let snapshot = stored.under(&stored.history().continued_by(&term.history));
         partition.release(term, None, &snapshot);
         while let Some(queued) = partition.next_untiered(0) {
-            if term.ended.is_cancelled() || !snapshot.has(queued.offsets()) {
+            if term.ended.is_cancelled() || !snapshot.is_settled(&queued.offsets()) {
                 let mut holes = snapshot.without_damaged(&[]).holes().into_iter();
                 let cause = holes.find(|h| h.is_damage && overlaps(&h.offsets, &queued.offsets()));
                 cause.map_or(Ok(()), |hole| Err(hole.error))?;

@@ -37,7 +37,7 @@ pub struct TopicStatus {
     pub deleted: Option<i64>,
     /// When its newest segment was tiered.
     pub newest_write: Option<i64>,
-    /// Why its owner record cannot be read, if it cannot.
+    /// Why its owner record or its newest segments cannot be read, if they cannot.
     pub problem: Option<Error>,
 }
 
@@ -53,11 +53,12 @@ pub async fn status(bucket: &Bucket) -> Result<Vec<TopicStatus>> {
     }
     let heartbeats = &Heartbeats::list(bucket).await?;
     let survey = |(topic, owner): (TopicKey, Result<Owner>)| async move {
-        let problem = owner.clone().err();
+        let newest = newest_segments(bucket, &topic).await;
+        let problem = owner.clone().err().or(newest.clone().err());
         let owner = owner.unwrap_or_default();
-        let (newest_write, is_encrypted) = newest_segments(bucket, &topic).await?;
+        let (newest_write, is_encrypted) = newest.unwrap_or_default();
         let seen = heartbeats.last(owner.cluster_id.as_deref());
-        Ok::<_, Error>(TopicStatus {
+        TopicStatus {
             topic: topic.name.to_string(),
             topic_id: topic.id,
             owner_seen: owner.cluster_id.as_ref().and(seen).map(time::millis),
@@ -66,11 +67,13 @@ pub async fn status(bucket: &Bucket) -> Result<Vec<TopicStatus>> {
             deleted: owner.deleted_at,
             newest_write,
             problem,
-        })
+        }
     };
     let surveys = stream::iter(owners).map(survey).buffered(AT_ONCE);
-    let mut all: Vec<_> = surveys.try_collect().await?;
-    all.retain(|topic| topic.deleted.is_none() || topic.newest_write.is_some());
+    let mut all: Vec<_> = surveys.collect().await;
+    all.retain(|topic| {
+        topic.deleted.is_none() || topic.newest_write.is_some() || topic.problem.is_some()
+    });
     Ok(all)
 }
 

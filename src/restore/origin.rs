@@ -118,9 +118,10 @@ impl Origin {
                 "{until} cannot be restored: the backup reaches from {from} to {to}"
             ))
         })?;
-        let (metadata, packs) = futures::try_join!(point.metadata(), Packs::list(&backup))?;
+        let ((metadata, lost), packs) =
+            futures::try_join!(point.best_metadata(), Packs::list(&backup))?;
         let mut origin = Self {
-            problems: [&point.problems[..], &packs.problems].concat(),
+            problems: [&point.problems[..], &packs.problems, lost.as_slice()].concat(),
             decided_by: point.time - LEAD,
             until: choice.until,
             verdicts: Arc::default(),

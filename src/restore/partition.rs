@@ -176,7 +176,10 @@ pub(super) async fn adopt(
             partition,
             history,
             segment_bytes: topic.segment_bytes(),
-            is_compacted: is_compacted(&topic.settings),
+            is_compacted: is_compacted(&topic.settings)
+                || stored
+                    .segments()
+                    .any(RemoteLogSegmentMetadata::is_compacted),
             content: Content::Download(Box::new(download)),
         },
         seen: Seen::of(&log, &stored),

@@ -110,6 +110,8 @@ impl Values {
 pub(super) struct Needs {
     /// Whether Kafka is to read it from the bucket.
     pub(super) is_tiered: bool,
+    /// Whether it did so in the old cluster, whose default `cleanup.policy` must then have suited that.
+    pub(super) was_tiered: bool,
     pub(super) holds_retention: bool,
     pub(super) read_only: bool,
     pub(super) replicas: usize,
@@ -201,7 +203,9 @@ pub(super) fn restored(
     }
     if needs.is_tiered {
         new.insert("remote.storage.enable".to_owned(), "true".to_owned());
-        new.insert("cleanup.policy".to_owned(), "delete".to_owned());
+        if !needs.was_tiered {
+            new.insert("cleanup.policy".to_owned(), "delete".to_owned());
+        }
         if needs.read_only {
             new.insert("remote.log.copy.disable".to_owned(), "true".to_owned());
         }

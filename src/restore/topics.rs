@@ -173,8 +173,10 @@ impl Wanted {
                 replicas: old.replication_factor(),
                 settings: own,
             };
+            let is_tiered = is_on(&described.settings, "remote.storage.enable");
             let needs = Needs {
-                is_tiered: is_on(&described.settings, "remote.storage.enable"),
+                is_tiered,
+                was_tiered: is_tiered,
                 // Retention would at once delete much of what may be the only copy.
                 holds_retention: !is_internal
                     && (self.read_only || now - origin.point.time > time::DAY),
@@ -338,6 +340,7 @@ impl Wanted {
         let needs = Needs {
             // Kafka reads no compacted topic from a bucket.
             is_tiered: (was_tiered || !stored.is_empty()) && !is_compacted(&old.settings),
+            was_tiered,
             holds_retention: true,
             read_only: self.read_only,
             replicas: old.replicas.min(brokers),

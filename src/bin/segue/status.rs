@@ -68,11 +68,9 @@ impl Status {
                 "part of the backup cannot be read".to_owned(),
             ));
         }
-        let failure = Failure::Failed(format!(
-            "{} cannot be read",
-            count(problems.len(), "owner record")
-        ));
-        Err(failure.advise("`segue owner --set CLUSTER_ID --topic NAME` writes a new one"))
+        let failure = Failure::Failed(format!("{} cannot be read", count(problems.len(), "topic")));
+        Err(failure
+            .advise("`segue owner --set CLUSTER_ID --topic NAME` replaces a damaged owner record"))
     }
 }
 

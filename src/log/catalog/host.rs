@@ -164,17 +164,15 @@ impl HostCatalog {
 /// A host's catalog has no place for marks. But a segment that was uploaded before the one below it was indexed with no
 /// knowledge of the transactions that were open there.
 fn breaks(contents: &Contents) -> Vec<Mark> {
-    let uploaded = contents
-        .starting(0..i64::MAX)
-        .filter(|segment| segment.id().is_digest());
-    let is_break = |segment: &&RemoteLogSegmentMetadata| {
-        let below = contents.starting(0..segment.start_offset()).next_back();
-        below.is_some_and(|below| below.event_timestamp() >= segment.event_timestamp())
-    };
-    uploaded
-        .filter(is_break)
-        .map(|segment| Mark::Break(segment.start_offset()))
-        .collect()
+    let mut marks = Vec::new();
+    for below in contents.starting(0..i64::MAX) {
+        let above =
+            contents.starting(below.start_offset() + 1..below.offsets().end.saturating_add(1));
+        let earlier =
+            above.filter(|s| s.id().is_digest() && s.event_timestamp() <= below.event_timestamp());
+        marks.extend(earlier.map(|segment| Mark::Break(segment.start_offset())));
+    }
+    marks
 }
 
 /// A [`SegmentCatalog`] in memory, for the host to fill.

@@ -11,7 +11,7 @@ use super::files::{EPOCH_CHECKPOINT, FileListing};
 use crate::format::{Batch, EpochHistory};
 use crate::log::bookmarks::Bookmark;
 use crate::log::tiering::FileVersion;
-use crate::storage::TopicPartition;
+use crate::storage::{TopicIdPartition, TopicPartition};
 use crate::{Error, ErrorKind, Result};
 
 /// A broker's `log.dirs`.
@@ -26,11 +26,25 @@ impl LogDirectories {
         }
     }
 
-    pub(crate) fn open(&self, name: &TopicPartition) -> Result<Tail> {
-        let mut places = (self.0.iter()).map(|(path, dir)| (path.join(name.to_string()), dir));
-        let absent = || Error::new(ErrorKind::NotReady, "no log directory has its folder");
-        let (path, directory) = places.find(|(path, _)| path.is_dir()).ok_or_else(absent)?;
-        Tail::new(PartitionFolder::read(&path, Some(directory))?)
+    /// The folder of a partition that `exists`. A directory that went offline may have one of a deleted topic.
+    pub(crate) fn open(
+        &self,
+        name: &TopicPartition,
+        exists: &dyn Fn(&TopicIdPartition) -> bool,
+    ) -> Result<Tail> {
+        let mut failure = Error::new(ErrorKind::NotReady, "no log directory has its folder");
+        for (path, directory) in &self.0 {
+            let path = path.join(name.to_string());
+            match path
+                .is_dir()
+                .then(|| PartitionFolder::read(&path, Some(directory)))
+            {
+                Some(Ok(folder)) if exists(folder.partition()) => return Tail::new(folder),
+                Some(Err(error)) => failure = error,
+                _ => {}
+            }
+        }
+        Err(failure)
     }
 }
 

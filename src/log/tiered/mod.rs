@@ -237,8 +237,8 @@ impl LogSource for TieredLog {
                 view = self.checked_view(offset).await?;
                 self.read_cold(&view, offset, max_bytes).await?
             }
-            // A file is lost, and the bucket may have it.
-            Some(Err(error)) if error.kind() == ErrorKind::Missing => self
+            // A file is lost or damaged, and the bucket may have it.
+            Some(Err(error)) if error.is_loss() => self
                 .read_cold(&view, offset, max_bytes)
                 .await
                 .or(Err(error))?,

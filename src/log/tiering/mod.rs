@@ -18,6 +18,7 @@ mod compare;
 mod expiry;
 mod folder;
 mod inventory;
+mod losses;
 mod outline;
 mod plan;
 mod report;
@@ -42,10 +43,11 @@ pub(crate) use self::broker::BrokerLog;
 pub use self::closed::ClosedSegment;
 use self::closed::KnownSegments;
 pub(super) use self::inventory::Inventory;
+pub(crate) use self::losses::delete_orphans;
 pub(super) use self::outline::{FileVersion, Outline, Outliner, Outlines};
 pub use self::report::UploadReport;
+pub(crate) use self::retention::Hold;
 pub use self::retention::{Cursors, Expired, Retention, RetentionPolicy};
-pub(crate) use self::retention::{Hold, delete_orphans};
 use self::round::{Round, RoundCache, UploadSettings};
 pub(crate) use self::runner::is_encrypted;
 use super::kafka::{FolderState, UploadScope};
@@ -248,13 +250,12 @@ impl Tiering {
         if let Some(segment) = segment {
             match self.outline(segment, history).await {
                 Ok(outline) => closed = Some((segment, outline)),
-                Err(error) if error.kind() != ErrorKind::Io || error.is_missing_file() => {
+                Err(error) => {
                     self.log
                         .fresh_snapshot(Depth::from(segment.offsets().start))
                         .await?;
                     damage = Some(error);
                 }
-                Err(error) => return Err(error),
             }
         }
         let (mut report, branch) = self.upload_closed(closed, history).await?;

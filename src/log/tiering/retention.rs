@@ -1,7 +1,7 @@
-//! How much of a partition the bucket keeps, and the calls that give records up.
+//! How much of a partition the bucket keeps, and the calls that delete the rest.
 
 use std::fmt;
-use std::ops::{Deref, Range};
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +10,13 @@ use futures::future::BoxFuture;
 use super::Inventory;
 use super::branch::Branch;
 use super::expiry::{Expiry, plan_expiry};
-use super::runner::{Garbage, Runner};
+use super::runner::Runner;
 use crate::format::EpochHistory;
 use crate::log::catalog::Depth;
 use crate::log::{RemoteLog, Snapshot};
-use crate::storage::{Mark, RemoteLogSegmentMetadata, TopicIdPartition};
+use crate::storage::{RemoteLogSegmentMetadata, TopicIdPartition};
 use crate::time::now;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Which part of a log to delete. Only whole segments are deleted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,7 +65,7 @@ impl RetentionPolicy {
     }
 
     /// Whether to delete what cursors have yet to read. They then fail as
-    /// [`BelowStart`](ErrorKind::BelowStart).
+    /// [`BelowStart`](crate::ErrorKind::BelowStart).
     pub fn ignore_cursors(mut self, ignore: bool) -> Self {
         self.ignores_cursors = ignore;
         self
@@ -167,8 +167,8 @@ impl RemoteLog {
     ///
     /// # Errors
     ///
-    /// [`Diverged`](ErrorKind::Diverged) if the [host's history](Self::set_history) is older than the
-    /// bucket's, and [`Conflict`](ErrorKind::Conflict) if a broker tiered the partition.
+    /// [`Diverged`](crate::ErrorKind::Diverged) if the [host's history](Self::set_history) is older than the
+    /// bucket's, and [`Conflict`](crate::ErrorKind::Conflict) if a broker tiered the partition.
     pub async fn apply_retention(&self, policy: impl Into<RetentionPolicy>) -> Result<Expired> {
         self.apply_retention_with(policy, |_, _| {}).await
     }
@@ -192,34 +192,6 @@ impl RemoteLog {
         Ok(Expired::of(expiry))
     }
 
-    /// Records that the loss of `offsets` is accepted, and deletes nothing. Readers then skip whatever they
-    /// cannot read there, and uploads no longer fail for it. A writer that has those records still puts
-    /// them back.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for offsets outside the log, and
-    /// [`Unsupported`](ErrorKind::Unsupported) with a catalog of the host's, which has no place for it.
-    pub async fn accept_hole(&self, offsets: Range<i64>) -> Result<()> {
-        let branch = self.branch(self.fresh_snapshot(Depth::NEWEST).await?)?;
-        let Range { start, end } = offsets;
-        let mut log = branch.snapshot.offsets();
-        let lost_start = branch.snapshot.lost_start();
-        log.start = lost_start.map_or(log.start, |hole| hole.offsets.start);
-        if start >= end || start < log.start || end > log.end {
-            let message =
-                format!("cannot accept the loss of offsets {start}..{end}: the log has {log:?}");
-            return Err(Error::invalid(message).context(self.partition()));
-        }
-        if self.timeline.catalog.stored().is_none() {
-            let message = "a catalog of the host's cannot record that a hole is accepted";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        let epoch = branch.snapshot.history().epoch_at(end - 1).unwrap_or(0);
-        let mark = Mark::Accepted { epoch, start, end };
-        Runner::new(self, &branch).mark(mark).await
-    }
-
     /// By what is known with no request: whether `policy` has anything to delete, and else when it may.
     pub(crate) async fn retention_due(
         &self,
@@ -231,7 +203,7 @@ impl RemoteLog {
     }
 
     /// The bucket under the host's history, which must be current.
-    fn branch(&self, stored: Snapshot) -> Result<Branch> {
+    pub(super) fn branch(&self, stored: Snapshot) -> Result<Branch> {
         let history = self.host_history().unwrap_or_default();
         let branch = Branch::of(&Inventory::of_history(&history), &stored)?;
         branch.require_current().map(|()| branch)
@@ -262,29 +234,4 @@ impl RemoteLog {
 
 fn is_due(branch: &Branch, expiry: &Expiry) -> bool {
     expiry.start > branch.snapshot.offsets().start || !expiry.garbage.is_empty()
-}
-
-/// Deletes the objects with no manifest that are older than `age`, except in a hole.
-pub(crate) async fn delete_orphans(log: &RemoteLog, age: Duration) -> Result<Vec<(String, u64)>> {
-    let branch = log.branch(log.fresh_snapshot(Depth::WHOLE).await?)?;
-    let runner = Runner::new(log, &branch);
-    let contents = &branch.snapshot.contents;
-    runner.check_broker(None)?;
-    runner.check_owner(None).await?;
-    let mut gaps = branch.snapshot.gaps();
-    let mut garbage = Garbage::default();
-    gaps.extend(branch.snapshot.lost_start().map(|hole| hole.offsets));
-    for orphan in &contents.orphans {
-        // It may reach as far as the next segment.
-        let start = orphan.start_offset;
-        let next = contents.starting(start.saturating_add(1)..i64::MAX).next();
-        let reach = start..next.map_or(i64::MAX, |next| next.start_offset());
-        let is_old = orphan.object.modified.elapsed().unwrap_or_default() >= age;
-        garbage
-            .orphans
-            .extend((is_old && !gaps.overlaps(&reach)).then(|| orphan.clone()));
-    }
-    runner.clean_up(&garbage).await?;
-    let objects = garbage.orphans.into_iter().map(|orphan| orphan.object);
-    Ok(objects.map(|object| (object.key, object.size)).collect())
 }

@@ -301,7 +301,7 @@ pub(crate) async fn is_encrypted(bucket: &Bucket, contents: &Contents) -> Result
 
 /// Whether another partition of the topic shows that it is encrypted.
 async fn has_encrypted_sibling(bucket: &Bucket, partition: &TopicIdPartition) -> Result<bool> {
-    /// Bounds the requests for a topic of many empty partitions.
+    /// Bounds the requests for a topic of many partitions.
     const TRIED: usize = 16;
     let siblings = bucket.partitions_of(&TopicKey::of(partition)).await?;
     for sibling in siblings
@@ -309,11 +309,9 @@ async fn has_encrypted_sibling(bucket: &Bucket, partition: &TopicIdPartition) ->
         .filter(|other| *other != partition)
         .take(TRIED)
     {
-        let contents = StoredCatalog::new(bucket, sibling)
-            .contents(i64::MAX)
-            .await?;
-        if contents.head().is_some() {
-            return is_encrypted(bucket, &contents).await;
+        let contents = StoredCatalog::new(bucket, sibling).contents(-1).await?;
+        if is_encrypted(bucket, &contents).await? {
+            return Ok(true);
         }
     }
     Ok(false)
@@ -322,12 +320,15 @@ async fn has_encrypted_sibling(bucket: &Bucket, partition: &TopicIdPartition) ->
 /// Records that a topic is encrypted if a partition shows that, since its last writer may have kept no such record.
 pub(super) async fn note_encryption(bucket: &Bucket, contents: &Contents) -> Result<()> {
     let topic = TopicKey::of(&contents.partition);
-    let found = if contents.head().is_none() && bucket.encryption().is_none() {
+    let mut found = is_encrypted(bucket, contents).await?;
+    // Whoever wrote checksums has been here before.
+    let is_first = contents
+        .head()
+        .is_none_or(|(_, last)| !last.stored_form().has_checksums);
+    if !found && is_first && bucket.encryption().is_none() {
         let survey = Box::pin(has_encrypted_sibling(bucket, &contents.partition));
-        bucket.owners().surveyed(&topic, survey).await?
-    } else {
-        is_encrypted(bucket, contents).await?
-    };
+        found = bucket.owners().surveyed(&topic, survey).await?;
+    }
     if found {
         let encrypt = |owner: &mut Owner| {
             owner.encrypted = true;

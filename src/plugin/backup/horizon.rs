@@ -88,14 +88,47 @@ impl Horizon {
             return offsets;
         };
         let rest = offsets.start.max(kept.start).min(offsets.end)..offsets.end;
-        let is_dead = kept
+        let is_known = kept
             .history
-            .runs(rest.clone())
-            .all(|(live, _)| live != epoch);
+            .start()
+            .is_some_and(|start| start <= rest.start);
+        let is_dead = is_known
+            && kept
+                .history
+                .runs(rest.clone())
+                .all(|(live, _)| live != epoch);
         if is_old && kept.is_settled && is_dead {
             none
         } else {
             rest
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backup::cut::LogState;
+
+    #[test]
+    fn offsets_that_are_older_than_the_history_are_not_taken_for_a_dead_branch() {
+        let partition = TopicIdPartition::new(Uuid::from_u128(1), "orders", 0).unwrap();
+        let state = |start, epochs: &[(i32, i64)]| {
+            let log = LogState {
+                offsets: start..200,
+                history: EpochHistory::new(epochs.iter().copied()).unwrap(),
+                ..LogState::default()
+            };
+            LogStates::from([(partition.clone(), log)])
+        };
+        let metadata = Metadata::default();
+        let then = state(0, &[(0, 0), (1, 100)]);
+        let mut horizon = Horizon::new(
+            10,
+            (&then, &metadata),
+            (&state(100, &[(1, 100)]), &metadata),
+        );
+        horizon.topics.insert(partition.topic_id());
+        assert_eq!(horizon.needed(&partition, 0, 0..100, 5), 0..100);
     }
 }

@@ -90,7 +90,7 @@ impl Logs {
         {
             let known = before.remove(name).filter(|led| exists(led.partition()));
             let since = failed.get(name).map_or(broker.time, |(since, _)| *since);
-            let led = known.map_or_else(|| self.open(name, since, context), Ok);
+            let led = known.map_or_else(|| self.open(name, &exists, since, context), Ok);
             let led = led.and_then(|mut led| {
                 let own = metadata.settings_of(TOPIC_RESOURCE, name.topic());
                 let has = |setting| own.is_some_and(|own| is_on(own, setting));
@@ -101,16 +101,21 @@ impl Logs {
                 self.check_history(&mut led, broker.time).map(|()| led)
             });
             match led {
-                Ok(led) if exists(led.partition()) => _ = self.led.insert(name.clone(), led),
-                Ok(_) => {}
+                Ok(led) => _ = self.led.insert(name.clone(), led),
                 Err(error) => _ = self.failing.insert(name.clone(), (since, error)),
             }
         }
         self.led.values().any(|led| led.can_resume(broker.time))
     }
 
-    fn open(&self, name: &TopicPartition, since: i64, context: &BrokerContext) -> Result<LedLog> {
-        let tail = self.directories.open(name)?;
+    fn open(
+        &self,
+        name: &TopicPartition,
+        exists: &dyn Fn(&TopicIdPartition) -> bool,
+        since: i64,
+        context: &BrokerContext,
+    ) -> Result<LedLog> {
+        let tail = self.directories.open(name, exists)?;
         Ok(LedLog {
             visits: Visits::new(&context.segue, tail.folder().partition()),
             tail,
@@ -175,10 +180,7 @@ impl Logs {
             .bases()
             .last()
             .is_some_and(|active| *active > start);
-        led.waits = has_closed
-            && known
-                .as_ref()
-                .is_none_or(|log| log.as_of.is_none() && led.is_compacted);
+        led.waits = has_closed && known.as_ref().is_none_or(|log| log.as_of.is_none());
         let mut log = known.unwrap_or(LogState {
             offsets: start..start,
             history: history.clone(),

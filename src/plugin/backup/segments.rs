@@ -165,9 +165,7 @@ impl SegmentVisit {
             )
             .await?;
         }
-        if is_ours {
-            self.expire().await?;
-        }
+        self.expire(is_ours).await?;
         let stored = log.known_snapshot().await?;
         let history = self.history_in(&stored);
         Ok(SegmentCover {
@@ -205,7 +203,11 @@ impl SegmentVisit {
             .live
             .get(&start)
             .cloned();
-        let tiering = tiering.clone().broker_id(context.node_id());
+        let mut tiering = tiering.clone().broker_id(context.node_id());
+        // Whatever its policy is now, its files must be compared with what a cleaner has left in the bucket.
+        if stored.segments().any(Segment::is_compacted) {
+            tiering = tiering.compacted(true);
+        }
         // What a restored cluster began with holds for all of its cuts.
         let began = ours_since.filter(|since| *since > 0 && self.state.as_of.is_none());
         let clock = move || began.unwrap_or_else(|| context.now());
@@ -217,7 +219,8 @@ impl SegmentVisit {
         record_start().await
     }
 
-    async fn expire(&self) -> Result<()> {
+    /// Unless the log `is_ours`, only the backup's own copies go, and only those that have been replaced.
+    async fn expire(&self, is_ours: bool) -> Result<()> {
         let Some(horizon) = self.shared.horizon.lock().clone() else {
             return Ok(());
         };
@@ -226,16 +229,27 @@ impl SegmentVisit {
         let Some(start) = horizon.start(partition, &self.state.history) else {
             return Ok(());
         };
+        let start = if is_ours {
+            start
+        } else {
+            stored.offsets().start
+        };
         let is_needless = |segment: &&Segment| {
             let mut runs = segment.leader_epochs().runs(segment.offsets());
             let time = segment.event_timestamp();
-            runs.all(|(epoch, run)| horizon.needed(partition, epoch, run, time).is_empty())
+            is_ours
+                && runs.all(|(epoch, run)| horizon.needed(partition, epoch, run, time).is_empty())
         };
         let mut expired = Vec::from_iter(stored.segments().filter(is_needless).cloned());
-        // Kafka may know either of two copies of a topic that it tiers.
+        // Kafka may know either of two copies of a topic that it tiers, or has begun to tier during this visit.
         if !self.is_served {
             let then = stored.as_of(horizon.time);
-            let replaced = then.redundant(0..i64::MAX).filter(|s| !is_needless(s));
+            let may_go = |s: &&Segment| {
+                s.event_timestamp() <= horizon.time && (is_ours || s.is_from_broker())
+            };
+            let replaced = then
+                .redundant(0..i64::MAX)
+                .filter(|s| may_go(s) && !is_needless(s));
             expired.extend(replaced.cloned());
         }
         if !expired.is_empty() {

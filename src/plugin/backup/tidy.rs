@@ -111,7 +111,7 @@ impl Tidy {
             deciding.extend(
                 sources
                     .map(|(_, place)| *place)
-                    .chain([then.metadata_source]),
+                    .chain([then.metadata_source()]),
             );
             horizon = Some(Arc::new(Horizon::new(
                 time,

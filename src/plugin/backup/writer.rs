@@ -154,6 +154,9 @@ impl PackWriter {
         let metadata_offset = self.read_metadata(broker).await?;
         let journal = self.claim(broker).await?;
         let metadata = self.metadata.clone();
+        // After so long a silence, another broker may have deleted this journal.
+        self.is_metadata_unsaved |=
+            self.shared.context.now() - self.cuts.last > self.shared.window.millis;
         // A cut names only topics that the stored metadata has.
         if self.is_metadata_unsaved {
             self.check_encryption(&metadata).await?;
@@ -306,8 +309,6 @@ impl PackWriter {
             }
             return Ok(());
         }
-        // After so long a silence, another broker may have deleted this journal.
-        self.is_metadata_unsaved |= cuts.last > 0 && time - cuts.last > window.millis;
         let idle = window.merge_interval() / 2;
         if !rows.is_empty() {
             cuts.settled = time + SETTLING.min(idle);

@@ -236,7 +236,11 @@ impl RemoteStorageManager for Bucket {
     ) -> Result<Option<Bytes>> {
         if meta.plain_key().is_none() {
             let topic = TopicKey::of(meta.partition());
-            self.admit(&topic, Duration::MAX).await?;
+            // Only a writer of clear text needs to learn of a change.
+            let max_age = self
+                .encryption()
+                .map_or(Heartbeats::INTERVAL, |_| Duration::MAX);
+            self.admit(&topic, max_age).await?;
         }
         let copier = Copier {
             client: self.client(),

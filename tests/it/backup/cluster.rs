@@ -8,6 +8,7 @@ use std::time::Duration;
 use segue::format::{Batch, BatchBuilder, Uuid};
 use segue::plugin::{BrokerState, Plugin};
 use segue::prefetch::PrefetchOptions;
+use segue::restore::Restore;
 use segue::storage::{IndexType, LogSegmentData, StoreOptions, TopicIdPartition};
 use segue::{RemoteLogSegmentMetadata, Segue};
 use tempfile::TempDir;
@@ -116,7 +117,11 @@ impl Cluster {
 
     /// Restores it onto one broker, which takes the bucket over. Each of its topics must have one partition.
     pub async fn heir(&self) -> Self {
-        let restored = self.restore(|restore| restore.read_only(false).take_over(true));
+        self.heir_with(|restore| restore).await
+    }
+
+    pub async fn heir_with(&self, with: impl Fn(Restore) -> Restore) -> Self {
+        let restored = self.restore(|restore| with(restore).read_only(false).take_over(true));
         let restored = restored.await.unwrap();
         let backup = self.backup().await;
         let mut heir = Self::formatted(self.store.clone(), self.options.clone(), 1, self.window);

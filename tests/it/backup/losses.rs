@@ -1,6 +1,7 @@
 //! A restore either brings everything back or says what it cannot, and gives up nothing that the bucket has.
 
 use segue::ErrorKind::Missing;
+use segue::format::Batch;
 use segue::log::Tiering;
 use segue::owners::set_owner;
 use segue::plugin::Deletion;
@@ -8,9 +9,10 @@ use segue::restore::Restore;
 use segue::storage::StoreOptions;
 
 use super::cases::with_events;
-use super::cluster::{Cluster, PLAIN, TIERED};
+use super::cluster::{Cluster, PLAIN, TIERED, text};
 use super::places;
 use crate::log::fixtures::stored_batches;
+use crate::log::harness::streamed;
 use crate::support::segments::{INDEXES, MANIFEST, delete_object};
 use crate::support::store::{Fault, Operation, TestStore};
 use crate::support::{assert_fails, secs};
@@ -231,4 +233,92 @@ async fn a_broker_that_was_cut_off_for_longer_than_the_window_stores_the_metadat
     cluster.idle(20).await;
 
     cluster.assert_whole(&cluster.restore(|restore| restore).await.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn records_that_were_restored_from_before_a_mistaken_compaction_are_backed_up_again() {
+    let mut old = with_events(StoreOptions::default()).await;
+    old.partitions[0].log().roll();
+    old.write(10).await;
+    old.partitions[0].log().roll();
+    old.idle(20).await;
+    let before = old.now() - 1;
+    old.record(
+        4,
+        &[
+            &[2],
+            &text("events"),
+            &text("cleanup.policy"),
+            &text("compact"),
+        ],
+    );
+    old.idle(5).await;
+    old.partitions[0].log().clean(i64::MAX);
+    old.write(1).await;
+    old.partitions[0].log().roll();
+    old.idle(30).await;
+    old.kill(0);
+    let cleaned = old.segue().log("events-0").await.unwrap();
+    assert!(
+        streamed(&cleaned, 0)
+            .await
+            .iter()
+            .map(Batch::record_count)
+            .sum::<u32>()
+            < 100
+    );
+
+    let mut heir = old.heir_with(|restore| restore.until(before)).await;
+    heir.idle(200).await;
+
+    let restored = heir.restore(|restore| restore).await.unwrap();
+    let batches = stored_batches(&restored.node.path().join("events-0"));
+    assert_eq!(places(&batches).len(), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tiered_topic_is_given_no_cleanup_policy_that_it_did_not_have() {
+    let restored = with_orders()
+        .await
+        .restore(|restore| restore)
+        .await
+        .unwrap();
+    let metadata = std::fs::read(restored.node.path().join("bootstrap.checkpoint")).unwrap();
+    assert!(!String::from_utf8_lossy(&metadata).contains("orders\x0fcleanup.policy"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_brokers_metadata_stands_in_for_one_that_is_lost_if_the_loss_is_accepted() {
+    let options = StoreOptions::default();
+    let mut cluster = Cluster::start(TestStore::default(), options, 2, secs(60)).await;
+    cluster.create("events", 1, PLAIN);
+    cluster.write(5).await;
+    cluster.kill(0);
+    cluster.idle(20).await;
+    for key in cluster.keys(".metadata").await {
+        if key.as_ref().contains("/1_") {
+            delete_object(&cluster.store.objects(), key.as_ref()).await;
+        }
+    }
+
+    assert_fails(
+        cluster.restore(|restore| restore).await.map(drop),
+        Missing,
+        "no metadata",
+    );
+    let restored = cluster.restore(|restore| restore.accept_holes(true)).await;
+    assert_eq!(restored.unwrap().partitions[0].offsets, 0..25);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_cannot_be_read_does_not_hide_the_status_of_the_others() {
+    let cluster = lost_with_segments().await;
+    cluster.store.set_rule(|request| match request.operation {
+        Operation::Get if request.key.starts_with("events-") => Fault::Denied,
+        _ => Fault::None,
+    });
+    let status = segue::owners::status(cluster.segue().bucket())
+        .await
+        .unwrap();
+    assert!(status[0].problem.is_some());
 }

@@ -345,13 +345,15 @@ async fn throttled_partitions_do_not_hold_up_a_healthy_one() {
 
 #[tokio::test(start_paused = true)]
 async fn an_unreadable_segment_holds_nothing_back_once_it_is_tiered_or_given_up() {
-    for is_given_up in [false, true] {
+    let folder = tempfile::tempdir().unwrap();
+    let damaged = || ClosedSegment::bytes(vec![7; 100], 20..=39);
+    // Reading a folder fails as a bad sector does.
+    let failing = ClosedSegment::file(folder.path(), 20..=39);
+    for (unreadable, is_given_up) in [(damaged(), false), (damaged(), true), (failing, true)] {
         let store = TestStore::default();
         let (_tiers, leader) = broker(&store, true, ONE_EPOCH);
         close(&leader, &[0, 20], ONE_EPOCH);
-        leader
-            .segment_closed(ClosedSegment::bytes(vec![7; 100], 20..=39))
-            .unwrap();
+        leader.segment_closed(unreadable).unwrap();
         close(&leader, &[40, 60], ONE_EPOCH);
         sleep(secs(60)).await;
         assert_eq!(deletable(&leader), 20);
@@ -363,5 +365,8 @@ async fn an_unreadable_segment_holds_nothing_back_once_it_is_tiered_or_given_up(
         }
 
         until_deletable(&leader, 60).await;
+        let (_other, follower) = broker(&store, false, ONE_EPOCH);
+        close(&follower, &[0, 20, 40, 60], ONE_EPOCH);
+        until_deletable(&follower, 60).await;
     }
 }

@@ -9,7 +9,8 @@ use segue::log::{Aborted, LocalLog, MemoryCatalog, RemoteLog, TieredLog, Tiering
 use super::fixtures::Entry::{self, Abort, Commit, Data, Plain};
 use super::fixtures::{Folder, ONE_EPOCH, batch, offsets, stored_batches, written};
 use super::harness::{
-    committed, history, open, open_uncached, put, put_batches, remove, stack, upload,
+    committed, history, open, open_uncached, paged, put, put_batches, remove, stack, streamed,
+    upload,
 };
 use crate::support::assert_fails;
 use crate::support::segments::{
@@ -288,4 +289,61 @@ async fn aborts_in_an_accepted_hole_are_found_in_the_hot_log_that_still_has_them
         offsets(&log.read_committed(1, 1 << 20).await.unwrap().batches),
         [2]
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_damaged_local_file_is_read_from_the_bucket_or_skipped_if_its_loss_was_accepted() {
+    for (is_lost, expected) in [(false, vec![1, 2]), (true, vec![2])] {
+        let folder = written(&[&[Plain], &[Plain], &[Plain]], ONE_EPOCH);
+        let store = TestStore::default();
+        upload(&store, &folder).await.unwrap();
+        if is_lost {
+            remove(&store, &open(&store).await.segments().await.unwrap()[1]).await;
+            open(&store).await.accept_hole(1..2).await.unwrap();
+        }
+        folder.rewrite(1, &[7; 100]);
+        let hot = Arc::new(LocalLog::open(folder.path()).await.unwrap());
+        let log = TieredLog::new(hot, open(&store).await).unwrap();
+
+        assert_eq!(log.last_stable_offset().await.unwrap(), 3);
+        assert_eq!(offsets(&paged(&log, 1, 1 << 20).await), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loss_that_is_accepted_from_before_the_damage_still_aborts_what_is_open_there() {
+    let store = tiered(&[&[Plain, Data(1), Abort(1)], &[Data(1), Commit(1)]]).await;
+    strip_checksums(&store.objects()).await;
+    let damaged = key(&open(&store).await.segments().await.unwrap()[0], LOG);
+    let mut bytes = get_object(&store.objects(), &damaged).await.to_vec();
+    *bytes.last_mut().unwrap() ^= 1;
+    put_object(&store.objects(), &damaged, bytes).await;
+
+    for _ in 0..2 {
+        open(&store).await.accept_hole(0..3).await.unwrap();
+    }
+
+    let log = open(&store).await;
+    assert_eq!(offsets(&committed(&log, 0).await), [0, 3, 4]);
+    assert_eq!(offsets(&streamed(&log, 0).await), [0, 1, 2, 3, 4]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_segment_does_not_hide_a_filled_hole_in_a_hosts_catalog() {
+    let storage = Arc::new(stack(&TestStore::default()));
+    let log = RemoteLog::new(storage, Arc::new(MemoryCatalog::new()), partition());
+    let old = written(&[&[Plain], &[Plain], &[Plain]], ONE_EPOCH);
+    Tiering::new(&log).upload(&old.open().await).await.unwrap();
+    let epochs = &[(0, 0), (1, 1)];
+    let new = written(&[&[Plain], &[Plain, Plain, Data(1)], &[Abort(1)]], epochs);
+    // Copies are dated by the real clock, to the millisecond.
+    std::thread::sleep(crate::support::ms(2));
+    for (span, leaves_hole) in [(4..=4, true), (1..=3, false)] {
+        let tiering = Tiering::new(&log);
+        let uploaded = tiering
+            .upload_segment(new.file(*span.start(), "log"), span, &history(epochs))
+            .await;
+        assert_eq!(uploaded.is_err(), leaves_hole);
+    }
+    assert_eq!(offsets(&committed(&log, 0).await), [0, 1, 2, 4]);
 }

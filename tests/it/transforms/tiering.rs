@@ -179,30 +179,47 @@ async fn a_copy_that_fails_leaves_nothing_behind() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_new_partition_takes_no_clear_text_if_an_earlier_release_encrypted_its_topic() {
+async fn no_partition_takes_clear_text_if_an_earlier_release_encrypted_another() {
     let store = TestStore::default();
-    let tier = async |folder: Folder, options: StoreOptions| {
+    let tier = async |name: &str, end: i64, options: StoreOptions| {
+        let folder = Folder::new(name);
+        folder.set_epochs(ONE_EPOCH);
+        folder.append(end - 20, &batches(end - 20..end, ONE_EPOCH));
+        folder.append(end, &[]);
         let opened = folder.open().await;
-        let log = stack(&store, &options)
-            .log_by_id(opened.partition().clone())
-            .await;
+        let segue = stack(&store, &options);
+        let log = segue.log_by_id(opened.partition().clone()).await;
         Tiering::new(&log.unwrap()).upload(&opened).await
     };
-    tier(Folder::orders(&[0, 20, 20], ONE_EPOCH), encrypted())
-        .await
-        .unwrap();
+    tier("orders-0", 20, StoreOptions::default()).await.unwrap();
+    tier("orders-1", 20, encrypted()).await.unwrap();
     crate::support::segments::strip_checksums(&store.objects()).await;
-    for key in keys(&store.objects()).await {
-        if key.starts_with("owners/") {
-            delete_object(&store.objects(), &key).await;
-        }
-    }
-    let second = Folder::new("orders-1");
-    second.set_epochs(ONE_EPOCH);
-    second.append(0, &batches(0..20, ONE_EPOCH));
-    second.append(20, &[]);
 
-    let refused = tier(second, StoreOptions::default()).await;
+    for (name, end) in [("orders-0", 40), ("orders-2", 20)] {
+        for key in keys(&store.objects()).await {
+            if key.starts_with("owners/") {
+                delete_object(&store.objects(), &key).await;
+            }
+        }
+        let refused = tier(name, end, StoreOptions::default()).await;
+        crate::support::assert_fails(refused, segue::ErrorKind::Conflict, "clear text");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_that_is_running_learns_that_its_topic_has_been_encrypted() {
+    let store = TestStore::default();
+    let bucket = store.bucket();
+    copy(&bucket, &Layout::Kafka.segment(0, 9)).await.unwrap();
+    copy(
+        &store.bucket_with(&encrypted()),
+        &Layout::Kafka.segment(1, 9),
+    )
+    .await
+    .unwrap();
+    tokio::time::sleep(secs(60)).await;
+
+    let refused = copy(&bucket, &Layout::Kafka.segment(2, 9)).await;
 
     crate::support::assert_fails(refused, segue::ErrorKind::Conflict, "clear text");
 }
