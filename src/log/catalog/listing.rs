@@ -137,11 +137,11 @@ impl Difference {
         new.max()
     }
 
-    pub(super) fn apply(mut self, contents: &mut Contents, signs: &mut RelistHints) {
+    pub(super) fn apply(mut self, contents: &mut Contents, hints: &mut RelistHints) {
         let recorded = contents.newest_record().map(|record| record.bounds.head());
         self.apply_pages(contents);
         for record in self.records {
-            signs.overtaken |= matches!(&record.history, Err(e) if e.kind() == ErrorKind::NotFound);
+            hints.overtaken |= matches!(&record.history, Err(e) if e.kind() == ErrorKind::NotFound);
             contents.add_record(record);
         }
         self.described
@@ -151,14 +151,14 @@ impl Difference {
             match described {
                 Described::Segment(segment) => {
                     let follows = contents.head().is_none_or(|((_, end), _)| end == key.start);
-                    signs.relist |= !follows && contents.get(key).is_none();
+                    hints.relist |= !follows && contents.get(key).is_none();
                     self.damage.push((key, damage_of(&segment, &listed)));
                     contents.insert(segment);
                 }
                 Described::Unreadable(error) => {
                     self.damage.push((key, Some(Part::Manifest.damaged(error))));
                 }
-                Described::Gone => signs.overtaken = true,
+                Described::Gone => hints.overtaken = true,
             }
         }
         for (key, damage) in self.damage {
@@ -166,13 +166,13 @@ impl Difference {
         }
         let start = recorded_start(contents);
         for key in self.gone {
-            signs.relist |= key.start >= start;
+            hints.relist |= key.start >= start;
             contents.remove(key);
         }
         let newest = contents.newest_record().map(|record| record.bounds.head());
         let is_ahead = newest > recorded && newest > contents.head().map(|(head, _)| head);
-        signs.relist |= is_ahead;
-        signs.overtaken |= is_ahead && contents.len() > 0;
+        hints.relist |= is_ahead;
+        hints.overtaken |= is_ahead && contents.len() > 0;
     }
 
     /// Takes over all that the keys themselves say.

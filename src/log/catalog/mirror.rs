@@ -151,7 +151,7 @@ impl Mirror {
     pub(super) async fn refresh(&self, depth: Depth) -> Result<()> {
         *self.polled.lock() = Instant::now();
         let start = recorded_start(&self.contents());
-        let mut signs = match self.checked() {
+        let mut hints = match self.checked() {
             Checked::Nothing => self.open(depth).await?,
             _ => self.list(self.ranges(depth)).await?,
         };
@@ -160,12 +160,12 @@ impl Mirror {
             let raised = recorded_start(&contents);
             (raised, contents.starting(start..raised).next().is_some())
         };
-        if signs.relist {
-            signs = self.list(self.ranges(Depth::WHOLE)).await?;
+        if hints.relist {
+            hints = self.list(self.ranges(Depth::WHOLE)).await?;
         } else if has_expired && depth.from > 0 {
             self.list(Vec::from_iter(Some(0..raised))).await?;
         }
-        if signs.overtaken {
+        if hints.overtaken {
             self.list(self.ranges(Depth::NEWEST)).await?;
         }
         if self.moves_to_derived_id() {
@@ -248,12 +248,12 @@ impl Mirror {
         let pages = pages(others).chain(pages(last)).boxed();
         let difference = Difference::find(&self.bucket, &known, pages, is_whole).await?;
         drop(known);
-        let mut signs = self.apply(difference, None).await?;
+        let mut hints = self.apply(difference, None).await?;
         if is_whole {
             let mut state = self.state.lock();
-            (state.checked, state.relisted, signs.relist) = (Checked::All, began, false);
+            (state.checked, state.relisted, hints.relist) = (Checked::All, began, false);
         }
-        Ok(signs)
+        Ok(hints)
     }
 
     async fn open(&self, depth: Depth) -> Result<RelistHints> {
@@ -274,7 +274,7 @@ impl Mirror {
         let pages = pages.chain(rest).boxed();
         let difference = Difference::find(&self.bucket, &seeded, pages, true).await?;
         let is_partial = !seeded.summaries.is_empty();
-        let mut signs = self.apply(difference, Some(seeded)).await?;
+        let mut hints = self.apply(difference, Some(seeded)).await?;
 
         let mut state = self.state.lock();
         // A read in a segment goes on to its end, so all that starts before that must be known.
@@ -287,8 +287,8 @@ impl Mirror {
         } else {
             Checked::All
         };
-        signs.relist = skips && (is_partial || depth.from < summarised);
-        Ok(signs)
+        hints.relist = skips && (is_partial || depth.from < summarised);
+        Ok(hints)
     }
 
     /// What the summary says, for a listing to confirm. A part that is unusable lacks all its segments.
@@ -320,33 +320,38 @@ impl Mirror {
 
     /// Compacted copies are stored oldest first, but a listing takes time: it can pass a place before its copy is
     /// there, and still show a later one. Together those would bring deleted records back. So all that precedes a new
-    /// copy is listed again before a reader sees it.
+    /// copy is listed again before a reader sees it. If that shows more, they may be copies that put records back, which are
+    /// stored newest first, so all that follows is listed again too.
     async fn apply(
         &self,
         mut difference: Difference,
         mut seeded: Option<Contents>,
     ) -> Result<RelistHints> {
-        let mut signs = RelistHints::default();
+        let mut hints = RelistHints::default();
         let sizes = Vec::from_iter(difference.pages.iter().filter_map(|page| page.page_size));
         // A store may cut one page short, but seldom two.
         if let [_, _, ..] = sizes[..] {
             self.state.lock().page_size = sizes.into_iter().fold(0, usize::max);
         }
-        while let Some(start) = difference.last_compacted().filter(|start| *start > 0) {
+        let mut again = difference.last_compacted().map(|start| 0..start);
+        while let Some(starts) = again.filter(|starts| !starts.is_empty()) {
             let known = seeded.get_or_insert_with(|| Contents::clone(&self.contents()));
-            difference.apply(known, &mut signs);
-            let pages = KeyListing::new(&self.bucket, &known.partition, 0..start).pages();
+            difference.apply(known, &mut hints);
+            let pages = KeyListing::new(&self.bucket, &known.partition, starts.clone()).pages();
             difference = Difference::find(&self.bucket, known, pages.boxed(), false).await?;
+            again = difference
+                .last_compacted()
+                .map(|start| if starts == ALL { 0..start } else { ALL });
         }
         self.change(|contents, edits| {
             if let Some(seeded) = seeded {
                 *contents = seeded;
             }
-            difference.apply(contents, &mut signs);
+            difference.apply(contents, &mut hints);
             for edit in edits.take().unwrap_or_default() {
                 edit(contents);
             }
         });
-        Ok(signs)
+        Ok(hints)
     }
 }

@@ -114,7 +114,8 @@ impl Timeline {
                 return Ok(Snapshot { contents, layout });
             }
             match self.history_of(&contents).await {
-                Err(error) if error.kind() == ErrorKind::NotFound && attempts < HEADS_TRIED => {}
+                // It may be that of a segment which is being deleted.
+                Err(error) if error.is_loss() && attempts < HEADS_TRIED => {}
                 Err(error) if !error.is_damage() && !error.is_missing_key() => return Err(error),
                 history => break (contents, history),
             }
