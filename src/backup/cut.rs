@@ -51,6 +51,8 @@ pub(crate) struct Cut {
     pub(crate) complete_to: i64,
     /// How far the broker had read the cluster's metadata log.
     pub(crate) metadata_offset: i64,
+    /// The time of the journal's metadata object that has what it had read.
+    pub(crate) metadata_time: Option<i64>,
     /// The broker's window, in milliseconds.
     pub(crate) window: i64,
     pub(crate) missed: Vec<Missed>,

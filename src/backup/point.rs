@@ -1,5 +1,6 @@
 //! A cluster at a point in time, from the journals of its brokers.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, hash_map};
 use std::ops::RangeInclusive;
 
@@ -27,8 +28,8 @@ pub(crate) struct Point {
     /// The cuts that cannot be read. Their brokers count with an earlier one.
     pub(crate) problems: Vec<Error>,
     pub(crate) journals: Vec<Journal>,
-    /// The places of the brokers' journals, each with the time of its cut. The first knows most of the cluster's metadata.
-    metadata_sources: Vec<(usize, i64)>,
+    /// The places of the brokers' journals, each with its cut. The first knows most of the cluster's metadata.
+    metadata_sources: Vec<(usize, Cut)>,
 }
 
 impl Point {
@@ -53,14 +54,16 @@ impl Point {
                     }
                 }
                 if let Some(cut) = chain.pop().filter(|_| journals[place].node != RESTORE) {
-                    informed.push((cut.metadata_offset, cut.time, place));
+                    informed.push((place, cut.clone()));
                     cuts.push((journals[place].node, cut));
                 }
             }
             if informed.is_empty() {
                 return problems.into_iter().next().map_or(Ok(None), Err);
             }
-            informed.sort_unstable();
+            informed.sort_unstable_by_key(|(place, cut)| {
+                Reverse((cut.metadata_offset, cut.time, *place))
+            });
             let brokers = journals.iter().filter(|journal| journal.node != RESTORE);
             let first = brokers
                 .filter_map(|journal| journal.bases().first().copied())
@@ -79,11 +82,7 @@ impl Point {
                 cuts,
                 problems,
                 journals,
-                metadata_sources: informed
-                    .iter()
-                    .rev()
-                    .map(|&(_, time, place)| (place, time))
-                    .collect(),
+                metadata_sources: informed,
             }))
         })
     }
@@ -99,31 +98,38 @@ impl Point {
     }
 
     pub(crate) async fn metadata(&self) -> Result<Metadata> {
-        self.metadata_of(self.metadata_sources[0]).await
+        let (place, cut) = &self.metadata_sources[0];
+        let journal = &self.journals[*place];
+        let newest = journal
+            .of(Kind::Metadata)
+            .rfind(|object| object.time <= cut.time);
+        let object = newest.filter(|object| Some(object.time) >= cut.metadata_time);
+        let absent = || Error::corrupt("the metadata of its cut is gone").context(journal.folder());
+        Metadata::read(&journal.bucket, object.ok_or_else(absent)?).await
     }
 
-    /// If the newest metadata is lost, it is another broker's, which may be older. The loss is then returned too.
+    /// If the metadata is lost, it is the newest that any broker has, which may be older. The loss is then returned too.
     pub(crate) async fn best_metadata(&self) -> Result<(Metadata, Option<Error>)> {
         let loss = match self.metadata().await {
             Err(error) if error.is_loss() => error,
             newest => return Ok((newest?, None)),
         };
-        for source in &self.metadata_sources[1..] {
-            match self.metadata_of(*source).await {
+        let mut objects = Vec::new();
+        for (place, cut) in &self.metadata_sources {
+            let journal = &self.journals[*place];
+            let own = journal
+                .of(Kind::Metadata)
+                .filter(|object| object.time <= cut.time);
+            objects.extend(own.map(|object| (journal, object)));
+        }
+        objects.sort_by_key(|(_, object)| Reverse(object.time));
+        for (journal, object) in objects {
+            match Metadata::read(&journal.bucket, object).await {
                 Err(error) if error.is_loss() => {}
                 older => return Ok((older?, Some(loss))),
             }
         }
         Err(loss)
-    }
-
-    async fn metadata_of(&self, (place, time): (usize, i64)) -> Result<Metadata> {
-        let journal = &self.journals[place];
-        let object = journal
-            .of(Kind::Metadata)
-            .rfind(|object| object.time <= time);
-        let absent = || Error::corrupt("it has cuts, and no metadata").context(journal.folder());
-        Metadata::read(&journal.bucket, object.ok_or_else(absent)?).await
     }
 }
 

@@ -143,7 +143,15 @@ impl Recorder {
 
     /// Returns the time until it should be called again.
     async fn catch_up(&self) -> Result<Duration> {
-        let pending = |led: &Led| Some((led.due.clone()?, led.log.is_some()));
+        let pending = |led: &Led| {
+            let due = led.due.clone()?;
+            // The log may be that of a deleted topic with the same name.
+            let is_tiered = led
+                .log
+                .as_ref()
+                .is_some_and(|log| *log.0.partition() == due.0);
+            Some((due, is_tiered))
+        };
         let due = Vec::from_iter(self.led.lock().values().filter_map(pending));
         if self.context.require_writable().is_err() {
             return Ok(TICK);

@@ -1,13 +1,13 @@
 //! The backup that a restore starts from: the cluster at the chosen time, and what becomes of its transactions.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
 
 use super::download::LogDownload;
-use super::topics::TRANSACTION_STATE;
+use super::topics::{INTERNAL, TRANSACTION_STATE};
 use super::transactions::{Judge, LEAD, SKEW, Verdicts};
 use crate::backup::cut::{LogState, LogStates};
 use crate::backup::journal::RESTORE;
@@ -120,8 +120,23 @@ impl Origin {
         })?;
         let ((metadata, lost), packs) =
             futures::try_join!(point.best_metadata(), Packs::list(&backup))?;
+        let mut losses = Vec::from_iter(lost);
+        if !losses.is_empty() {
+            let unknown = point
+                .logs
+                .keys()
+                .filter(|p| !metadata.topics.contains_key(&p.topic_id()));
+            let names = BTreeSet::from_iter(unknown.map(TopicIdPartition::topic));
+            let missing = |name| {
+                Error::new(
+                    ErrorKind::Missing,
+                    format!("{name} is not restored: the metadata that is left lacks it"),
+                )
+            };
+            losses.extend(names.into_iter().map(missing));
+        }
         let mut origin = Self {
-            problems: [&point.problems[..], &packs.problems, lost.as_slice()].concat(),
+            problems: [&point.problems[..], &packs.problems, &losses].concat(),
             decided_by: point.time - LEAD,
             until: choice.until,
             verdicts: Arc::default(),
@@ -305,7 +320,15 @@ impl Origin {
         if tiered.latest_epoch() > log.history.latest_epoch() {
             log.follow(&tiered, log.offsets.start);
         }
-        let start = log.offsets.start.max(stored.offsets().start);
+        let mut start = stored.offsets().start;
+        // An earlier run may have recorded where a coordinator's new log starts.
+        if INTERNAL.contains(&stored.partition().topic()) {
+            start = stored
+                .segments()
+                .next()
+                .map_or(0, |first| first.start_offset());
+        }
+        let start = start.max(log.offsets.start);
         let all = stored.slice(start..i64::MAX, &log.history);
         let spans = all.spans(log.offsets.end.max(start)..i64::MAX);
         let last = spans

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use jni::objects::{JByteArray, JClass, JObject, JObjectArray, JString};
 use jni::sys::{jboolean, jbyte, jint, jlong};
 use jni::{EnvUnowned, JavaVM, jni_sig, jni_str};
+use segue::storage::IndexType;
 
 use crate::failure::guard;
 use crate::handles::Storage;
@@ -190,7 +191,16 @@ extern "system" fn Java_segue_kafka_Native_fetchIndex<'l>(
         let bytes = storage
             .runtime
             .block_on(storage.plugin.fetch_index(&segment, index));
-        Ok(env.byte_array_from_slice(&bytes.inspect_err(unreadable::note)?)?)
+        // A segment need not have a transaction index.
+        let is_optional = |error: &segue::Error| {
+            index == IndexType::Transaction && error.kind() == segue::ErrorKind::NotFound
+        };
+        if let Err(error) = &bytes
+            && !is_optional(error)
+        {
+            unreadable::note(error);
+        }
+        Ok(env.byte_array_from_slice(&bytes?)?)
     })
 }
 

@@ -25,6 +25,8 @@ pub(super) struct Difference {
     /// Of the segments that were known: the damage that is found now, where there is or was any.
     damage: Vec<(Key, Option<Damage>)>,
     records: Vec<PartitionRecord>,
+    /// The start offset of the last compacted segment that it adds.
+    pub(super) last_compacted: Option<i64>,
 }
 
 /// What a listing showed of the keys that it did not cover.
@@ -78,6 +80,14 @@ impl Difference {
         let described = queue.enumerate().map(describe).buffer_unordered(BULK_READS);
         let (mut difference, described) = futures::try_join!(list, described.try_collect())?;
         difference.described = described;
+        let compacted = difference.described.iter().filter_map(|(listed, found)| {
+            matches!(found, Described::Segment(segment) if segment.is_compacted())
+                .then(|| key_of(listed))
+        });
+        difference.last_compacted = compacted
+            .filter(|key| known.get(*key).is_none())
+            .map(|key| key.start)
+            .max();
         Ok(difference)
     }
 
@@ -126,15 +136,6 @@ impl Difference {
             }
         }
         Ok(())
-    }
-
-    /// The start offset of the last compacted segment that it adds.
-    pub(super) fn last_compacted(&self) -> Option<i64> {
-        let new = self.described.iter().filter_map(|(_, found)| match found {
-            Described::Segment(segment) => segment.is_compacted().then(|| segment.start_offset()),
-            _ => None,
-        });
-        new.max()
     }
 
     pub(super) fn apply(mut self, contents: &mut Contents, hints: &mut RelistHints) {

@@ -318,10 +318,11 @@ impl Mirror {
         state.contents.clone()
     }
 
-    /// Compacted copies are stored oldest first, but a listing takes time: it can pass a place before its copy is
-    /// there, and still show a later one. Together those would bring deleted records back. So all that precedes a new
-    /// copy is listed again before a reader sees it. If that shows more, they may be copies that put records back, which are
-    /// stored newest first, so all that follows is listed again too.
+    /// A listing takes time, so it can miss one compacted copy and show another that was stored later. Together with an old
+    /// copy, that would bring deleted or aborted records back. So it is listed again until that shows no new one.
+    ///
+    /// A whole listing is safe from copies that put records back, which are stored newest first. All others are stored oldest
+    /// first, so after that only what precedes a new copy need be listed, and a busy writer cannot keep it going.
     async fn apply(
         &self,
         mut difference: Difference,
@@ -333,14 +334,14 @@ impl Mirror {
         if let [_, _, ..] = sizes[..] {
             self.state.lock().page_size = sizes.into_iter().fold(0, usize::max);
         }
-        let mut again = difference.last_compacted().map(|start| 0..start);
+        let mut again = difference.last_compacted.map(|_| ALL);
         while let Some(starts) = again.filter(|starts| !starts.is_empty()) {
             let known = seeded.get_or_insert_with(|| Contents::clone(&self.contents()));
             difference.apply(known, &mut hints);
             let pages = KeyListing::new(&self.bucket, &known.partition, starts.clone()).pages();
             difference = Difference::find(&self.bucket, known, pages.boxed(), false).await?;
             again = difference
-                .last_compacted()
+                .last_compacted
                 .map(|start| if starts == ALL { 0..start } else { ALL });
         }
         self.change(|contents, edits| {

@@ -252,15 +252,20 @@ impl PartitionFolder {
         Ok(bytes.and_then(|bytes| ProducerState::parse(&bytes).ok()))
     }
 
-    /// Whether `DeleteRecords` is known to be what moved the log start to `start`. On a follower, the
-    /// leader's retention moves it too, but only to where one of the leader's segments begins.
+    /// Whether `DeleteRecords` is known to be what moved the log start to `start`. The retention of a tiered topic moves it
+    /// too, and on a follower so does the leader's, but only to where one of the leader's segments begins.
     pub(super) fn was_deleted_on_request(&self, listing: &FileListing, start: i64) -> Result<bool> {
-        if start == 0 || !self.directory.may_have_followed() {
+        let Some(base) = listing
+            .bases
+            .iter()
+            .rfind(|base| **base <= start)
+            .filter(|base| **base < start)
+        else {
+            return Ok(start == 0);
+        };
+        if !self.directory.may_have_followed() {
             return Ok(true);
         }
-        let Some(base) = listing.bases.iter().rfind(|base| **base < start) else {
-            return Ok(false);
-        };
         let mut file = SegmentFile::open(&self.log(*base), *base)?;
         while let Some(batch) = file.next_active_batch()? {
             if batch.next_offset() > start {

@@ -183,11 +183,13 @@ impl FolderState {
         }
         match self.scope.follow_deletes {
             Some(follows) => inventory.deleted_below = if follows { start } else { 0 },
-            None if self.folder.was_deleted_on_request(listing, start)? => inventory.deleted_below = start,
+            None if self.folder.was_deleted_on_request(listing, start)? => {
+                inventory.deleted_below = start
+            }
             None if start <= tiered_start => {}
             None => inventory.warnings.push(format!(
-                "the broker's log starts at offset {start}, which on a follower may be the work of the \
-                 leader's retention, so the bucket keeps what lies below; if those records were deleted \
+                "the broker's log starts at offset {start}, which may be the work of \
+                 retention, so the bucket keeps what lies below; if those records were deleted \
                  on request, say that deletes are to be followed"
             )),
         }

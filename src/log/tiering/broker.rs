@@ -120,6 +120,16 @@ impl BrokerLog {
     /// Records that the log starts at `start`, and reaches as far as its segments do under `history`. An empty
     /// history stands for the bucket's.
     pub(crate) async fn record(&self, start: i64, history: &EpochHistory) -> Result<()> {
+        self.record_as(start, history, false).await
+    }
+
+    /// The same, where `is_base` says that one of the broker's files begins at `start`, so that retention may have left it there.
+    pub(crate) async fn record_as(
+        &self,
+        start: i64,
+        history: &EpochHistory,
+        is_base: bool,
+    ) -> Result<()> {
         let stored = self.0.known_snapshot().await?;
         let branch = Branch::of(&Inventory::of_history(history), &stored)?;
         let snapshot = &branch.snapshot;
@@ -131,10 +141,13 @@ impl BrokerLog {
         } else {
             start.max(bounds.start)
         };
-        // Retention takes whole segments, so only `DeleteRecords` leaves a start inside one.
+        // Retention takes whole segments, so only `DeleteRecords` leaves a start inside one. But before the first record, it may
+        // have taken another leader's that ended there.
         let goes_on = |span: Span| span.segment.end_offset() >= start;
         let is_border = || snapshot.segments().any(|s| s.offsets().end == start);
-        if start > snapshot.offsets().start
+        if !is_base
+            && !is_guess
+            && start > snapshot.offsets().start
             && snapshot.find(start - 1).is_some_and(goes_on)
             && !is_border()
         {

@@ -162,6 +162,7 @@ impl SegmentVisit {
                 tiering,
                 &stored,
                 is_ours.then(|| owner.taken_at.unwrap_or(0)),
+                first_file,
             )
             .await?;
         }
@@ -186,13 +187,16 @@ impl SegmentVisit {
         tiering: &Tiering,
         stored: &Snapshot,
         ours_since: Option<i64>,
+        first_file: Option<i64>,
     ) -> Result<()> {
         let context = self.shared.context.clone();
         let start = self.state.offsets.start;
         let record_start = async || {
             let none = EpochHistory::default();
             if ours_since.is_some() && !self.log.is_recorded(start, &none).await? {
-                self.log.record(start, &none).await?;
+                self.log
+                    .record_as(start, &none, first_file == Some(start))
+                    .await?;
             }
             Ok::<_, crate::Error>(())
         };

@@ -84,6 +84,8 @@ struct PackWriter {
     journal: Option<Journal>,
     metadata: Arc<Metadata>,
     is_metadata_unsaved: bool,
+    /// That of the last metadata object.
+    metadata_time: i64,
     cuts: Cuts,
     visits: JoinSet<Visited>,
     /// A permit for each pack that may be under way.
@@ -123,6 +125,7 @@ impl PackWriter {
             journal: None,
             metadata: Arc::default(),
             is_metadata_unsaved: false,
+            metadata_time: 0,
             cuts: Cuts::default(),
             visits: JoinSet::new(),
             sending: Arc::new(Semaphore::new(PACKS_AT_ONCE)),
@@ -155,14 +158,16 @@ impl PackWriter {
         let journal = self.claim(broker).await?;
         let metadata = self.metadata.clone();
         // After so long a silence, another broker may have deleted this journal.
-        self.is_metadata_unsaved |=
-            self.shared.context.now() - self.cuts.last > self.shared.window.millis;
+        let silence = self.shared.context.now() - self.cuts.last.max(self.metadata_time);
+        self.is_metadata_unsaved |= silence > self.shared.window.millis;
         // A cut names only topics that the stored metadata has.
         if self.is_metadata_unsaved {
             self.check_encryption(&metadata).await?;
-            let key = journal.key(Kind::Metadata, self.cuts.next_time(broker), 0);
+            let time = self.cuts.next_time(broker);
+            let key = journal.key(Kind::Metadata, time, 0);
             metadata.put(&journal.bucket, &key).await?;
             self.is_metadata_unsaved = false;
+            self.metadata_time = time;
             self.cuts.due = 0;
         }
         if self.observe(broker).await? {
@@ -331,6 +336,7 @@ impl PackWriter {
             follows: (!is_base).then_some(cuts.last),
             complete_to,
             metadata_offset,
+            metadata_time: Some(self.metadata_time),
             window: window.millis,
             missed: logs.missed.clone(),
             rows,

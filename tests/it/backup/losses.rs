@@ -304,7 +304,7 @@ async fn another_brokers_metadata_stands_in_for_one_that_is_lost_if_the_loss_is_
     assert_fails(
         cluster.restore(|restore| restore).await.map(drop),
         Missing,
-        "no metadata",
+        "metadata",
     );
     let restored = cluster.restore(|restore| restore.accept_holes(true)).await;
     assert_eq!(restored.unwrap().partitions[0].offsets, 0..25);
@@ -321,4 +321,28 @@ async fn a_topic_that_cannot_be_read_does_not_hide_the_status_of_the_others() {
         .await
         .unwrap();
     assert!(status[0].problem.is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn older_metadata_does_not_pass_for_the_newest() {
+    let mut cluster = with_events(StoreOptions::default()).await;
+    cluster.create("later", 1, PLAIN);
+    cluster.write(5).await;
+    cluster.kill(0);
+    let newest = cluster.keys(".metadata").await.pop().unwrap();
+    delete_object(&cluster.store.objects(), newest.as_ref()).await;
+
+    let checked = cluster.backup().await.verify(&cluster.segue()).await;
+    assert_eq!(checked.unwrap().problems.len(), 1);
+    assert_fails(
+        cluster.restore(|restore| restore).await.map(drop),
+        Missing,
+        "metadata",
+    );
+    let restored = cluster
+        .restore(|restore| restore.accept_holes(true))
+        .await
+        .unwrap();
+    assert_eq!(restored.partitions.len(), 1);
+    assert!(restored.warnings.concat().contains("later is not restored"));
 }

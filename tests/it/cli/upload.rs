@@ -352,3 +352,19 @@ fn a_folder_that_ends_below_its_high_watermark_has_lost_a_file() {
         .says("uploaded 2 segments")
         .says("below the high watermark 60");
 }
+
+#[test]
+fn a_replica_that_is_behind_does_not_hide_the_loss_of_another() {
+    let shell = Shell::new();
+    let short = Folder::orders(&[0, 20, 30], ONE_EPOCH);
+    short.set_high_watermark(40);
+    let behind = Folder::orders(&[0, 20, 25], ONE_EPOCH);
+    let line = format!(
+        "upload {} {{}} store --include-active",
+        short.path().display()
+    );
+    shell
+        .run_on(&line, behind.path())
+        .exits(1)
+        .says("below the high watermark 40");
+}

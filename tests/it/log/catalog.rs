@@ -16,9 +16,9 @@ use tokio::time::sleep;
 
 use super::fixtures::{Folder, ONE_EPOCH, batches};
 use super::harness::{
-    FORKED, LATENCY, describe, extent, open, put, put_all, remove, spans, stack, streamed,
+    FORKED, LATENCY, describe, extent, open, put, put_all, remove, spans, stack, streamed, upload,
 };
-use crate::support::segments::{MANIFEST, Segment, partition, put_object};
+use crate::support::segments::{LOG, MANIFEST, Segment, key, partition, put_object};
 use crate::support::store::{Fault, Operation, TestStore};
 use crate::support::{assert_fails, timed};
 
@@ -274,4 +274,27 @@ async fn a_catalog_that_would_forget_which_copy_is_compacted_is_given_none() {
         }
         assert_eq!(catalog.all.lock().is_empty(), drops_notes);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_listing_ends_although_compacted_segments_are_cut_short() {
+    let store = TestStore::default();
+    let folder = Folder::orders(&[], ONE_EPOCH);
+    for base in [0, 20, 40] {
+        folder.append(base, &batches(base..base + 10, ONE_EPOCH));
+    }
+    folder.append(60, &[]);
+    folder.set_cleaned_below(60);
+    upload(&store, &folder).await.unwrap();
+    for segment in &open(&store).await.segments().await.unwrap()[1..] {
+        put_object(&store.objects(), &key(segment, LOG), "short").await;
+    }
+    let store = store.with_first_byte(LATENCY);
+
+    let (log, took) = tokio::time::timeout(1000 * LATENCY, timed(open(&store)))
+        .await
+        .unwrap();
+
+    assert_eq!(log.segments().await.unwrap().len(), 3);
+    assert!(took <= 10 * LATENCY, "{took:?}");
 }

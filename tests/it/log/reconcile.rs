@@ -880,3 +880,20 @@ async fn uploads_retention_and_verification_can_be_spawned() {
             .is_empty()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_checkpointed_start_of_a_topic_that_kafka_tiers_cuts_no_archive() {
+    // Kafka gives such a topic a row for its retention too. That is at a file's base, or below the first.
+    for row in [20, 40, 60] {
+        let store = TestStore::default();
+        let folder = Folder::orders(&[0, 20, 40, 60, 80, 80], ONE_EPOCH);
+        upload(&store, &folder).await.unwrap();
+        folder.remove_segment(0);
+        folder.remove_segment(20);
+        folder.delete_records(row);
+
+        upload(&store, &folder).await.unwrap();
+
+        assert_eq!(extent(&open(&store).await).await, 0..80, "{row}");
+    }
+}

@@ -167,7 +167,7 @@ impl<'a> Follower<'a> {
             if !(report.uploaded.is_empty() && report.replaced.is_empty()) {
                 self.flags.describe(partition, &report, self.console)?;
             }
-            lost = Some(losses(partition, &report));
+            lost = Some(losses(partition, report.problems()));
         }
         match &lost {
             Some(lost) if lost.is_empty() => followed.reminder = None,

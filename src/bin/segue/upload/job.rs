@@ -95,12 +95,11 @@ impl JobFlags {
 }
 
 /// A message for each loss or damage that an upload found. The last says what can be done.
-pub fn losses(partition: &TopicIdPartition, report: &UploadReport) -> Vec<String> {
-    let mut messages = Vec::from_iter(
-        report
-            .problems()
-            .map(|error| error.context(partition).to_string()),
-    );
+pub fn losses(
+    partition: &TopicIdPartition,
+    problems: impl Iterator<Item = segue::Error>,
+) -> Vec<String> {
+    let mut messages = Vec::from_iter(problems.map(|error| error.context(partition).to_string()));
     if let Some(last) = messages.last_mut() {
         *last += &format!(
             "; upload another replica's folder, with --include-active if need be; {ACCEPT}"

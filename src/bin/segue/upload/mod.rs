@@ -179,29 +179,34 @@ impl Upload {
         folders: &[PartitionFolder],
         console: &Console,
     ) -> usize {
-        // A later folder may have what an earlier one lacks, so only the last word on losses counts.
         let mut failed = 0;
         let mut losses = Vec::new();
         for folder in folders {
-            match Box::pin(self.upload(segue, folder, console)).await {
-                Ok(found) => losses = found,
+            match Box::pin(self.upload(segue, folder, &mut losses, console)).await {
+                Ok(()) => {}
                 Err(failure) => {
                     failure.report(console);
                     failed += 1;
                 }
             }
         }
-        losses.iter().for_each(|loss| console.error(loss));
+        if let Some(folder) = folders.first() {
+            job::losses(folder.partition(), losses.iter().cloned())
+                .iter()
+                .for_each(|loss| console.error(loss));
+        }
         failed.max(usize::from(!losses.is_empty()))
     }
 
-    /// Returns the losses.
+    /// Brings `losses` up to date. The folder may have what an earlier one lacked, and its report has every hole that is left
+    /// within the tiered log.
     async fn upload(
         &self,
         segue: &Segue,
         folder: &PartitionFolder,
+        losses: &mut Vec<segue::Error>,
         console: &Console,
-    ) -> Outcome<Vec<String>> {
+    ) -> Outcome {
         let partition = folder.partition();
         let tiering = self.job.open(segue, partition).await?;
         let report = job::upload(&tiering, folder, console).await?;
@@ -209,7 +214,17 @@ impl Upload {
             console.warn(format_args!("{partition}: {warning}"));
         }
         self.job.describe(partition, &report, console)?;
-        Ok(job::losses(partition, &report))
+        if !losses.is_empty() {
+            let end = segue
+                .log_by_id(partition.clone())
+                .await?
+                .view()
+                .await?
+                .high_watermark;
+            losses.retain(|loss| loss.offsets().is_some_and(|lost| lost.end > end));
+        }
+        losses.extend(report.problems());
+        Ok(())
     }
 }
 

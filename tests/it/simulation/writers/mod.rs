@@ -160,8 +160,13 @@ impl World {
             }
         }
         if run.chance(0.15) {
-            self.deleted_below = run.pick(self.deleted_below..=self.live.end());
-            run.note("records deleted", self.deleted_below);
+            // Only a start inside a file tells a deletion from retention.
+            let start = run.pick(self.deleted_below..=self.live.end());
+            let bases = &replicas[0].bases;
+            if (bases[0]..self.live.end()).contains(&start) && !bases.contains(&start) {
+                self.deleted_below = start;
+                run.note("records deleted", start);
+            }
         }
         // A replica that is not told keeps no more than the others.
         replicas[0].disk.delete_records(self.deleted_below);
