@@ -80,14 +80,15 @@ impl Difference {
         let described = queue.enumerate().map(describe).buffer_unordered(BULK_READS);
         let (mut difference, described) = futures::try_join!(list, described.try_collect())?;
         difference.described = described;
-        let compacted = difference.described.iter().filter_map(|(listed, found)| {
-            matches!(found, Described::Segment(segment) if segment.is_compacted())
-                .then(|| key_of(listed))
-        });
-        difference.last_compacted = compacted
-            .filter(|key| known.get(*key).is_none())
-            .map(|key| key.start)
-            .max();
+        let compacted = difference
+            .described
+            .iter()
+            .filter_map(|(_, found)| match found {
+                Described::Segment(segment) if segment.is_compacted() => Some(Key::of(segment)),
+                _ => None,
+            });
+        let new = compacted.filter(|key| known.get(*key).is_none());
+        difference.last_compacted = new.map(|key| key.start).max();
         Ok(difference)
     }
 

@@ -107,8 +107,10 @@ async fn replay(log: &RemoteLog, snapshot: &Snapshot, offset: i64) -> Result<Tra
     let first = snapshot.offsets().start;
     let mut start = run.map_or(offset, |run| run.start).max(first);
     let mut from = offset;
-    let mut found = Transactions::default();
-    found.is_complete = start == first;
+    let mut found = Transactions {
+        is_complete: start == first,
+        ..Transactions::default()
+    };
     for _ in 0..SNAPSHOTS_TRIED {
         let Some(span) = snapshot.find(from - 1).filter(|_| from > start) else {
             break;
