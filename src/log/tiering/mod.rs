@@ -126,9 +126,9 @@ impl Tiering {
 
     /// Whether a row in the broker's `log-start-offset-checkpoint` raises the start of the tiered log.
     ///
-    /// By default it does if `DeleteRecords` must have written it: the offset is inside a batch, or the
-    /// cluster has one broker. A follower also writes one when the leader's retention runs, which must
-    /// not cut the bucket; so any other row gives a warning.
+    /// By default it does if `DeleteRecords` must have written it: the offset is inside a batch, or inside a file of a
+    /// cluster that has one broker. Retention writes rows too, on a follower or for a tiered topic, and must not cut the
+    /// bucket. So any other row gives a warning.
     pub fn follow_deletes(mut self, follow: bool) -> Self {
         self.scope.follow_deletes = Some(follow);
         self

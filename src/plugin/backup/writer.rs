@@ -156,20 +156,6 @@ impl PackWriter {
     async fn round(&mut self, broker: &Arc<BrokerState>) -> Result<bool> {
         let metadata_offset = self.read_metadata(broker).await?;
         let journal = self.claim(broker).await?;
-        let metadata = self.metadata.clone();
-        // After so long a silence, another broker may have deleted this journal.
-        let silence = self.shared.context.now() - self.cuts.last.max(self.metadata_time);
-        self.is_metadata_unsaved |= silence > self.shared.window.millis;
-        // A cut names only topics that the stored metadata has.
-        if self.is_metadata_unsaved {
-            self.check_encryption(&metadata).await?;
-            let time = self.cuts.next_time(broker);
-            let key = journal.key(Kind::Metadata, time, 0);
-            metadata.put(&journal.bucket, &key).await?;
-            self.is_metadata_unsaved = false;
-            self.metadata_time = time;
-            self.cuts.due = 0;
-        }
         if self.observe(broker).await? {
             let now = broker.time;
             let load = || async {
@@ -186,6 +172,7 @@ impl PackWriter {
             self.on_disk(move |disk| disk.logs.resume(&stored, now))
                 .await?;
         }
+        self.save_metadata(&journal, broker).await?;
         // The store may have kept it waiting, and the cut must not date back what has happened meanwhile.
         let latest = self.shared.context.report.borrow().1.clone();
         if latest.time > broker.time {
@@ -198,6 +185,23 @@ impl PackWriter {
         self.visit(now);
         self.cut(&journal, broker, metadata_offset, draft).await?;
         Ok(has_more)
+    }
+
+    /// A cut names only topics that the stored metadata has.
+    async fn save_metadata(&mut self, journal: &Journal, broker: &BrokerState) -> Result<()> {
+        // After so long a silence, another broker may have deleted this journal.
+        let is_passed = self.shared.context.now() - self.cuts.last > self.shared.window.millis;
+        if self.is_metadata_unsaved || is_passed {
+            let metadata = self.metadata.clone();
+            self.check_encryption(&metadata).await?;
+            let time = self.cuts.next_time(broker);
+            let key = journal.key(Kind::Metadata, time, 0);
+            metadata.put(&journal.bucket, &key).await?;
+            self.is_metadata_unsaved = false;
+            self.metadata_time = time;
+            self.cuts.due = 0;
+        }
+        Ok(())
     }
 
     /// Returns whether any partition needs another leader's state.

@@ -174,6 +174,8 @@ impl Refusal {
     pub(in crate::storage) fn to_error(&self) -> Error {
         match self.meaning().0 {
             ErrorKind::Io => Error::out_of_space(self.to_string()),
+            // With no request id or time, so that callers can tell when the same object is absent again.
+            ErrorKind::NotFound => Error::new(ErrorKind::NotFound, self.meaning().1),
             kind => Error::new(kind, self.to_string()),
         }
     }

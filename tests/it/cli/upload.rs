@@ -368,3 +368,23 @@ fn a_replica_that_is_behind_does_not_hide_the_loss_of_another() {
         .exits(1)
         .says("below the high watermark 40");
 }
+
+#[test]
+fn a_sound_replica_makes_up_for_anothers_damaged_active_file() {
+    let damaged = Folder::orders(&[0, 20, 40], ONE_EPOCH);
+    let mut bytes = fs::read(damaged.file(20, "log")).unwrap();
+    bytes[70] ^= 1;
+    damaged.rewrite(20, &bytes);
+    let sound = Folder::orders(&[0, 20, 40], ONE_EPOCH);
+    let shell = Shell::new();
+    shell
+        .run_on("upload {} other --include-active", damaged.path())
+        .exits(1);
+    for flag in ["--dry-run", ""] {
+        let line = format!(
+            "upload {} {{}} store --include-active {flag}",
+            damaged.path().display()
+        );
+        shell.run_on(line.trim(), sound.path()).ok();
+    }
+}

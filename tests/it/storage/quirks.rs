@@ -412,3 +412,21 @@ async fn uploads_that_are_moving_finish() {
     };
     tokio::join!(uplink, completion);
 }
+
+#[tokio::test]
+async fn an_object_that_is_absent_twice_gives_the_same_error_twice() {
+    let requests = AtomicU32::new(0);
+    let store = Quirky::new(move |_| {
+        let id = ["R1", "R2"][requests.fetch_add(1, Relaxed) as usize % 2];
+        Answer::refusal(404, "NoSuchKey", "").with("x-amz-request-id", id)
+    });
+    let store = store.await;
+    let bucket = store.bucket().await;
+    let segment = Layout::Plain.segment(0, KIB);
+    let read = async || read_all(&bucket, &segment).await.unwrap_err().to_string();
+
+    let first = read().await;
+
+    assert!(first.contains(segment.plain_key().unwrap()), "{first}");
+    assert_eq!(read().await, first);
+}

@@ -9,6 +9,7 @@ mod job;
 mod transforms;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -221,7 +222,15 @@ impl Upload {
                 .view()
                 .await?
                 .high_watermark;
-            losses.retain(|loss| loss.offsets().is_some_and(|lost| lost.end > end));
+            // A dry run has left the store as it was.
+            let end = report
+                .uploaded
+                .iter()
+                .fold(end, |end, new| end.max(new.end_offset() + 1));
+            // Nothing says how far a damaged active file reached.
+            let is_left =
+                |lost: Range<i64>| lost.start >= end || (lost.end > end && lost.end < i64::MAX);
+            losses.retain(|loss| loss.offsets().is_some_and(is_left));
         }
         losses.extend(report.problems());
         Ok(())
