@@ -47,7 +47,7 @@ pub(super) struct Directory {
 impl Directory {
     /// Fails unless a tested Kafka formatted it and has never started in it.
     pub(super) fn open(path: &Path, holds_logs: bool) -> Result<Self> {
-        let path = fs::canonicalize(path).map_err(|error| Error::io("open", path, error))?;
+        let path = std::path::absolute(path).map_err(|error| Error::io("open", path, error))?;
         let refuse = |problem: &str| Error::invalid(format!("{}: {problem}", path.display()));
         let bytes = read_optional(&path.join(META_PROPERTIES))?;
         let bytes = bytes.ok_or_else(|| {
@@ -65,7 +65,7 @@ impl Directory {
             ));
         };
         let mut directory = Self {
-            path,
+            path: fs::canonicalize(&path).map_err(|error| Error::io("open", &path, error))?,
             node,
             cluster_id,
             holds_logs,

@@ -135,8 +135,8 @@ impl Settings {
     }
 
     pub(crate) async fn start(&self, segue: Segue) -> Result<Plugin> {
-        if !self.backup {
-            if self.backup_window.is_some() {
+        if !self.backup || self.read_only {
+            if self.backup_window.is_some() && !self.read_only {
                 tracing::warn!(target: logs::TARGET, "there is no backup: {} needs {}=true", full("backup.window"), full("backup"));
             }
             return Ok(Plugin::start(segue).await);
