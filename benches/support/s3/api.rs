@@ -44,7 +44,11 @@ impl Operation {
             "GET" if key.is_empty() && has("list-type") => Self::List,
             "POST" if key.is_empty() && has("delete") && !request.is_google() => Self::BulkDelete,
             _ if key.is_empty() || request.header("x-amz-copy-source").is_some() => Self::Unknown,
-            "GET" if key.ends_with(".indexes") || key.ends_with(".rsm-manifest") => {
+            "GET"
+                if key.ends_with(".indexes")
+                    || key.ends_with(".rsm-manifest")
+                    || key.contains("owners/") =>
+            {
                 Self::GetMetadata
             }
             "GET" => Self::GetData,

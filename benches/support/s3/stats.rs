@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 pub struct Stats {
     /// Requests of every kind.
     pub requests: u64,
-    /// GETs of keys that do not end in `.indexes` or `.rsm-manifest`.
+    /// GETs of anything but indexes, manifests and owner records.
     pub data_gets: u64,
-    /// GETs of keys that do.
+    /// GETs of those.
     pub metadata_gets: u64,
     /// Requests for a page of a listing.
     pub lists: u64,
